@@ -1,0 +1,207 @@
+"""The graph: typed tensors, and nodes in the order in which they run. Every node has one output."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opkiln.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from opkiln.codegen.ops.base import Op
+
+Shape = tuple[int, ...]
+
+MAX_RANK = 8
+MAX_ELEMENTS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Quant:
+    """An integer q stands for scale * (q - zero_point). With an axis, each index along it has its own pair."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None = None
+
+    @classmethod
+    def of(cls, scale: float, zero_point: int) -> Quant:
+        return cls((float(np.float32(scale)),), (int(zero_point),))
+
+    @property
+    def scale(self) -> np.float32:
+        (scale,) = self.scales
+        return np.float32(scale)
+
+    @property
+    def zero_point(self) -> int:
+        (zero_point,) = self.zero_points
+        return zero_point
+
+    def arrays(self, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """Scales and zero points, shaped to broadcast against the tensor."""
+        shape = [] if self.axis is None else [-1 if axis == self.axis else 1 for axis in range(rank)]
+        return np.array(self.scales, np.float32).reshape(shape), np.array(self.zero_points, np.int32).reshape(shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Tensors are compared by identity; names are only for people and for a graph's inputs and outputs."""
+
+    name: str
+    shape: Shape
+    dtype: str  # numpy's name
+    quant: Quant | None = None
+    data: np.ndarray | None = field(default=None, repr=False)  # set for a constant
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > MAX_RANK:
+            raise InvalidArgument(f"tensor {self.name!r} has rank {len(self.shape)}; the limit is {MAX_RANK}")
+        if min(self.shape, default=0) < 0:
+            raise InvalidArgument(f"tensor {self.name!r} would have the negative shape {self.shape}")
+        if self.size > MAX_ELEMENTS:
+            raise InvalidArgument(f"tensor {self.name!r} has {self.size} elements; it must have fewer than 2^31")
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
+    def affine(self) -> Quant:
+        """The quantization of a tensor that must have one."""
+        if self.quant is None:
+            raise InvalidArgument(f"tensor {self.name!r} has no scale and zero point")
+        return self.quant
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}[{'x'.join(map(str, self.shape))}]"
+
+
+def constant(value: Any, dtype: str | None = None, name: str = "constant", quant: Quant | None = None) -> Tensor:
+    data = np.asarray(value, dtype)
+    return Tensor(name, data.shape, data.dtype.name, quant, data)
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    name: str  # the model's own name for the layer that this came from
+    op: Op
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+
+
+@dataclass
+class Graph:
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # a tensor may be an input, a constant, or here twice
+    nodes: list[Node] = field(default_factory=list)
+    layer: str = ""  # names the nodes that are added next
+
+    def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
+        """Append a node. `like` gives the output's name, type and quantization; its shape is not used."""
+        shape, dtype, quant = op.infer(*inputs)
+        if like is not None:
+            name, dtype, quant = name or like.name, like.dtype, like.quant
+        output = Tensor(name or f"{self.layer}/{op.label}", tuple(map(int, shape)), dtype, quant)
+        self.nodes.append(Node(self.layer or output.name, op, inputs, output))
+        return output
+
+    def producers(self) -> dict[Tensor, Node]:
+        return {node.output: node for node in self.nodes}
+
+    def consumers(self) -> dict[Tensor, list[Node]]:
+        """The nodes that read each tensor, each once. Being an output of the graph does not count."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for tensor in dict.fromkeys(node.inputs):
+                readers[tensor].append(node)
+        return readers
+
+    def pruned(self) -> Graph:
+        """Without the nodes that no output needs."""
+        needed, kept = set(self.outputs.values()), []
+        for node in reversed(self.nodes):
+            if node.output in needed:
+                needed.update(node.inputs)
+                kept.append(node)
+        return Graph(self.inputs, self.outputs, kept[::-1])
+
+    def rewritten(self, rule: Callable[[Rewrite, Node], Tensor | None]) -> Graph:
+        """A new graph, in which `rule` may answer each node with a tensor that replaces its output."""
+        new = Rewrite(self)
+        for node in self.nodes:
+            new.visit(node, rule)
+        new.outputs = {name: new.replaced.get(tensor, tensor) for name, tensor in self.outputs.items()}
+        return new.pruned()
+
+    def evaluate(self, feeds: Mapping[str, np.ndarray]) -> dict[Tensor, np.ndarray]:
+        """Every tensor's value, by the numpy references."""
+        values = {tensor: np.asarray(feeds[tensor.name]) for tensor in self.inputs}
+        for node in self.nodes:
+            values.update({t: t.data for t in node.inputs if t.data is not None})
+            values[node.output] = evaluate_node(node, [values[t] for t in node.inputs])
+        values.update({t: t.data for t in self.outputs.values() if t.data is not None})
+        return values
+
+    def reference(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        values = self.evaluate(feeds)
+        return {name: values[tensor] for name, tensor in self.outputs.items()}
+
+    def __str__(self) -> str:
+        lines = [f"input {tensor}" for tensor in self.inputs]
+        lines += [f"{n.output} = {n.op}({', '.join(t.name for t in n.inputs)})" for n in self.nodes]
+        return "\n".join(lines + [f"output {name} = {tensor}" for name, tensor in self.outputs.items()]) + "\n"
+
+
+def evaluate_node(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
+    with np.errstate(all="ignore"):  # infinities and NaN are results like any other
+        return np.asarray(node.op.reference(node, *values)).astype(node.output.dtype, copy=False)
+
+
+class Rewrite(Graph):
+    """The graph that a rule adds to. The node that a rule sees already reads this graph's tensors."""
+
+    def __init__(self, old: Graph) -> None:
+        super().__init__(old.inputs)
+        self.replaced: dict[Tensor, Tensor] = {}
+        self._producers: dict[Tensor, Node] = {}
+        self._readers: dict[Tensor, int] = defaultdict(int)
+        for tensor in [*(t for node in old.nodes for t in set(node.inputs)), *old.outputs.values()]:
+            self._readers[tensor] += 1
+
+    def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
+        output = super().add(op, *inputs, name=name, like=like)
+        self._producers[output] = self.nodes[-1]
+        return output
+
+    def producer(self, tensor: Tensor) -> Node | None:
+        return self._producers.get(tensor)
+
+    def is_shared(self, tensor: Tensor) -> bool:
+        """Whether more than one node or output of the old graph reads it."""
+        return self._readers[tensor] > 1
+
+    def visit(self, old: Node, rule: Callable[[Rewrite, Node], Tensor | None]) -> None:
+        node = replace(old, inputs=tuple(self.replaced.get(tensor, tensor) for tensor in old.inputs))
+        self.layer = node.name
+        result = rule(self, node)
+        if result is None:
+            self.nodes.append(node)
+            self._producers[node.output] = node
+            return
+        assert (result.shape, result.dtype) == (node.output.shape, node.output.dtype), f"{result} for {node.output}"
+        self.replaced[node.output] = result
+        self._readers[result] += self._readers[node.output]

@@ -1,0 +1,235 @@
+"""The elementwise arithmetic that has an integer form of its own, and the base of operators that become tables."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
+from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
+from opkiln.codegen.ops.quantized import (
+    Lookup,
+    Requantize,
+    centered,
+    centered_values,
+    clamped,
+    every_byte,
+    quantized_bound,
+    requantize,
+    requantized,
+)
+from opkiln.schedules.problems import Expr, dtype_of
+
+
+def widened(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float64) if values.dtype.kind == "f" else values
+
+
+@dataclass(frozen=True)
+class Unary(Elementwise):
+    """A real function of one input. On a quantized tensor it becomes a table, made at build time."""
+
+    @abstractmethod
+    def function(self, x: np.ndarray) -> np.ndarray:
+        """The numpy reference. Floats arrive as float64."""
+
+    def reference(self, node: Node, values: np.ndarray) -> np.ndarray:
+        (x,), y = node.inputs, node.output
+        if x.quant is None:
+            return self.function(widened(values))
+        real = self.function(centered_values(values, x) * np.float64(x.quant.scale))
+        limits = np.iinfo(y.dtype)
+        levels = np.rint(np.nan_to_num(real) / np.float64(y.affine.scale)) + y.affine.zero_point
+        return np.clip(levels, limits.min, limits.max)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        (x,) = node.inputs
+        if x.quant is None:
+            return None
+        table = constant(evaluate_node(node, [every_byte(x.dtype)]), name=f"{node.name}/table")
+        return graph.add(Lookup(), x, table, like=node.output)
+
+
+@dataclass(frozen=True)
+class HardSwish(Unary):
+    alpha: float = 1 / 6
+    beta: float = 0.5
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        # Dividing keeps x / 6 exact where the tables of quantized models expect it to be.
+        return x * np.clip(x / (1 / self.alpha) + self.beta, 0, 1)
+
+    def expression(self, x: Expr) -> Expr:
+        return x * HardSigmoid(self.alpha, self.beta).expression(x)
+
+
+@dataclass(frozen=True)
+class HardSigmoid(Unary):
+    alpha: float
+    beta: float
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.clip(x * self.alpha + self.beta, 0, 1)
+
+    def expression(self, x: Expr) -> Expr:
+        alpha, beta, zero, one = (tirx.const(value, "float32") for value in (self.alpha, self.beta, 0, 1))
+        return clamped(x * alpha + beta, zero, one)
+
+
+@dataclass(frozen=True)
+class Clamp(Elementwise):
+    """min(max(x, low), high). The bounds are real values, also for a quantized tensor; ReLU is Clamp(0)."""
+
+    low: float = -np.inf
+    high: float = np.inf
+
+    def bounds(self, y: Tensor) -> tuple[Any, Any]:
+        """In the numbers that `y` stores."""
+        if y.quant:
+            return quantized_bound(self.low, y), quantized_bound(self.high, y)
+        return self._representable(y.dtype)
+
+    def _representable(self, dtype: str) -> tuple[Any, Any]:
+        if dtype.startswith("float"):
+            return self.low, self.high
+        limits = np.iinfo(dtype)
+        low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (self.low, self.high))
+        return low, high
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        if node.output.quant:
+            x = Requantize().reference(node, x)
+        low, high = self.bounds(node.output)
+        return np.minimum(np.maximum(x, low), high)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        (x,), y = node.inputs, node.output
+        if y.quant is None:
+            return None
+        if (x.dtype, x.quant) != (y.dtype, y.quant):
+            x = graph.add(Requantize(), x, like=y)
+        return graph.add(Clip(), x, *(constant(bound, y.dtype) for bound in self.bounds(y)), like=y)
+
+    def expression(self, x: Expr) -> Expr:
+        dtype = dtype_of(x)
+        low, high = (tirx.const(bound, dtype) for bound in self._representable(dtype))
+        if self.high == np.inf:
+            return tirx.Select(x < low, low, x)
+        return clamped(x, low, high)
+
+
+@dataclass(frozen=True)
+class Clip(Elementwise):
+    """(x, low, high) with the bounds as tensors, in the numbers that x stores."""
+
+    def reference(self, node: Node, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(x, low), high)
+
+    def expression(self, x: Expr, low: Expr, high: Expr) -> Expr:
+        return clamped(x, low, high)
+
+
+@dataclass(frozen=True)
+class Cast(Elementwise):
+    """Converts the stored numbers as C does, and drops any quantization."""
+
+    dtype: str
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, self.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x.astype(self.dtype)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Not(tirx.EQ(x, tirx.const(0, dtype_of(x)))) if self.dtype == "bool" else x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Binary(Elementwise):
+    def infer(self, a: Tensor, b: Tensor) -> Type:
+        require(a.dtype == b.dtype or (a.quant and b.quant), f"its inputs are {a.dtype} and {b.dtype}")
+        return same_elements(a, broadcast_shape(a, b))
+
+
+def _as_table(graph: Graph, node: Node) -> Tensor | None:
+    """A quantized binary operator with one constant value is a function of one byte."""
+    varying = [t for t in node.inputs if t.data is None or t.size != 1]
+    if len(varying) != 1 or varying[0].shape != node.output.shape:
+        return None
+    values = [every_byte(t.dtype) if t is varying[0] else np.ravel(t.data) for t in node.inputs]
+    flat = tuple(replace(t, shape=value.shape) for t, value in zip(node.inputs, values, strict=True))
+    table = constant(evaluate_node(replace(node, inputs=flat), values), name=f"{node.name}/table")
+    return graph.add(Lookup(), varying[0], table, like=node.output)
+
+
+@dataclass(frozen=True)
+class Add(Binary):
+    """Quantized, both inputs are scaled by 21-bit integers, summed exactly and rounded once."""
+
+    def multipliers(self, node: Node) -> tuple[int, int, float]:
+        ratios = [x.affine.scale / node.output.affine.scale for x in node.inputs]
+        unit = 2.0 ** (21 - int(np.frexp(max(ratios))[1]))
+        return round(float(ratios[0]) * unit), round(float(ratios[1]) * unit), 1 / unit
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if node.output.quant is None:
+            return a + b
+        for_a, for_b, multiplier = self.multipliers(node)
+        total = centered_values(a, node.inputs[0]) * for_a + centered_values(b, node.inputs[1]) * for_b
+        return requantize(total, multiplier, node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        if node.output.quant is None:
+            return None
+        if table := _as_table(graph, node):
+            return table
+        *factors, multiplier = self.multipliers(node)
+        terms = [
+            graph.add(Mul(), graph.add(Cast("int32"), centered(graph, x)), constant(factor, "int32"))
+            for x, factor in zip(node.inputs, factors, strict=True)
+        ]
+        return requantized(graph, graph.add(Add(), *terms), multiplier, node.output)
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return a + b
+
+
+@dataclass(frozen=True)
+class Sub(Add):
+    def multipliers(self, node: Node) -> tuple[int, int, float]:
+        for_a, for_b, multiplier = super().multipliers(node)
+        return for_a, -for_b, multiplier
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return a - b if node.output.quant is None else super().reference(node, a, b)
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return a - b
+
+
+@dataclass(frozen=True)
+class Mul(Binary):
+    def multiplier(self, node: Node) -> np.float32:
+        a, b = node.inputs
+        return a.affine.scale * b.affine.scale / node.output.affine.scale
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if node.output.quant is None:
+            return a * b
+        product = centered_values(a, node.inputs[0]) * centered_values(b, node.inputs[1])
+        return requantize(product, self.multiplier(node), node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        if node.output.quant is None:
+            return None
+        if table := _as_table(graph, node):
+            return table
+        # The product of two 9-bit integers is exact in float32, where it is cheaper than in int32.
+        factors = (graph.add(Cast("float32"), centered(graph, x)) for x in node.inputs)
+        return requantized(graph, graph.add(Mul(), *factors), self.multiplier(node), node.output)
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return a * b

@@ -1,0 +1,172 @@
+"""Operators that move elements and compute nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant
+from opkiln.codegen.ops.base import Indexed, Op, Strided, Type, View, require, same_elements
+from opkiln.schedules.problems import Expr, Reader
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Type:
+        require(math.prod(self.shape) == x.size, f"cannot reshape {x.shape} to {self.shape}")
+        return same_elements(x, self.shape)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x.reshape(self.shape)
+
+    def view(self, source: Strided, shape: Shape) -> Strided | None:
+        runs: list[list[int]] = []  # [extent, stride] of each evenly spaced stretch of axes
+        for extent, stride in zip(shape, source.strides, strict=True):
+            if extent != 1 and runs and runs[-1][1] == extent * stride:
+                runs[-1] = [runs[-1][0] * extent, stride]
+            elif extent != 1:
+                runs.append([extent, stride])
+        strides = []
+        for extent in self.shape:
+            if extent == 1:
+                strides.append(0)
+                continue
+            if runs[0][0] % extent:
+                return None
+            runs[0][0] //= extent
+            strides.append(runs[0][0] * runs[0][1])
+            if runs[0][0] == 1:
+                del runs[0]
+        return Strided(source.offset, tuple(strides))
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    perm: tuple[int, ...]
+
+    def infer(self, x: Tensor) -> Type:
+        require(sorted(self.perm) == list(range(x.rank)), f"{self.perm} is no order of {x.rank} axes")
+        quant = x.quant
+        if quant and quant.axis is not None:
+            quant = replace(quant, axis=self.perm.index(quant.axis))
+        return Type(tuple(x.shape[axis] for axis in self.perm), x.dtype, quant)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x.transpose(self.perm)
+
+    def view(self, source: Strided, shape: Shape) -> Strided:
+        return Strided(source.offset, tuple(source.strides[axis] for axis in self.perm))
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """`count` elements along one axis, from `start` on and `step` apart. A split is one of these for each part."""
+
+    axis: int
+    start: int
+    count: int
+    step: int = 1
+
+    def infer(self, x: Tensor) -> Type:
+        ends = (self.start, self.start + (self.count - 1) * self.step) if self.count else ()
+        require(all(0 <= end < x.shape[self.axis] for end in ends), f"{self} reaches outside {x.shape}")
+        return same_elements(x, (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]))
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x.take(self.start + self.step * np.arange(self.count), self.axis)
+
+    def view(self, source: Strided, shape: Shape) -> Strided:
+        strides = list(source.strides)
+        strides[self.axis] *= self.step
+        return Strided(source.offset + self.start * source.strides[self.axis], tuple(strides))
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Type:
+        pairs = zip(x.shape[::-1], self.shape[::-1], strict=False)
+        fits = x.rank <= len(self.shape) and all(old in (1, new) for old, new in pairs)
+        require(fits, f"cannot broadcast {x.shape} to {self.shape}")
+        return same_elements(x, self.shape)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(x, self.shape)
+
+    def view(self, source: Strided, shape: Shape) -> Strided:
+        kept = (0 if extent == 1 else stride for extent, stride in zip(shape, source.strides, strict=True))
+        return Strided(source.offset, (*[0] * (len(self.shape) - len(shape)), *kept))
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """All inputs have the output's type, scale and zero point."""
+
+    axis: int
+
+    def infer(self, *parts: Tensor) -> Type:
+        others = {(part.dtype, part.rank, part.shape[: self.axis], part.shape[self.axis + 1 :]) for part in parts}
+        require(len(others) == 1 and self.axis < parts[0].rank, f"cannot join {', '.join(map(str, parts))}")
+        ((_dtype, _rank, before, after),) = others
+        return same_elements(parts[0], (*before, sum(part.shape[self.axis] for part in parts), *after))
+
+    def reference(self, node: Node, *parts: np.ndarray) -> np.ndarray:
+        return np.concatenate(parts, self.axis)
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """`value` is a stored number, so a quantized zero is the zero point."""
+
+    pads: tuple[tuple[int, int], ...]  # before and after each axis; never negative
+    value: float = 0
+    mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant"
+
+    def infer(self, x: Tensor) -> Type:
+        require(len(self.pads) == x.rank and min(map(min, self.pads), default=0) >= 0, f"bad pads {self.pads}")
+        require(x.size or self.mode == "constant", "an empty tensor has no edge to repeat")
+        return same_elements(x, [extent + sum(pad) for extent, pad in zip(x.shape, self.pads, strict=True)])
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        if self.mode == "constant":
+            return np.pad(x, self.pads, constant_values=np.array(self.value, x.dtype)) if x.ndim else x
+        return np.pad(x, self.pads, self.mode)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        if self.mode == "constant":
+            return None
+        (x,) = node.inputs
+        for axis, pad in enumerate(self.pads):
+            if any(pad):
+                sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), pad, self.mode)
+                x = graph.add(Gather(axis), x, constant(sources))
+        return x
+
+
+@dataclass(frozen=True)
+class Gather(Indexed):
+    """(x, indices), as `np.take`. Negative indices count from the end, and any outside the axis are clamped to it."""
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor) -> Type:
+        require(self.axis < x.rank, f"axis {self.axis} is outside {x.shape}")
+        require(indices.dtype in ("int32", "int64"), f"indices are {indices.dtype}")
+        require(x.shape[self.axis] or not indices.size, "there is nothing to gather from")
+        return same_elements(x, (*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]))
+
+    def reference(self, node: Node, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return x.take(np.where(indices < 0, indices + x.shape[self.axis], indices), self.axis, mode="clip")
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        x, indices = operands
+        extent, end = shapes[0][self.axis], self.axis + len(shapes[1])
+        wanted = indices(*index[self.axis : end])
+        position = tirx.min(tirx.max(tirx.Select(wanted < 0, wanted + extent, wanted), 0), extent - 1)
+        return x(*index[: self.axis], position.astype("int32"), *index[end:])

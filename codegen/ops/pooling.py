@@ -1,0 +1,141 @@
+"""Reductions, over whole axes and over sliding windows."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Mul, widened
+from opkiln.codegen.ops.base import Op, Type, require, same_elements
+from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
+from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.schedules.problems import Combiner
+
+
+def identity(combiner: Combiner, dtype: str) -> float:
+    """The result of combining nothing."""
+    if combiner in ("sum", "prod"):
+        return int(combiner == "prod")
+    if dtype.startswith("float"):
+        return np.inf if combiner == "min" else -np.inf
+    return np.iinfo(dtype).max if combiner == "min" else np.iinfo(dtype).min
+
+
+def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
+    require(x.dtype != "bool", "cannot combine bool values")
+    if combiner in ("max", "min"):
+        return same_elements(x, shape)
+    require(x.quant is None, f"cannot take the {combiner} of a quantized tensor")
+    return Type(shape, "int32" if x.dtype == "int16" else x.dtype)
+
+
+def _kept_shape(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...]:
+    require(len(set(axes)) == len(axes) and all(0 <= axis < x.rank for axis in axes), f"bad axes {axes} for {x.shape}")
+    return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The reduced axes stay, with extent 1. Sums of int16 are int32."""
+
+    combiner: Combiner
+    axes: tuple[int, ...]
+    ordered: bool = False  # add floats one by one in index order
+
+    def infer(self, x: Tensor) -> Type:
+        return _combined(self.combiner, x, _kept_shape(x, self.axes))
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        combine = getattr(np, self.combiner)
+        return combine(widened(x), self.axes, keepdims=True, initial=identity(self.combiner, x.dtype.name))
+
+
+def _mean_multiplier(node: Node, count: np.ndarray | int) -> np.ndarray:
+    return node.inputs[0].affine.scale / (node.output.affine.scale * np.asarray(count, np.float32))
+
+
+def _divided(graph: Graph, node: Node, total: Tensor, count: np.ndarray | int) -> Tensor:
+    if node.output.quant:
+        return requantized(graph, total, _mean_multiplier(node, count), node.output)
+    with np.errstate(divide="ignore"):
+        return graph.add(Mul(), total, constant(np.float32(1) / np.asarray(count, np.float32)), like=node.output)
+
+
+@dataclass(frozen=True)
+class Mean(Op):
+    """Of float32 or quantized values. In float32 it is the sum times the float32 reciprocal of the count."""
+
+    axes: tuple[int, ...]
+    ordered: bool = False
+
+    def infer(self, x: Tensor) -> Type:
+        require(x.dtype == "float32" or x.quant, f"cannot average {x.dtype}")
+        count = math.prod(x.shape[axis] for axis in self.axes if axis < x.rank)
+        require(x.quant is None or 0 < count < 2**23, f"a quantized mean takes 1 to 2^23 - 1 values, not {count}")
+        return same_elements(x, _kept_shape(x, self.axes))
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        count = math.prod(x.shape[axis] for axis in self.axes)
+        if node.output.quant is None:
+            return x.sum(self.axes, np.float64, keepdims=True) / count
+        total = centered_values(x, node.inputs[0]).sum(self.axes, keepdims=True)
+        return requantize(total, _mean_multiplier(node, count), node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,) = node.inputs
+        total = graph.add(Reduce("sum", self.axes, self.ordered), centered(graph, x) if x.quant else x)
+        return _divided(graph, node, total, math.prod(x.shape[axis] for axis in self.axes))
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """The maximum or the sum of each window's pixels inside the image. Sums of int16 are int32."""
+
+    combiner: Combiner
+    size: Pair
+    sliding: Sliding = field(default_factory=Sliding)
+
+    def infer(self, x: Tensor) -> Type:
+        require(x.rank == 4, f"pooling takes an image, not {x.shape}")
+        return _combined(self.combiner, x, (x.shape[0], *self.sliding.output_size(x.shape[1:3], self.size), x.shape[3]))
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        taps = self.sliding.taps(widened(x), self.size, identity(self.combiner, x.dtype.name))
+        return getattr(np, self.combiner)([seen for _, _, seen in taps], 0)
+
+
+@dataclass(frozen=True)
+class AveragePool(Op):
+    """Each window's sum over the number of its pixels that lie inside the image or within `counted_pads` of it."""
+
+    size: Pair
+    sliding: Sliding = field(default_factory=Sliding)
+    counted_pads: tuple[Pair, Pair] = ((0, 0), (0, 0))
+
+    def infer(self, x: Tensor) -> Type:
+        require(x.rank == 4 and (x.dtype == "float32" or x.quant), f"cannot average {x}")
+        return same_elements(x, (x.shape[0], *self.sliding.output_size(x.shape[1:3], self.size), x.shape[3]))
+
+    def counts(self, node: Node) -> np.ndarray:
+        """Shaped to broadcast against the output."""
+        along = []
+        for axis in range(2):
+            starts = np.arange(node.output.shape[1 + axis]) * self.sliding.strides[axis] - self.sliding.pads[axis][0]
+            seen = starts[:, None] + np.arange(self.size[axis]) * self.sliding.dilations[axis]
+            before, after = self.counted_pads[axis]
+            along.append(((seen >= -before) & (seen < node.inputs[0].shape[1 + axis] + after)).sum(1))
+        counts = np.maximum(np.outer(*along), 1)
+        return np.asarray(counts.flat[0]) if counts.min() == counts.max() else counts[:, :, None]
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        values = centered_values(x, node.inputs[0]) if node.output.quant else widened(x)
+        total = np.sum([seen for _, _, seen in self.sliding.taps(values, self.size, 0)], 0)
+        if node.output.quant is None:
+            return total / self.counts(node)
+        return requantize(total, _mean_multiplier(node, self.counts(node)), node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,) = node.inputs
+        total = graph.add(Pool("sum", self.size, self.sliding), centered(graph, x) if x.quant else x)
+        return _divided(graph, node, total, self.counts(node))

@@ -1,0 +1,32 @@
+"""The geometry that convolutions and poolings share. Images are [batch, height, width, channels]."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from opkiln.codegen.ops.base import require
+
+Pair = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Sliding:
+    strides: Pair = (1, 1)
+    dilations: Pair = (1, 1)
+    pads: tuple[Pair, Pair] = ((0, 0), (0, 0))  # (top, bottom), (left, right)
+
+    def output_size(self, image: tuple[int, ...], size: tuple[int, ...]) -> Pair:
+        require(min(*self.strides, *self.dilations, *size) >= 1, "strides, dilations and sizes must be at least 1")
+        require(min(map(min, self.pads)) >= 0, f"pads {self.pads} are negative")
+        slack = [image[i] + sum(self.pads[i]) - (size[i] - 1) * self.dilations[i] - 1 for i in range(2)]
+        require(min(slack) >= 0, f"a {size[0]}x{size[1]} window does not fit a {image[0]}x{image[1]} image")
+        return slack[0] // self.strides[0] + 1, slack[1] // self.strides[1] + 1
+
+    def taps(self, x: np.ndarray, size: tuple[int, ...], fill: float) -> Iterator[tuple[int, int, np.ndarray]]:
+        """For each position in the window, what every output pixel sees there."""
+        height, width = self.output_size(x.shape[1:3], size)
+        padded = np.pad(x, ((0, 0), *self.pads, (0, 0)), constant_values=np.array(fill, x.dtype))
+        for row, column in np.ndindex(*size):
+            moved = padded[:, row * self.dilations[0] :: self.strides[0], column * self.dilations[1] :: self.strides[1]]
+            yield row, column, moved[:, :height, :width]

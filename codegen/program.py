@@ -1,0 +1,111 @@
+"""A function as the emitted C sees it: arguments, constants, a planned workspace and a list of kernel calls."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+
+from opkiln.schedules.kernel import Kernel
+
+WORKSPACE_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output, as the manifest states it."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # a string names a run-time dimension
+    strides: tuple[int | str, ...] | None = None
+    scale: float | tuple[float, ...] | None = None
+    zero_point: int | tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """A byte offset into the function's index-th input, output or constant, its workspace, or a worker's scratch."""
+
+    space: Literal["input", "output", "constant", "workspace", "scratch"]
+    index: int = 0
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A C expression that is passed by value. It may use `input0`.., `output0`.., `dim0`.. and the set-up's variables."""
+
+    c_type: str
+    expression: str
+
+
+@dataclass(frozen=True)
+class Call:
+    """One kernel over all its tasks."""
+
+    layers: tuple[str, ...]  # the model's own names for what it computes
+    kernel: Kernel
+    arguments: tuple[Pointer | Scalar, ...]
+    tasks: int | str  # a string is a C expression, like a scalar's
+    grain: int  # no range may be shorter, and multiples of it waste nothing
+    steps: int | str  # multiply-adds or elements, which decide whether threads pay
+    bytes_moved: int = 0
+
+
+@dataclass(frozen=True)
+class SetupCall:
+    """Once-a-call scalar work in written C, compiled without FMA contraction: `int32_t f(pointers...)`.
+
+    It returns 0 or a status. Set-ups read only inputs and constants, and run before every kernel.
+    """
+
+    layers: tuple[str, ...]
+    parameters: str
+    body: str
+    arguments: tuple[Pointer, ...]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One call of a banded chain. Each tuple has one entry for each band."""
+
+    call: Call  # scratch pointers are for band 0, before shifting
+    ranges: tuple[tuple[int, int], ...]  # the tasks whose results the band needs
+    resumes: tuple[int, ...]  # where the range starts if the same worker has just run the band before
+    shifts: tuple[tuple[int, ...], ...]  # bytes to add to each argument
+    carries: tuple[tuple[int, int, int], ...]  # on resuming, first memmove scratch (to, from, bytes)
+
+
+@dataclass(frozen=True)
+class Bands:
+    """Kernels that run in turn over each band of rows, so that what lies between them stays in a worker's scratch."""
+
+    stages: tuple[Stage, ...]
+
+
+Step = Call | SetupCall | Bands
+
+
+@dataclass
+class Function:
+    name: str  # empty for a model (NAME_run), else a table's name (NAME_name_run)
+    inputs: list[Port]
+    outputs: list[Port]
+    steps: list[Step]
+    constants: list[np.ndarray] = field(default_factory=list)  # each is emitted on a 64-byte boundary
+    workspace_bytes: int = 0  # shared by all workers; a multiple of the alignment
+    scratch_bytes: int = 0  # for each worker, after the shared part; a multiple of the alignment
+    dims: list[str] = field(default_factory=list)
+    setup: str = ""  # C statements that run first, without FMA contraction; they may return a status
+    blocks: list["Block"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Block:
+    """A tensor's place in the workspace, from the step that first writes it to the last that reads it."""
+
+    name: str
+    offset: int
+    size: int
+    first_step: int
+    last_step: int

@@ -1,0 +1,36 @@
+"""The errors that a user can cause. Every layer may import this module."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+class Error(Exception):
+    """Bad input, or a missing tool. The message names the cause and the way forward."""
+
+
+class InvalidArgument(Error, ValueError):
+    """A shape, type or value that an operator or a command does not accept."""
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """One reason why a model cannot be compiled, in the model's own names."""
+
+    op: str
+    node: str
+    reason: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return f"{self.op} {self.node!r}: {self.reason}; {self.remedy}"
+
+
+class UnsupportedModel(Error):
+    """Every blocker of a model at once."""
+
+    def __init__(self, model: str, blockers: Sequence[Blocker]) -> None:
+        super().__init__(model, tuple(blockers))
+        self.model, self.blockers = model, tuple(blockers)
+
+    def __str__(self) -> str:
+        return "\n".join([f"cannot compile {self.model}:", *(f"  {blocker}" for blocker in self.blockers)])

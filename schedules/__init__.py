@@ -1,0 +1,1 @@
+"""How it is computed: kernel families, their knobs and their instructions."""

@@ -1,0 +1,1 @@
+"""Where it runs: machine facts, toolchains and runners."""
