@@ -1,0 +1,47 @@
+"""What a Linux machine's processor is and can do, read from /proc/cpuinfo."""
+
+import platform
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from opkiln.errors import Error
+from opkiln.targets.machines import Architecture, Cpu
+
+_ARCHITECTURES: dict[str, Architecture] = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7l": "arm", "armv8l": "arm"}
+_LLVM_FEATURES = {"avx512_vnni": "avx512vnni", "asimd": "neon", "asimddp": "dotprod"}  # where Linux's name differs
+_NOT_INSTRUCTIONS = {"reserve-x18"}
+
+
+@dataclass(frozen=True)
+class Processor:
+    architecture: Architecture
+    name: str  # the same on every machine of one kind, so that it can key tuning records
+    features: frozenset[str]
+
+    def runs(self, cpu: Cpu) -> bool:
+        return cpu.architecture == self.architecture and set(cpu.features) - _NOT_INSTRUCTIONS <= self.features
+
+
+def read_processor(machine: str, cpuinfo: str) -> Processor:
+    """The processor of the system whose `uname -m` and /proc/cpuinfo are given."""
+    if machine not in _ARCHITECTURES:
+        raise Error(f"opkiln has no target for a {machine} processor; it needs x86-64, arm64 or armv7")
+    fields = [(key.strip(), value.strip()) for key, _, value in (line.partition(":") for line in cpuinfo.splitlines())]
+
+    def values(*keys: str) -> list[str]:
+        return [value for key, value in fields if key in keys]
+
+    # Arm processors give part numbers in place of a name, and one chip may hold two kinds of core.
+    parts = {f"{maker}:{part}" for maker, part in zip(values("CPU implementer"), values("CPU part"), strict=False)}
+    name = "+".join(sorted(parts or {" ".join(model.split()) for model in values("model name")})) or machine
+    per_core = [{_LLVM_FEATURES.get(flag, flag) for flag in flags.split()} for flags in values("flags", "Features")]
+    return Processor(_ARCHITECTURES[machine], name, frozenset(set.intersection(*per_core) if per_core else ()))
+
+
+@cache
+def host_processor() -> Processor:
+    """This machine's processor."""
+    if platform.system() != "Linux":
+        raise Error(f"opkiln runs on Linux, not on {platform.system()}; use a Linux container or virtual machine")
+    return read_processor(platform.machine(), Path("/proc/cpuinfo").read_text(encoding="utf-8"))

@@ -1,0 +1,67 @@
+"""The names that `--target` takes, and the machines that each stands for."""
+
+import difflib
+from dataclasses import dataclass, replace
+
+from opkiln.errors import Error, InvalidArgument
+from opkiln.targets import host, llvm, machines
+from opkiln.targets.machines import Architecture, Cpu, Gpu, Machine
+
+
+@dataclass(frozen=True)
+class Target:
+    """What one library is built for. With several variants, best first, the library chooses at run time."""
+
+    name: str
+    variants: tuple[Machine, ...]
+
+    @property
+    def cpus(self) -> tuple[Cpu, ...]:
+        """The variants of a CPU target; none for a GPU."""
+        return tuple(variant for variant in self.variants if isinstance(variant, Cpu))
+
+    @property
+    def architecture(self) -> Architecture:
+        """The processor that calls the library. A GPU is driven by this machine's."""
+        return self.cpus[0].architecture if self.cpus else host.host_processor().architecture
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        *(Target(cpu.name, (cpu,)) for cpu in machines.CPUS),
+        Target("x86-64", (machines.X86_AVX512_VNNI, machines.X86_AVX512, machines.X86_AVX2, machines.X86_SSE2)),
+        Target("arm64", (machines.ARM64_I8MM, machines.ARM64_DOTPROD, machines.ARM64_NEON)),
+        Target("cuda", (Gpu(),)),
+    )
+}
+TARGET_NAMES = ("host", *TARGETS)
+
+
+def resolve_target(name: str, cpu: str | None = None) -> Target:
+    """The target of that name, scheduled for the core `cpu`. `host` becomes this processor's best named target."""
+    if name not in TARGET_NAMES:
+        raise InvalidArgument(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
+    target = best_target(host.host_processor()) if name == "host" else TARGETS[name]
+    return target if cpu is None else _scheduled_for(target, cpu)
+
+
+def best_target(processor: host.Processor) -> Target:
+    """The richest single instruction set that the processor runs."""
+    runnable = [cpu for cpu in machines.CPUS if processor.runs(cpu)]
+    if not runnable:
+        raise Error(f"no target runs on this processor ({processor.name}); name one to cross-compile with --target")
+    return TARGETS[max(runnable, key=lambda cpu: len(cpu.features)).name]
+
+
+def _scheduled_for(target: Target, core: str) -> Target:
+    if not target.cpus:
+        raise InvalidArgument(f"--cpu names a processor core, and the target {target.name} has none; leave it out")
+    known = llvm.core_names(target.cpus[0])
+    if core not in known:
+        close = difflib.get_close_matches(core.lower(), known, n=5)
+        raise InvalidArgument(
+            f"--cpu {core!r} is no {target.architecture} core that LLVM knows; "
+            + (f"the nearest names are {', '.join(close)}" if close else f"choose one of {', '.join(known)}")
+        )
+    return replace(target, variants=tuple(replace(cpu, core=core) for cpu in target.cpus))

@@ -1,0 +1,175 @@
+"""The C compiler and binary tools for a target."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+from opkiln.errors import Error, InvalidArgument
+from opkiln.targets import host
+from opkiln.targets.machines import Architecture, Cpu
+from opkiln.targets.table import Target
+from opkiln.targets.tools import find_tool, run_tool
+
+
+@dataclass(frozen=True)
+class _Family:
+    macros: frozenset[str]  # what a compiler for it predefines
+    llvm_name: str
+    cross_compiler: str
+    packages: str
+
+
+_FAMILIES: dict[Architecture, _Family] = {
+    "x86_64": _Family(
+        frozenset({"__x86_64__", "__LP64__"}),
+        "x86_64",
+        "x86_64-linux-gnu-gcc",
+        "gcc-x86-64-linux-gnu libc6-dev-amd64-cross",
+    ),
+    "aarch64": _Family(
+        frozenset({"__AARCH64EL__", "__LP64__"}),
+        "aarch64",
+        "aarch64-linux-gnu-gcc",
+        "gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
+    ),
+    "arm": _Family(
+        frozenset({"__ARMEL__"}),
+        "armv7a",
+        "arm-linux-gnueabihf-gcc",
+        "gcc-arm-linux-gnueabihf libc6-dev-armhf-cross",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    """A C compiler that is known to build for `target`, whose machines carry the compiler's system in `triple`."""
+
+    target: Target
+    command: tuple[str, ...]
+    triple: str  # as the compiler states it
+
+    @classmethod
+    def find(cls, target: Target, cc: str | None = None) -> "Toolchain":
+        """Use the command line `cc`, else $CC if that builds for the target, else the usual compiler."""
+        command = _split(cc, "--cc") if cc is not None else _default_compiler(target.architecture)
+        triple = _check(command, target)
+        llvm_triple = f"{_FAMILIES[target.architecture].llvm_name}-{triple.partition('-')[2]}"
+        variants = tuple(replace(m, triple=llvm_triple) if isinstance(m, Cpu) else m for m in target.variants)
+        return cls(replace(target, variants=variants), command, triple)
+
+    def compile(self, source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
+        """Compile C (.c) or assembly (.s, .S) to a position-independent object.
+
+        The compiler runs in the source's folder: `.incbin` finds files there, and the object records no path.
+        """
+        options = ["-std=c99", "-O2", "-fPIC", "-ffp-contract=off"] if source.suffix == ".c" else []
+        run_tool([*self.command, *options, *flags, "-c", f"./{source.name}", "-o", output.absolute()], source.parent)
+        return output
+
+    def combine(self, objects: Sequence[Path], output: Path) -> Path:
+        """Link objects into one relocatable object, so that the symbols between them can be made local."""
+        run_tool([*self.command, "-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *objects, "-o", output])
+        return output
+
+    def localize(self, path: Path, exported: Iterable[str]) -> Path:
+        """Make every symbol that the object defines local, except the exported ones."""
+        run_tool([self._binary_tool("objcopy"), *(f"--keep-global-symbol={symbol}" for symbol in exported), path])
+        return path
+
+    def archive(self, objects: Sequence[Path], output: Path) -> Path:
+        """Write a static library that holds no dates, owners or modes."""
+        output.unlink(missing_ok=True)  # ar would add to it
+        run_tool([self._binary_tool("ar"), "rcsD", output, *objects])
+        return output
+
+    def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
+        """Link objects or C sources into a shared library."""
+        soname = ["-Xlinker", "-soname", "-Xlinker", output.name]
+        run_tool(
+            [*self.command, "-shared", "-fPIC", "-Wl,-z,noexecstack", *soname, *inputs, *flags, "-lm", "-o", output]
+        )
+        return output
+
+    def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
+        """Link objects, archives or C sources into a static program, which runs whatever a device's C library is."""
+        run_tool([*self.command, "-static", "-pthread", *inputs, *flags, "-lm", "-o", output])
+        return output
+
+    def _binary_tool(self, name: str) -> str:
+        return _binary_tool(self.command, name)
+
+
+def _split(text: str, origin: str) -> tuple[str, ...]:
+    """A compiler's command line as words. The program's path is made absolute, as it runs in other folders."""
+    try:
+        words = [text] if shutil.which(text) else shlex.split(text)
+    except ValueError as error:
+        raise InvalidArgument(f"{origin} {text!r} is no command line: {error}") from error
+    program = shutil.which(os.path.expanduser(words[0])) if words else None
+    if program is None:
+        packages = {family.cross_compiler: family.packages for family in _FAMILIES.values()}
+        packages |= {"gcc": "gcc", "clang": "clang lld", "musl-gcc": "musl-tools"}
+        package = packages.get(words[0]) if words else None
+        remedy = (
+            f"on Debian or Ubuntu: apt install {package}" if package else "name a C compiler on PATH or by its path"
+        )
+        raise InvalidArgument(f"the compiler in {origin} {text!r} was not found; {remedy}")
+    return (os.path.abspath(program), *words[1:])
+
+
+def _default_compiler(architecture: Architecture) -> tuple[str, ...]:
+    family = _FAMILIES[architecture]
+    # $CC is often set for one architecture and then forgotten, so it must not block the others.
+    if text := os.environ.get("CC", "").strip():
+        command = _split(text, "$CC")
+        if family.macros <= _macros(command):
+            return command
+    if architecture == host.host_processor().architecture:
+        return (find_tool(["cc", "gcc", "clang"], "gcc libc6-dev", "to link the library"),)
+    purpose = f"to build for {architecture} (unless --cc names another compiler)"
+    return (find_tool([family.cross_compiler], family.packages, purpose),)
+
+
+def _check(command: tuple[str, ...], target: Target) -> str:
+    """The compiler's triple, once it is known to fit the target."""
+    triple, macros, family = _triple(command), _macros(command), _FAMILIES[target.architecture]
+    if not family.macros <= macros:
+        problem = f"does not build {target.architecture} code, which the target {target.name} needs"
+    elif "__linux__" not in macros:
+        problem = "does not build for Linux or Android, the systems that opkiln supports"
+    elif target.architecture == "arm" and "__ARM_PCS_VFP" not in macros:
+        problem = f"uses the soft-float calling convention, and the target {target.name} needs hard float"
+    else:
+        return triple
+    raise InvalidArgument(
+        f"the compiler {shlex.join(command)} ({triple}) {problem}; "
+        f"pass --cc with one that does, such as {family.cross_compiler} (apt install {family.packages})"
+    )
+
+
+@cache
+def _triple(command: tuple[str, ...]) -> str:
+    return run_tool([*command, "-dumpmachine"]).strip()
+
+
+@cache
+def _macros(command: tuple[str, ...]) -> frozenset[str]:
+    """The predefined macros. Unlike the triple, they follow flags such as -m32 and -mfloat-abi."""
+    lines = run_tool([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines()
+    return frozenset(line.split()[1] for line in lines if line.startswith("#define "))
+
+
+@cache
+def _binary_tool(command: tuple[str, ...], name: str) -> str:
+    """The `ar` or `objcopy` that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
+    clang = "__clang__" in _macros(command)
+    for candidate in (f"llvm-{name}", name) if clang else (name,):
+        if path := shutil.which(run_tool([*command, f"-print-prog-name={candidate}"]).strip()):
+            return path
+    package = "llvm" if clang else "binutils"
+    raise Error(f"found no {name} to go with {command[0]}; on Debian or Ubuntu: apt install {package}")
