@@ -1,0 +1,1 @@
+"""From lowered functions to the files of a module: header, driver, constants and manifest."""

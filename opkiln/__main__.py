@@ -1,0 +1,5 @@
+"""`python -m opkiln` is the `opkiln` command."""
+
+from opkiln.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,46 @@
+"""The `opkiln` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from opkiln.errors import Error
+
+COMMANDS: tuple[str, ...] = ()  # files of opkiln/commands/
+BAD_INPUT = 2
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="opkiln", description="Compile ONNX models, TFLite models and operator lists to C libraries."
+    )
+    parser.add_argument("--version", action="version", version=f"opkiln {version('opkiln')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        command = import_module(f"opkiln.commands.{name}")
+        summary = (command.__doc__ or "").partition("\n")[0]
+        subparser = commands.add_parser(name, help=summary, description=command.__doc__)
+        command.add_arguments(subparser)
+        subparser.set_defaults(command=command.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = make_parser().parse_args(arguments)
+        status = options.command(options)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `opkiln targets | head -1`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        print(f"opkiln: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("opkiln: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
