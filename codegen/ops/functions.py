@@ -1,0 +1,221 @@
+"""Real functions of one tensor. Each becomes a table on a quantized one."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.codegen.graph import Tensor
+from opkiln.codegen.ops import approximations
+from opkiln.codegen.ops.approximations import real
+from opkiln.codegen.ops.arithmetic import Unary
+from opkiln.codegen.ops.base import Type, require
+from opkiln.schedules.problems import Expr, dtype_of
+
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+@dataclass(frozen=True)
+class RealFunction(Unary):
+    """One that has no meaning for plain integers."""
+
+    def infer(self, x: Tensor) -> Type:
+        require(x.dtype == "float32" or x.quant, f"{self.label} takes float32 or quantized values, not {x.dtype}")
+        return super().infer(x)
+
+
+@dataclass(frozen=True)
+class Exp(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.exp(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.exp(x)
+
+
+@dataclass(frozen=True)
+class Log(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.log(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.log(x)
+
+
+@dataclass(frozen=True)
+class Sigmoid(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.exp(-x))
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.sigmoid(x)
+
+
+@dataclass(frozen=True)
+class Tanh(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.tanh(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.tanh(x)
+
+
+@dataclass(frozen=True)
+class Erf(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return _erf(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.erf(x)
+
+
+@dataclass(frozen=True)
+class Gelu(RealFunction):
+    approximate: bool = False  # the form with tanh
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        if self.approximate:
+            return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+        return x / 2 * (1 + _erf(x / np.sqrt(2)))
+
+    def expression(self, x: Expr) -> Expr:
+        if self.approximate:
+            slope = math.sqrt(8 / math.pi)
+            return x * approximations.sigmoid(x * (x * x * real(slope * 0.044715) + real(slope)))
+        return x * (approximations.erf(x * real(math.sqrt(0.5))) * real(0.5) + real(0.5))
+
+
+@dataclass(frozen=True)
+class LeakyRelu(RealFunction):
+    alpha: float
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x < 0, x * self.alpha, x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Select(x < real(0), x * real(self.alpha), x)
+
+
+@dataclass(frozen=True)
+class Elu(RealFunction):
+    alpha: float = 1.0
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.where(x < 0, self.alpha * np.expm1(x), x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Select(x < real(0), (approximations.exp(x) - real(1)) * real(self.alpha), x)
+
+
+@dataclass(frozen=True)
+class Softplus(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.logaddexp(x, 0)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Select(x < real(0), real(0), x) + approximations.log1p_of_fraction(approximations.exp(-tirx.abs(x)))
+
+
+@dataclass(frozen=True)
+class Sqrt(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.sqrt(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.sqrt(x)
+
+
+@dataclass(frozen=True)
+class Rsqrt(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return 1 / np.sqrt(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return real(1) / tirx.sqrt(x)
+
+
+@dataclass(frozen=True)
+class Reciprocal(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return 1 / x
+
+    def expression(self, x: Expr) -> Expr:
+        return real(1) / x
+
+
+@dataclass(frozen=True)
+class Floor(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.floor(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.floor(x)
+
+
+@dataclass(frozen=True)
+class Ceil(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.ceil(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.ceil(x)
+
+
+@dataclass(frozen=True)
+class Round(RealFunction):
+    """Ties go to even."""
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.rint(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.nearbyint(x)
+
+
+@dataclass(frozen=True)
+class Sin(RealFunction):
+    """By the C library, one element at a time, as is `Cos`."""
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.sin(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.sin(x)
+
+
+@dataclass(frozen=True)
+class Cos(RealFunction):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.cos(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.cos(x)
+
+
+@dataclass(frozen=True)
+class Abs(Unary):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.abs(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.abs(x)
+
+
+@dataclass(frozen=True)
+class Neg(Unary):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return -x
+
+    def expression(self, x: Expr) -> Expr:
+        return -x
+
+
+@dataclass(frozen=True)
+class Sign(Unary):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.sign(x)
+
+    def expression(self, x: Expr) -> Expr:
+        zero, one = (tirx.const(value, dtype_of(x)) for value in (0, 1))
+        return tirx.Select(x > zero, one, x if dtype_of(x).startswith("uint") else tirx.Select(x < zero, -one, x))

@@ -1,0 +1,234 @@
+"""Division, powers, comparisons, and choices between values."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Binary, Cast, Mul, widened
+from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
+from opkiln.codegen.ops.functions import Reciprocal, Sqrt
+from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
+from opkiln.schedules.problems import Expr, dtype_of
+
+Relation = Literal["eq", "ne", "lt", "le", "gt", "ge"]
+
+_LARGEST_UNROLLED_POWER = 8
+
+
+def _is_float(value: Expr) -> bool:
+    return dtype_of(value).startswith("float")
+
+
+def _is(value: Expr, number: int) -> Expr:
+    return tirx.EQ(value, tirx.const(number, dtype_of(value)))
+
+
+def _harmless_divisor(b: Expr) -> Expr:
+    """1 in place of 0 and -1, on which an integer division can trap."""
+    traps = _is(b, 0) if dtype_of(b).startswith("uint") else tirx.Or(_is(b, 0), _is(b, -1))
+    return tirx.Select(traps, tirx.const(1, dtype_of(b)), b)
+
+
+@dataclass(frozen=True)
+class Unquantized(Binary):
+    def infer(self, a: Tensor, b: Tensor) -> Type:
+        require(a.quant is None and b.quant is None, f"{self.label} takes no quantized tensors")
+        return super().infer(a, b)
+
+
+@dataclass(frozen=True)
+class Div(Unquantized):
+    """Integers round towards zero, and give 0 where the divisor is 0."""
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        if _is_float(a):
+            return a / b
+        divisor = _harmless_divisor(b)
+        return tirx.Select(tirx.EQ(divisor, b), tirx.truncdiv(a, divisor), a * b)
+
+
+@dataclass(frozen=True)
+class Mod(Unquantized):
+    """The remainder has the divisor's sign, or with `truncated` the dividend's. An integer divisor of 0 gives 0."""
+
+    truncated: bool = False
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.fmod(a, b) if self.truncated else np.mod(a, b)
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        if _is_float(a):
+            rest = tirx.call_pure_extern(dtype_of(a), "fmodf" if dtype_of(a) == "float32" else "fmod", a, b)
+        else:
+            rest = tirx.truncmod(a, _harmless_divisor(b))
+        if self.truncated or dtype_of(a).startswith("uint"):
+            return rest
+        return tirx.Select(tirx.Or(tirx.And(rest < 0, b > 0), tirx.And(rest > 0, b < 0)), rest + b, rest)
+
+
+@dataclass(frozen=True)
+class Pow(Unquantized):
+    """Small constant exponents cost products or a square root; any other costs a call to the C library."""
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.power(a.astype(np.float64), b)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        base, exponent = node.inputs
+        if exponent.data is None or exponent.size != 1 or base.shape != node.output.shape:
+            return None
+        power = exponent.data.item()
+        if base.dtype != "float32" and (power < 0 or power % 1):
+            return None
+        if not 0 < abs(power) <= _LARGEST_UNROLLED_POWER or power % 0.5:
+            return None
+        whole, half = divmod(abs(power), 1)
+        result, *others = [base] * int(whole) + ([graph.add(Sqrt(), base)] if half else [])
+        for factor in others:
+            result = graph.add(Mul(), result, factor)
+        return graph.add(Reciprocal(), result) if power < 0 else result
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        if _is_float(a):
+            return tirx.pow(a, b)
+        return tirx.pow(a.astype("float64"), b.astype("float64")).astype(dtype_of(a))
+
+
+@dataclass(frozen=True)
+class Maximum(Binary):
+    """NaN on either side gives NaN. Quantized inputs are first brought to the output's scale."""
+
+    def choose(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.maximum(a, b)
+
+    def reference(self, node: Node, *values: np.ndarray) -> np.ndarray:
+        y = node.output
+        if node.inputs[0].quant is None:
+            return self.choose(*values)
+        pairs = zip(values, node.inputs, strict=True)
+        return self.choose(*(requantize(centered_values(q, x), x.affine.scale / y.affine.scale, y) for q, x in pairs))
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        y = node.output
+        if all(x.quant is None or (x.dtype, x.quant) == (y.dtype, y.quant) for x in node.inputs):
+            return None
+        return graph.add(self, *(graph.add(Requantize(), x, name=f"{x.name}/rescaled", like=y) for x in node.inputs))
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return tirx.Select(tirx.Or(a > b, tirx.isnan(a)), a, b) if _is_float(a) else tirx.max(a, b)
+
+
+@dataclass(frozen=True)
+class Minimum(Maximum):
+    def choose(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.minimum(a, b)
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return tirx.Select(tirx.Or(a < b, tirx.isnan(a)), a, b) if _is_float(a) else tirx.min(a, b)
+
+
+@dataclass(frozen=True)
+class PRelu(Binary):
+    """(x, slope) -> x, times the slope where it is negative. Quantized, either branch is rounded once."""
+
+    def multipliers(self, node: Node) -> tuple[np.float32, np.float32]:
+        """For negative x and for the rest."""
+        return Mul().multiplier(node), node.inputs[0].affine.scale / node.output.affine.scale
+
+    def reference(self, node: Node, x: np.ndarray, slope: np.ndarray) -> np.ndarray:
+        if node.output.quant is None:
+            return np.where(x < 0, widened(x) * slope, x)
+        x, slope = centered_values(x, node.inputs[0]), centered_values(slope, node.inputs[1])
+        return requantize(np.where(x < 0, x * slope, x), np.where(x < 0, *self.multipliers(node)), node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        if node.output.quant is None:
+            return None
+        # The product of two 9-bit integers is exact in float32.
+        x, slope = (graph.add(Cast("float32"), centered(graph, tensor)) for tensor in node.inputs)
+        negative = graph.add(Compare("lt"), x, constant(0, "float32"))
+        multiplier = graph.add(Where(), negative, *map(constant, self.multipliers(node)))
+        return requantized(graph, graph.add(PRelu(), x, slope), multiplier, node.output)
+
+    def expression(self, x: Expr, slope: Expr) -> Expr:
+        return tirx.Select(x < 0, x * slope, x)
+
+
+@dataclass(frozen=True)
+class Compare(Elementwise):
+    """Of the stored numbers, so quantized inputs must share their scale and zero point."""
+
+    relation: Relation
+
+    def infer(self, a: Tensor, b: Tensor) -> Type:
+        require((a.dtype, a.quant) == (b.dtype, b.quant), f"cannot compare {a} with {b}")
+        return Type(broadcast_shape(a, b), "bool")
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return getattr(operator, self.relation)(a, b)
+
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        if dtype_of(a) == "bool":
+            a, b = a.astype("uint8"), b.astype("uint8")
+        if self.relation in ("eq", "ne") and _is_float(a):
+            # TVM folds x == x to true, and its != is false for NaN.
+            differ = tirx.Or(tirx.NE(a, b), tirx.Or(tirx.isnan(a), tirx.isnan(b)))
+            return differ if self.relation == "ne" else tirx.Not(differ)
+        return getattr(tirx, self.relation.upper())(a, b)
+
+
+@dataclass(frozen=True)
+class Logical(Elementwise):
+    def infer(self, *inputs: Tensor) -> Type:
+        require(all(x.dtype == "bool" for x in inputs), f"{self.label} takes bool tensors")
+        return Type(broadcast_shape(*inputs), "bool")
+
+    def reference(self, node: Node, *values: Any) -> np.ndarray:
+        return getattr(np, f"logical_{self.label.lower()}")(*values)
+
+
+@dataclass(frozen=True)
+class And(Logical):
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return tirx.And(a, b)
+
+
+@dataclass(frozen=True)
+class Or(Logical):
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return tirx.Or(a, b)
+
+
+@dataclass(frozen=True)
+class Xor(Logical):
+    def expression(self, a: Expr, b: Expr) -> Expr:
+        return tirx.And(tirx.Or(a, b), tirx.Not(tirx.And(a, b)))
+
+
+@dataclass(frozen=True)
+class Not(Logical):
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Not(x)
+
+
+@dataclass(frozen=True)
+class Where(Elementwise):
+    """(condition, a, b) -> a where the condition holds, and b elsewhere."""
+
+    def infer(self, condition: Tensor, a: Tensor, b: Tensor) -> Type:
+        require(condition.dtype == "bool", f"the condition is {condition.dtype}")
+        require((a.dtype, a.quant) == (b.dtype, b.quant), f"cannot choose between {a} and {b}")
+        return same_elements(a, broadcast_shape(condition, a, b))
+
+    def reference(self, node: Node, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return np.where(condition, a, b)
+
+    def expression(self, condition: Expr, a: Expr, b: Expr) -> Expr:
+        return tirx.Select(condition, a, b)

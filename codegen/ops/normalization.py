@@ -1,0 +1,137 @@
+"""Operators that compare each element with the others along some axes. All are composites over reductions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Quant, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub, widened
+from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.ops.functions import Exp, Log, Reciprocal, Rsqrt
+from opkiln.codegen.ops.logic import Compare, Div, Or, Where
+from opkiln.codegen.ops.pooling import Mean, Reduce
+from opkiln.codegen.ops.quantized import Lookup, requantize, requantized
+
+
+def _require_axis(x: Tensor, axis: int) -> None:
+    require(0 <= axis < x.rank, f"axis {axis} is outside {x.shape}")
+
+
+def _below_maximum(graph: Graph, x: Tensor, axis: int) -> Tensor:
+    return graph.add(Sub(), x, graph.add(Reduce("max", (axis,)), x))
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Of beta * x. Quantized, the exponentials are a table of 30-bit integers, and their sum is exact."""
+
+    axis: int
+    beta: float = 1.0
+
+    def infer(self, x: Tensor) -> Type:
+        _require_axis(x, self.axis)
+        require(x.dtype == "float32" or x.quant, f"cannot take the softmax of {x.dtype}")
+        require(self.beta >= 0, f"beta is {self.beta}, but must not be negative")
+        return Type(x.shape, x.dtype, Quant.of(1 / 256, np.iinfo(x.dtype).min) if x.quant else None)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        below = x - x.astype(np.float64).max(self.axis, keepdims=True, initial=-np.inf)
+        if node.output.quant is None:
+            weights = np.exp(below * self.beta)
+            return weights / weights.sum(self.axis, keepdims=True)
+        weights = np.rint(2.0**30 * np.exp(below * np.float64(node.inputs[0].affine.scale) * self.beta))
+        total = weights.astype(np.int64).sum(self.axis, keepdims=True).astype(np.float32)
+        return requantize(weights, np.float32(1) / node.output.affine.scale / total, node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,) = node.inputs
+        if x.quant:
+            return self._in_integers(graph, x, node.output)
+        below = _below_maximum(graph, x, self.axis)
+        if self.beta != 1:
+            below = graph.add(Mul(), below, constant(self.beta, "float32"))
+        weights = graph.add(Exp(), below)
+        share = graph.add(Reciprocal(), graph.add(Reduce("sum", (self.axis,)), weights))
+        return graph.add(Mul(), weights, share, like=node.output)
+
+    def _in_integers(self, graph: Graph, x: Tensor, y: Tensor) -> Tensor:
+        largest, value = (graph.add(Cast("int16"), t) for t in (graph.add(Reduce("max", (self.axis,)), x), x))
+        distance = graph.add(Cast("uint8"), graph.add(Sub(), largest, value))
+        table = np.rint(2.0**30 * np.exp(-np.arange(256) * np.float64(x.affine.scale) * self.beta))
+        weights = graph.add(Lookup(), distance, constant(table, "int32", f"{y.name}/table"))
+        total = graph.add(Cast("float32"), graph.add(Reduce("sum", (self.axis,)), graph.add(Cast("int64"), weights)))
+        return requantized(graph, weights, graph.add(Div(), constant(np.float32(1) / y.affine.scale), total), y)
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Op):
+    axis: int
+
+    def infer(self, x: Tensor) -> Type:
+        _require_axis(x, self.axis)
+        require(x.dtype == "float32", f"cannot take the log-softmax of {x.dtype}")
+        return Type(x.shape, x.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x - np.logaddexp.reduce(widened(x), self.axis, keepdims=True)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        below = _below_maximum(graph, node.inputs[0], self.axis)
+        total = graph.add(Reduce("sum", (self.axis,)), graph.add(Exp(), below))
+        return graph.add(Sub(), below, graph.add(Log(), total), like=node.output)
+
+
+@dataclass(frozen=True)
+class Normalize(Op):
+    """(x - mean) / sqrt(variance + epsilon): layer, instance and group normalisation, less their scale and bias."""
+
+    axes: tuple[int, ...]
+    epsilon: float
+
+    def infer(self, x: Tensor) -> Type:
+        require(x.dtype == "float32", f"cannot normalise {x.dtype}")
+        Mean(self.axes).infer(x)
+        return Type(x.shape, x.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        x = widened(x)
+        return (x - x.mean(self.axes, keepdims=True)) / np.sqrt(x.var(self.axes, keepdims=True) + self.epsilon)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,) = node.inputs
+        deviation = graph.add(Sub(), x, graph.add(Mean(self.axes), x))
+        variance = graph.add(Mean(self.axes), graph.add(Mul(), deviation, deviation))
+        factor = graph.add(Rsqrt(), graph.add(Add(), variance, constant(self.epsilon, "float32")))
+        return graph.add(Mul(), deviation, factor, like=node.output)
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Op):
+    """The int64 index of the first, or the last, largest or smallest element. The axis stays, with extent 1."""
+
+    combiner: Literal["max", "min"]
+    axis: int
+    last: bool = False
+
+    def infer(self, x: Tensor) -> Type:
+        _require_axis(x, self.axis)
+        require(x.shape[self.axis], "an empty axis has no extreme")
+        return Type(Reduce(self.combiner, (self.axis,)).infer(x).shape, "int64")
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        find = np.argmax if self.combiner == "max" else np.argmin
+        if self.last:
+            return x.shape[self.axis] - 1 - find(np.flip(x, self.axis), self.axis, keepdims=True)
+        return find(x, self.axis, keepdims=True)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,) = node.inputs
+        extent = x.shape[self.axis]
+        found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
+        if x.dtype.startswith("float"):  # NaN is the extreme wherever it occurs, but equals nothing
+            found = graph.add(Or(), found, graph.add(Compare("ne"), x, x))
+        indices = constant(np.arange(extent).reshape(extent, *[1] * (x.rank - 1 - self.axis)), "int32")
+        candidates = graph.add(Where(), found, indices, constant(0 if self.last else extent - 1, "int32"))
+        index = graph.add(Reduce("max" if self.last else "min", (self.axis,)), candidates)
+        return graph.add(Cast("int64"), index, like=node.output)

@@ -1,0 +1,212 @@
+"""Operators that change an image's size: resizing, and the transposed convolution."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant, evaluate_node
+from opkiln.codegen.ops.base import Indexed, Op, Type, require, same_elements
+from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Slice, Transpose
+from opkiln.codegen.ops.products import Conv, Product
+from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
+from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.schedules.problems import Expr, Reader, dtype_of
+
+_WEIGHT_BITS = 22  # shared by the interpolated axes, so that a 9-bit value times all weights fits int32
+
+
+@dataclass(frozen=True, repr=False)
+class Sampling:
+    """Where along one axis of the input each output element lies. Coordinates outside the axis take its edge."""
+
+    coordinates: tuple[float, ...]
+    linear: bool = False  # blend the two neighbours; otherwise the coordinates are already whole numbers
+
+    @classmethod
+    def of(cls, coordinates: Any, linear: bool = False) -> "Sampling":
+        return cls(tuple(np.asarray(coordinates, np.float64).tolist()), linear)
+
+    def neighbours(self, extent: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The index before and the index after each coordinate, and the share of the one after."""
+        inside = np.clip(np.array(self.coordinates, np.float64), 0, extent - 1)
+        return np.floor(inside).astype(np.int32), np.ceil(inside).astype(np.int32), inside % 1
+
+    def __repr__(self) -> str:
+        return f"{'linear' if self.linear else 'nearest'}[{len(self.coordinates)}]"
+
+
+@dataclass(frozen=True)
+class Resize(Op):
+    """One sampling for each axis, or None where the axis stays. Quantized, the weights are fixed-point integers."""
+
+    samplings: tuple[Sampling | None, ...]
+
+    def infer(self, x: Tensor) -> Type:
+        require(len(self.samplings) == x.rank and x.size, f"cannot resize {x.shape} along {len(self.samplings)} axes")
+        require(not self._blended() or x.dtype == "float32" or x.quant, f"cannot interpolate {x.dtype}")
+        pairs = zip(x.shape, self.samplings, strict=True)
+        return same_elements(x, [len(sampling.coordinates) if sampling else extent for extent, sampling in pairs])
+
+    def _blended(self) -> int:
+        return sum(sampling.linear for sampling in self.samplings if sampling)
+
+    def _unit(self, x: Tensor) -> int:
+        """What the two weights along an axis add up to."""
+        return 2 ** (_WEIGHT_BITS // self._blended()) if x.quant and self._blended() else 1
+
+    def _multiplier(self, node: Node) -> np.float32:
+        (x,) = node.inputs
+        return x.affine.scale / node.output.affine.scale / np.float32(self._unit(x) ** self._blended())
+
+    def reference(self, node: Node, values: np.ndarray) -> np.ndarray:
+        (x,) = node.inputs
+        unit = self._unit(x)
+        values = centered_values(values, x) if x.quant else values
+        for axis, sampling in enumerate(self.samplings):
+            if sampling is None:
+                continue
+            before, after, share = sampling.neighbours(x.shape[axis])
+            share = (np.rint(share * unit) if x.quant else share).reshape(-1, *[1] * (x.rank - 1 - axis))
+            near, far = values.take(before, axis), values.take(after, axis)
+            values = near * (unit - share) + far * share if sampling.linear else near
+        return requantize(values, self._multiplier(node), node.output) if x.quant else values
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,), y = node.inputs, node.output
+        unit, weight_type = self._unit(x), "int32" if x.quant else "float32"
+        result = centered(graph, x) if x.quant and self._blended() else x
+        # Inner axes go first: that leaves the largest step with the longest contiguous runs.
+        for axis, sampling in reversed(list(enumerate(self.samplings))):
+            if sampling is None:
+                continue
+            before, after, share = sampling.neighbours(x.shape[axis])
+            if sampling.linear:
+                share = np.rint(share * unit) if x.quant else share
+                weights = constant([unit - share, share], weight_type)
+                result = graph.add(Interpolate(axis), result, constant([before, after]), weights)
+            else:
+                result = graph.add(Gather(axis), result, constant(before))
+        if x.quant and self._blended():
+            return requantized(graph, result, self._multiplier(node), y)
+        return result if (x.dtype, x.quant) == (y.dtype, y.quant) else graph.add(Requantize(), result, like=y)
+
+
+@dataclass(frozen=True)
+class Interpolate(Indexed):
+    """(x, indices, weights), both [taps, extent] -> weighted sums along the axis, in the weights' type."""
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor, weights: Tensor) -> Type:
+        return Type((*x.shape[: self.axis], indices.shape[1], *x.shape[self.axis + 1 :]), weights.dtype)
+
+    def reference(self, node: Node, x: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        weights = weights.astype(np.float64).reshape(*weights.shape, *[1] * (x.ndim - 1 - self.axis))
+        return (x.take(indices, self.axis) * weights).sum(self.axis)
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        x, indices, weights = operands
+        terms = []
+        for tap in range(shapes[1][0]):
+            weight = weights(tap, index[self.axis])
+            value = x(*index[: self.axis], indices(tap, index[self.axis]), *index[self.axis + 1 :])
+            terms.append(value.astype(dtype_of(weight)) * weight)
+        return sum(terms[1:], terms[0])
+
+
+def _arranged(graph: Graph, x: Tensor, *steps: Op, operands: tuple[Tensor, ...] = ()) -> Tensor:
+    """Applies movements in turn, at once if `x` is a constant, so that a kernel family can pack the result."""
+    for op in steps:
+        if x.data is None:
+            x = graph.add(op, x, *operands)
+        else:
+            node = Node(x.name, op, (x, *operands), x)
+            x = constant(evaluate_node(node, [np.asarray(t.data) for t in node.inputs]), name=x.name)
+    return x
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Product):
+    """x is [batch, height, width, channels] and w is [outputs, height, width, channels / groups].
+
+    Input pixel i adds tap t into output pixel i * stride + t * dilation. The pads are then cut off the result, and
+    `output_padding` is added at its bottom and right.
+    """
+
+    sliding: Sliding = field(default_factory=Sliding)
+    groups: int = 1
+    output_padding: Pair = (0, 0)
+
+    def _output_size(self, image: Shape, size: Shape) -> Shape:
+        strides, dilations, pads = self.sliding.strides, self.sliding.dilations, self.sliding.pads
+        require(min(*strides, *dilations, *size, *image) >= 1, "strides, dilations and sizes must be at least 1")
+        reach = [(image[i] - 1) * strides[i] + (size[i] - 1) * dilations[i] + 1 for i in range(2)]
+        return tuple(reach[i] - sum(pads[i]) + self.output_padding[i] for i in range(2))
+
+    def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Type:
+        require(x.rank == w.rank == 4, f"weights {w.shape} do not fit {x.shape}")
+        Conv(groups=self.groups).infer(Tensor(x.name, (1, *w.shape[1:3], x.shape[3]), x.dtype, x.quant), w, bias)
+        size = self._output_size(x.shape[1:3], w.shape[1:3])
+        require(min(size) >= 1, f"pads {self.sliding.pads} leave no output")
+        return self.result((x.shape[0], *size, w.shape[0]), x, w)
+
+    def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        size = self._output_size(x.shape[1:3], w.shape[1:3])
+        pixels, grouped = x.reshape(*x.shape[:3], self.groups, -1), w.reshape(self.groups, -1, *w.shape[1:])
+        total = np.zeros((x.shape[0], *size, w.shape[0]))
+        for tap in np.ndindex(*w.shape[1:3]):
+            rows, columns = (
+                np.arange(x.shape[1 + i]) * self.sliding.strides[i]
+                + (tap[i] * self.sliding.dilations[i] - self.sliding.pads[i][0])
+                for i in range(2)
+            )
+            in_rows, in_columns = (rows >= 0) & (rows < size[0]), (columns >= 0) & (columns < size[1])
+            added = np.einsum("nhwgc,goc->nhwgo", pixels, grouped[:, :, tap[0], tap[1]], optimize=True)
+            added = added.reshape(*x.shape[:3], -1)[:, in_rows][:, :, in_columns]
+            total[:, rows[in_rows, None], columns[in_columns]] += added
+        return total
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        """One convolution computes every phase of the stride as channels of its own, which are then interleaved."""
+        if (with_bare_product := super().expand(graph, node)) is not None:
+            return with_bare_product
+        (x, w), strides = node.inputs, self.sliding.strides
+        w = self._weights_by_phase(graph, w)
+        pads, starts = [], []
+        for i in range(2):
+            cut, taps = self.sliding.pads[i][0], w.shape[1 + i]
+            first = min(cut // strides[i], taps - 1)
+            last = (cut + node.output.shape[1 + i] - 1) // strides[i]
+            pads.append((taps - 1 - first, max(last + 1 - x.shape[1 + i], 0)))
+            starts.append(cut - first * strides[i])
+        phases = graph.add(Conv(Sliding(pads=(pads[0], pads[1])), self.groups), x, w)
+        batch, height, width, _ = phases.shape
+        outputs = node.output.shape[3]
+        return _arranged(
+            graph,
+            phases,
+            Reshape((batch, height, width, self.groups, *strides, outputs // self.groups)),
+            Transpose((0, 1, 4, 2, 5, 3, 6)),
+            Reshape((batch, height * strides[0], width * strides[1], outputs)),
+            *(Slice(1 + i, starts[i], node.output.shape[1 + i]) for i in range(2)),
+        )
+
+    def _weights_by_phase(self, graph: Graph, w: Tensor) -> Tensor:
+        """As [groups * row phases * column phases * outputs / groups, rows, columns, channels / groups]."""
+        outputs, *size, channels = w.shape
+        w = _arranged(graph, w, Pad(((0, 0), (0, 1), (0, 1), (0, 0))))  # a zero tap, for phases that have fewer
+        for i in (1, 0):
+            stride, dilation = self.sliding.strides[i], self.sliding.dilations[i]
+            offsets = np.arange((size[i] - 1) * dilation // stride, -1, -1) * stride + np.arange(stride)[:, None]
+            taps = np.where(offsets % dilation, size[i], np.minimum(offsets // dilation, size[i]))
+            w = _arranged(graph, w, Gather(1 + i), operands=(constant(taps, "int32"),))
+        _, row_phases, rows, column_phases, columns, _ = w.shape
+        return _arranged(
+            graph,
+            w,
+            Reshape((self.groups, outputs // self.groups, *w.shape[1:])),
+            Transpose((0, 2, 4, 1, 3, 5, 6)),
+            Reshape((outputs * row_phases * column_phases, rows, columns, channels)),
+        )
