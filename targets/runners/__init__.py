@@ -1,0 +1,60 @@
+"""Running built code in a process of its own: here, under QEMU, over ssh or on TVM RPC devices.
+
+harness = link_harness(toolchain, [archive], [Entry.from_manifest(name, function)], folder)
+with open_runner(toolchain, ssh="board") as runner:
+    (result,) = runner.run(harness, [Call(symbol, inputs, outputs)], Timing(), time_limit=5)
+"""
+
+from opkiln.errors import InvalidArgument
+from opkiln.targets import host
+from opkiln.targets.runners.addresses import Address
+from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
+from opkiln.targets.runners.guarded import run_guarded
+from opkiln.targets.runners.harness import Entry, Harness, link_harness
+from opkiln.targets.runners.jobs import Call, Placement, Result, Timing
+from opkiln.targets.runners.local import NativeRunner, QemuRunner
+from opkiln.targets.runners.ssh import SshRunner
+from opkiln.targets.toolchain import Toolchain
+
+__all__ = [
+    "Call",
+    "CallFailed",
+    "Crashed",
+    "DeviceLost",
+    "Entry",
+    "Harness",
+    "NativeRunner",
+    "Placement",
+    "QemuRunner",
+    "Result",
+    "Runner",
+    "TimedOut",
+    "Timing",
+    "link_harness",
+    "open_runner",
+    "run_guarded",
+]
+
+
+def open_runner(
+    toolchain: Toolchain, *, ssh: str | None = None, tracker: str | None = None, key: str | None = None
+) -> Runner:
+    """The device that is named, else this machine: natively if it has the architecture, and under QEMU if not."""
+    if (tracker is None) != (key is None):
+        raise InvalidArgument("--tracker HOST:PORT and --key KEY go together; give both")
+    if ssh is not None and tracker is not None:
+        raise InvalidArgument("--ssh and --tracker each name a device; give one of them")
+    if not toolchain.target.cpus:
+        raise InvalidArgument(f"the target {toolchain.target.name} runs only on this machine's GPU, not on a device")
+    if ssh is not None:
+        return SshRunner(ssh)
+    if tracker is not None and key is not None:
+        address = Address.parse(tracker)
+        from opkiln.targets.runners.rpc import RpcRunner  # imports TVM
+
+        return RpcRunner(toolchain, address, key)
+    processor, baseline = host.host_processor(), toolchain.target.cpus[-1]
+    # QEMU has every Arm extension, so it stands in for an older Arm host. It has no AVX-512, so there it is no help.
+    if processor.runs(baseline) or processor.architecture == baseline.architecture == "x86_64":
+        return NativeRunner()
+    return QemuRunner()

@@ -1,0 +1,226 @@
+/* Runs and times a library's functions on a machine that has nothing installed. jobs.py writes the job that it reads
+ * from standard input, and reads the answer from standard output. Both are little-endian 64-bit words and raw bytes.
+ *
+ * Every buffer lies between two inaccessible pages, and the rest of its own pages is poisoned and checked afterwards.
+ */
+#define _GNU_SOURCE
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/time.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "harness.h"
+
+enum { ALIGNMENT = 64 };
+enum placement { ALIGNED, AT_START, AT_END, ONE_ELEMENT_IN };
+
+typedef struct {
+  unsigned char *pages, *data;
+  size_t page_bytes, bytes;
+} buffer;
+
+typedef struct {
+  const harness_function *function;
+  const void *context;
+  int64_t *dims;
+  size_t inputs, outputs;
+  buffer *buffers; /* the inputs, the outputs, and last the workspace */
+  void **pointers;
+  enum placement placement;
+  int poison;
+  int32_t status;
+  uint64_t repeats;
+} call;
+
+static call *calls;
+static volatile size_t current;
+static size_t page;
+
+/* The last line of standard error tells the host what went wrong, and in which call. */
+static void fail(const char *kind, const char *format, ...) {
+  char detail[200], line[256];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(detail, sizeof detail, format, arguments);
+  va_end(arguments);
+  int length = snprintf(line, sizeof line, "\nopkiln-harness %s %zu %s\n", kind, current, detail);
+  _exit(write(STDERR_FILENO, line, (size_t)length) < 0 ? 4 : 3);
+}
+
+static void *allocate(size_t count, size_t size) {
+  void *memory = calloc(count + 1, size);
+  if (!memory) fail("broken", "the machine is out of memory");
+  return memory;
+}
+
+static void receive(void *data, size_t bytes) {
+  if (fread(data, 1, bytes, stdin) != bytes) fail("broken", "the job was cut short");
+}
+
+static uint64_t receive_word(void) {
+  uint64_t word;
+  receive(&word, sizeof word);
+  return word;
+}
+
+static void send_word(uint64_t word) { fwrite(&word, sizeof word, 1, stdout); }
+
+static uint64_t nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
+}
+
+static void report_stray(const call *c, size_t index, const unsigned char *address, const char *verb) {
+  const buffer *b = &c->buffers[index];
+  char name[40] = "the workspace";
+  if (index < c->inputs) snprintf(name, sizeof name, "input %zu", index);
+  else if (index < c->inputs + c->outputs) snprintf(name, sizeof name, "output %zu", index - c->inputs);
+  fail("crashed", "%s byte %td of %s, which has %zu bytes", verb, address - b->data, name, b->bytes);
+}
+
+static void on_signal(int number, siginfo_t *info, void *unused) {
+  (void)unused;
+  if (number == SIGALRM) fail("timeout", "");
+  const call *c = calls ? &calls[current] : NULL;
+  if (number == SIGSEGV && c && c->buffers) {
+    const unsigned char *address = info->si_addr;
+    for (size_t i = 0; i <= c->inputs + c->outputs; i++) {
+      const buffer *b = &c->buffers[i];
+      if (!b->pages || address < b->pages - page || address >= b->pages + b->page_bytes + page) continue;
+      int read_only = address >= b->pages && address < b->pages + b->page_bytes;
+      report_stray(c, i, address, read_only ? "wrote to" : "touched");
+    }
+  }
+  fail("crashed", "was ended by signal %d (%s)", number, strsignal(number));
+}
+
+static void catch_signals(uint64_t limit_microseconds) {
+  static char stack[1 << 16]; /* so that a stack overflow is reported too */
+  const stack_t alternate = {.ss_sp = stack, .ss_size = sizeof stack};
+  const int numbers[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGABRT, SIGALRM};
+  struct sigaction action = {.sa_flags = SA_SIGINFO | SA_ONSTACK};
+  action.sa_sigaction = on_signal;
+  sigaltstack(&alternate, NULL);
+  sigset_t caught;
+  sigemptyset(&caught);
+  for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
+    sigaction(numbers[i], &action, NULL);
+    sigaddset(&caught, numbers[i]);
+  }
+  sigprocmask(SIG_UNBLOCK, &caught, NULL);
+  setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+  struct itimerval limit = {.it_value = {limit_microseconds / 1000000, limit_microseconds % 1000000}};
+  setitimer(ITIMER_REAL, &limit, NULL);
+}
+
+static buffer place(const call *c, uint64_t bytes, size_t element) {
+  if (bytes > SIZE_MAX / 2) fail("broken", "a buffer does not fit the machine's address space");
+  buffer b = {.bytes = bytes, .page_bytes = (bytes + ALIGNMENT + page - 1) / page * page};
+  unsigned char *mapping = mmap(NULL, b.page_bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapping == MAP_FAILED || mprotect(mapping + page, b.page_bytes, PROT_READ | PROT_WRITE))
+    fail("broken", "the machine has no memory for a buffer of %zu bytes", b.bytes);
+  b.pages = memset(mapping + page, c->poison, b.page_bytes);
+  size_t slack = b.page_bytes - b.bytes;
+  size_t offsets[] = {
+      [ALIGNED] = slack - slack % ALIGNMENT,
+      [AT_START] = 0,
+      [AT_END] = slack - slack % element,
+      [ONE_ELEMENT_IN] = element,
+  };
+  b.data = b.pages + offsets[c->placement];
+  return b;
+}
+
+static void receive_call(call *c) {
+  c->function = &harness_functions[receive_word()];
+  int32_t threads = (int32_t)receive_word();
+  c->placement = (enum placement)receive_word();
+  c->poison = (int)receive_word();
+  size_t dims = receive_word();
+  c->inputs = receive_word();
+  c->outputs = receive_word();
+  c->dims = allocate(dims, sizeof *c->dims);
+  receive(c->dims, dims * sizeof *c->dims);
+  if (!c->function->supported()) fail("unsupported", "");
+  c->context = threads > 1 ? harness_context(threads) : NULL;
+  if (threads > 1 && !c->context) fail("broken", "%d threads could not be started", (int)threads);
+
+  size_t tensors = c->inputs + c->outputs;
+  c->buffers = allocate(tensors + 1, sizeof *c->buffers);
+  c->pointers = allocate(tensors + 1, sizeof *c->pointers);
+  for (size_t i = 0; i < tensors; i++) {
+    uint64_t bytes = receive_word();
+    buffer b = c->buffers[i] = place(c, bytes, receive_word());
+    if (i < c->inputs) {
+      receive(b.data, b.bytes);
+      mprotect(b.pages, b.page_bytes, PROT_READ);
+    }
+  }
+  c->buffers[tensors] = place(c, c->function->workspace_bytes(c->dims, threads), ALIGNMENT);
+  for (size_t i = 0; i <= tensors; i++) c->pointers[i] = c->buffers[i].data;
+}
+
+static void check_poison(const call *c, size_t index, const unsigned char *from, const unsigned char *to) {
+  for (; from < to; from++)
+    if (*from != c->poison) report_stray(c, index, from, "wrote to");
+}
+
+static void run_once(call *c) {
+  c->status = c->function->run(c->pointers, c->dims, c->context);
+  send_word((uint64_t)(int64_t)c->status);
+  for (size_t i = c->inputs; i <= c->inputs + c->outputs; i++) {
+    const buffer *b = &c->buffers[i];
+    check_poison(c, i, b->pages, b->data);
+    check_poison(c, i, b->data + b->bytes, b->pages + b->page_bytes);
+    if (i < c->inputs + c->outputs) fwrite(b->data, 1, b->bytes, stdout);
+  }
+}
+
+static uint64_t time_repeats(const call *c, uint64_t repeats) {
+  uint64_t start = nanoseconds();
+  for (uint64_t i = 0; i < repeats; i++) c->function->run(c->pointers, c->dims, c->context);
+  return nanoseconds() - start;
+}
+
+/* Warming up also finds how many repeats fill a round. */
+static void warm_up(call *c, uint64_t warm_up_ns, uint64_t round_ns) {
+  uint64_t spent = 0, done = 0;
+  do {
+    uint64_t repeats = done / 4 + 1;
+    spent += time_repeats(c, repeats);
+    done += repeats;
+  } while (spent < warm_up_ns);
+  c->repeats = (uint64_t)((double)round_ns * (double)done / (double)(spent + 1)) + 1;
+}
+
+/* The one argument, if any, is where the job starts: a device gets this program and its job as a single file. */
+int main(int argc, char **argv) {
+  page = (size_t)sysconf(_SC_PAGESIZE);
+  if (argc > 1 && fseek(stdin, atol(argv[1]), SEEK_SET)) fail("broken", "the job was not found");
+  catch_signals(receive_word());
+  uint64_t rounds = receive_word();
+  uint64_t round_ns = receive_word();
+  uint64_t warm_up_ns = receive_word();
+  size_t count = receive_word();
+  calls = allocate(count, sizeof *calls);
+
+  for (current = 0; current < count; current++) receive_call(&calls[current]);
+  fputs("opkiln-answer\n", stdout);
+  for (current = 0; current < count; current++) run_once(&calls[current]);
+  for (current = 0; current < count && rounds; current++) warm_up(&calls[current], warm_up_ns, round_ns);
+  /* The calls take turns, so that a noisy moment is not charged to one of them. */
+  for (uint64_t round = 0; round < rounds; round++) {
+    for (current = 0; current < count; current++) {
+      send_word(time_repeats(&calls[current], calls[current].repeats));
+      send_word(calls[current].repeats);
+    }
+  }
+  return fflush(stdout) ? 4 : 0;
+}

@@ -1,0 +1,96 @@
+"""Linking libraries with harness.c into one static program."""
+
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from opkiln.errors import InvalidArgument
+from opkiln.targets.machines import Architecture
+from opkiln.targets.toolchain import Toolchain
+
+_HERE = Path(__file__).parent
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One function of a library, as far as a caller in C must know it."""
+
+    symbol: str
+    workspace_symbol: str
+    supported_symbol: str
+    buffers: int  # inputs and outputs
+    dims: int
+
+    def __post_init__(self) -> None:
+        for symbol in (self.symbol, self.workspace_symbol, self.supported_symbol):
+            if not re.fullmatch(r"[A-Za-z_]\w*", symbol, re.ASCII):
+                raise InvalidArgument(f"the manifest's symbol {symbol!r} is not a C name; build the module again")
+
+    @classmethod
+    def from_manifest(cls, module_name: str, function: Mapping[str, Any]) -> "Entry":
+        """`function` is an item of the manifest's `functions`."""
+        symbol = function["symbol"]
+        buffers = len(function["inputs"]) + len(function["outputs"])
+        workspace = f"{symbol.removesuffix('_run')}_workspace_bytes"
+        return cls(symbol, workspace, f"{module_name}_supported", buffers, len(function["dims"]))
+
+
+@dataclass(frozen=True)
+class Harness:
+    """A program that any runner of its architecture can run."""
+
+    path: Path
+    target: str
+    architecture: Architecture
+    symbols: tuple[str, ...]
+
+
+def link_harness(
+    toolchain: Toolchain,
+    libraries: Sequence[Path],
+    entries: Sequence[Entry],
+    folder: Path,
+    context_source: str = "const void *harness_context(int32_t threads) { (void)threads; return NULL; }",
+) -> Harness:
+    """Link archives or objects with distinct symbols into a program in `folder`, which may be shared.
+
+    To run on several threads, `context_source` defines harness.h's `harness_context`, and a library holds the pool.
+    """
+    own = Path(tempfile.mkdtemp(prefix="harness-", dir=folder))
+    (own / "harness.o").write_bytes(_harness_object(toolchain))
+    (own / "table.c").write_text(_table(entries) + context_source + "\n", encoding="utf-8")
+    inputs = [own / "harness.o", own / "table.c", *libraries]
+    program = toolchain.link_program(inputs, own / "harness", ["-I", str(_HERE), "-s"])
+    target = toolchain.target
+    return Harness(program.absolute(), target.name, target.architecture, tuple(entry.symbol for entry in entries))
+
+
+@cache
+def _harness_object(toolchain: Toolchain) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        return toolchain.compile(_HERE / "harness.c", Path(folder, "harness.o"), ["-O1"]).read_bytes()
+
+
+def _table(entries: Sequence[Entry]) -> str:
+    lines = ['#include "harness.h"']
+    for index, entry in enumerate(entries):
+        dims = [f"dims[{i}]" for i in range(entry.dims)]
+        buffers = [f"buffers[{i}]" for i in range(entry.buffers + 1)]
+        parameters = ["void *"] * entry.buffers + ["int64_t"] * entry.dims + ["void *", "const void *"]
+        lines += [
+            f"int32_t {entry.symbol}({', '.join(parameters)});",
+            f"size_t {entry.workspace_symbol}({'int64_t, ' * entry.dims}int32_t);",
+            f"int32_t {entry.supported_symbol}(void);",
+            f"static int32_t run{index}(void *const *buffers, const int64_t *dims, const void *context) {{",
+            f"  return {entry.symbol}({', '.join([*buffers[:-1], *dims, buffers[-1], 'context'])});",
+            "}",
+            f"static size_t size{index}(const int64_t *dims, int32_t threads) {{",
+            f"  return {entry.workspace_symbol}({', '.join([*dims, 'threads'])});",
+            "}",
+        ]
+    rows = [f"  {{run{index}, size{index}, {entry.supported_symbol}}}," for index, entry in enumerate(entries)]
+    return "\n".join([*lines, "const harness_function harness_functions[] = {", *rows, "};", ""])
