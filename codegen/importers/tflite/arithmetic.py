@@ -1,0 +1,224 @@
+"""TFLite's elementwise operators, reductions and normalisations.
+
+The few that have no integer form go through float32 between a dequantize and a quantize, which `inspect` shows.
+"""
+
+from functools import reduce
+
+import numpy as np
+
+from opkiln.codegen.graph import Tensor, constant
+from opkiln.codegen.importers.common import check_folded_size
+from opkiln.codegen.importers.tflite.layer import Layer, axis_of, require_image, translates
+from opkiln.codegen.ops import functions, logic
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSwish, Mul, Sub
+from opkiln.codegen.ops.base import Op, require
+from opkiln.codegen.ops.integer_forms import QuantizedSquaredDifference, QuantizedSum
+from opkiln.codegen.ops.normalization import ArgExtreme, LogSoftmax, Softmax
+from opkiln.codegen.ops.pooling import Mean, Pool, Reduce
+from opkiln.codegen.ops.quantized import Quantize, Requantize, centered
+from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.problems import Combiner
+
+_UNARY: dict[str, Op] = {
+    "ABS": functions.Abs(),
+    "CEIL": functions.Ceil(),
+    "COS": functions.Cos(),
+    "ELU": functions.Elu(),
+    "EXP": functions.Exp(),
+    "FLOOR": functions.Floor(),
+    "HARD_SWISH": HardSwish(1 / 6, 0.5),
+    "LOG": functions.Log(),
+    "LOGICAL_NOT": logic.Not(),
+    "LOGISTIC": functions.Sigmoid(),
+    "NEG": functions.Neg(),
+    "RELU": Clamp(0),
+    "RELU6": Clamp(0, 6),
+    "RELU_0_TO_1": Clamp(0, 1),
+    "RELU_N1_TO_1": Clamp(-1, 1),
+    "ROUND": functions.Round(),
+    "RSQRT": functions.Rsqrt(),
+    "SIGN": functions.Sign(),
+    "SIN": functions.Sin(),
+    "SQRT": functions.Sqrt(),
+    "TANH": functions.Tanh(),
+}
+_BINARY: dict[str, Op] = {
+    "ADD": Add(),
+    "FLOOR_MOD": logic.Mod(),
+    "LOGICAL_AND": logic.And(),
+    "LOGICAL_OR": logic.Or(),
+    "MAXIMUM": logic.Maximum(),
+    "MINIMUM": logic.Minimum(),
+    "MUL": Mul(),
+    "POW": logic.Pow(),
+    "PRELU": logic.PRelu(),
+    "SUB": Sub(),
+}
+_RELATIONS: dict[str, logic.Relation] = {
+    "EQUAL": "eq",
+    "NOT_EQUAL": "ne",
+    "LESS": "lt",
+    "LESS_EQUAL": "le",
+    "GREATER": "gt",
+    "GREATER_EQUAL": "ge",
+}
+_COMBINERS: dict[str, Combiner] = {
+    "SUM": "sum",
+    "REDUCE_PROD": "prod",
+    "REDUCE_MAX": "max",
+    "REDUCE_MIN": "min",
+    "REDUCE_ANY": "max",
+    "REDUCE_ALL": "min",
+}
+_SMALLEST_NORM = 1e-6  # TFLite's floor under the divisor of L2_NORMALIZATION
+
+
+def _number(value: float) -> Tensor:
+    return constant(value, "float32")
+
+
+@translates(*_UNARY)
+def unary(layer: Layer, x: Tensor) -> Tensor:
+    return layer.result(_UNARY[layer.kind], x)
+
+
+@translates("LEAKY_RELU")
+def leaky_relu(layer: Layer, x: Tensor) -> Tensor:
+    return layer.result(functions.LeakyRelu(layer.option("Alpha")), x)
+
+
+@translates("GELU")
+def gelu(layer: Layer, x: Tensor) -> Tensor:
+    return layer.result(functions.Gelu(bool(layer.option("Approximate"))), x)
+
+
+@translates("SQUARE")
+def square(layer: Layer, x: Tensor) -> Tensor:
+    return layer.result(Mul(), x, x)
+
+
+@translates(*_BINARY)
+def binary(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    require((a.quant is None) == (b.quant is None), "only one of its inputs is quantized")
+    return layer.activated(layer.result(_BINARY[layer.kind], a, b))
+
+
+@translates("ADD_N")
+def add_n(layer: Layer, first: Tensor, *others: Tensor) -> Tensor:
+    return layer.stored(reduce(lambda a, b: layer.add(Add(), a, b), map(layer.real, (first, *others))))
+
+
+@translates("DIV")
+def div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    return layer.activated(layer.stored(layer.add(logic.Div(), layer.real(a), layer.real(b))))
+
+
+@translates("FLOOR_DIV")
+def floor_div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype == "float32":
+        return layer.result(functions.Floor(), layer.add(logic.Div(), a, b))
+    return layer.result(logic.Div(), layer.add(Sub(), a, layer.add(logic.Mod(), a, b)), b)
+
+
+@translates("SQUARED_DIFFERENCE")
+def squared_difference(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    if a.quant:
+        return layer.result(QuantizedSquaredDifference(), a, b)
+    return square(layer, layer.add(Sub(), a, b))
+
+
+@translates(*_RELATIONS)
+def compare(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    if a.quant != b.quant:
+        a, b = layer.real(a), layer.real(b)
+    return layer.result(logic.Compare(_RELATIONS[layer.kind]), a, b)
+
+
+@translates("SELECT", "SELECT_V2")
+def select(layer: Layer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    if layer.kind == "SELECT" and condition.rank == 1:  # it chooses whole rows
+        condition = layer.reshaped(condition, (condition.size, *[1] * (a.rank - 1)))
+    return layer.add(logic.Where(), condition, layer.declared(a, layer.output), layer.declared(b, layer.output))
+
+
+@translates("ONE_HOT")
+def one_hot(layer: Layer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+    axis, count = axis_of(layer.option("Axis"), indices.rank + 1), layer.integer(depth, "depth")
+    check_folded_size(count * np.dtype(indices.dtype).itemsize)
+    classes = constant(np.arange(count, dtype=indices.dtype).reshape(count, *[1] * (indices.rank - axis)))
+    spread = layer.reshaped(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    return layer.add(logic.Where(), layer.add(logic.Compare("eq"), spread, classes), on, off)
+
+
+@translates("CAST")
+def cast(layer: Layer, x: Tensor) -> Tensor:
+    return layer.add(Cast(layer.output.dtype), x)
+
+
+@translates("QUANTIZE")
+def quantize(layer: Layer, x: Tensor) -> Tensor:
+    y = layer.output
+    return layer.result(Requantize() if x.quant else Quantize(y.dtype, y.affine), x)
+
+
+@translates("DEQUANTIZE")
+def dequantize(layer: Layer, x: Tensor) -> Tensor:
+    """A float16 constant is already float32."""
+    return layer.real(x)
+
+
+@translates("MEAN", *_COMBINERS)
+def reduction(layer: Layer, x: Tensor, axes_tensor: Tensor) -> Tensor:
+    axes = tuple(sorted({axis_of(axis, x.rank) for axis in layer.integers(axes_tensor, "list of axes")}))
+    if not axes:
+        return layer.rescaled(x)
+    if layer.kind == "MEAN":
+        y = layer.result(Mean(axes), x)
+    elif layer.kind == "SUM" and x.quant:
+        y = layer.result(QuantizedSum(axes), x)
+    elif layer.kind == "REDUCE_PROD":
+        y = layer.stored(layer.add(Reduce("prod", axes), layer.real(x)))
+    elif x.dtype == "bool":
+        y = layer.add(Cast("bool"), layer.add(Reduce(_COMBINERS[layer.kind], axes), layer.add(Cast("uint8"), x)))
+    else:
+        y = layer.rescaled(layer.add(Reduce(_COMBINERS[layer.kind], axes), x))
+    return y if layer.option("KeepDims") else layer.without(y, axes)
+
+
+@translates("ARG_MAX", "ARG_MIN")
+def arg_extreme(layer: Layer, x: Tensor, axis_tensor: Tensor) -> Tensor:
+    axis = axis_of(layer.integer(axis_tensor, "axis"), x.rank)
+    index = layer.without(layer.add(ArgExtreme("max" if layer.kind == "ARG_MAX" else "min", axis), x), [axis])
+    return index if layer.output.dtype == "int64" else layer.add(Cast("int32"), index)
+
+
+@translates("SOFTMAX")
+def softmax(layer: Layer, x: Tensor) -> Tensor:
+    return layer.result(Softmax(x.rank - 1, layer.option("Beta")), x)
+
+
+@translates("LOG_SOFTMAX")
+def log_softmax(layer: Layer, x: Tensor) -> Tensor:
+    return layer.stored(layer.add(LogSoftmax(x.rank - 1), layer.real(x)))
+
+
+@translates("L2_NORMALIZATION")
+def l2_normalization(layer: Layer, x: Tensor) -> Tensor:
+    if x.quant:
+        # The scale cancels out. Squares of whole numbers are exact, so that no FMA can change their sum's bits.
+        x = layer.add(Cast("float32"), centered(layer.graph, x))
+    squares = layer.add(Reduce("sum", (x.rank - 1,)), layer.add(Mul(), x, x))
+    norm = layer.add(Clamp(_SMALLEST_NORM), layer.add(functions.Sqrt(), squares))
+    return layer.activated(layer.stored(layer.add(logic.Div(), x, norm)))
+
+
+@translates("LOCAL_RESPONSE_NORMALIZATION")
+def local_response_normalization(layer: Layer, x: Tensor) -> Tensor:
+    require_image(x)
+    radius = layer.option("Radius")
+    squares = layer.reshaped(layer.add(Mul(), x, x), (1, x.size // x.shape[3], x.shape[3], 1))
+    near = layer.add(Pool("sum", (1, 2 * radius + 1), Sliding(pads=((0, 0), (radius, radius)))), squares)
+    weighted = layer.add(Mul(), layer.reshaped(near, x.shape), _number(layer.option("Alpha")))
+    base = layer.add(Add(), weighted, _number(layer.option("Bias")))
+    return layer.result(Mul(), x, layer.add(logic.Pow(), base, _number(-layer.option("Beta"))))

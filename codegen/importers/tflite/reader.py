@@ -1,0 +1,169 @@
+"""Walks a TFLite file's operators in their order of execution, and hands each to its translator."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Shape, Tensor
+from opkiln.codegen.importers.common import AfterBlocker, Builder, Notice, Unsupported, pin_shapes
+from opkiln.codegen.importers.tflite import arithmetic, movement, windows  # noqa: F401  (they fill TRANSLATORS)
+from opkiln.codegen.importers.tflite.flatbuffer import read_file
+from opkiln.codegen.importers.tflite.layer import TRANSLATORS, Layer
+from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
+from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.quantized import BYTE_TYPES
+from opkiln.errors import Error, InvalidArgument
+
+_TYPES = ("float32", *BYTE_TYPES, "int16", "int32", "int64", "bool")
+_CONTROL_FLOW = ("IF", "WHILE", "CALL", "CALL_ONCE", "STABLEHLO_WHILE")
+_DATA_DEPENDENT = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
+_RECURRENT = ("LSTM", "RNN", "SVDF", "_VARIABLE", "VAR_HANDLE")
+
+
+def supported_operators() -> list[str]:
+    return sorted(TRANSLATORS)
+
+
+def read_tflite(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
+    model = read_file(Path(path))
+    reader = _Reader(Path(path).name, model)
+    reader.read_inputs(shapes, notice)
+    for operator in model.operators:
+        reader.read_operator(operator)
+    reader.read_outputs()
+    return reader.graph.finished()
+
+
+class _Reader:
+    def __init__(self, name: str, model: FileModel) -> None:
+        self.model, self.graph = model, Builder(name)
+        self.values: dict[int, Tensor] = {}
+        self.blocked: set[int] = set()  # tensors that a blocked node makes, or that are computed from those
+
+    def read_inputs(self, shapes: Mapping[str, Shape], notice: Notice) -> None:
+        indices = self._by_name(self.model.inputs)
+        declared = {name: _dimensions(self.model.tensors[index]) for name, index in indices.items()}
+        for name, shape in pin_shapes(declared, shapes, notice).items():
+            index = indices[name]
+            with self.graph.translating("input", name):
+                self.values[index] = _tensor(replace(self.model.tensors[index], name=name, shape=shape, data=None))
+                self.graph.inputs.append(self.values[index])
+            if index not in self.values:
+                self.blocked.add(index)
+
+    def read_outputs(self) -> None:
+        for name, index in self._by_name(self.model.outputs).items():
+            with self.graph.translating("output", name):
+                self.graph.outputs[name] = self._value(index)
+
+    def read_operator(self, operator: FileOperator) -> None:
+        name = self.model.tensors[operator.outputs[0]].name if operator.outputs else operator.kind
+        follows_blocker = not self.blocked.isdisjoint(operator.inputs)
+        results: Sequence[Tensor] = ()
+        with self.graph.translating(operator.kind, name):
+            try:
+                results = self._translated(operator, follows_blocker)
+            except (ValueError, IndexError, ZeroDivisionError) as error:
+                if follows_blocker:  # its inputs are only what the file declares, which may be stale
+                    raise AfterBlocker from None
+                if isinstance(error, InvalidArgument):
+                    raise
+                raise InvalidArgument(f"its inputs and options do not fit together ({error})") from error
+        self.values.update(zip(operator.outputs, results, strict=False))
+        if follows_blocker or not results:
+            self.blocked.update(operator.outputs)
+
+    def _translated(self, operator: FileOperator, follows_blocker: bool) -> Sequence[Tensor]:
+        if operator.kind not in TRANSLATORS:
+            raise self._refusal(operator)
+        inputs = [None if index == OMITTED else self._value(index) for index in operator.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        outputs = [_tensor(replace(self.model.tensors[index], shape=(), data=None)) for index in operator.outputs]
+        layer = Layer(
+            self.graph, operator.kind, outputs, operator.options, operator.custom_options or b"", follows_blocker
+        )
+        translator = TRANSLATORS[operator.kind]
+        require(outputs and None not in inputs, "it lacks an input or an output")
+        try:
+            inspect.signature(translator).bind(layer, *inputs)
+        except TypeError:
+            raise InvalidArgument(f"it cannot have {len(inputs)} inputs") from None
+        translated = translator(layer, *inputs)
+        results = [translated] if isinstance(translated, Tensor) else translated
+        require(len(results) == len(outputs), f"it makes {len(results)} outputs, but the file lists {len(outputs)}")
+        return [layer.declared(result, output) for result, output in zip(results, outputs, strict=True)]
+
+    def _value(self, index: int) -> Tensor:
+        if index in self.values:
+            return self.values[index]
+        stored = self.model.tensors[index]
+        if index in self.blocked:
+            try:
+                return _tensor(stored)
+            except (Unsupported, InvalidArgument):
+                raise AfterBlocker from None
+        if stored.data is None and 0 in stored.shape:
+            stored = replace(stored, data=np.empty(stored.shape, stored.dtype if stored.dtype in _TYPES else None))
+        tensor = _tensor(stored)
+        if tensor.data is None:
+            written = any(index in operator.outputs for operator in self.model.operators)
+            fault = "has a cycle, or operators out of order" if written else "is corrupt, or its weights were stripped"
+            raise Error(
+                f"{self.graph.model} {fault}: {stored.name!r} is read before anything writes it; export it again"
+            )
+        return self.values.setdefault(index, tensor)
+
+    def _by_name(self, indices: Sequence[int]) -> dict[str, int]:
+        """TFLite lets tensors share a name, but inputs and outputs are found by theirs."""
+        named: dict[str, int] = {}
+        for index in dict.fromkeys(indices):
+            name = self.model.tensors[index].name
+            while name in named:
+                name += f"_{index}"
+            named[name] = index
+        return named
+
+    def _refusal(self, operator: FileOperator) -> Unsupported:
+        stored = (self.model.tensors[index] for index in operator.inputs if index != OMITTED)
+        computed = ", ".join(repr(tensor.name) for tensor in stored if tensor.data is None and not tensor.is_variable)
+        cut = f"end the model at {computed} and do the rest in your program" if computed else "remove it from the model"
+        if operator.kind in _CONTROL_FLOW:
+            return Unsupported("control flow is not supported", "unroll the loop or keep one branch, and convert again")
+        if operator.kind in _DATA_DEPENDENT:
+            return Unsupported("its output's shape depends on the data", cut)
+        if operator.custom_options is not None:
+            return Unsupported("this custom operator is not supported", cut)
+        if operator.kind.endswith(_RECURRENT):
+            return Unsupported("it keeps state between steps", "unroll it, with the state as an input and an output")
+        return Unsupported("this operator is not supported", cut)
+
+
+def _dimensions(tensor: FileTensor) -> list[int | None]:
+    return [None if extent < 0 else extent for extent in tensor.signature or tensor.shape]
+
+
+def _tensor(stored: FileTensor) -> Tensor:
+    name, dtype, quant, data = stored.name, stored.dtype, stored.quant, stored.data
+    if stored.is_variable:
+        raise Unsupported(f"{name!r} keeps state between calls", "make the state an input and an output")
+    if data is not None and dtype == "float16":
+        dtype, data = "float32", data.astype(np.float32)
+    if dtype not in _TYPES or (dtype == "int16" and quant):
+        kind = "quantized to 16 bits" if dtype == "int16" else f"of type {dtype}"
+        raise Unsupported(f"{name!r} is {kind}", "convert the model with float32, int8 or uint8 activations")
+    if dtype not in BYTE_TYPES:
+        quant = None  # a bias's scale follows from its layer's
+    if quant and data is None and quant.axis is not None:
+        raise Unsupported(f"{name!r} has a scale for each channel", "quantize activations with one scale a tensor")
+    if quant:
+        limits = np.iinfo(dtype)
+        # A channel whose weights are all 0 may have the scale 0.
+        require(all(0 <= scale < np.inf for scale in quant.scales), f"{name!r} has a scale that is not positive")
+        require(
+            all(limits.min <= z <= limits.max for z in quant.zero_points), f"{name!r} has a zero point outside {dtype}"
+        )
+    return Tensor(name, stored.shape, dtype, quant, data)

@@ -1,0 +1,40 @@
+"""A TFLite file's main subgraph as plain records, in the file's own terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from opkiln.codegen.graph import Quant, Shape
+
+OMITTED = -1  # the tensor index of an optional input that is left out
+
+
+@dataclass(frozen=True, eq=False)
+class FileTensor:
+    name: str
+    shape: Shape
+    dtype: str  # the schema's name in lower case, which is numpy's where numpy has the type
+    quant: Quant | None = None
+    data: np.ndarray | None = field(default=None, repr=False)
+    signature: Shape | None = None  # the shape with -1 for each open dimension
+    is_variable: bool = False
+
+
+@dataclass(frozen=True)
+class FileOperator:
+    kind: str  # a builtin's name, such as CONV_2D, or a custom operator's
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    options_table: str = ""  # such as Conv2DOptions
+    options: Mapping[str, Any] = field(default_factory=dict)  # by the schema package's names, such as StrideW
+    custom_options: bytes | None = None  # None for a builtin
+
+
+@dataclass(frozen=True)
+class FileModel:
+    tensors: list[FileTensor]
+    operators: list[FileOperator]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]

@@ -1,0 +1,61 @@
+"""Operators that are two others in float, but whose quantized forms must round only once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Cast, Mul, Sub
+from opkiln.codegen.ops.base import Op, Type, broadcast_shape, require, same_elements
+from opkiln.codegen.ops.pooling import Mean, Reduce
+from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
+
+_LARGEST_FACTOR = 2**21  # times 9 bits, twice over, fits int32
+
+
+@dataclass(frozen=True)
+class QuantizedSquaredDifference(Op):
+    """The difference is exact in units of the larger scale over 2^21, and is squared in float32."""
+
+    def infer(self, a: Tensor, b: Tensor) -> Type:
+        require(a.quant and b.quant, "both inputs must be quantized")
+        return same_elements(a, broadcast_shape(a, b))
+
+    def multipliers(self, node: Node) -> tuple[list[int], float]:
+        scales = [float(x.affine.scale) for x in node.inputs]
+        unit = max(scales) / _LARGEST_FACTOR
+        return [round(scale / unit) for scale in scales], unit**2 / float(node.output.affine.scale)
+
+    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        (for_a, for_b), multiplier = self.multipliers(node)
+        difference = centered_values(a, node.inputs[0]) * for_a - centered_values(b, node.inputs[1]) * for_b
+        return requantize(np.square(difference.astype(np.float32)), multiplier, node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        factors, multiplier = self.multipliers(node)
+        terms = [
+            graph.add(Mul(), graph.add(Cast("int32"), centered(graph, x)), constant(factor, "int32"))
+            for x, factor in zip(node.inputs, factors, strict=True)
+        ]
+        difference = graph.add(Cast("float32"), graph.add(Sub(), *terms))
+        return requantized(graph, graph.add(Mul(), difference, difference), multiplier, node.output)
+
+
+@dataclass(frozen=True)
+class QuantizedSum(Op):
+    """The reduced axes stay, with extent 1."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: Tensor) -> Type:
+        require(x.quant, f"{x.name!r} has no scale and zero point")
+        return Mean(self.axes).infer(x)
+
+    def reference(self, node: Node, q: np.ndarray) -> np.ndarray:
+        (x,), y = node.inputs, node.output
+        return requantize(centered_values(q, x).sum(self.axes, keepdims=True), x.affine.scale / y.affine.scale, y)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,), y = node.inputs, node.output
+        total = graph.add(Reduce("sum", self.axes), centered(graph, x))
+        return requantized(graph, total, x.affine.scale / y.affine.scale, y)
