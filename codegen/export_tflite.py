@@ -11,6 +11,7 @@ from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOper
 
 _SCHEMA_VERSION = 3
 _BUFFER_ALIGNMENT = 16
+_FIRST_VERSIONS = {"BROADCAST_TO": 2}  # LiteRT has a version 1 of every other operator
 
 
 def one_operator(
@@ -109,6 +110,7 @@ class _Writer:
         return self.table(
             "OperatorCode",
             BuiltinCode=number,
+            Version=_FIRST_VERSIONS.get(kind, 1),
             DeprecatedBuiltinCode=min(number, tflite.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES),
             CustomCode=self.builder.CreateString(kind) if is_custom else None,
         )
