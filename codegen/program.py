@@ -33,7 +33,7 @@ class Pointer:
 
 @dataclass(frozen=True)
 class Scalar:
-    """A C expression that is passed by value. It may use `input0`.., `output0`.., `dim0`.. and the set-up's variables."""
+    """A C expression, passed by value. It may use `input0`.., `output0`.., `dim0`.. and the set-up's variables."""
 
     c_type: str
     expression: str
