@@ -1,0 +1,130 @@
+"""Checks on the operators' keywords. Each returns the value in the one form that the operators work with."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from opkiln.codegen.graph import MAX_RANK, Quant
+from opkiln.codegen.operators.sizes import DIMENSION_NAME, Size, Sizes
+from opkiln.codegen.ops.base import require
+
+
+def integer(keyword: str, value: Any) -> int:
+    require(isinstance(value, Integral) and not isinstance(value, bool), f"{keyword} must be an integer, not {value!r}")
+    return int(value)
+
+
+def real(keyword: str, value: Any) -> float:
+    require(isinstance(value, Real) and not isinstance(value, bool), f"{keyword} must be a number, not {value!r}")
+    try:
+        number = float(value)
+    except OverflowError:
+        number = math.inf if value > 0 else -math.inf
+    require(not math.isnan(number), f"{keyword} must be a number, not NaN")
+    return number
+
+
+def single(keyword: str, value: Any) -> float:
+    """A number rounded to float32, which may make it infinite."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(real(keyword, value)))
+
+
+def element_type(value: Any, allowed: Sequence[str]) -> str:
+    choices = " or ".join(allowed)
+    require(isinstance(value, str) and value in allowed, f"dtype must be {choices}, not {value!r}")
+    return value
+
+
+def shape(keyword: str, value: Any) -> Sizes:
+    require(isinstance(value, list | tuple), f'{keyword} must be a list such as ["batch", 64], not {value!r}')
+    require(len(value) <= MAX_RANK, f"{keyword} has rank {len(value)}; the limit is {MAX_RANK}")
+    return tuple(_dimension(keyword, size) for size in value)
+
+
+def _dimension(keyword: str, size: Any) -> Size:
+    if isinstance(size, str):
+        require(
+            DIMENSION_NAME.fullmatch(size),
+            f"{size!r} in {keyword} cannot name a run-time dimension; "
+            "write a name of ASCII letters, digits and underscores, or a number without quotes",
+        )
+        return size
+    size = integer(f"each dimension in {keyword}", size)
+    require(size >= 0, f"{keyword} has the negative dimension {size}; give a run-time dimension a name instead")
+    return size
+
+
+def real_bounds(prefix: str, low: Any, high: Any) -> tuple[float, float]:
+    """The keywords {prefix}min and {prefix}max. One that is None leaves its side open."""
+    low = -math.inf if low is None else single(f"{prefix}min", low)
+    high = math.inf if high is None else single(f"{prefix}max", high)
+    require(low <= high, f"{prefix}min ({low:g}) must not be above {prefix}max ({high:g})")
+    return low, high
+
+
+def stored_bounds(dtype: str, low: Any, high: Any) -> tuple[float, float]:
+    """The keywords min and max in the numbers that `dtype` stores."""
+    low, high = real_bounds("", low, high)
+    if dtype == "float32":
+        return low, high
+    limits = np.iinfo(dtype)
+    low, high = limits.min if low == -math.inf else low, limits.max if high == math.inf else high
+    for keyword, bound in (("min", low), ("max", high)):
+        fits = limits.min <= bound <= limits.max and bound == int(bound)
+        require(fits, f"{keyword} must be a whole number from {limits.min} to {limits.max} for {dtype}, not {bound:g}")
+    return int(low), int(high)
+
+
+def quantization(tensor: str, dtype: str, scale: Any, zero_point: Any) -> Quant | None:
+    """The keywords {tensor}_scale and {tensor}_zero_point."""
+    if dtype == "float32":
+        unset = scale is None and zero_point is None
+        require(unset, f"{tensor}_scale and {tensor}_zero_point are for int8 and uint8; leave them out for float32")
+        return None
+    require(scale is not None, f"{tensor}_scale is needed for {dtype}")
+    is_normal = float(np.finfo(np.float32).tiny) <= single(f"{tensor}_scale", scale) < math.inf
+    require(is_normal, f"{tensor}_scale must be a positive normal float32, not {scale}")
+    zero_point, limits = integer(f"{tensor}_zero_point", 0 if zero_point is None else zero_point), np.iinfo(dtype)
+    require(
+        limits.min <= zero_point <= limits.max,
+        f"{tensor}_zero_point must be from {limits.min} to {limits.max} for {dtype}, not {zero_point}",
+    )
+    return Quant.of(scale, zero_point)
+
+
+def scale_ratio(x: Quant, y: Quant) -> float:
+    with np.errstate(over="ignore", under="ignore"):
+        return float(x.scale / y.scale)
+
+
+def row_stride(keyword: str, value: Any, channels: Size) -> Size:
+    if value is None:
+        return channels
+    stride = integer(keyword, value)
+    least = channels if isinstance(channels, int) else 1
+    require(stride >= least, f"{keyword} ({stride}) must not be below channels ({channels}); strides count elements")
+    return stride
+
+
+def restated(keyword: str, value: Any, size: Size) -> None:
+    """A keyword that the shape already implies."""
+    if value is not None and value != size:
+        require(integer(keyword, value) == size, f"{keyword} is {value}, but the shape makes it {size}")
+
+
+def rows_in_buffer(elements: int, channels: Any, stride: Any) -> int:
+    """How many rows a flat buffer holds. The padding after the last one may be cut short."""
+    channels = integer("channels", channels)
+    require(channels >= 1, f"channels must be at least 1, not {channels}")
+    stride = int(row_stride("input_stride", stride, channels))
+    rows = -(-elements // stride)
+    require(
+        rows == 0 or (rows - 1) * stride + channels <= elements,
+        f"a buffer of {elements} elements ends inside a row of {channels} channels with input_stride {stride}; "
+        "it needs (rows - 1) * input_stride + channels elements",
+    )
+    return rows

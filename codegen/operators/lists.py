@@ -1,0 +1,113 @@
+"""Operator lists: a TOML file with a table for each function of one library."""
+
+import difflib
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import MISSING, fields
+from pathlib import Path
+from typing import Any
+
+from opkiln.codegen.graph import Shape
+from opkiln.codegen.operators.add import Add
+from opkiln.codegen.operators.base import Operator
+from opkiln.codegen.operators.clamp import Clamp
+from opkiln.codegen.operators.hardswish import HardSwish
+from opkiln.codegen.operators.pooling import GlobalAveragePool
+from opkiln.codegen.operators.quantized_add import QuantizedAdd
+from opkiln.codegen.operators.sizes import pinned
+from opkiln.codegen.operators.split import Split
+from opkiln.codegen.ops.base import require
+from opkiln.errors import Error, InvalidArgument
+
+FORMAT = 1
+OPERATORS: dict[str, type[Operator]] = {
+    kind.op: kind for kind in (QuantizedAdd, Add, HardSwish, Clamp, Split, GlobalAveragePool)
+}
+
+
+def read_list(path: Path | str, shapes: Mapping[str, Shape] | None = None) -> list[Operator]:
+    """The operators in the file's order. `shapes` pins a dimension by its name, or an input as TABLE.INPUT."""
+    operators, problems = [], []
+    for name, table in _tables(Path(path)).items():
+        try:
+            operators.append(_operator(name, table))
+        except InvalidArgument as error:
+            problems.append(f"  [ops.{name}]: {error}")
+    if problems:
+        raise InvalidArgument("\n".join([f"cannot compile {path}:", *problems]))
+    for key, shape in (shapes or {}).items():
+        try:
+            operators = _pinned(operators, key, shape)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"--shape {key}={'x'.join(map(str, shape))}: {error}") from None
+    return operators
+
+
+def _tables(path: Path) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror}; give the path of an operator list") from None
+    except UnicodeDecodeError:
+        raise Error(f"{path} is not UTF-8 text, as TOML must be; save it as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} is not valid TOML: {error}") from None
+    for key in document:
+        require(key in ("format", "ops"), f"{path} has the {_unknown('key', key, ['format', 'ops'])}")
+    require("format" in document, f"{path} states no format; make `format = {FORMAT}` its first line")
+    version, tables = document["format"], document.get("ops")
+    require(type(version) is int and version == FORMAT, f"{path} has format = {version!r}; this opkiln reads {FORMAT}")
+    require(isinstance(tables, dict) and tables, f"{path} lists no operators; add a table such as [ops.relu]")
+    _check_names(path, document["ops"])
+    return document["ops"]
+
+
+def _check_names(path: Path, names: Iterable[str]) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        require(re.search("[A-Za-z0-9]", name), f"{path}: the table name {name!r} needs an ASCII letter or a digit")
+        other = seen.setdefault(re.sub("[^A-Za-z0-9]+", "_", name).strip("_").upper(), name)
+        require(other == name, f"{path}: the tables {other!r} and {name!r} would have one name in C; rename one")
+
+
+def _unknown(what: str, given: Any, known: Sequence[str]) -> str:
+    guess = difflib.get_close_matches(str(given).lower(), known, n=1)
+    remedy = f"did you mean {guess[0]!r}?" if guess else f"use one of {', '.join(known)}"
+    return f"unknown {what} {given!r}; {remedy}"
+
+
+def _operator(name: str, table: Any) -> Operator:
+    require(isinstance(table, dict), f"it must be a table of keys, not {table!r}")
+    require("op" in table, f"the key 'op' is missing; set it to one of {', '.join(OPERATORS)}")
+    given = dict(table)
+    op = given.pop("op")
+    require(isinstance(op, str) and op in OPERATORS, _unknown("op", op, list(OPERATORS)))
+    keys = {field.name: field for field in fields(OPERATORS[op]) if field.name != "name"}
+    for key in given:
+        require(key in keys, f"{op} has the {_unknown('key', key, list(keys))}")
+    missing = [key for key, field in keys.items() if field.default is MISSING and key not in given]
+    require(not missing, f"{op} needs {' and '.join(map(repr, missing))}")
+    return OPERATORS[op](name=name, **given)
+
+
+def _pinned(operators: list[Operator], key: str, shape: Shape) -> list[Operator]:
+    dims = list(dict.fromkeys(name for operator in operators for name in operator.dims))
+    if key in dims:
+        require(len(shape) == 1, f"{key!r} is a dimension, so it takes one number")
+        return [operator.pinned({key: shape[0]}) for operator in operators]
+    values = [_dimensions_from(operator, key, shape) for operator in operators]
+    known = [*dims, *(f"{operator.name}.{port.name}" for operator in operators for port in operator.inputs)]
+    require(any(found is not None for found in values), _unknown("dimension or input", key, known))
+    return [operator.pinned(found or {}) for operator, found in zip(operators, values, strict=True)]
+
+
+def _dimensions_from(operator: Operator, key: str, shape: Shape) -> dict[str, int] | None:
+    """What an input's whole shape says of the dimensions, or None if `key` names no input of this operator."""
+    for port in operator.inputs:
+        if key in (port.name, f"{operator.name}.{port.name}"):
+            values = {size: n for size, n in zip(port.shape, shape, strict=False) if isinstance(size, str)}
+            fits = pinned(port.shape, values) == tuple(shape)
+            require(fits, f"it does not fit {operator.name}.{port.name}, whose shape is {[*port.shape]}")
+            return values
+    return None
