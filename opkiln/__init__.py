@@ -1,5 +1,7 @@
 """An ahead-of-time compiler from operators and models to C libraries that need no runtime."""
 
+from opkiln.building import build
 from opkiln.errors import Error
+from opkiln.module import Module, load
 
-__all__ = ["Error"]
+__all__ = ["Error", "Module", "build", "load"]

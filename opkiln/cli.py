@@ -10,7 +10,7 @@ from importlib.metadata import version
 
 from opkiln.errors import Error
 
-COMMANDS: tuple[str, ...] = ()  # files of opkiln/commands/
+COMMANDS = ("build", "run", "targets", "rpc")  # files of opkiln/commands/
 BAD_INPUT = 2
 
 

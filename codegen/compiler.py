@@ -1,0 +1,64 @@
+"""From a graph, or from functions that are already lowered, to the files of a module."""
+
+import itertools
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from opkiln.codegen.emit.interface import Interface
+from opkiln.codegen.emit.libraries import write_cpu_libraries
+from opkiln.codegen.emit.manifest import Manifest, Signature, file_digest
+from opkiln.codegen.emit.text import check_module_name, default_module_name
+from opkiln.codegen.graph import Graph
+from opkiln.codegen.program import Function
+from opkiln.codegen.settings import Settings
+from opkiln.targets.machines import Machine
+from opkiln.targets.toolchain import Toolchain
+
+Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lowered for one of its target's variants
+
+# A build forks, which is safe only while no other thread holds one of TVM's locks.
+BUILD_LOCK = threading.RLock()
+
+
+def graph_program(graph: Graph, settings: Settings) -> Program:
+    """A model's one function. The passes run once, and lowering once for each variant."""
+    from opkiln.codegen.lowering.lower import lower
+    from opkiln.codegen.passes import optimize
+
+    numbers = itertools.count()
+
+    def dump_hook(prefix: str) -> Callable[[str, str], None] | None:
+        if settings.dump_folder is None:
+            return None
+        return lambda stage, text: settings.dump(f"{next(numbers):02}-{prefix}{default_module_name(stage)}.txt", text)
+
+    settings.progress("Optimising", 0, 1)
+    optimized = optimize(graph, dump_hook(""))
+    return lambda machine: [lower(optimized, machine, settings.knobs_for, dump_hook(f"{machine.name}-"))]
+
+
+def compile_program(program: Program, settings: Settings, folder: Path) -> Manifest:
+    """Write the module into an empty folder."""
+    check_module_name(settings.name)
+    toolchain = Toolchain.find(settings.target, settings.cc)
+    machines = toolchain.target.variants
+    with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as work:
+        variants = {}
+        for done, machine in enumerate(machines):
+            settings.progress(f"Lowering for {machine.name}", done, len(machines))
+            variants[machine] = program(machine)
+        interface = Interface.of(settings.name, settings.target.name, variants)
+        timers = write_cpu_libraries(interface, variants, toolchain, settings, Path(work), folder)
+    manifest = Manifest(
+        settings.name,
+        settings.target.name,
+        tuple(machine.name for machine in machines),
+        toolchain.triple,
+        tuple(map(Signature.of, interface.entries)),
+        {path.name: file_digest(path) for path in sorted(folder.iterdir())},
+        timers,
+    )
+    (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii")
+    return manifest

@@ -1,0 +1,53 @@
+"""A module's constants as one block of bytes, which the assembler includes as it is."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+
+ALIGNMENT = 64
+
+
+class ConstantPool:
+    """Equal bytes are stored once, whichever functions and variants use them."""
+
+    def __init__(self, module: str) -> None:
+        self.symbol = f"{module}_constants"
+        self.size = 0
+        self._offsets: dict[bytes, int] = {}
+        self._arrays: list[np.ndarray] = []
+
+    def offset_of(self, array: np.ndarray) -> int:
+        """Where the array lies in the block. It is added if it is new."""
+        array = np.ascontiguousarray(array)
+        digest = hashlib.sha256(array).digest()
+        if digest not in self._offsets:
+            self._offsets[digest] = self.size
+            self._arrays.append(array)
+            self.size += array.nbytes + -array.nbytes % ALIGNMENT
+        return self._offsets[digest]
+
+    @property
+    def declaration(self) -> str:
+        return f'extern const char {self.symbol}[] __attribute__((visibility("hidden")));'
+
+    def write(self, folder: Path) -> Path:
+        """Write the bytes and the assembly file that defines `symbol` as them. Assemble it from within its folder."""
+        with (folder / "constants.bin").open("wb") as file:
+            for array in self._arrays:
+                file.write(array.data)
+                file.write(bytes(-array.nbytes % ALIGNMENT))
+        directives = [
+            '.section .rodata.opkiln_constants,"a",%progbits',
+            f".balign {ALIGNMENT}",
+            f".globl {self.symbol}",
+            f".hidden {self.symbol}",
+            f".type {self.symbol}, %object",
+            f"{self.symbol}:",
+            *(['.incbin "constants.bin"'] if self.size else []),
+            f".size {self.symbol}, {self.size}",
+            '.section .note.GNU-stack,"",%progbits',
+        ]
+        source = folder / "constants.s"
+        source.write_text("\n".join(directives) + "\n", encoding="ascii")
+        return source

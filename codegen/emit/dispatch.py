@@ -1,0 +1,30 @@
+"""C that finds the best variant that the processor runs, on the first call and with no start-up code."""
+
+from collections.abc import Sequence
+
+from opkiln.codegen.emit.text import braced, c_file, paragraphs
+from opkiln.targets.machines import Cpu
+
+_NOT_INSTRUCTIONS = {"reserve-x18"}
+
+_VARIANT = """\
+/* Asking the processor can take microseconds, so the answer is kept. Threads that race store the same value. */
+static int variant(void) {
+  static int known; /* the answer plus 2 */
+  int answer = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (!answer) __atomic_store_n(&known, answer = best_variant() + 2, __ATOMIC_RELAXED);
+  return answer - 2;
+}"""
+
+
+def dispatch_lines(machines: Sequence[Cpu]) -> list[str]:
+    """Define `variant()`: the index of the first machine that can run here, or -1."""
+    choices = []
+    for index, machine in enumerate(machines):
+        needed = " && ".join(f"has.{feature}" for feature in machine.features if feature not in _NOT_INSTRUCTIONS)
+        choices.append(f"if ({needed}) return {index}; /* {machine.name} */")
+    return paragraphs(
+        [c_file(f"features_{machines[0].architecture}.c").rstrip()],
+        braced("static int best_variant(void)", ["const features has = read_features();", *choices, "return -1;"]),
+        [_VARIANT],
+    )

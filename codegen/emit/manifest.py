@@ -1,0 +1,155 @@
+"""NAME.json, from which programs learn how to call a module."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opkiln.codegen.emit.interface import Entry
+from opkiln.codegen.emit.text import check_module_name
+from opkiln.codegen.program import Port
+from opkiln.errors import Error, InvalidArgument
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Signature:
+    """One function of a module."""
+
+    name: str  # empty for a model
+    symbol: str
+    workspace_bytes: int  # for one thread
+    workspace_bytes_per_thread: int  # what each further thread adds
+    dims: tuple[str, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Signature":
+        return cls(
+            entry.name,
+            entry.symbol,
+            entry.workspace_bytes,
+            entry.scratch_bytes,
+            entry.dims,
+            entry.inputs,
+            entry.outputs,
+        )
+
+    def workspace_for(self, threads: int) -> int:
+        return self.workspace_bytes + self.workspace_bytes_per_thread * (threads - 1)
+
+
+@dataclass(frozen=True)
+class Timer:
+    """What one element of a profiling build's `NAME_nanoseconds` measures: one kernel call of one variant."""
+
+    function: str
+    variant: str
+    layers: tuple[str, ...]
+    family: str
+    steps: int | str
+    bytes_moved: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    name: str
+    target: str
+    variants: tuple[str, ...]  # the best first
+    triple: str  # the C compiler's
+    functions: tuple[Signature, ...]
+    files: dict[str, str] = field(default_factory=dict)  # every other file of the module, with its SHA-256
+    timers: tuple[Timer, ...] | None = None
+
+    @property
+    def file_name(self) -> str:
+        return f"{self.name}.json"
+
+    @property
+    def archive_name(self) -> str:
+        return f"lib{self.name}.a"
+
+    @property
+    def library_name(self) -> str:
+        return f"lib{self.name}.so"
+
+    def function(self, name: str | None) -> Signature:
+        """The function of that name or symbol. A module's only function needs no name."""
+        if name is None and len(self.functions) == 1:
+            return self.functions[0]
+        for signature in self.functions:
+            if name in (signature.name, signature.symbol):
+                return signature
+        known = ", ".join(signature.name or signature.symbol for signature in self.functions)
+        problem = "has several functions" if name is None else f"has no function {name!r}"
+        raise InvalidArgument(f"the module {self.name} {problem}; name one of: {known}")
+
+    def text(self) -> str:
+        fields = asdict(self, dict_factory=lambda items: {key: value for key, value in items if value is not None})
+        return json.dumps({"format": FORMAT, **fields}, indent=2) + "\n"
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_manifest(path: Path) -> Manifest:
+    try:
+        fields = json.loads(path.read_text(encoding="utf-8-sig"))
+        if fields["format"] != FORMAT:
+            raise Error(
+                f"{path} has format {fields['format']!r}, and this opkiln reads format {FORMAT}; "
+                "upgrade opkiln, or build the module again with this one"
+            )
+        return _manifest(fields)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise Error(f"{path} is damaged or is no module's manifest ({cause}); build the module again") from error
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
+    """Keys that a later release adds to this format are ignored."""
+    check_module_name(fields["name"])
+    if any(Path(name).name != name for name in fields["files"]):
+        raise ValueError("it lists a file outside its folder")
+    if not fields["functions"]:
+        raise ValueError("it lists no function")
+    timers = fields.get("timers")
+    return Manifest(
+        fields["name"],
+        fields["target"],
+        tuple(fields["variants"]),
+        fields["triple"],
+        tuple(map(_signature, fields["functions"])),
+        dict(fields["files"].items()),
+        None if timers is None else tuple(Timer(**{**timer, "layers": tuple(timer["layers"])}) for timer in timers),
+    )
+
+
+def _signature(fields: dict[str, Any]) -> Signature:
+    dims = tuple(fields["dims"])
+    return Signature(
+        fields["name"],
+        fields["symbol"],
+        int(fields["workspace_bytes"]),
+        int(fields["workspace_bytes_per_thread"]),
+        dims,
+        tuple(_port(port, dims) for port in fields["inputs"]),
+        tuple(_port(port, dims) for port in fields["outputs"]),
+    )
+
+
+def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
+    values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
+    optional = {key: values.get(key) for key in ("strides", "scale", "zero_point")}
+    port = Port(values["name"], np.dtype(values["dtype"]).name, values["shape"], **optional)
+    for size in (*port.shape, *(port.strides or ())):
+        if size not in dims and not (isinstance(size, int) and size >= 0):
+            raise ValueError(f"{port.name!r} has the size {size!r}")
+    return port

@@ -1,0 +1,67 @@
+"""Compile kernels on all of the machine's cores."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from opkiln.codegen.settings import Settings
+from opkiln.errors import Error
+from opkiln.schedules.kernel import Kernel
+
+if TYPE_CHECKING:
+    from opkiln.schedules.native import Compiled
+
+_MOST_WORKERS = 8  # more add memory, and little speed to a build that lasts seconds
+_KERNELS_PER_WORKER = 3  # with fewer, starting a worker costs more than it saves
+
+Job = tuple[Kernel, str, bool]  # the arguments of `compile_kernel`
+
+
+def compile_kernels(symbols: Mapping[Kernel, str], settings: Settings) -> dict[Kernel, "Compiled"]:
+    """Each kernel's object, which defines the given symbol."""
+    jobs = [(kernel, symbol, settings.dump_folder is not None) for kernel, symbol in symbols.items()]
+    compiled: dict[Kernel, Compiled] = {}
+    settings.progress("Compiling kernels", 0, len(jobs))
+    with closing(_results(jobs)) as results:
+        for (kernel, symbol), result in zip(symbols.items(), results, strict=True):
+            compiled[kernel] = result
+            settings.dump(
+                f"{symbol}.tir", f"# {kernel.family.name} on {kernel.machine.name}: {kernel.knobs}\n{result.tir}"
+            )
+            settings.dump(f"{symbol}.s", result.assembly)
+            settings.progress("Compiling kernels", len(compiled), len(jobs))
+    return compiled
+
+
+def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
+    from opkiln.schedules.native import compile_kernel
+
+    workers = min(len(os.sched_getaffinity(0)), len(jobs) // _KERNELS_PER_WORKER, _MOST_WORKERS)
+    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon may have no children
+        yield from (compile_kernel(*job) for job in jobs)
+        return
+    # Forked workers share the loaded TVM, and unlike spawned ones do not run the user's script again.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+    try:
+        yield from pool.map(compile_kernel, *zip(*jobs, strict=True))
+    except BrokenExecutor as error:
+        raise Error("a process that compiles kernels died; if memory is short, give the build fewer cores") from error
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _start_worker() -> None:
+    """A worker ends silently on Ctrl-C, and does not outlive a parent that was killed."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

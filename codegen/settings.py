@@ -1,0 +1,31 @@
+"""What a build is asked for, and the hooks through which it reports."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opkiln.schedules.kernel import Kernel
+from opkiln.targets.table import Target
+
+Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
+
+
+def ignore(*_: object) -> None:
+    """A hook that does nothing."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    target: Target
+    cc: str | None = None
+    knobs_for: Callable[[Kernel], Any] | None = None  # from a kernel with default knobs to other knobs, or None
+    profile: bool = False  # the driver times each kernel call
+    dump_folder: Path | None = None
+    progress: Progress = ignore
+
+    def dump(self, file_name: str, text: str) -> None:
+        if self.dump_folder is not None:
+            self.dump_folder.mkdir(parents=True, exist_ok=True)
+            (self.dump_folder / file_name).write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,0 +1,166 @@
+"""From a caller's arrays to exactly what a module's C function takes."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.text import shape_text
+from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
+from opkiln.errors import InvalidArgument
+
+Sizes = dict[str, int]  # the run-time dimensions that are known so far
+
+
+@dataclass(frozen=True)
+class Arguments:
+    """In the function's order. Each array has its port's type, shape and strides."""
+
+    inputs: list[np.ndarray]
+    outputs: list[np.ndarray]
+    dims: list[int]
+
+
+def bind(
+    signature: Signature,
+    inputs: Mapping[str, Any],
+    out: Mapping[str, np.ndarray] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Arguments:
+    """Inputs are copied only where their layout is not the port's. `dims` gives what no array shows."""
+    out, sizes = {} if out is None else out, dict(dims or {})
+    check_names("input", inputs, signature.inputs, all_needed=True)
+    check_names("output", out, signature.outputs, all_needed=False)
+    arrays = [_input_array(port, inputs[port.name]) for port in signature.inputs]
+    for port, array in zip(signature.inputs, arrays, strict=True):
+        match_shape(f"input {port.name!r}", port, array.shape, sizes)
+    for port in signature.outputs:
+        if port.name in out:
+            _check_out(port, out[port.name], sizes)
+    arrays = [_laid_out(port, array, sizes) for port, array in zip(signature.inputs, arrays, strict=True)]
+    outputs = [out[port.name] if port.name in out else new_array(port, sizes) for port in signature.outputs]
+    if out:
+        _check_overlap(signature, out, arrays)
+    return Arguments(arrays, outputs, _known(signature.dims, sizes))
+
+
+def check_names(role: str, given: object, ports: Sequence[Port], all_needed: bool) -> None:
+    names = [port.name for port in ports]
+    if not isinstance(given, Mapping):
+        raise InvalidArgument(f"{role}s come as a dict by name ({_listed(names)}), not as a {type(given).__name__}")
+    problems = [f"there is no {role} {name!r}" for name in given if name not in names]
+    if all_needed:
+        problems += [f"the {role} {name!r} is missing" for name in names if name not in given]
+    if problems:
+        raise InvalidArgument(f"{'; '.join(problems)}; the {role}s are {_listed(names)}")
+
+
+def match_shape(what: str, port: Port, shape: Sequence[int], sizes: Sizes) -> None:
+    """Check a shape against the port's, and learn run-time dimensions from it."""
+    if len(shape) == len(port.shape):
+        pairs = zip(port.shape, shape, strict=True)
+        if all(
+            size == (sizes.setdefault(wanted, size) if isinstance(wanted, str) else wanted) for wanted, size in pairs
+        ):
+            return
+    wanted = [f"{size}={sizes[size]}" if isinstance(size, str) and size in sizes else size for size in port.shape]
+    raise InvalidArgument(f"{what} has the shape {shape_text(shape)}, and must have {shape_text(wanted)}")
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Unset memory that starts on a cache line."""
+    raw = np.empty(count + WORKSPACE_ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % WORKSPACE_ALIGNMENT
+    return raw[start : start + count]
+
+
+def new_array(port: Port, sizes: Sizes) -> np.ndarray:
+    """An unset array in the port's layout. A stride that is still open becomes the dense one."""
+    shape, item = _known(port.shape, sizes), np.dtype(port.dtype).itemsize
+    strides, span = [0] * len(shape), 1
+    for axis in reversed(range(len(shape))):
+        wanted = span if port.strides is None else port.strides[axis]
+        strides[axis] = sizes.setdefault(wanted, span) if isinstance(wanted, str) else wanted
+        span = strides[axis] * max(shape[axis], 1)
+    reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    return np.ndarray(shape, port.dtype, aligned_bytes(reach * item), strides=[stride * item for stride in strides])
+
+
+def _known(values: Iterable[int | str], sizes: Sizes) -> list[int]:
+    try:
+        return [sizes[value] if isinstance(value, str) else value for value in values]
+    except KeyError as error:
+        raise InvalidArgument(f"no input shows the run-time dimension {error}; pass the outputs as out=") from None
+
+
+def _input_array(port: Port, value: Any) -> np.ndarray:
+    """Arrays must have the port's type. Python's numbers and lists have none, and take it if they fit."""
+    try:
+        array = np.asarray(value)
+        if isinstance(value, int | float | list | tuple) and array.dtype.kind in (
+            "biuf" if "float" in port.dtype else "biu"
+        ):
+            with np.errstate(over="ignore"):
+                return np.array(value, port.dtype)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise InvalidArgument(f"input {port.name!r} is no {port.dtype} array: {error}") from error
+    if array.dtype != port.dtype and array.dtype.name != port.dtype:  # the name is the same in either byte order
+        remedy = f"convert it with astype({port.dtype!r})"
+        if array.dtype.kind == "f" and isinstance(port.scale, float):
+            remedy = f"quantize it with the scale {port.scale:.9g} and the zero point {port.zero_point}"
+        raise InvalidArgument(f"input {port.name!r} has the type {array.dtype}, and must have {port.dtype}; {remedy}")
+    return array
+
+
+def _has_layout(port: Port, array: np.ndarray, sizes: Sizes) -> bool:
+    """Whether C can use the array as it lies. If so, run-time strides are learnt from it."""
+    if array.dtype != port.dtype or not array.flags.aligned:
+        return False
+    if port.strides is None:
+        return array.flags.c_contiguous
+    learnt, span = dict(sizes), 1
+    for size, step, wanted in reversed(list(zip(array.shape, array.strides, port.strides, strict=True))):
+        matters = size > 1 and array.size > 0  # numpy reports any stride for other axes
+        found = step // array.itemsize if matters else span
+        stride = learnt.setdefault(wanted, found) if isinstance(wanted, str) else wanted
+        if matters and (stride != found or found < span):
+            return False
+        span = stride * max(size, 1)
+    sizes.update(learnt)
+    return True
+
+
+def _laid_out(port: Port, array: np.ndarray, sizes: Sizes) -> np.ndarray:
+    if _has_layout(port, array, sizes):
+        return array
+    copy = new_array(port, sizes)
+    copy[...] = array
+    return copy
+
+
+def _check_out(port: Port, array: object, sizes: Sizes) -> None:
+    what = f"out[{port.name!r}]"
+    if not isinstance(array, np.ndarray) or array.dtype != port.dtype:
+        found = array.dtype if isinstance(array, np.ndarray) else type(array).__name__
+        raise InvalidArgument(f"{what} must be a numpy array of {port.dtype}, not {found}")
+    match_shape(what, port, array.shape, sizes)
+    if not array.flags.writeable:
+        raise InvalidArgument(f"{what} is read-only; pass a writable array")
+    if not _has_layout(port, array, sizes):
+        layout = "be C-contiguous" if port.strides is None else f"have the element strides {shape_text(port.strides)}"
+        raise InvalidArgument(f"{what} must {layout} and be aligned to its type, since it is written in place")
+
+
+def _check_overlap(signature: Signature, out: Mapping[str, np.ndarray], inputs: Sequence[np.ndarray]) -> None:
+    others = [(f"input {port.name!r}", array) for port, array in zip(signature.inputs, inputs, strict=True)]
+    for name, array in out.items():
+        for other, other_array in others:
+            if np.shares_memory(array, other_array):
+                raise InvalidArgument(f"out[{name!r}] overlaps {other}; each output needs memory of its own")
+        others.append((f"out[{name!r}]", array))
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names)) or "none"

@@ -1,0 +1,89 @@
+"""`opkiln.build`: from any kind of source to a module."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from opkiln.codegen import graph as internal
+from opkiln.codegen.compiler import BUILD_LOCK, Program, compile_program, graph_program
+from opkiln.codegen.emit.text import check_module_name, default_module_name
+from opkiln.codegen.importers import read_model
+from opkiln.codegen.settings import Settings
+from opkiln.errors import InvalidArgument
+from opkiln.module import Module
+from opkiln.targets.table import resolve_target
+from opkiln.targets.toolchain import Toolchain
+
+Shapes = Mapping[str, internal.Shape]
+
+
+def build(
+    source: Any,
+    target: str = "host",
+    *,
+    name: str | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    cpu: str | None = None,
+    cc: str | None = None,
+    dump: str | os.PathLike[str] | None = None,
+) -> Module:
+    """Compile a .onnx, .tflite or .toml file, an `onnx.ModelProto` or an `opkiln.Graph`.
+
+    `name` starts every C symbol, `shapes` fixes inputs' open dimensions, `cpu` names the core to schedule for,
+    `cc` is the C compiler's command line, and `dump` a folder for each stage's text.
+    """
+    name = source_name(source) if name is None else name
+    settings = Settings(name, resolve_target(target, cpu), cc, dump_folder=None if dump is None else Path(dump))
+    return build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
+
+
+def source_name(source: Any) -> str:
+    """The name that a module gets unless it is given one."""
+    return default_module_name(Path(source).stem) if isinstance(source, str | os.PathLike) else "model"
+
+
+def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[str], None]) -> Module:
+    """`source` may also be the internal graph. `notice` is told what was assumed about it."""
+    # What is quick to check comes before the source is read.
+    check_module_name(settings.name)
+    Toolchain.find(settings.target, settings.cc)
+    with BUILD_LOCK:
+        settings.progress("Reading", 0, 1)
+        return build_program(_program(source, shapes, settings, notice), settings)
+
+
+def build_program(program: Program, settings: Settings) -> Module:
+    """A module of ready-made functions."""
+    return Module(lambda folder: compile_program(program, settings, folder), settings.cc)
+
+
+def _program(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[str], None]) -> Program:
+    if isinstance(source, internal.Graph):
+        return graph_program(source, settings)
+    if not isinstance(source, str | os.PathLike):
+        from onnx import ModelProto
+
+        if not isinstance(source, ModelProto):
+            raise InvalidArgument(
+                f"cannot build a {type(source).__name__}; give a file's path, an onnx.ModelProto or an opkiln.Graph"
+            )
+    elif (suffix := Path(source).suffix.lower()) == ".toml":
+        from opkiln.codegen.operators import read_list
+
+        operators = read_list(Path(source), shapes)
+        return lambda machine: [operator.function(machine) for operator in operators]
+    elif suffix not in (".onnx", ".tflite"):
+        raise InvalidArgument(f"cannot tell the format of {source}; a source's name ends in .onnx, .tflite or .toml")
+    return graph_program(read_model(source, shapes, notice), settings)
+
+
+def _checked_shapes(shapes: Mapping[str, Sequence[int]]) -> Shapes:
+    if not isinstance(shapes, Mapping):
+        raise InvalidArgument("shapes must be a dict by input name, such as {'image': (1, 3, 224, 224)}")
+    for name, shape in shapes.items():
+        if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
+            raise InvalidArgument(f"shapes[{name!r}] is {shape!r}; give whole numbers, such as (1, 3, 224, 224)")
+    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}

@@ -1,0 +1,36 @@
+"""Run a built module on tensors in files: natively, under QEMU, or on a device."""
+
+import argparse
+from pathlib import Path
+
+from opkiln.commands.options import add_compiler, add_ssh, add_threads
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="DIR", help="a module's folder, or its manifest")
+    parser.add_argument("--function", metavar="F", help="which function of an operator list")
+    for flag, required in (("--inputs", False), ("--outputs", True)):
+        parser.add_argument(
+            flag,
+            nargs="+",
+            action="extend",
+            default=[],
+            required=required,
+            metavar="[NAME=]FILE",
+            help="a .npz by tensor name, or a .npy or raw .bin file for each tensor",
+        )
+    add_threads(parser)
+    add_ssh(parser)
+    add_compiler(parser)
+
+
+def run(options: argparse.Namespace) -> int:
+    from opkiln.module import load, manifest_of
+    from opkiln.tensor_files import place_outputs, read_tensors, write_tensors
+
+    module = load(options.folder, ssh=options.ssh, cc=options.cc)
+    signature = manifest_of(module).function(options.function)
+    destinations = place_outputs(options.outputs, signature.outputs)
+    inputs = read_tensors(options.inputs, signature.inputs)
+    write_tensors(destinations, module.run(inputs, threads=options.threads, function=options.function))
+    return 0

@@ -1,0 +1,38 @@
+"""List the targets, and how each would run on this machine."""
+
+import argparse
+
+from opkiln.targets.host import host_processor
+from opkiln.targets.machines import Cpu
+from opkiln.targets.table import TARGETS, Target, resolve_target
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pass
+
+
+def run(options: argparse.Namespace) -> int:
+    rows = [("TARGET", "RUNS HERE", "INSTRUCTIONS"), ("host", "natively", f"the same as {resolve_target('host').name}")]
+    rows += [(target.name, _how_it_runs(target), _description(target)) for target in TARGETS.values()]
+    widths = [max(len(row[column]) for row in rows) for column in range(2)]
+    for name, runs, description in rows:
+        print(f"{name:{widths[0]}}  {runs:{widths[1]}}  {description}")
+    return 0
+
+
+def _how_it_runs(target: Target) -> str:
+    if not target.cpus:
+        return "on a GPU"
+    if host_processor().runs(target.cpus[-1]):
+        return "natively"
+    return "no" if "avx512f" in target.cpus[-1].features else "under QEMU"
+
+
+def _description(target: Target) -> str:
+    if len(target.variants) > 1:
+        return f"chosen at run time from {', '.join(variant.name for variant in target.variants)}"
+    (machine,) = target.variants
+    if isinstance(machine, Cpu):
+        features = ", ".join(feature for feature in machine.features if feature != "reserve-x18")
+        return f"{machine.architecture} with {features}"
+    return f"NVIDIA GPUs; by default {', '.join(machine.architectures)}"

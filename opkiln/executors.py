@@ -1,0 +1,61 @@
+"""Where a module's functions run: in this process if they can, else in a harness under QEMU or on a device."""
+
+import weakref
+from dataclasses import asdict
+from pathlib import Path
+
+from opkiln.arguments import Arguments
+from opkiln.codegen.emit.libraries import write_pool
+from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.codegen.emit.text import c_file
+from opkiln.errors import Error
+from opkiln.module import MOST_THREADS, Executor
+from opkiln.native import NativeLibrary
+from opkiln.targets import runners
+from opkiln.targets.host import host_processor
+from opkiln.targets.table import TARGETS
+from opkiln.targets.toolchain import Toolchain
+
+
+def open_executor(manifest: Manifest, folder: Path, cc: str | None, ssh: str | None) -> Executor:
+    if manifest.target not in TARGETS:
+        raise Error(f"this opkiln does not know the target {manifest.target!r} of {manifest.name}; upgrade opkiln")
+    target = TARGETS[manifest.target]
+    if ssh is None and target.architecture == host_processor().architecture:
+        library = NativeLibrary(manifest, folder)
+        # QEMU can stand in for Arm extensions that this processor lacks, but has no AVX-512.
+        if library.supported or target.architecture == "x86_64":
+            return library
+    toolchain = Toolchain.find(target, cc)
+    return HarnessExecutor(runners.open_runner(toolchain, ssh=ssh), link_module(manifest, folder, toolchain))
+
+
+class HarnessExecutor:
+    def __init__(self, runner: runners.Runner, harness: runners.Harness) -> None:
+        self.runner, self.harness = runner, harness
+        weakref.finalize(self, runner.close)
+
+    def call(self, signature: Signature, arguments: Arguments, threads: int) -> int:
+        (result,) = self.runner.run(self.harness, [harness_call(signature, arguments, threads)])
+        if not result.status:
+            for output, computed in zip(arguments.outputs, result.outputs, strict=True):
+                output[...] = computed
+        return result.status
+
+
+def harness_call(signature: Signature, arguments: Arguments, threads: int = 1) -> runners.Call:
+    return runners.Call(signature.symbol, arguments.inputs, arguments.outputs, arguments.dims, threads)
+
+
+def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runners.Harness:
+    """A static program, under `folder`, that holds the module which is there and the thread pool."""
+    archive = folder / manifest.archive_name
+    if not archive.exists():
+        raise Error(f"the module's folder lacks {archive.name}, from which its program is linked; build it again")
+    entries = [runners.Entry.from_manifest(manifest.name, asdict(function)) for function in manifest.functions]
+    context = [
+        f"#define MOST_THREADS {MOST_THREADS}",
+        *map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c")),
+    ]
+    pool = toolchain.compile(write_pool(folder), folder / "opkiln_pool.o")
+    return runners.link_harness(toolchain, [archive, pool], entries, folder, "\n".join(context))

@@ -1,0 +1,135 @@
+"""A built module, as Python holds it."""
+
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from opkiln.arguments import Arguments, bind
+from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.codegen.emit.status import Status, describe_status
+from opkiln.errors import Error, InvalidArgument
+from opkiln.folders import copy_checked, find_manifest, replacing
+
+MOST_THREADS = 1024
+
+
+class Executor(Protocol):
+    def call(self, signature: Signature, arguments: Arguments, threads: int) -> int:
+        """Fill the arguments' outputs, and return the function's status."""
+
+
+class Module:
+    """Compiled functions, from `opkiln.build` or `opkiln.load`. Several threads may run one module at once."""
+
+    def __init__(self, write: Callable[[Path], Manifest], cc: str | None = None, ssh: str | None = None) -> None:
+        # With a copy of its own, a module is not touched by a later build into the folder that it came from.
+        self._folder = Path(tempfile.mkdtemp(prefix="opkiln-"))
+        remove = weakref.finalize(self, _remove, self._folder, os.getpid())
+        try:
+            self._manifest = write(self._folder)
+        except BaseException:
+            remove()
+            raise
+        self._cc, self._ssh = cc, ssh
+        self._executor: Executor | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def name(self) -> str:
+        return self._manifest.name
+
+    @property
+    def target(self) -> str:
+        """The target's name; never `host`, but what that stood for."""
+        return self._manifest.target
+
+    @property
+    def functions(self) -> tuple[Signature, ...]:
+        """Each function's `name`, `symbol`, `inputs`, `outputs`, `dims` and `workspace_bytes`, as in the manifest."""
+        return self._manifest.functions
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        out: Mapping[str, np.ndarray] | None = None,
+        threads: int = 1,
+        function: str | None = None,
+    ) -> dict[str, np.ndarray]:
+        """The outputs by name. Those that `out` holds are written in place. An operator list needs `function`."""
+        signature = self._manifest.function(function)
+        arguments = bind(signature, inputs, out)
+        execute(self, signature, arguments, threads)
+        return {port.name: array for port, array in zip(signature.outputs, arguments.outputs, strict=True)}
+
+    def __call__(self, *inputs: Any, threads: int = 1, function: str | None = None) -> Any:
+        """`run` on inputs in their order. It returns the only output, or a tuple of them."""
+        names = [port.name for port in self._manifest.function(function).inputs]
+        if len(inputs) != len(names):
+            raise InvalidArgument(f"{len(inputs)} inputs were given, and {self.name} takes {len(names)}: {names}")
+        outputs = tuple(self.run(dict(zip(names, inputs, strict=True)), None, threads, function).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write header, libraries and manifest into the folder. Its other files stay, and a failure changes nothing."""
+        files = files_of(self)
+        with replacing([Path(folder, file.name) for file in files]) as drafts:
+            for file, draft in zip(files, drafts, strict=True):
+                shutil.copy(file, draft)
+
+    def __repr__(self) -> str:
+        return f"<opkiln.Module {self.name} for {self.target}>"
+
+
+def load(path: str | os.PathLike[str], *, ssh: str | None = None, cc: str | None = None) -> Module:
+    """The module in a folder, or that of a manifest.
+
+    It runs on the device `ssh`, else here: under QEMU if it is for another architecture. For those two cases `cc` can
+    name the compiler that links it into a program.
+    """
+    try:
+        return Module(lambda folder: copy_checked(find_manifest(Path(path)), folder), cc, ssh)
+    except OSError as error:
+        raise Error(f"cannot load the module in {path}: {error}") from error
+
+
+# The rest of opkiln reaches into a module through these functions, so that the public class stays small.
+
+
+def manifest_of(module: Module) -> Manifest:
+    return module._manifest
+
+
+def files_of(module: Module) -> list[Path]:
+    """The module's own copies of its files, which last as long as it does. The manifest comes last."""
+    paths = [module._folder / name for name in (*module._manifest.files, module._manifest.file_name)]
+    return [path for path in paths if path.exists()]
+
+
+def executor_of(module: Module) -> Executor:
+    from opkiln.executors import open_executor
+
+    with module._lock:
+        if module._executor is None:
+            module._executor = open_executor(module._manifest, module._folder, module._cc, module._ssh)
+        return module._executor
+
+
+def execute(module: Module, signature: Signature, arguments: Arguments, threads: int = 1) -> None:
+    if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
+        raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
+    if status := executor_of(module).call(signature, arguments, int(threads)):
+        kind = InvalidArgument if status in (Status.BAD_DIMENSION, Status.BAD_ARGUMENT) else Error
+        raise kind(f"{signature.symbol} returned {describe_status(status)}")
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child's end must not take its parent's files
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,138 @@
+"""Calling a module's shared library in this process."""
+
+import _ctypes
+import ctypes
+import os
+import tempfile
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.arguments import Arguments, aligned_bytes
+from opkiln.codegen.emit.libraries import write_pool
+from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.errors import Error
+from opkiln.targets.table import resolve_target
+from opkiln.targets.toolchain import Toolchain
+
+
+class Context(ctypes.Structure):
+    """C's `opkiln_context`."""
+
+    _fields_ = (
+        ("struct_size", ctypes.c_uint32),
+        ("threads", ctypes.c_int32),
+        ("parallel_for", ctypes.c_void_p),
+        ("pool", ctypes.c_void_p),
+        ("stream", ctypes.c_void_p),
+    )
+
+
+class NativeLibrary:
+    """The folder must be this object's alone: the dynamic loader answers a path that it knows with the old code."""
+
+    def __init__(self, manifest: Manifest, folder: Path) -> None:
+        self._manifest = manifest
+        try:
+            self._library = ctypes.CDLL(str(folder / manifest.library_name))
+            self._functions = {signature.symbol: self._function(signature) for signature in manifest.functions}
+            self.supported = bool(self._library[f"{manifest.name}_supported"]())
+        except (OSError, AttributeError) as error:
+            raise Error(
+                f"cannot load {manifest.library_name}, built for {manifest.triple}: {error}; "
+                "build it with this machine's compiler, and set TMPDIR if the temporary folder is mounted noexec"
+            ) from error
+        weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
+
+    def call(self, signature: Signature, arguments: Arguments, threads: int) -> int:
+        with self.prepared(signature, arguments, threads) as call:
+            return call()
+
+    @contextmanager
+    def prepared(self, signature: Signature, arguments: Arguments, threads: int = 1) -> Iterator[Callable[[], int]]:
+        """The bare C call, with its workspace and threads ready. It returns the status, and may be repeated."""
+        if not self.supported:
+            raise Error(
+                f"this processor lacks instructions of the target {self._manifest.target}; "
+                "build for host, or for x86-64 or arm64, which choose at run time"
+            )
+        function = self._functions[signature.symbol]
+        workspace = aligned_bytes(signature.workspace_for(threads))
+        tensors = [array.ctypes.data for array in (*arguments.inputs, *arguments.outputs)]
+        with _POOLS.borrowed(threads) as context:
+            values = (*tensors, *arguments.dims, workspace.ctypes.data, context)
+            yield lambda: function(*values)
+
+    def take_nanoseconds(self) -> np.ndarray:
+        """What each of a profiling build's timers has counted since it was last read."""
+        counters = ctypes.c_int64 * len(self._manifest.timers or ())
+        live = np.ctypeslib.as_array(counters.in_dll(self._library, f"{self._manifest.name}_nanoseconds"))
+        counted = live.copy()
+        live[...] = 0
+        return counted
+
+    def _function(self, signature: Signature) -> Callable[..., int]:
+        function = self._library[signature.symbol]
+        tensors = [ctypes.c_void_p] * (len(signature.inputs) + len(signature.outputs))
+        function.argtypes = [
+            *tensors,
+            *[ctypes.c_int64] * len(signature.dims),
+            ctypes.c_void_p,
+            ctypes.POINTER(Context),
+        ]
+        function.restype = ctypes.c_int32
+        return function
+
+
+class _Pools:
+    """Thread pools, kept for the next call. Each serves one call at a time, so Python's threads do not queue."""
+
+    def __init__(self) -> None:
+        self._forget()
+        os.register_at_fork(after_in_child=self._forget)  # a child has none of the threads
+
+    def _forget(self) -> None:
+        self._idle: dict[int, list[Context]] = defaultdict(list)
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def borrowed(self, threads: int) -> Iterator[Context | None]:
+        if threads == 1:
+            yield None
+            return
+        with self._lock:
+            context = self._idle[threads].pop() if self._idle[threads] else _new_context(threads)
+        try:
+            yield context
+        finally:
+            self._idle[threads].append(context)
+
+
+def _new_context(threads: int) -> Context:
+    library = _pool_library()
+    pool = library.opkiln_pool_create(threads)
+    if not pool:
+        raise Error(f"the system cannot start {threads} threads; ask for fewer")
+    return Context(
+        ctypes.sizeof(Context), threads, ctypes.cast(library.opkiln_pool_parallel_for, ctypes.c_void_p), pool
+    )
+
+
+@cache
+def _pool_library() -> ctypes.CDLL:
+    """The pool that C programs use. No module holds it, so it is compiled on first use."""
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
+        folder, toolchain = Path(name), Toolchain.find(resolve_target("host"))
+        path = toolchain.link_shared([write_pool(folder)], folder / "libopkiln_pool.so", ["-O2", "-pthread"])
+        library = ctypes.CDLL(str(path))
+    library.opkiln_pool_create.restype = ctypes.c_void_p
+    return library
+
+
+_POOLS = _Pools()
