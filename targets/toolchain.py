@@ -3,7 +3,7 @@
 import os
 import shlex
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -71,15 +71,13 @@ class Toolchain:
         run_tool([*self.command, *options, *flags, "-c", f"./{source.name}", "-o", output.absolute()], source.parent)
         return output
 
-    def combine(self, objects: Sequence[Path], output: Path) -> Path:
-        """Link objects into one relocatable object, so that the symbols between them can be made local."""
-        run_tool([*self.command, "-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *objects, "-o", output])
+    def combine(self, objects: Sequence[Path], output: Path, exported: Sequence[str]) -> Path:
+        """Link objects into one that holds only what the exported symbols need, and in which all others are local."""
+        keep = ["-Wl,--gc-sections", *(f"-Wl,-u,{symbol}" for symbol in exported)]
+        run_tool([*self.command, "-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *keep, *objects, "-o", output])
+        globals_ = [f"--keep-global-symbol={symbol}" for symbol in exported]
+        run_tool([self._binary_tool("objcopy"), "--strip-debug", *globals_, output])
         return output
-
-    def localize(self, path: Path, exported: Iterable[str]) -> Path:
-        """Make every symbol that the object defines local, except the exported ones."""
-        run_tool([self._binary_tool("objcopy"), *(f"--keep-global-symbol={symbol}" for symbol in exported), path])
-        return path
 
     def archive(self, objects: Sequence[Path], output: Path) -> Path:
         """Write a static library that holds no dates, owners or modes."""

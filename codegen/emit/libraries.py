@@ -51,8 +51,7 @@ def write_cpu_libraries(
         *_write_objects(compiled, work),
     ]
     # As one object, the library can keep every symbol but its interface to itself, and pays for one object's tables.
-    combined = toolchain.combine(objects, work / f"lib{name}.o")
-    toolchain.localize(combined, [*interface.exported, *([timer_symbol] if timer_symbol else [])])
+    combined = toolchain.combine(objects, work / f"lib{name}.o", [*interface.exported, *filter(None, [timer_symbol])])
     toolchain.archive([combined], folder / f"lib{name}.a")
     toolchain.link_shared([combined], folder / f"lib{name}.so", ["-Wl,-z,now"])  # lazy binding takes stack
     write_pool(folder)

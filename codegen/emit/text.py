@@ -7,7 +7,7 @@ from importlib import resources
 from opkiln.codegen.program import Port
 from opkiln.errors import InvalidArgument
 
-_LONGEST_IDENTIFIER = 48
+_LONGEST_IDENTIFIER = 120
 _LONGEST_COMMENT = 400
 _C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
 

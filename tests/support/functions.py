@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+from support.compiled import settings_for
 
 from opkiln.building import build_program
 from opkiln.codegen.program import Call, Function, Pointer, Port
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.problems import Access, Elementwise, Epilogue, Workload
-from support.compiled import settings_for
 
 INPUT, OUTPUT, WORKSPACE = Pointer("input"), Pointer("output"), Pointer("workspace")
 
