@@ -1,0 +1,51 @@
+"""Rewrites of the imported graph that pay on every target. Quantized results keep their bits."""
+
+from collections.abc import Callable
+
+from opkiln.codegen.graph import Graph
+from opkiln.codegen.passes import channels, cleanup, concats, layout, patterns, scaling, tables, views, windows
+
+PASSES: tuple[Callable[[Graph], Graph], ...] = (
+    cleanup.fold_constants,
+    cleanup.broadcast_implicitly,
+    cleanup.drop_identities,
+    views.merge_views,
+    cleanup.merge_duplicates,
+    # Layout comes first, since a Transpose between two nodes hides them from every rule below.
+    layout.sink_transposes,
+    views.reshape_for_unit_axes,
+    views.sink_reshapes,
+    cleanup.merge_duplicates,
+    windows.merge_pads,
+    windows.average_whole_images,
+    concats.group_convolutions,
+    # Tables are made before float arithmetic is rearranged, so they hold the bits of the model as it was written.
+    tables.dequantize_after_moving,
+    tables.quantize_before_moving,
+    concats.compute_before_joining,
+    tables.make_tables,
+    windows.merge_pads,
+    patterns.merge_clamps,
+    patterns.find_activations,
+    patterns.find_normalizations,
+    scaling.fold_output_scales,
+    scaling.merge_factors,
+    scaling.fold_input_scales,
+    channels.find_shuffles,
+    channels.sink_shuffles,
+    channels.order_product_outputs,
+    channels.sink_shuffles,
+    channels.spell_out_shuffles,
+    views.merge_views,
+    cleanup.merge_duplicates,
+)
+
+
+def optimize(graph: Graph, dump: Callable[[str, str], None] | None = None) -> Graph:
+    """The graph after every pass. `dump` is given the name of each, and the graph's text after it."""
+    graph = graph.pruned()
+    for rewrite in PASSES:
+        graph = rewrite(graph)
+        if dump:
+            dump(rewrite.__name__, str(graph))
+    return graph

@@ -1,0 +1,116 @@
+"""Work that need not be done at run time, or not twice, or not at all."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
+from opkiln.codegen.importers.common import MAX_FOLDED_BYTES
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
+from opkiln.codegen.ops.base import Elementwise, ScalarSetup, broadcast_shape
+from opkiln.codegen.ops.logic import Div
+from opkiln.codegen.ops.movement import Broadcast, Concat, Pad
+from opkiln.codegen.ops.pooling import Mean, Reduce
+from opkiln.codegen.ops.quantized import Requantize
+from opkiln.codegen.passes.rewriting import apply, made_by, scalar, with_data
+from opkiln.errors import InvalidArgument
+
+_LARGEST_COMPARED_BYTES = 4096  # larger constants are equal only where they are one tensor
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """A node whose inputs are constant or empty, or whose output is empty, becomes a constant."""
+
+    def rule(new: Rewrite, node: Node) -> Tensor | None:
+        y = node.output
+        if not y.size:
+            return replace(y, data=np.zeros(y.shape, y.dtype))
+        if isinstance(node.op, ScalarSetup) or any(x.data is None and x.size for x in node.inputs):
+            return None
+        if y.nbytes > MAX_FOLDED_BYTES:
+            raise InvalidArgument(
+                f"{node.op.label} {node.name!r} folds to a constant of {y.nbytes:,} bytes, and the limit is 1 GiB; "
+                "pass that tensor as an input, or make it smaller"
+            )
+        values = [np.zeros(x.shape, x.dtype) if x.data is None else x.data for x in node.inputs]
+        return replace(y, data=np.asarray(evaluate_node(node, values), order="C"))
+
+    return graph.rewritten(rule)
+
+
+def _smallest_operand(graph: Rewrite, x: Tensor) -> Tensor:
+    if spread := made_by(graph, x, Broadcast):
+        return spread.inputs[0]
+    if x.data is None or x.size == 0:
+        return x
+    data = x.data
+    for axis in range(x.rank):
+        first = data[(slice(None),) * axis + (slice(1),)]
+        if data.shape[axis] > 1 and np.broadcast_to(first, data.shape).tobytes() == data.tobytes():
+            data = first
+    return x if data is x.data else with_data(x, data)
+
+
+def broadcast_implicitly(graph: Graph) -> Graph:
+    """Elementwise operators read what a Broadcast or a repetitive constant repeats."""
+
+    def rule(new: Rewrite, node: Node) -> Tensor | None:
+        if not isinstance(node.op, Elementwise):
+            return None
+        operands = list(node.inputs)
+        for position, x in enumerate(node.inputs):
+            smaller = [*operands[:position], _smallest_operand(new, x), *operands[position + 1 :]]
+            if broadcast_shape(*smaller) == node.output.shape:
+                operands = smaller
+        return None if tuple(operands) == node.inputs else new.add(node.op, *operands, like=node.output)
+
+    return apply(graph, rule)
+
+
+def _clamps_nothing(clamp: Clamp, y: Tensor) -> bool:
+    if y.dtype.startswith("float"):
+        return clamp.bounds(y) == (-np.inf, np.inf)
+    return y.dtype != "bool" and clamp.bounds(y) == (np.iinfo(y.dtype).min, np.iinfo(y.dtype).max)
+
+
+def _unchanged_input(graph: Rewrite, node: Node) -> Tensor | None:
+    y = node.output
+    same = [x for x in node.inputs if (x.shape, x.dtype, x.quant) == (y.shape, y.dtype, y.quant)]
+    match node.op:
+        case Clamp() as clamp if _clamps_nothing(clamp, y):
+            return same[0] if same else graph.add(Requantize(), *node.inputs, like=y)
+        case Concat() if not all(part.size for part in node.inputs):
+            return graph.add(node.op, *(part for part in node.inputs if part.size), like=y)
+        case Requantize() | Cast() | Pad() | Reduce() | Mean() if same:
+            return same[0]
+        case Add() | Mul() | Div() if same:
+            (a, b), neutral = node.inputs, 0 if isinstance(node.op, Add) else 1
+            if a in same and scalar(b) == neutral:
+                return a
+            if b in same and scalar(a) == neutral and not isinstance(node.op, Sub | Div):
+                return b
+    return None
+
+
+def drop_identities(graph: Graph) -> Graph:
+    """Nodes that give back their input, and the empty parts of a concatenation."""
+    return apply(graph, _unchanged_input)
+
+
+def _identity_of(x: Tensor) -> Hashable:
+    if x.data is None or x.nbytes > _LARGEST_COMPARED_BYTES:
+        return x
+    return x.shape, x.dtype, x.quant, x.data.tobytes()
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    """Equal operators on equal inputs are computed once."""
+    first: dict[Hashable, Tensor] = {}
+
+    def rule(new: Rewrite, node: Node) -> Tensor | None:
+        y = node.output
+        earlier = first.setdefault((node.op, tuple(map(_identity_of, node.inputs)), y.dtype, y.quant), y)
+        return None if earlier is y else earlier
+
+    return graph.rewritten(rule)

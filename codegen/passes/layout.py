@@ -1,0 +1,157 @@
+"""Channels last: Transposes sink through everything that can work in any order of axes, until they meet and cancel."""
+
+import itertools
+import operator
+from dataclasses import replace
+
+from opkiln.codegen.graph import MAX_RANK, Graph, Node, Rewrite, Shape, Tensor
+from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
+from opkiln.codegen.ops.normalization import ArgExtreme, LogSoftmax, Normalize, Softmax
+from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
+from opkiln.codegen.ops.products import Conv
+from opkiln.codegen.ops.resampling import ConvTranspose, Resize
+from opkiln.codegen.passes.rewriting import apply, data_operands, is_pointwise, made_by, rebuilt, relabels
+from opkiln.codegen.passes.views import Order, before_transposes, inverse, moves_data, reshaped, transposed
+
+
+def _in_order(node: Node, order: Order) -> Op | None:
+    """The node's operator for tensors whose axes are stored in `order`, if there is one."""
+    op = node.op
+    match op:
+        case Reshape() | Broadcast() if is_pointwise(node) or isinstance(op, Broadcast):
+            return replace(op, shape=tuple(op.shape[axis] for axis in order))
+        case _ if is_pointwise(node):
+            return op
+        case Gather() if node.inputs[1].rank != 1:
+            return None
+        case Concat() | Slice() | Gather() | Softmax() | LogSoftmax() | ArgExtreme():
+            return replace(op, axis=order.index(op.axis))
+        case Reduce(ordered=False) | Mean(ordered=False) | Normalize():
+            return replace(op, axes=tuple(sorted(order.index(axis) for axis in op.axes)))
+        case Pad():
+            return replace(op, pads=tuple(op.pads[axis] for axis in order))
+        case Resize():
+            return replace(op, samplings=tuple(op.samplings[axis] for axis in order))
+    return None
+
+
+def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
+    """For the tensors that lead to a convolution or a pooling, the order of axes in which it reads them."""
+    wanted: dict[Tensor, Order] = {}
+    for node in reversed(graph.nodes):
+        order = wanted.get(node.output)
+        if isinstance(node.op, Conv | ConvTranspose | Pool | AveragePool):
+            wanted[node.inputs[0]] = (0, 1, 2, 3)
+        elif order is None:
+            continue
+        elif isinstance(node.op, Transpose):
+            wanted.setdefault(node.inputs[0], tuple(node.op.perm[axis] for axis in order))
+        elif _in_order(node, order):
+            wanted.update({x: order for x in data_operands(node) if x.rank == len(order) and x not in wanted})
+        elif isinstance(node.op, Reshape):
+            _want_before_reshape(wanted, node, order)
+    return wanted
+
+
+def _want_before_reshape(wanted: dict[Tensor, Order], node: Node, order: Order) -> None:
+    """Only a Reshape that adds or drops unit axes, as around a 1-D convolution, hands the wish on."""
+    (x,), y = node.inputs, node.output
+    before, after = ([axis for axis, extent in enumerate(t.shape) if extent != 1] for t in (x, y))
+    if [x.shape[axis] for axis in before] == [y.shape[axis] for axis in after]:
+        units = [axis for axis in range(x.rank) if axis not in before]
+        wanted.setdefault(x, (*units, *(before[after.index(axis)] for axis in order if axis in after)))
+
+
+def _copied_elements(graph: Rewrite, node: Node, order: Order) -> int:
+    """How much of the node's input must be transposed for it to run in `order`."""
+    total = 0
+    for x in set(data_operands(node)):
+        if x.data is None:
+            added = len(order) - x.rank
+            source, steps = before_transposes(graph, x, [axis - added for axis in order if axis >= added])
+            total += x.size * moves_data(source.shape, steps)
+    return total
+
+
+def _loses_contiguous_rows(op: Op, order: Order) -> bool:
+    """Whether a normalisation of contiguous rows would become one across them."""
+    axes = op.axes if isinstance(op, Normalize) else (op.axis,) if isinstance(op, Softmax | LogSoftmax) else ()
+    return len(order) - 1 in axes and order[-1] not in axes
+
+
+def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:
+    rank = node.output.rank
+    transposes = [t for x in data_operands(node) if x.rank == rank and (t := made_by(graph, x, Transpose))]
+    if not transposes:
+        return None
+    largest = max(transposes, key=lambda t: t.output.size)
+    assert isinstance(largest.op, Transpose)
+    order = inverse(largest.op.perm)
+    op = _in_order(node, order)
+    if op is None or (order != wanted and _loses_contiguous_rows(node.op, order)):
+        return None
+    copied, copied_now = _copied_elements(graph, node, order), _copied_elements(graph, node, tuple(range(rank)))
+    # A tie, such as a transformer's residual sum, stays as it is unless a convolution further on gains.
+    if copied and not (copied < copied_now or (copied_now and order == wanted)):
+        return None
+    operands = [
+        x if x.rank == 0 else transposed(graph, reshaped(graph, x, (1,) * (rank - x.rank) + x.shape), order)
+        for x in data_operands(node)
+    ]
+    return transposed(graph, rebuilt(graph, node, op, operands, "transposed"), inverse(order))
+
+
+def _common_factors(first: Shape, second: Shape) -> tuple[list[int], list[list[int]], list[list[int]]] | None:
+    """The finest shape that both shapes are merged from, and for each shape which factors each axis holds."""
+    ends = [list(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (first, second)]
+    cuts = sorted({*ends[0], *ends[1]})
+    if any(later % earlier for earlier, later in itertools.pairwise(cuts)):
+        return None
+    held = [[list(range(cuts.index(a), cuts.index(b))) for a, b in itertools.pairwise(each)] for each in ends]
+    return [later // earlier for earlier, later in itertools.pairwise(cuts)], held[0], held[1]
+
+
+def _sunk_through_reshape(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:
+    (x,), shape = node.inputs, node.output.shape
+    earlier = made_by(graph, x, Transpose)
+    common = _common_factors(x.shape, shape) if earlier and x.size else None
+    if earlier is None or common is None:
+        return None
+    assert isinstance(earlier.op, Transpose)
+    extents, old_axes, new_axes = common
+    stored = [factor for axis in inverse(earlier.op.perm) for factor in old_axes[axis]]
+    places = [[stored.index(factor) for factor in factors] for factors in new_axes]
+    natural = tuple(sorted(range(len(shape)), key=lambda axis: places[axis][:1]))
+    if not moves_data(shape, natural):
+        natural = tuple(range(len(shape)))
+
+    def steps(order: Order) -> list[int]:
+        return [place for axis in order for place in places[axis]]
+
+    free = [order for order in (wanted, natural) if order is not None and steps(order) == sorted(steps(order))]
+    (source,) = earlier.inputs
+    if free:
+        order = free[0]
+    elif wanted is not None and moves_data(shape, wanted) and len(extents) <= MAX_RANK:
+        # Factors change places, as in a channel shuffle. That is one copy in any layout, so do it in the wanted one.
+        order = wanted
+        source = transposed(graph, reshaped(graph, source, [extents[factor] for factor in stored]), steps(order))
+    else:
+        return None
+    return transposed(graph, reshaped(graph, source, [shape[axis] for axis in order]), inverse(order))
+
+
+def sink_transposes(graph: Graph) -> Graph:
+    """Afterwards a convolutional network has Transposes only where it meets the user's layout."""
+    wanted = _wanted_orders(graph)
+
+    def rule(new: Rewrite, node: Node) -> Tensor | None:
+        if isinstance(node.op, Transpose):
+            return transposed(new, node.inputs[0], node.op.perm)
+        if isinstance(node.op, Reshape) and not (is_pointwise(node) and relabels(node)):
+            sunk = _sunk_through_reshape(new, node, wanted.get(node.output))
+            return sunk or reshaped(new, node.inputs[0], node.output.shape)
+        return _sunk_through_operator(new, node, wanted.get(node.output))
+
+    return apply(graph, rule)

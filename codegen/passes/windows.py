@@ -1,0 +1,72 @@
+"""Rewrites of the windows of convolutions and poolings."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
+from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.ops.movement import Pad
+from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, identity
+from opkiln.codegen.ops.products import Conv
+from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.codegen.passes.rewriting import apply, made_by
+from opkiln.codegen.passes.views import before_transposes, transposed
+
+Border = tuple[Pair, Pair]
+
+
+def _widened(border: Border, more: Border) -> Border:
+    (top, bottom), (left, right) = np.add(border, more).tolist()
+    return (top, bottom), (left, right)
+
+
+def _never_wins(graph: Rewrite, pool: Pool, x: Tensor, value: float, border: Border) -> bool:
+    """Whether every window holds a pixel of `x`, and no pixel is below `value`, as with zeros around a ReLU."""
+    clamp = graph.producer(x)
+    if pool.combiner != "max" or clamp is None or not isinstance(clamp.op, Clamp):
+        return False
+    touches = pool.sliding.dilations == (1, 1) and all(max(border[i]) < pool.size[i] for i in range(2))
+    return touches and value <= min(clamp.op.bounds(x))
+
+
+def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:
+    op = node.op
+    if not isinstance(op, Conv | Pool | AveragePool):
+        return None
+    padded, order = before_transposes(graph, node.inputs[0], range(4))
+    pad = made_by(graph, padded, Pad)
+    if pad is None or not isinstance(pad.op, Pad) or pad.op.mode != "constant":
+        return None
+    (x,), (batch, rows, columns, channels) = pad.inputs, (pad.op.pads[axis] for axis in order)
+    if any(batch + channels):
+        return None
+    border = _widened(op.sliding.pads, (rows, columns))
+    if isinstance(op, Pool):
+        neutral = pad.op.value == identity(op.combiner, x.dtype) or _never_wins(graph, op, x, pad.op.value, border)
+    else:
+        neutral = pad.op.value == (x.quant.zero_point if x.quant else 0)
+    if not neutral:
+        return None
+    if isinstance(op, AveragePool):
+        op = replace(op, counted_pads=_widened(op.counted_pads, (rows, columns)))
+    op = replace(op, sliding=replace(op.sliding, pads=border))
+    return graph.add(op, transposed(graph, x, order), *node.inputs[1:], like=node.output)
+
+
+def merge_pads(graph: Graph) -> Graph:
+    """A Pad with the value that a convolution or a pooling pads with anyway becomes part of it."""
+    return apply(graph, _merged_pad)
+
+
+def average_whole_images(graph: Graph) -> Graph:
+    """An AveragePool whose window is the image is a Mean."""
+
+    def rule(new: Rewrite, node: Node) -> Tensor | None:
+        op = node.op
+        if not isinstance(op, AveragePool) or op.sliding != Sliding(op.sliding.strides):
+            return None
+        whole = op.size == node.inputs[0].shape[1:3] and op.size[0] * op.size[1] < 2**23
+        return new.add(Mean((1, 2)), *node.inputs, like=node.output) if whole else None
+
+    return apply(graph, rule)
