@@ -34,7 +34,10 @@ def read_processor(machine: str, cpuinfo: str) -> Processor:
 
     # Arm processors give part numbers in place of a name, and one chip may hold two kinds of core.
     parts = {f"{maker}:{part}" for maker, part in zip(values("CPU implementer"), values("CPU part"), strict=False)}
-    name = "+".join(sorted(parts or {" ".join(model.split()) for model in values("model name")})) or machine
+    # A virtual machine may give several generations one model name, but not one pair of numbers.
+    described = zip(values("model name"), values("cpu family"), values("model"), strict=False)
+    models = {f"{' '.join(text.split())} ({family}:{model})" for text, family, model in described}
+    name = "+".join(sorted(parts or models)) or machine
     per_core = [{_LLVM_FEATURES.get(flag, flag) for flag in flags.split()} for flags in values("flags", "Features")]
     return Processor(_ARCHITECTURES[machine], name, frozenset(set.intersection(*per_core) if per_core else ()))
 

@@ -1,9 +1,13 @@
 """How a machine is described to the LLVM inside TVM. TVM is imported only when a function is called."""
 
+import re
 from functools import cache
 from typing import Any
 
 from opkiln.targets.machines import CPUS, Cpu
+
+# LLVM lists what a core does well among its features. One that is not matched here counts as an instruction.
+_TUNING = re.compile(r"fast|slow|fuse|fusion|false-deps|no-bypass|postra|balance-fp|select|vmlx-|^a\d+$")
 
 
 def llvm_target(cpu: Cpu) -> dict[str, Any]:
@@ -12,8 +16,8 @@ def llvm_target(cpu: Cpu) -> dict[str, Any]:
     plain_core = next((row.core for row in CPUS if row.name == cpu.name), cpu.core)
     if cpu.core != plain_core:
         # Naming a core switches on all that it has, and TVM cannot name one for tuning alone.
-        allowed = _features(cpu.triple, plain_core, *attributes)
-        extra = _features(cpu.triple, cpu.core) - allowed
+        allowed = _instructions(cpu.triple, plain_core, *attributes)
+        extra = _instructions(cpu.triple, cpu.core) - allowed
         attributes = [*(f"-{feature}" for feature in sorted(extra)), *(f"+{feature}" for feature in sorted(allowed))]
     return _description(cpu.triple, cpu.core, *attributes)
 
@@ -22,14 +26,18 @@ def core_names(cpu: Cpu) -> list[str]:
     """The cores of this architecture that LLVM can schedule for."""
     from tvm.target import Target, codegen
 
-    return sorted(str(name) for name in codegen.llvm_get_cpu_archlist(Target(_description(cpu.triple, cpu.core))))
+    names = map(str, codegen.llvm_get_cpu_archlist(Target(_description(cpu.triple, cpu.core))))
+    # LLVM also lists 32-bit x86 cores, and Arm's older ones and microcontrollers.
+    needed = {"x86_64": "64bit", "aarch64": "neon", "arm": "neon"}[cpu.architecture]
+    return sorted(name for name in names if needed in _instructions(cpu.triple, name))
 
 
 @cache
-def _features(triple: str, core: str, *attributes: str) -> frozenset[str]:
+def _instructions(triple: str, core: str, *attributes: str) -> frozenset[str]:
     from tvm.target import Target, codegen
 
-    return frozenset(map(str, codegen.llvm_get_cpu_features(Target(_description(triple, core, *attributes)))))
+    features = map(str, codegen.llvm_get_cpu_features(Target(_description(triple, core, *attributes))))
+    return frozenset(feature for feature in features if not _TUNING.search(feature))
 
 
 def _description(triple: str, core: str, *attributes: str) -> dict[str, Any]:

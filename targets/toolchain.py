@@ -87,10 +87,10 @@ class Toolchain:
 
     def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects or C sources into a shared library."""
-        soname = ["-Xlinker", "-soname", "-Xlinker", output.name]
-        run_tool(
-            [*self.command, "-shared", "-fPIC", "-Wl,-z,noexecstack", *soname, *inputs, *flags, "-lm", "-o", output]
-        )
+        options = ["-shared", "-fPIC", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", output.name]
+        if "android" in self.triple:
+            options.append("-Wl,-z,max-page-size=16384")  # newer phones have such pages, and older NDKs assume 4 KiB
+        run_tool([*self.command, *options, *inputs, *flags, "-lm", "-o", output])
         return output
 
     def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:

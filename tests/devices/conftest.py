@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support.rpc_farm import Farm
 from support.specimens import link_specimens
 from support.sshd import running_sshd
 
@@ -21,3 +22,9 @@ def sshd(tmp_path_factory):
 def board(sshd, monkeypatch):
     monkeypatch.setenv("PATH", str(sshd.bin), prepend=os.pathsep)
     return sshd
+
+
+@pytest.fixture(scope="session")
+def farm(tmp_path_factory):
+    with Farm(tmp_path_factory.mktemp("farm")) as running:
+        yield running
