@@ -12,6 +12,10 @@ class InvalidArgument(Error, ValueError):
     """A shape, type or value that an operator or a command does not accept."""
 
 
+class MissingTool(Error):
+    """A program that is needed is not installed."""
+
+
 @dataclass(frozen=True)
 class Blocker:
     """One reason why a model cannot be compiled, in the model's own names."""

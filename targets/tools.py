@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from opkiln.errors import Error
+from opkiln.errors import Error, MissingTool
 
 
 def find_tool(names: Sequence[str], package: str, purpose: str) -> str:
@@ -14,7 +14,7 @@ def find_tool(names: Sequence[str], package: str, purpose: str) -> str:
     for name in names:
         if path := shutil.which(name):
             return path
-    raise Error(f"{names[0]} is needed {purpose} but was not found; on Debian or Ubuntu: apt install {package}")
+    raise MissingTool(f"{names[0]} is needed {purpose} but was not found; on Debian or Ubuntu: apt install {package}")
 
 
 def run_tool(command: Sequence[str | Path], cwd: Path | None = None) -> str:

@@ -1,13 +1,40 @@
 import os
+import shutil
 import tempfile
 
 import pytest
 
+from opkiln.errors import MissingTool
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before onnxruntime is imported
+
+# These tests read files from outside the project.
+collect_ignore_glob = [] if os.environ.get("OPKILN_SHARED") else ["*test_shared_*.py"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-golden", action="store_true", help="rewrite the golden files of generated text")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "needs(*programs): the test starts these programs itself")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Python and a C compiler are enough to run the tests: one that lacks another tool is skipped, except in CI."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(MissingTool) and not os.environ.get("CI"):
+        report.outcome = "skipped"
+        report.longrepr = (str(item.path), item.location[1], str(call.excinfo.value))
+    return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    for program in (program for marker in item.iter_markers("needs") for program in marker.args):
+        if not shutil.which(program):
+            raise MissingTool(f"{program} is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

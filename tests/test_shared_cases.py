@@ -1,0 +1,38 @@
+"""Real models and hard cases from outside the project, in the folder that OPKILN_SHARED names, on this machine."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.compiled import run_fenced
+
+import opkiln
+
+SHARED = Path(os.environ["OPKILN_SHARED"])
+CASES = sorted(path.parent for group in ("cases", "models") for path in SHARED.glob(f"{group}/*/case.json"))
+
+
+def test_the_folder_holds_cases_and_models():
+    assert {case.parent.name for case in CASES} == {"cases", "models"}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # notes on what was assumed
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_outputs_match_between_guard_pages_and_on_threads(case):
+    facts = json.loads((case / "case.json").read_text(encoding="utf-8"))
+    inputs, expected = (dict(np.load(case / f"{name}.npz")) for name in ("inputs", "expected"))
+    (model,) = [*case.glob("model.onnx"), *case.glob("model.tflite")]
+    module = opkiln.build(model, shapes=facts.get("shapes"))
+
+    outputs, threaded = run_fenced(module, inputs), module.run(inputs, threads=3)
+
+    for name, wanted in expected.items():
+        found = outputs[name]
+        assert (found.dtype, found.shape) == (wanted.dtype, wanted.shape), name
+        np.testing.assert_allclose(
+            found.astype(float), wanted.astype(float), facts["rtol"], facts["atol"], err_msg=name
+        )
+        assert not facts.get("top1") or found.argmax() == wanted.argmax(), name
+        assert threaded[name].tobytes() == found.tobytes(), name
