@@ -10,9 +10,11 @@ from opkiln.codegen.emit.interface import Interface
 from opkiln.codegen.emit.libraries import write_cpu_libraries
 from opkiln.codegen.emit.manifest import Manifest, Signature, file_digest
 from opkiln.codegen.emit.text import check_module_name, default_module_name
+from opkiln.codegen.emit.tvm_ffi import write_tvm_ffi_library
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Settings
+from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Machine
 from opkiln.targets.toolchain import Toolchain
 
@@ -42,6 +44,8 @@ def graph_program(graph: Graph, settings: Settings) -> Program:
 def compile_program(program: Program, settings: Settings, folder: Path) -> Manifest:
     """Write the module into an empty folder."""
     check_module_name(settings.name)
+    if settings.tvm_ffi and not settings.target.cpus:
+        raise InvalidArgument(f"--export tvm-ffi needs a CPU target; call a {settings.target.name} module from C")
     toolchain = Toolchain.find(settings.target, settings.cc)
     machines = toolchain.target.variants
     with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as work:
@@ -51,6 +55,8 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
             variants[machine] = program(machine)
         interface = Interface.of(settings.name, settings.target.name, variants)
         timers = write_cpu_libraries(interface, variants, toolchain, settings, Path(work), folder)
+        if settings.tvm_ffi:
+            write_tvm_ffi_library(interface, toolchain, Path(work), folder)
     manifest = Manifest(
         settings.name,
         settings.target.name,

@@ -22,6 +22,7 @@ class Settings:
     cc: str | None = None
     knobs_for: Callable[[Kernel], Any] | None = None  # from a kernel with default knobs to other knobs, or None
     profile: bool = False  # the driver times each kernel call
+    tvm_ffi: bool = False  # also write the library that TVM's load_module takes
     dump_folder: Path | None = None
     progress: Progress = ignore
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from pathlib import Path
 
 from opkiln.errors import Error
 
@@ -14,11 +15,18 @@ COMMANDS = ("build", "run", "targets", "rpc")  # files of opkiln/commands/
 BAD_INPUT = 2
 
 
+class _PrintCmakeFolder(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
+        print(Path(__file__).with_name("cmake"))
+        parser.exit()
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="opkiln", description="Compile ONNX models, TFLite models and operator lists to C libraries."
     )
     parser.add_argument("--version", action="version", version=f"opkiln {version('opkiln')}")
+    parser.add_argument("--cmake-dir", action=_PrintCmakeFolder, nargs=0, help="print where the CMake package is")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
         command = import_module(f"opkiln.commands.{name}")

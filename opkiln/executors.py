@@ -9,7 +9,7 @@ from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.text import c_file
 from opkiln.errors import Error
-from opkiln.module import MOST_THREADS, Executor
+from opkiln.module import MOST_THREADS, Device, Executor
 from opkiln.native import NativeLibrary
 from opkiln.targets import runners
 from opkiln.targets.host import host_processor
@@ -17,17 +17,17 @@ from opkiln.targets.table import TARGETS
 from opkiln.targets.toolchain import Toolchain
 
 
-def open_executor(manifest: Manifest, folder: Path, cc: str | None, ssh: str | None) -> Executor:
+def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Device) -> Executor:
     if manifest.target not in TARGETS:
         raise Error(f"this opkiln does not know the target {manifest.target!r} of {manifest.name}; upgrade opkiln")
     target = TARGETS[manifest.target]
-    if ssh is None and target.architecture == host_processor().architecture:
+    if not device and target.architecture == host_processor().architecture:
         library = NativeLibrary(manifest, folder)
         # QEMU can stand in for Arm extensions that this processor lacks, but has no AVX-512.
         if library.supported or target.architecture == "x86_64":
             return library
     toolchain = Toolchain.find(target, cc)
-    return HarnessExecutor(runners.open_runner(toolchain, ssh=ssh), link_module(manifest, folder, toolchain))
+    return HarnessExecutor(runners.open_runner(toolchain, **device), link_module(manifest, folder, toolchain))
 
 
 class HarnessExecutor:

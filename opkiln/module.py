@@ -19,6 +19,7 @@ from opkiln.errors import Error, InvalidArgument
 from opkiln.folders import copy_checked, find_manifest, replacing
 
 MOST_THREADS = 1024
+Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were given; none means this machine
 
 
 class Executor(Protocol):
@@ -29,7 +30,7 @@ class Executor(Protocol):
 class Module:
     """Compiled functions, from `opkiln.build` or `opkiln.load`. Several threads may run one module at once."""
 
-    def __init__(self, write: Callable[[Path], Manifest], cc: str | None = None, ssh: str | None = None) -> None:
+    def __init__(self, write: Callable[[Path], Manifest], cc: str | None = None, device: Device | None = None) -> None:
         # With a copy of its own, a module is not touched by a later build into the folder that it came from.
         self._folder = Path(tempfile.mkdtemp(prefix="opkiln-"))
         remove = weakref.finalize(self, _remove, self._folder, os.getpid())
@@ -38,7 +39,7 @@ class Module:
         except BaseException:
             remove()
             raise
-        self._cc, self._ssh = cc, ssh
+        self._cc, self._device = cc, device or {}
         self._executor: Executor | None = None
         self._lock = threading.Lock()
 
@@ -88,14 +89,22 @@ class Module:
         return f"<opkiln.Module {self.name} for {self.target}>"
 
 
-def load(path: str | os.PathLike[str], *, ssh: str | None = None, cc: str | None = None) -> Module:
+def load(
+    path: str | os.PathLike[str],
+    *,
+    ssh: str | None = None,
+    tracker: str | None = None,
+    key: str | None = None,
+    cc: str | None = None,
+) -> Module:
     """The module in a folder, or that of a manifest.
 
-    It runs on the device `ssh`, else here: under QEMU if it is for another architecture. For those two cases `cc` can
-    name the compiler that links it into a program.
+    It runs on the device `ssh`, or on one under `key` at TVM's RPC `tracker` (HOST:PORT), else here: under QEMU if it
+    is for another architecture. For devices and QEMU, `cc` can name the compiler that links it into a program.
     """
+    device = {name: value for name, value in (("ssh", ssh), ("tracker", tracker), ("key", key)) if value is not None}
     try:
-        return Module(lambda folder: copy_checked(find_manifest(Path(path)), folder), cc, ssh)
+        return Module(lambda folder: copy_checked(find_manifest(Path(path)), folder), cc, device)
     except OSError as error:
         raise Error(f"cannot load the module in {path}: {error}") from error
 
@@ -118,7 +127,7 @@ def executor_of(module: Module) -> Executor:
 
     with module._lock:
         if module._executor is None:
-            module._executor = open_executor(module._manifest, module._folder, module._cc, module._ssh)
+            module._executor = open_executor(module._manifest, module._folder, module._cc, module._device)
         return module._executor
 
 

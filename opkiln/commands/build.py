@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dump", type=Path, metavar="DIR", help="write each pass's graph, the TIR, assembly and C here"
     )
     parser.add_argument("--depfile", type=Path, metavar="FILE", help="write a rule for Make or Ninja here")
+    parser.add_argument("--export", choices=["tvm-ffi"], help="also write a library that TVM's load_module takes")
     parser.add_argument("--profile", action="store_true", help="make the library time each of its kernel calls")
 
 
@@ -39,6 +40,7 @@ def run(options: argparse.Namespace) -> int:
             resolve_target(options.target, options.cpu),
             options.cc,
             profile=options.profile,
+            tvm_ffi=options.export == "tvm-ffi",
             dump_folder=options.dump,
             progress=progress,
         )

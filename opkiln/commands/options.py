@@ -37,8 +37,16 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive_integer, default=1, metavar="N", help="threads to use (default: 1)")
 
 
-def add_ssh(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser) -> None:
+    """--ssh, --tracker and --key; read them with `device_of`."""
     parser.add_argument("--ssh", metavar="HOST", help="run on this device, which needs no Python")
+    parser.add_argument("--tracker", metavar="HOST:PORT", help="run on the devices of this TVM RPC tracker")
+    parser.add_argument("--key", metavar="KEY", help="which of the tracker's devices")
+
+
+def device_of(options: argparse.Namespace) -> dict[str, str]:
+    """Keywords for `load` and `open_runner`. There are none for this machine."""
+    return {name: value for name in ("ssh", "tracker", "key") if (value := getattr(options, name)) is not None}
 
 
 def shapes_of(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:

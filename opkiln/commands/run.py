@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from opkiln.commands.options import add_compiler, add_ssh, add_threads
+from opkiln.commands.options import add_compiler, add_device, add_threads, device_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help="a .npz by tensor name, or a .npy or raw .bin file for each tensor",
         )
     add_threads(parser)
-    add_ssh(parser)
+    add_device(parser)
     add_compiler(parser)
 
 
@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.module import load, manifest_of
     from opkiln.tensor_files import place_outputs, read_tensors, write_tensors
 
-    module = load(options.folder, ssh=options.ssh, cc=options.cc)
+    module = load(options.folder, cc=options.cc, **device_of(options))
     signature = manifest_of(module).function(options.function)
     destinations = place_outputs(options.outputs, signature.outputs)
     inputs = read_tensors(options.inputs, signature.inputs)

@@ -1,0 +1,130 @@
+# find_package(opkiln) gives the function opkiln_add_module() and the library opkiln::pool.
+
+if(CMAKE_VERSION VERSION_LESS 3.20)
+  message(FATAL_ERROR "opkiln needs CMake 3.20 or later, whose Makefiles read depfiles; this is ${CMAKE_VERSION}")
+endif()
+cmake_policy(VERSION 3.20)
+if(NOT CMAKE_C_COMPILER_LOADED)
+  enable_language(C)
+endif()
+
+# The program runs on the build machine, so a toolchain file's root must not hide it. The hint is the bin/ of the
+# Python environment that holds this file.
+find_program(OPKILN_EXECUTABLE opkiln
+  HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../bin"
+  NO_CMAKE_FIND_ROOT_PATH
+  DOC "The opkiln command")
+if(NOT OPKILN_EXECUTABLE)
+  set(opkiln_FOUND FALSE)
+  set(opkiln_NOT_FOUND_MESSAGE "The opkiln command was not found; put it on PATH, or set OPKILN_EXECUTABLE.")
+  return()
+endif()
+
+if(NOT TARGET opkiln_pool)
+  get_filename_component(_opkiln_pool_folder "${CMAKE_CURRENT_LIST_DIR}/../codegen/emit/c" ABSOLUTE)
+  add_library(opkiln_pool STATIC EXCLUDE_FROM_ALL "${_opkiln_pool_folder}/opkiln_pool.c")
+  add_library(opkiln::pool ALIAS opkiln_pool)
+  set_target_properties(opkiln_pool PROPERTIES POSITION_INDEPENDENT_CODE ON)
+  target_link_libraries(opkiln_pool PUBLIC -pthread)  # its header lies beside each module's
+  unset(_opkiln_pool_folder)
+endif()
+
+# The project's C compiler as one command line for --cc.
+function(_opkiln_compiler result)
+  separate_arguments(words UNIX_COMMAND "${CMAKE_C_COMPILER_ARG1}")
+  list(PREPEND words "${CMAKE_C_COMPILER}")
+  if(CMAKE_C_COMPILER_TARGET AND CMAKE_C_COMPILE_OPTIONS_TARGET)
+    list(APPEND words "${CMAKE_C_COMPILE_OPTIONS_TARGET}${CMAKE_C_COMPILER_TARGET}")
+  endif()
+  if(CMAKE_C_COMPILER_EXTERNAL_TOOLCHAIN AND CMAKE_C_COMPILE_OPTIONS_EXTERNAL_TOOLCHAIN)
+    list(APPEND words "${CMAKE_C_COMPILE_OPTIONS_EXTERNAL_TOOLCHAIN}${CMAKE_C_COMPILER_EXTERNAL_TOOLCHAIN}")
+  endif()
+  if(CMAKE_SYSROOT)
+    list(APPEND words "--sysroot=${CMAKE_SYSROOT}")
+  endif()
+
+  # Only flags that choose the machine and its tools are passed on: -flto or -ffast-math would change the library.
+  separate_arguments(flags UNIX_COMMAND "${CMAKE_C_FLAGS} ${CMAKE_EXE_LINKER_FLAGS}")
+  set(previous "")
+  foreach(flag IN LISTS flags)
+    if(flag MATCHES "^(-m|-B|-isystem|--?target|--sysroot|--gcc-toolchain|-fuse-ld=|--?rtlib=|--?unwindlib=)"
+       OR previous MATCHES "^(-mllvm|-B|-isystem|-target|--sysroot)$")
+      list(APPEND words "${flag}")
+    endif()
+    set(previous "${flag}")
+  endforeach()
+
+  list(TRANSFORM words REPLACE "'" "'\"'\"'")
+  list(JOIN words "' '" line)
+  set(${result} "'${line}'" PARENT_SCOPE)
+endfunction()
+
+# A target that runs on every processor of the kind that the project is built for.
+function(_opkiln_default_target result)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+    set(${result} x86-64 PARENT_SCOPE)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+    set(${result} arm64 PARENT_SCOPE)
+  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
+    set(${result} armv7-neon PARENT_SCOPE)
+  else()
+    message(FATAL_ERROR "opkiln_add_module: no target follows from CMAKE_SYSTEM_PROCESSOR "
+      "\"${CMAKE_SYSTEM_PROCESSOR}\"; give TARGET one of the names that `opkiln targets` lists")
+  endif()
+endfunction()
+
+# opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...])
+#
+# Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
+function(opkiln_add_module name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING" "SHAPE")
+  set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...])")
+  if(DEFINED arg_UNPARSED_ARGUMENTS)
+    message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
+  elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
+    message(FATAL_ERROR "opkiln_add_module(${name}): ${arg_KEYWORDS_MISSING_VALUES} has no value; use ${usage}")
+  elseif(NOT DEFINED arg_SOURCE)
+    message(FATAL_ERROR "opkiln_add_module(${name}): SOURCE is missing; use ${usage}")
+  endif()
+  if(NOT DEFINED arg_TARGET)
+    _opkiln_default_target(arg_TARGET)
+  endif()
+
+  _opkiln_compiler(compiler)
+  get_filename_component(source "${arg_SOURCE}" ABSOLUTE)
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/opkiln/${name}")
+  set(inputs "${source}")
+  set(options "--name=${name}" "--target=${arg_TARGET}" "--cc=${compiler}")
+  if(DEFINED arg_CPU)
+    list(APPEND options "--cpu=${arg_CPU}")
+  endif()
+  if(DEFINED arg_TUNING)
+    get_filename_component(tuning "${arg_TUNING}" ABSOLUTE)
+    list(APPEND inputs "${tuning}")
+    list(APPEND options "--tuning=${tuning}")
+  endif()
+  foreach(shape IN LISTS arg_SHAPE)
+    # TensorFlow's tensor names hold semicolons, which would part a list.
+    string(REPLACE ";" "$<SEMICOLON>" shape "${shape}")
+    list(APPEND options "--shape=${shape}")
+  endforeach()
+
+  add_custom_command(
+    OUTPUT "${folder}/lib${name}.a" "${folder}/${name}.h"
+    BYPRODUCTS "${folder}/lib${name}.so" "${folder}/${name}.json"
+    COMMAND "${OPKILN_EXECUTABLE}" build "${source}" ${options} -o "${folder}" --depfile "${folder}.d"
+    DEPENDS ${inputs}
+    DEPFILE "${folder}.d"  # adds a model's external data
+    COMMENT "Building the opkiln module ${name} for ${arg_TARGET}"
+    VERBATIM)
+  add_custom_target(${name}_opkiln DEPENDS "${folder}/lib${name}.a")
+
+  add_library(${name} INTERFACE)
+  add_dependencies(${name} ${name}_opkiln)
+  target_include_directories(${name} INTERFACE "${folder}")
+  if(arg_TARGET STREQUAL "cuda")
+    target_link_libraries(${name} INTERFACE "${folder}/lib${name}.so")  # it holds the CUDA runtime
+  else()
+    target_link_libraries(${name} INTERFACE "${folder}/lib${name}.a" m)
+  endif()
+endfunction()
