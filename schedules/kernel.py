@@ -14,10 +14,11 @@ PrimFunc = Any  # a TVM function
 
 @dataclass(frozen=True)
 class Tasks:
-    """A kernel runs any range [begin, end) of `count` tasks that is at least `grain` long. Ranges never share output."""
+    """A kernel runs any range [begin, end) of `count` tasks, at least `grain` long. Ranges never share output."""
 
     count: int
     grain: int = 1  # multiples of it waste nothing
+    in_row_order: bool = False  # the tasks share out the output's pixels evenly and in order, so bands can be run
 
 
 class Family(ABC):

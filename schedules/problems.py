@@ -1,7 +1,7 @@
 """What a kernel is asked to compute: small frozen records that every target's families understand.
 
-A kernel computes one value for each index of `Workload.shape`. The problem gives a first value, the epilogue combines it
-with side operands, and the result is stored. Pointer arguments come in this order: the problem's operands, the
+A kernel computes one value for each index of `Workload.shape`. The problem gives a first value, the epilogue combines
+it with side operands, and the result is stored. Pointer arguments come in this order: the problem's operands, the
 epilogue's operands, the output. Strides count elements, so views and channel strides change no family.
 """
 
@@ -10,9 +10,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import numpy as np
+
 Expr = Any  # a TVM scalar expression
 Shape = tuple[int, ...]
 Combiner = Literal["sum", "max", "min", "prod"]
+
+
+def identity(combiner: Combiner, dtype: str) -> float:
+    """The result of combining nothing."""
+    if combiner in ("sum", "prod"):
+        return int(combiner == "prod")
+    if dtype.startswith("float"):
+        return np.inf if combiner == "min" else -np.inf
+    return np.iinfo(dtype).max if combiner == "min" else np.iinfo(dtype).min
 
 
 def dtype_of(value: Expr) -> str:
@@ -96,8 +107,8 @@ class Product:
 class Window:
     """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels).
 
-    Taps outside the image are left out. With weights, they are constant [height, width, channels], packed by the
-    family, and the taps are multiplied by them. `x` is converted to the accumulator's type first.
+    Taps outside the image are left out. With weights, which are dense [height, width, channels], the taps are
+    multiplied by them. `x` is converted to the accumulator's type first.
     """
 
     combiner: Combiner
@@ -109,6 +120,10 @@ class Window:
     pads: tuple[int, int]  # top and left
     weighted: bool
     accumulator: str
+
+    @property
+    def weight_type(self) -> str:
+        return "float32" if self.accumulator == "float32" else "int16"
 
 
 Problem = Elementwise | Indexed | Reduction | Product | Window

@@ -10,16 +10,7 @@ from opkiln.codegen.ops.arithmetic import Mul, widened
 from opkiln.codegen.ops.base import Op, Type, require, same_elements
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.schedules.problems import Combiner
-
-
-def identity(combiner: Combiner, dtype: str) -> float:
-    """The result of combining nothing."""
-    if combiner in ("sum", "prod"):
-        return int(combiner == "prod")
-    if dtype.startswith("float"):
-        return np.inf if combiner == "min" else -np.inf
-    return np.iinfo(dtype).max if combiner == "min" else np.iinfo(dtype).min
+from opkiln.schedules.problems import Combiner, identity
 
 
 def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
@@ -27,7 +18,7 @@ def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
     if combiner in ("max", "min"):
         return same_elements(x, shape)
     require(x.quant is None, f"cannot take the {combiner} of a quantized tensor")
-    return Type(shape, "int32" if x.dtype == "int16" else x.dtype)
+    return Type(shape, "int32" if x.dtype in ("int8", "uint8", "int16") else x.dtype)
 
 
 def _kept_shape(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...]:
@@ -37,7 +28,7 @@ def _kept_shape(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """The reduced axes stay, with extent 1. Sums of int16 are int32."""
+    """The reduced axes stay, with extent 1. Narrow integers are summed in int32."""
 
     combiner: Combiner
     axes: tuple[int, ...]
@@ -90,7 +81,7 @@ class Mean(Op):
 
 @dataclass(frozen=True)
 class Pool(Op):
-    """The maximum or the sum of each window's pixels inside the image. Sums of int16 are int32."""
+    """The maximum or the sum of each window's pixels inside the image. Narrow integers are summed in int32."""
 
     combiner: Combiner
     size: Pair

@@ -1,6 +1,6 @@
 """Convolutions and matrix products. Their tensor expressions are the kernel families', which pack the weights.
 
-With a bias or quantized tensors they expand into a bare product, which is float32, or int16 summed in int32.
+With a bias or quantized tensors they expand into a bare product, which is float32, or integers summed in int32.
 """
 
 from abc import abstractmethod
@@ -35,7 +35,8 @@ class Product(Op):
     def result(self, shape: tuple[int, ...], x: Tensor, w: Tensor) -> Type:
         if x.quant and w.quant:
             return Type(shape, x.dtype, x.quant)
-        require(x.dtype == w.dtype and x.dtype in ("float32", "int16"), f"cannot multiply {x.dtype} by {w.dtype}")
+        integers = {x.dtype, w.dtype} <= {"int8", "uint8", "int16", "int32"} and not (x.quant or w.quant)
+        require(integers or x.dtype == w.dtype == "float32", f"cannot multiply {x.dtype} by {w.dtype}")
         return Type(shape, "float32" if x.dtype == "float32" else "int32")
 
     def reference(self, node: Node, x: np.ndarray, w: np.ndarray, bias: np.ndarray | int = 0) -> np.ndarray:

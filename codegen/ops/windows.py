@@ -23,6 +23,10 @@ class Sliding:
         require(min(slack) >= 0, f"a {size[0]}x{size[1]} window does not fit a {image[0]}x{image[1]} image")
         return slack[0] // self.strides[0] + 1, slack[1] // self.strides[1] + 1
 
+    def always_sees_image(self, size: tuple[int, ...]) -> bool:
+        """Whether no window can lie wholly in the padding."""
+        return self.dilations == (1, 1) and all(max(self.pads[axis]) < size[axis] for axis in range(2))
+
     def taps(self, x: np.ndarray, size: tuple[int, ...], fill: float) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each position in the window, what every output pixel sees there."""
         height, width = self.output_size(x.shape[1:3], size)

@@ -1,0 +1,70 @@
+"""Primitives that only lowering makes: other forms of arithmetic that give the same bits and run faster."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.codegen.graph import Node, Shape, Tensor
+from opkiln.codegen.ops.base import Elementwise, Op, Strided, Type, View, broadcast_shape
+from opkiln.codegen.ops.products import Conv
+from opkiln.codegen.ops.quantized import clamped, narrowed, round_to_int
+from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.problems import Expr
+
+
+@dataclass(frozen=True)
+class Stored(View):
+    """The stored integers of a quantized tensor, as plain numbers."""
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, x.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def view(self, source: Strided, shape: Shape) -> Strided:
+        return source
+
+
+@dataclass(frozen=True)
+class Depthwise(Op):
+    """(x, weights of [height, width, channels]): each channel is convolved alone, in the accumulator's type."""
+
+    sliding: Sliding
+    accumulator: str
+
+    def infer(self, x: Tensor, w: Tensor) -> Type:
+        return Type((x.shape[0], *self.sliding.output_size(x.shape[1:3], w.shape[:2]), x.shape[3]), self.accumulator)
+
+    def reference(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        weights = w.transpose(2, 0, 1)[..., None].astype(np.float64)
+        return Conv(self.sliding, x.shape[3]).multiply(x.astype(np.float64), weights)
+
+
+@dataclass(frozen=True)
+class RoundScaledToFloat(Elementwise):
+    """`RoundScaled` for a reader that wants floats, which saves narrowing the value and widening it again."""
+
+    def infer(self, *inputs: Tensor) -> Type:
+        return Type(broadcast_shape(*inputs), "float32")
+
+    def reference(self, node: Node, value: np.ndarray, factor: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
+        return np.rint(np.clip(value.astype(np.float32) * factor, *bounds))
+
+    def expression(self, value: Expr, factor: Expr, low: Expr, high: Expr) -> Expr:
+        return tirx.nearbyint(clamped(value.astype("float32") * factor, low, high))
+
+
+@dataclass(frozen=True)
+class RoundShrunk(Elementwise):
+    """(accumulator, multiplier below 1) -> saturated int16. It cannot overflow, so it is clamped once it is narrow."""
+
+    def infer(self, *inputs: Tensor) -> Type:
+        return Type(broadcast_shape(*inputs), "int16")
+
+    def reference(self, node: Node, value: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        return np.clip(np.rint(value.astype(np.float32) * factor), -(2**15), 2**15 - 1)
+
+    def expression(self, value: Expr, factor: Expr) -> Expr:
+        return narrowed(round_to_int(value.astype("float32") * factor))

@@ -1,0 +1,121 @@
+"""Groups primitives into kernels: at most one that combines or picks elements, and the elementwise ones after it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tvm import tirx
+
+from opkiln.codegen.graph import Graph, Node, Tensor
+from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View
+from opkiln.codegen.ops.movement import Concat, Pad
+from opkiln.schedules.problems import Expr, dtype_of
+
+_MOST_FUSED = 32  # bounds a kernel's arguments and its time to compile
+
+
+def stored_type(dtype: str) -> str:
+    return "uint8" if dtype == "bool" else dtype
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Elementwise operators in order. Each reads earlier values by number: first the operands', then the results."""
+
+    steps: tuple[tuple[Elementwise, tuple[int, ...]], ...] = ()
+    booleans: tuple[int, ...] = ()  # operands that are stored as bytes
+
+    def __call__(self, values: Sequence[Expr]) -> Expr:
+        # Each value gets a name, since TVM's passes would walk a shared expression again at each of its uses.
+        bindings: list[tuple[Expr, Expr]] = []
+
+        def bind(value: Expr) -> None:
+            bindings.append((tirx.Var(f"v{len(bindings)}", dtype_of(value)), value))
+
+        for i, value in enumerate(values):
+            bind(tirx.NE(value, tirx.const(0, dtype_of(value))) if i in self.booleans else value)
+        for op, arguments in self.steps:
+            bind(op.expression(*(bindings[i][0] for i in arguments)))
+        result = bindings.pop()[1]
+        result = result.astype(stored_type(dtype_of(result)))
+        for variable, value in reversed(bindings):
+            result = tirx.Let(variable, value, result)
+        return result
+
+
+@dataclass(eq=False)
+class Group:
+    nodes: list[Node] = field(default_factory=list)
+
+    @property
+    def output(self) -> Tensor:
+        return self.nodes[-1].output
+
+    @property
+    def anchor(self) -> Node | None:
+        return next((node for node in self.nodes if not isinstance(node.op, Elementwise)), None)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node.name for node in self.nodes))
+
+    @property
+    def sides(self) -> list[Tensor]:
+        """What the elementwise operators read from outside the group."""
+        inside = {node.output for node in self.nodes}
+        read = (t for node in self.nodes if isinstance(node.op, Elementwise) for t in node.inputs)
+        return list(dict.fromkeys(t for t in read if t not in inside))
+
+    @property
+    def formula(self) -> Fused:
+        operands = [*([self.anchor.output] if self.anchor else []), *self.sides]
+        numbers, steps = {tensor: i for i, tensor in enumerate(operands)}, []
+        for node in self.nodes:
+            if isinstance(node.op, Elementwise):
+                steps.append((node.op, tuple(numbers[t] for t in node.inputs)))
+                numbers[node.output] = len(numbers)
+        return Fused(tuple(steps), tuple(i for i, tensor in enumerate(operands) if tensor.dtype == "bool"))
+
+
+def is_kernel(node: Node) -> bool:
+    return not isinstance(node.op, View | Concat | Pad | ScalarSetup)
+
+
+def _roots(graph: Graph, readers: dict[Tensor, list[Node]]) -> dict[Tensor, Node]:
+    """For each tensor, the latest anchor whose epilogue could end in it."""
+    order = {node: i for i, node in enumerate(graph.nodes)}
+    outputs, roots = set(graph.outputs.values()), dict[Tensor, Node]()
+    for node in filter(is_kernel, graph.nodes):
+        if not isinstance(node.op, Elementwise):
+            roots[node.output] = node
+            continue
+        private = (t for t in node.inputs if len(readers[t]) == 1 and t not in outputs)
+        if found := [roots[t] for t in private if t in roots and t.shape == node.output.shape]:
+            roots[node.output] = max(found, key=order.__getitem__)
+    return roots
+
+
+def fuse(graph: Graph) -> list[Group]:
+    """Groups in an order in which they can run. A node that is no kernel stands alone."""
+    readers, outputs = graph.consumers(), set(graph.outputs.values())
+    roots = _roots(graph, readers)
+    groups: list[Group] = []
+    group_of: dict[Node, Group] = {}
+    root_of: dict[Group, Node] = {}
+
+    def joinable(node: Node) -> Group | None:
+        y = node.output
+        if not is_kernel(node) or y in outputs or not all(isinstance(r.op, Elementwise) for r in readers[y]):
+            return None
+        group, *others = {group_of[reader] for reader in readers[y]}
+        if others or group.nodes[0].output.shape != y.shape or len(group.nodes) >= _MOST_FUSED:
+            return None
+        return group if y not in roots or root_of.get(group, roots[y]) is roots[y] else None
+
+    for node in reversed(graph.nodes):
+        if (group := joinable(node)) is None:
+            groups.append(group := Group())
+        group.nodes.append(node)
+        group_of[node] = group
+        if node.output in roots:
+            root_of[group] = roots[node.output]
+    return [Group(group.nodes[::-1]) for group in reversed(groups)]

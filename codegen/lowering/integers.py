@@ -1,0 +1,199 @@
+"""Rewrites between the primitives of quantized operators. None changes a bit of any result.
+
+Together they leave each activation in the width that its reader wants, and never narrow one only to widen it again.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
+from opkiln.codegen.lowering.forms import Depthwise, RoundScaledToFloat, RoundShrunk, Stored
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
+from opkiln.codegen.ops.base import Elementwise, Op, View
+from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.pooling import Pool, Reduce
+from opkiln.codegen.ops.quantized import (
+    BYTE_TYPES,
+    Center,
+    Lookup,
+    RoundQuotient,
+    RoundScaled,
+    Uncenter,
+    every_byte,
+)
+
+
+def made_by(graph: Rewrite, tensor: Tensor, kind: type[Op] | tuple[type[Op], ...]) -> Node | None:
+    node = graph.producer(tensor)
+    return node if node and isinstance(node.op, kind) else None
+
+
+def _single_value(tensor: Tensor) -> int | None:
+    return int(tensor.data.item()) if tensor.data is not None and tensor.rank == 0 else None
+
+
+def _uncentered(graph: Rewrite, tensor: Tensor) -> tuple[Tensor, int] | None:
+    """The centered tensor and the one zero point from which bytes are made."""
+    node = made_by(graph, tensor, Uncenter)
+    zero_point = _single_value(node.inputs[1]) if node else None
+    return (node.inputs[0], zero_point) if node and zero_point is not None else None
+
+
+def compose_tables(graph: Rewrite, node: Node) -> Tensor | None:
+    """A table after a table, or a clamp after one, is one table."""
+    first = made_by(graph, node.inputs[0], Lookup) if isinstance(node.op, Lookup | Clip) else None
+    if not first or graph.is_shared(first.output):
+        return None
+    tables = [first.inputs[1], *node.inputs[1:]]
+    if any(t.data is None for t in tables) or (isinstance(node.op, Clip) and any(t.rank for t in tables[1:])):
+        return None
+    table = constant(node.op.reference(node, *(t.data for t in tables)), node.output.dtype)
+    return graph.add(Lookup(), first.inputs[0], table, like=node.output)
+
+
+def _hardswish_constants(table: np.ndarray, q: Tensor, y: Tensor) -> list[np.float32] | None:
+    """(shift, cap, multiplier, low, high) for which float32 arithmetic gives all 256 entries of a table, if any do."""
+    x = (every_byte(q.dtype).astype(np.int32) - q.affine.zero_point).astype(np.float32)
+    wanted = table.astype(np.int32) - y.affine.zero_point
+    scale = float(q.affine.scale)
+    shift, cap, nominal = np.array([3 / scale, 6 / scale, scale * scale / 6 / float(y.affine.scale)], np.float32)
+    bounds = np.float32(wanted.min()), np.float32(wanted.max())
+    for ulps in (0, 1, -1, 2, -2, 3, -3):
+        multiplier = nominal + np.float32(ulps) * np.spacing(nominal)
+        if np.array_equal(np.rint(np.clip(np.clip(x + shift, 0, cap) * x * multiplier, *bounds)), wanted):
+            return [shift, cap, multiplier, *bounds]
+    return None
+
+
+def compute_hardswish_tables(graph: Rewrite, node: Node) -> Tensor | None:
+    """While a value is still a float in a register, five instructions beat a table, and they fuse."""
+    if not isinstance(node.op, Lookup):
+        return None
+    (q, table), y = node.inputs, node.output
+    if not (q.quant and y.quant and y.dtype in BYTE_TYPES and table.data is not None and graph.producer(q)):
+        return None
+    if not (found := _hardswish_constants(table.data, q, y)):
+        return None
+    shift, cap, *scaling = (constant(value, "float32") for value in found)
+    x = graph.add(Cast("float32"), graph.add(Center(), q, constant(q.affine.zero_point, "int16")))
+    gate = graph.add(Clip(), graph.add(Add(), x, shift), constant(0, "float32"), cap)
+    rounded = graph.add(RoundScaled(), graph.add(Mul(), gate, x), *scaling)
+    return graph.add(Uncenter(y.dtype), rounded, constant(y.affine.zero_point, "int16"), like=y)
+
+
+def narrow_bounds(graph: Rewrite, node: Node) -> Tensor | None:
+    """A clamp of a rounded value only narrows the bounds within which it is rounded."""
+    source = _uncentered(graph, node.inputs[0]) if isinstance(node.op, Clip) else None
+    rounding = source and made_by(graph, source[0], (RoundScaled, RoundQuotient))
+    if not (source and rounding) or graph.is_shared(node.inputs[0]):
+        return None
+    low, high = (_single_value(bound) for bound in node.inputs[1:])
+    value, factor, *old = rounding.inputs
+    if low is None or high is None:
+        return None
+    bounds = (np.minimum(np.maximum(np.asarray(t.data), low - source[1]), high - source[1]) for t in old)
+    rounded = graph.add(rounding.op, value, factor, *(constant(bound, "float32") for bound in bounds))
+    return graph.add(Uncenter(node.output.dtype), rounded, constant(source[1], "int16"), like=node.output)
+
+
+def stay_centered(graph: Rewrite, node: Node) -> Tensor | None:
+    """Move, pad and take maxima of centered values, where the kernel after wants those anyway."""
+    op = node.op
+    if not (isinstance(op, View | Concat | Pad | Gather) or (isinstance(op, Pool | Reduce) and op.combiner == "max")):
+        return None
+    moved = node.inputs if isinstance(op, Concat) else node.inputs[:1]
+    source = next(filter(None, (_uncentered(graph, tensor) for tensor in moved)), None)
+    if source is None or isinstance(op, Stored) or (isinstance(op, Pool) and not op.sliding.always_sees_image(op.size)):
+        return None
+    zero_point = constant(source[1], "int16")
+    centers = [_centered(graph, tensor, zero_point) or graph.add(Center(), tensor, zero_point) for tensor in moved]
+    op = replace(op, value=op.value - source[1]) if isinstance(op, Pad) else op
+    result = graph.add(op, *centers, *node.inputs[len(moved) :])
+    return graph.add(Uncenter(node.output.dtype), result, zero_point, like=node.output)
+
+
+def _centered(graph: Rewrite, q: Tensor, zero_point: Tensor) -> Tensor | None:
+    source = _uncentered(graph, q)
+    return source[0] if source and source[1] == _single_value(zero_point) else None
+
+
+def cancel_centering(graph: Rewrite, node: Node) -> Tensor | None:
+    return _centered(graph, *node.inputs) if isinstance(node.op, Center) else None
+
+
+def store_once(graph: Graph) -> Graph:
+    """Where bytes must be stored anyway, elementwise readers center those, and the int16 is never stored."""
+    readers, result = graph.consumers(), Graph(graph.inputs, graph.outputs)
+    bytes_of: dict[Tensor, Node] = {}
+    for node in graph.nodes:
+        if bytes_of.get(node.inputs[0]) is node:
+            continue
+        result.layer = node.name
+        stored = {t: bytes_of[t] for t in node.inputs if t in bytes_of}
+        again = {t: result.add(Center(), each.output, each.inputs[1]) for t, each in stored.items()}
+        result.nodes.append(replace(node, inputs=tuple(again.get(t, t) for t in node.inputs)))
+        all_readers = readers[node.output]
+        narrowing = next((reader for reader in all_readers if isinstance(reader.op, Uncenter)), None)
+        if narrowing and all(isinstance(reader.op, Elementwise) for reader in all_readers):
+            bytes_of[node.output] = narrowing
+            result.nodes.append(narrowing)
+    return result
+
+
+def sum_bytes_directly(graph: Rewrite, node: Node) -> Tensor | None:
+    """Take the zero point off the sum, once, instead of off each element."""
+    summed = isinstance(node.op, Reduce) and node.op.combiner == "sum"
+    center = made_by(graph, node.inputs[0], Center) if summed else None
+    if not center or (zero_point := _single_value(center.inputs[1])) is None:
+        return None
+    total = graph.add(node.op, graph.add(Stored(), center.inputs[0]))
+    return graph.add(Add(), total, constant(-zero_point * (center.output.size // total.size), "int32"))
+
+
+def merge_offsets(graph: Rewrite, node: Node) -> Tensor | None:
+    """Integer constants that are added one after the other."""
+    first = made_by(graph, node.inputs[0], Add) if isinstance(node.op, Add) and node.output.dtype == "int32" else None
+    if not first or graph.is_shared(first.output) or first.inputs[1].data is None or node.inputs[1].data is None:
+        return None
+    return graph.add(Add(), first.inputs[0], constant(first.inputs[1].data + node.inputs[1].data), like=node.output)
+
+
+def keep_sums_in_float(graph: Rewrite, node: Node) -> Tensor | None:
+    """An exact float sum plus an exact float bias rounds just as the integer sum does when it is converted."""
+    if not isinstance(node.op, RoundScaled):
+        return None
+    total, *scaling = node.inputs
+    biased = made_by(graph, total, Add)
+    cast = made_by(graph, biased.inputs[0] if biased else total, Cast)
+    if not (cast and made_by(graph, cast.inputs[0], Depthwise)):
+        return None
+    total = cast.inputs[0]
+    if biased:
+        bias = biased.inputs[1].data
+        if bias is None or np.abs(bias.astype(np.int64)).max() > 2**24:
+            return None
+        total = graph.add(Add(), total, constant(bias, "float32"))
+    return graph.add(RoundScaled(), total, *scaling)
+
+
+def round_to_float(graph: Rewrite, node: Node) -> Tensor | None:
+    """Leave a rounded value a float for a lone reader that would convert it."""
+    wants_float = isinstance(node.op, Cast | Depthwise) and node.output.dtype == "float32"
+    rounding = made_by(graph, node.inputs[0], RoundScaled) if wants_float else None
+    if not rounding or graph.is_shared(rounding.output):
+        return None
+    graph.layer = rounding.name
+    rounded = graph.add(RoundScaledToFloat(), *rounding.inputs)
+    graph.layer = node.name
+    return rounded if isinstance(node.op, Cast) else graph.add(node.op, rounded, node.inputs[1])
+
+
+def clamp_when_narrow(graph: Rewrite, node: Node) -> Tensor | None:
+    if not isinstance(node.op, RoundScaled):
+        return None
+    value, factor, *bounds = node.inputs
+    if factor.data is None or not np.abs(factor.data).max() < 1:
+        return None
+    rounded = graph.add(RoundShrunk(), value, factor)
+    return graph.add(Clip(), rounded, *(constant(bound.data, "int16") for bound in bounds))

@@ -1,0 +1,134 @@
+"""Where tensors lie. Views cost nothing, and kernels write straight into outputs, concatenations and padded images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Shape, Tensor
+from opkiln.codegen.lowering.forms import Stored
+from opkiln.codegen.lowering.fusion import stored_type
+from opkiln.codegen.ops.base import Strided, View
+from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Transpose
+from opkiln.schedules.addressing import dense_strides, offset
+from opkiln.schedules.problems import Access
+
+Space = Literal["input", "output", "constant", "workspace"]
+
+
+@dataclass(eq=False)
+class Buffer:
+    name: str
+    space: Space
+    size: int  # in bytes
+    index: int = 0  # of an input or output
+    data: np.ndarray | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Place:
+    buffer: Buffer
+    dtype: str
+    shape: Shape
+    strides: Shape
+    offset: int = 0  # in elements
+
+    @classmethod
+    def dense(cls, tensor: Tensor, space: Space = "workspace", index: int = 0) -> "Place":
+        buffer = Buffer(tensor.name, space, tensor.nbytes, index, tensor.data if space == "constant" else None)
+        return cls(buffer, stored_type(tensor.dtype), tensor.shape, dense_strides(tensor.shape))
+
+    @property
+    def access(self) -> Access:
+        return Access(self.dtype, self.strides)
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        return self.is_same(replace(self, strides=dense_strides(self.shape)))
+
+    @property
+    def bytes_touched(self) -> int:
+        return self.itemsize * math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+
+    def is_same(self, other: "Place") -> bool:
+        steps = zip(self.shape, self.strides, other.strides, strict=True)
+        return (self.buffer, self.offset) == (other.buffer, other.offset) and all(n == 1 or a == b for n, a, b in steps)
+
+    def values(self) -> np.ndarray:
+        """Of a constant."""
+        assert self.buffer.data is not None
+        strides = [stride * self.itemsize for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, self.buffer.data.copy("C"), self.offset * self.itemsize, strides)
+
+    def at(self, index: Sequence[int]) -> "Place":
+        """With the leading axes fixed."""
+        fixed = len(index)
+        start = self.offset + offset(index, self.strides[:fixed])
+        return Place(self.buffer, self.dtype, self.shape[fixed:], self.strides[fixed:], start)
+
+    def seen_through(self, op: View, shape: Shape) -> "Place | None":
+        view = op.view(Strided(self.offset, self.strides), self.shape)
+        return view and Place(self.buffer, self.dtype, shape, view.strides, view.offset)
+
+    def box(self, corner: Sequence[int], shape: Sequence[int]) -> "Place":
+        return Place(self.buffer, self.dtype, tuple(shape), self.strides, self.offset + offset(corner, self.strides))
+
+
+def parts(node: Node, whole: Place) -> list[tuple[Tensor, Place]]:
+    """Where a concatenation's or a padding's inputs belong within its output."""
+    if isinstance(node.op, Pad):
+        return [(node.inputs[0], whole.box([before for before, _ in node.op.pads], node.inputs[0].shape))]
+    assert isinstance(node.op, Concat)
+    corner, found = [0] * node.output.rank, []
+    for part in node.inputs:
+        found.append((part, whole.box(corner, part.shape)))
+        corner[node.op.axis] += part.shape[node.op.axis]
+    return [(part, place) for part, place in found if part.size]
+
+
+def borders(op: Pad, whole: Place) -> list[Place]:
+    """Boxes that cover the padding, each once."""
+    corner, shape, found = [0] * len(op.pads), list(whole.shape), []
+    for axis, (before, after) in enumerate(op.pads):
+        for start, extent in ((0, before), (whole.shape[axis] - after, after)):
+            corner[axis], shape[axis] = start, extent
+            found.append(whole.box(corner, shape))
+        corner[axis], shape[axis] = before, whole.shape[axis] - before - after
+    return [box for box in found if all(box.shape)]
+
+
+def _before_view(node: Node, place: Place) -> Place | None:
+    """The place for a view's input that puts its output here, if kernels can write it on vector code."""
+    shape = node.inputs[0].shape
+    if isinstance(node.op, Reshape | Stored):
+        return place.seen_through(Reshape(shape), shape)
+    if isinstance(node.op, Transpose) and node.op.perm[-1] == len(shape) - 1:
+        return place.seen_through(Transpose(tuple(map(int, np.argsort(node.op.perm)))), shape)
+    return None
+
+
+def destinations(graph: Graph) -> dict[Tensor, Place]:
+    """The tensors that can be made right where a later node or the caller needs them."""
+    producers, wanted = graph.producers(), dict[Tensor, Place]()
+
+    def request(tensor: Tensor, place: Place) -> None:
+        if tensor in producers and (place.strides[-1:] == (1,) or place.is_dense or tensor.shape[-1] == 1):
+            wanted.setdefault(tensor, place)
+
+    for index, tensor in enumerate(graph.outputs.values()):
+        request(tensor, Place.dense(tensor, "output", index))
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, Concat | Pad):
+            for part, place in parts(node, wanted.setdefault(node.output, Place.dense(node.output))):
+                request(part, place)
+        elif (
+            isinstance(node.op, View) and node.output in wanted and (source := _before_view(node, wanted[node.output]))
+        ):
+            request(node.inputs[0], source)
+    return wanted

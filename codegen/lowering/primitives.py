@@ -1,0 +1,84 @@
+"""From a graph of any operators to the primitives that one machine's kernels compute."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
+from opkiln.codegen.lowering import integers, products
+from opkiln.codegen.ops.base import Elementwise, ScalarSetup
+from opkiln.codegen.ops.movement import Broadcast
+from opkiln.codegen.ops.quantized import Center, Uncenter
+from opkiln.targets.machines import Cpu, Machine
+
+Dump = Callable[[str, str], None]
+Rule = Callable[[Rewrite, Node], Tensor | None]
+
+
+def _expanded(graph: Graph) -> Graph:
+    while True:
+        expanded = graph.rewritten(lambda new, node: node.op.expand(new, node))
+        if [node.output for node in expanded.nodes] == [node.output for node in graph.nodes]:
+            return expanded
+        graph = expanded
+
+
+def _fold_known(graph: Rewrite, node: Node) -> Tensor | None:
+    """Constants, and whatever is empty or made from nothing."""
+    y = node.output
+    if y.size == 0:
+        return Tensor(y.name, y.shape, y.dtype, y.quant, np.empty(y.shape, y.dtype))
+    if isinstance(node.op, Broadcast | ScalarSetup) or any(t.data is None and t.size for t in node.inputs):
+        return None
+    values = [np.empty(t.shape, t.dtype) if t.data is None else t.data for t in node.inputs]
+    return Tensor(y.name, y.shape, y.dtype, y.quant, evaluate_node(node, values))
+
+
+def _share_conversions(graph: Graph) -> Graph:
+    """Convert a tensor once for all the products and pools that read it. Elementwise readers fuse their own."""
+    readers, seen = graph.consumers(), dict[object, Tensor]()
+
+    def share(new: Rewrite, node: Node) -> Tensor | None:
+        if not isinstance(node.op, Center | Uncenter) or node.inputs[1].data is None:
+            return None
+        if isinstance(node.op, Center) and all(isinstance(r.op, Elementwise) for r in readers[node.output]):
+            return None
+        first = seen.setdefault(
+            (node.op, node.inputs[0], node.inputs[1].shape, node.inputs[1].data.tobytes()), node.output
+        )
+        return None if first is node.output or first.quant != node.output.quant else first
+
+    return graph.rewritten(share)
+
+
+def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
+    def first_that_applies(graph: Rewrite, node: Node) -> Tensor | None:
+        return next(filter(None, (rule(graph, node) for rule in rules)), None)
+
+    return lambda graph: graph.rewritten(first_that_applies)
+
+
+def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
+    wide = products.dot_input_type(machine) is None
+    stages: dict[str, Callable[[Graph], Graph] | None] = {
+        "expand_composites": _expanded,
+        "fold_known": _in_turn(_fold_known),
+        "compose_tables": _in_turn(integers.compose_tables),
+        "compute_hardswish_tables": _in_turn(integers.compute_hardswish_tables) if isinstance(machine, Cpu) else None,
+        "narrow_bounds": _in_turn(integers.narrow_bounds),
+        "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
+        "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
+        "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * wide),
+        "share_conversions": _share_conversions,
+        "store_once": integers.store_once,
+        "simplify_sums": _in_turn(integers.sum_bytes_directly, integers.merge_offsets, integers.keep_sums_in_float),
+        "round_to_float": _in_turn(integers.round_to_float) if products.sums_integers_as_floats(machine) else None,
+        "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
+    }
+    for name, stage in stages.items():
+        if stage:
+            graph = stage(graph)
+            if dump:
+                dump(name, str(graph))
+    return graph

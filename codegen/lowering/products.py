@@ -1,0 +1,96 @@
+"""Brings each bare product into the form that a machine's kernels take."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
+from opkiln.codegen.lowering.forms import Depthwise, Stored
+from opkiln.codegen.ops.arithmetic import Add, Cast
+from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
+from opkiln.codegen.ops.products import Conv, MatMul
+from opkiln.codegen.ops.quantized import Center, Uncenter
+from opkiln.schedules.dots import byte_input_type
+from opkiln.targets.machines import Cpu, Machine
+
+_EXACT_IN_FLOAT = 2**24
+_LARGEST_CENTERED = 255
+
+
+def dot_input_type(machine: Machine) -> str | None:
+    return byte_input_type(machine) if isinstance(machine, Cpu) else "int8"
+
+
+def sums_integers_as_floats(machine: Machine) -> bool:
+    """x86 has no widening multiply-add across lanes, but its FMA is exact on integers below 2^24."""
+    return isinstance(machine, Cpu) and "fma" in machine.features
+
+
+def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | None:
+    if not isinstance(op := node.op, Conv | MatMul):
+        return None
+    x, w = node.inputs
+    if isinstance(op, Conv) and op.groups > 1 and w.shape[3] == 1:
+        return _depthwise(graph, op, x, w, machine)
+    zero_point = 0
+    if as_bytes := _as_bytes(graph, x, w, machine):
+        x, zero_point = as_bytes
+    if w.data is not None and w.dtype == "int16" and _fits_int8(w.data):
+        w = constant(w.data, "int8", w.name)
+    if isinstance(op, Conv):
+        x = _padded(graph, x, op, zero_point)
+        op = replace(op, sliding=replace(op.sliding, pads=((0, 0), (0, 0))))
+    total = graph.add(op, x, w, name=node.output.name)
+    if not zero_point:
+        return total
+    assert w.data is not None
+    sums = w.data.sum((1, 2, 3), np.int64) if isinstance(op, Conv) else w.data.sum(-2, np.int64, keepdims=True)
+    return graph.add(Add(), total, constant((-zero_point * sums).astype(np.int32)))
+
+
+def _fits_int8(values: np.ndarray) -> bool:
+    return bool(values.min() >= -128 and values.max() <= 127)
+
+
+def _as_bytes(graph: Rewrite, x: Tensor, w: Tensor, machine: Machine) -> tuple[Tensor, int] | None:
+    """The activations as the bytes that the machine's dot instruction takes, and their zero point."""
+    dtype, source = dot_input_type(machine), graph.producer(x)
+    if not (dtype and source and isinstance(source.op, Center) and w.data is not None and _fits_int8(w.data)):
+        return None
+    q, zero_points = source.inputs
+    if zero_points.data is None or zero_points.size != 1:
+        return None
+    zero_point = zero_points.data.item() + np.iinfo(dtype).min - np.iinfo(q.dtype).min
+    if q.dtype == dtype:
+        return graph.add(Stored(), q), zero_point
+    return graph.add(Uncenter(dtype), x, constant(zero_point, "int16")), zero_point
+
+
+def _padded(graph: Rewrite, x: Tensor, op: Conv, value: int) -> Tensor:
+    """A dense convolution does so much with each pixel that a border around its input is the cheapest padding."""
+    pads = ((0, 0), *op.sliding.pads, (0, 0))
+    return graph.add(Pad(pads, value), x) if any(map(any, pads)) else x
+
+
+def _depthwise(graph: Rewrite, op: Conv, x: Tensor, w: Tensor, machine: Machine) -> Tensor:
+    outputs, height, width, _ = w.shape
+    if outputs > op.groups:
+        x = graph.add(Gather(3), x, constant(np.arange(outputs) // (outputs // op.groups), "int32"))
+    w = graph.add(Transpose((1, 2, 0)), graph.add(Reshape((outputs, height, width)), w))
+    if x.dtype == "float32":
+        return graph.add(Depthwise(op.sliding, "float32"), x, w)
+    if sums_integers_as_floats(machine) and height * width * _LARGEST_CENTERED**2 < _EXACT_IN_FLOAT:
+        total = graph.add(Depthwise(op.sliding, "float32"), x, graph.add(Cast("float32"), w))
+        return graph.add(Cast("int32"), total)
+    return graph.add(Depthwise(op.sliding, "int32"), x, w)
+
+
+def keep_transposes_for_the_product(graph: Rewrite, node: Node) -> Tensor | None:
+    """Pad and convert an image in the layout that it has. A product reads any layout, and transposing is slow."""
+    source = graph.producer(node.inputs[0]) if isinstance(node.op, Pad | Center | Uncenter | Stored) else None
+    if not (source and isinstance(source.op, Transpose)) or any(t.rank for t in node.inputs[1:]):
+        return None
+    op, perm = node.op, source.op.perm
+    if isinstance(op, Pad):
+        op = replace(op, pads=tuple(op.pads[perm.index(axis)] for axis in range(len(perm))))
+    return graph.add(source.op, graph.add(op, *source.inputs, *node.inputs[1:]), like=node.output)

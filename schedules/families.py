@@ -1,0 +1,32 @@
+"""The kernel families of each machine. They are tried from specific to general, and the first that accepts wins."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opkiln.schedules.elementwise import Vectors
+from opkiln.schedules.kernel import Family, Kernel
+from opkiln.schedules.problems import Workload
+from opkiln.schedules.product import ProductTiles
+from opkiln.schedules.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.window import WindowTiles
+from opkiln.targets.machines import Gpu, Machine
+
+CPU_FAMILIES: tuple[type[Family], ...] = (ProductTiles, WindowTiles, RowReduction, ColumnReduction, Vectors)
+
+
+def _families(workload: Any, machine: Machine) -> Sequence[type[Family]]:
+    if isinstance(machine, Gpu):
+        from opkiln.schedules.cuda import FAMILIES
+
+        return FAMILIES
+    return CPU_FAMILIES if isinstance(workload, Workload) else ()
+
+
+def kernel_for(workload: Any, machine: Machine) -> Kernel:
+    """A workload's kernel, with its family's default knobs."""
+    reasons = []
+    for family in _families(workload, machine):
+        if (reason := family().why_not(workload, machine)) is None:
+            return Kernel(family, workload, machine, family().default_knobs(workload, machine))
+        reasons.append(f"{family.name}: {reason}")
+    raise AssertionError(f"no family accepts {workload}: {'; '.join(reasons)}")

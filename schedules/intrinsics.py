@@ -1,0 +1,57 @@
+"""Small pieces for writing vector instructions in TIR."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from opkiln.schedules.problems import Expr, dtype_of
+
+
+def lanes_of(value: Expr) -> int:
+    return int(dtype_of(value).partition("x")[2] or 1)
+
+
+def element_type(value: Expr) -> str:
+    return dtype_of(value).partition("x")[0]
+
+
+def intrinsic(name: str, dtype: str, *arguments: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", *arguments)
+
+
+def splat(value: float, dtype: str, lanes: int) -> Expr:
+    return tirx.Broadcast(tirx.const(value, dtype), lanes) if lanes > 1 else tirx.const(value, dtype)
+
+
+def ramp(start: Expr, lanes: int) -> Expr:
+    return tirx.Ramp(start, tirx.const(1, dtype_of(start)), lanes) if lanes > 1 else start
+
+
+def vector_load(first: Expr, lanes: int) -> Expr:
+    """The elements from a scalar load's on."""
+    return tirx.BufferLoad(first.source, [ramp(first.indices[0], lanes)])
+
+
+def shuffle(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
+    repeats = -(-len(indices) // sum(map(lanes_of, vectors)))  # TVM wants no more lanes out than in
+    return tirx.Shuffle(list(vectors) * repeats, [tirx.const(index, "int32") for index in indices])
+
+
+def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Compute a value once for several uses. TVM's passes walk an expression again wherever it appears."""
+    variable = tirx.Var("v", dtype_of(value))
+    return tirx.Let(variable, value, body(variable))
+
+
+def by_register(value: Expr, lanes: int, instruction: Callable[[Expr], Expr]) -> Expr:
+    """Apply an instruction that takes exactly `lanes` lanes to a vector of any length."""
+    count = lanes_of(value)
+    if count == lanes:
+        return instruction(value)
+
+    def pieces(whole: Expr) -> Expr:
+        starts = range(0, count, lanes)
+        parts = [instruction(shuffle([whole], [min(start + i, count - 1) for i in range(lanes)])) for start in starts]
+        return shuffle(parts, range(count))
+
+    return named(value, pieces)

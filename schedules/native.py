@@ -1,0 +1,59 @@
+"""From a CPU kernel to an object file whose one function takes plain pointers and needs no runtime."""
+
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from opkiln.schedules.dots import dot_for
+from opkiln.schedules.instructions import skip_empty_terms, use_dot, use_vector_instructions
+from opkiln.schedules.kernel import Kernel, PrimFunc
+from opkiln.schedules.problems import Product
+from opkiln.targets.machines import Cpu
+
+
+@dataclass(frozen=True)
+class Compiled:
+    object: bytes
+    stack_bytes: int
+    tir: str = ""
+    assembly: str = ""
+
+
+def _llvm_target(machine: Cpu) -> Any:
+    options = {"mtriple": machine.triple, "mcpu": machine.core, "mattr": [f"+{name}" for name in machine.features]}
+    if machine.architecture == "arm":
+        options["mfloat-abi"] = "hard" if machine.triple.endswith("hf") else "soft"
+    return tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
+
+
+def _apply(function: PrimFunc, *passes: Any) -> PrimFunc:
+    return tvm.ir.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
+
+
+def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
+    """Loops are unrolled last, so that TVM simplifies each statement once and LLVM does the rest."""
+    function = _apply(function, tirx.transform.FlattenBuffer())
+    body = skip_empty_terms(function.body)
+    if isinstance(problem := getattr(kernel.workload, "problem", None), Product):
+        body = use_dot(body, dot_for(problem, kernel.machine))
+    function = _apply(function.with_body(body), tirx.transform.VectorizeLoop(), tirx.transform.StmtSimplify())
+    function = function.with_body(use_vector_instructions(function.body, kernel.machine))
+    return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
+
+
+def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compiled:
+    """`void symbol(pointers..., scalars..., int64_t begin, int64_t end)`."""
+    target, scheduled = _llvm_target(kernel.machine), kernel.schedule()
+    attributes = {"global_symbol": symbol, "target": target, "tirx.noalias": True}
+    function = _lowered(scheduled.with_attr(attributes), kernel)
+    built = tvm.get_global_func("target.build.llvm")(tvm.IRModule({symbol: function}), target)
+    with tempfile.TemporaryDirectory() as folder:
+        built.write_to_file(str(path := Path(folder, "kernel.o")))
+        code = path.read_bytes()
+    if listings:
+        return Compiled(code, 0, scheduled.script(), built.inspect_source("asm"))
+    return Compiled(code, 0)

@@ -1,0 +1,244 @@
+"""Matrix products and dense, grouped and pointwise convolutions: a tile of rows by vectors of columns in registers."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import te, tirx
+
+from opkiln.schedules.addressing import ceil_div, dense_strides, flat_offset, offset
+from opkiln.schedules.dots import Dot, dot_for
+from opkiln.schedules.kernel import Family, PrimFunc, Tasks
+from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, sequence
+from opkiln.schedules.problems import Access, Expr, Product, Workload
+from opkiln.targets.machines import Cpu
+
+
+@dataclass(frozen=True)
+class ProductKnobs:
+    rows: int
+    vectors: int
+    block: int  # tiles of rows that meet one panel of weights before the next panel is read
+    unroll: int  # steps along the depth in each pass of the inner loop
+    by_line: bool  # tiles stay within a line of the image, so their rows are evenly spaced
+    narrow: bool  # weights stay bytes in memory and are widened as they are loaded
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    groups: int
+    row_shape: tuple[int, ...]
+    columns: int
+    problem: Product
+    dot: Dot
+    lanes: int
+
+    @classmethod
+    def of(cls, workload: Workload, machine: Cpu) -> "_Sizes":
+        assert isinstance(workload.problem, Product)
+        groups, *row_shape, columns = workload.shape
+        # Weights that arrive at run time are read in place, so a vector cannot be wider than they are.
+        lanes = min(machine.lanes, columns) if workload.problem.w else machine.lanes
+        return cls(groups, tuple(row_shape), columns, workload.problem, dot_for(workload.problem, machine), lanes)
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.row_shape)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The depth, with its contiguous last axis counted in dot instructions."""
+        return (*self.problem.depth[:-1], ceil_div(self.problem.depth[-1], self.dot.depth))
+
+    def panels(self, vectors: int) -> tuple[int, int]:
+        """The number of whole panels of columns, and the columns left for a narrower one."""
+        return divmod(self.columns, vectors * self.lanes)
+
+    def weight_type(self, knobs: ProductKnobs) -> str:
+        return self.problem.w_dtype if knobs.narrow or self.problem.w else self.dot.weight_type
+
+    def split_by_columns(self, knobs: ProductKnobs) -> bool:
+        return self.rows < 2 * knobs.rows and not knobs.by_line
+
+
+class ProductTiles(Family):
+    name = "product"
+
+    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
+        return None if isinstance(workload.problem, Product) else "it is no product"
+
+    def _cost(self, sizes: _Sizes, knobs: ProductKnobs) -> float:
+        """Modelled cycles."""
+        line = sizes.row_shape[-1] if knobs.by_line else sizes.rows
+        tiles = ceil_div(line, knobs.rows) * (sizes.rows // line)
+        divisions = 0 if knobs.by_line or len(sizes.row_shape) == 1 else 4 * knobs.rows
+
+        def panel(vectors: int) -> float:
+            step = sizes.dot.cycles(knobs.rows, vectors)
+            return tiles * (math.prod(sizes.steps) * step + 2 * knobs.rows * vectors + divisions + 8)
+
+        whole, rest = sizes.panels(knobs.vectors)
+        return whole * panel(knobs.vectors) + (panel(ceil_div(rest, sizes.lanes)) if rest else 0)
+
+    def _with_defaults(self, sizes: _Sizes, machine: Cpu, rows: int, vectors: int, by_line: bool) -> ProductKnobs:
+        depth = math.prod(sizes.problem.depth)
+        weight_bytes = depth * sizes.columns * np.dtype(sizes.dot.weight_type).itemsize
+        tile_bytes = rows * depth * np.dtype(sizes.problem.x.dtype).itemsize
+        # Weights that fit the first cache are swept for each tile of rows. Larger ones are read once for each
+        # block of rows that fits the second.
+        block = 1 if weight_bytes <= machine.l1_bytes // 2 else max(1, machine.l2_bytes // 2 // tile_bytes)
+        last = sizes.steps[-1]
+        unroll = last if last <= 5 and len(sizes.steps) > 1 else 2 if last % 2 == 0 else 1
+        # With few rows each weight is used about once, and memory sets the pace.
+        narrow = sizes.problem.w_dtype != sizes.dot.weight_type and sizes.rows <= 8
+        return ProductKnobs(rows, vectors, min(block, ceil_div(sizes.rows, rows)), unroll, by_line, narrow)
+
+    def _tiles(self, sizes: _Sizes, machine: Cpu) -> list[ProductKnobs]:
+        fitting = [
+            self._with_defaults(sizes, machine, rows, vectors, by_line)
+            for by_line in ([False, True] if len(sizes.row_shape) > 1 else [False])
+            for rows in range(1, min(14, sizes.row_shape[-1] if by_line else sizes.rows) + 1)
+            for vectors in range(1, min(8, ceil_div(sizes.columns, sizes.lanes)) + 1)
+            if sizes.dot.registers(rows, vectors) <= machine.vector_registers
+            and (rows <= 8 or by_line or len(sizes.row_shape) == 1)  # uneven rows take a general register each
+        ]
+        return sorted(fitting, key=lambda knobs: self._cost(sizes, knobs))
+
+    def default_knobs(self, workload: Workload, machine: Cpu) -> ProductKnobs:
+        return self._tiles(_Sizes.of(workload, machine), machine)[0]
+
+    def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[ProductKnobs]:
+        sizes = _Sizes.of(workload, machine)
+        tiles = self._tiles(sizes, machine)
+        yield from tiles[:4]
+        for tile in tiles[:4]:
+            most = ceil_div(sizes.rows, tile.rows)
+            yield from (replace(tile, block=min(block, most)) for block in (1, 4, 16, 64))
+            yield from (replace(tile, unroll=n) for n in (1, 2, 3, 4, 8) if sizes.steps[-1] % n == 0)
+            if sizes.problem.w_dtype != sizes.dot.weight_type:
+                yield replace(tile, narrow=not tile.narrow)
+        yield from tiles[4:12]
+
+    def tasks(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> Tasks:
+        sizes = _Sizes.of(workload, machine)
+        if sizes.split_by_columns(knobs):
+            return Tasks(ceil_div(sizes.columns, knobs.vectors * sizes.lanes))
+        if knobs.by_line:
+            return Tasks(sizes.rows // sizes.row_shape[-1], in_row_order=True)
+        return Tasks(sizes.rows, knobs.rows, in_row_order=True)
+
+    def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
+        """From [groups, *depth, columns] to each group's panels, each [*steps, its columns, the dot's depth]."""
+        sizes = _Sizes.of(workload, machine)
+        padding = [(0, 0)] * (weights.ndim - 2) + [(0, -weights.shape[-2] % sizes.dot.depth)]
+        padded = np.pad(weights, [*padding, (0, -sizes.columns % sizes.lanes)]).astype(sizes.weight_type(knobs))
+        steps = padded.reshape(sizes.groups, -1, sizes.dot.depth, padded.shape[-1])
+        width = knobs.vectors * sizes.lanes
+        panels = [sizes.dot.arrange(steps[..., start : start + width]) for start in range(0, sizes.columns, width)]
+        return np.concatenate([panel.reshape(sizes.groups, -1) for panel in panels], 1)
+
+    def schedule(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> PrimFunc:
+        return _Builder(workload, machine, knobs).function()
+
+
+class _Builder:
+    def __init__(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
+        self.sizes = sizes = _Sizes.of(workload, machine)
+        self.machine, self.knobs, self.nest = machine, knobs, Nest()
+        self.x = self.nest.operand(sizes.problem.x.dtype, "x")
+        self.w = self.nest.operand(sizes.weight_type(knobs), "w")
+        self.finish = Finish(self.nest, workload.epilogue)
+
+    def function(self) -> PrimFunc:
+        nest, sizes, knobs = self.nest, self.sizes, self.knobs
+        if sizes.split_by_columns(knobs):
+            return nest.function(self._block(0, sizes.rows, (nest.begin, nest.end)))
+        tiles_in_line = ceil_div(sizes.row_shape[-1], knobs.rows)
+        size = ceil_div(knobs.block, tiles_in_line) if knobs.by_line else knobs.block * knobs.rows
+
+        def block(step: Expr) -> Stmt:
+            begin = nest.begin + step * size
+            return nest.let(
+                "block_end",
+                tirx.min(begin + size, nest.end),
+                lambda end: self._block(end - size if knobs.block == 1 else begin, end, None),
+            )
+
+        return nest.function(nest.loop("block", ceil_div(nest.end - nest.begin, size), block))
+
+    def _block(self, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
+        nest, sizes, knobs = self.nest, self.sizes, self.knobs
+        whole, rest = sizes.panels(knobs.vectors)
+        width = knobs.vectors * sizes.lanes
+
+        def rows(group: Expr, column: Expr, columns: int) -> Stmt:
+            def tiles(line: Expr, begin: Expr, end: Expr) -> Stmt:
+                return nest.cover(
+                    "row", begin, end, knobs.rows, lambda row: self._tile(group, line, row, column, columns)
+                )
+
+            if knobs.by_line:
+                return nest.span("line", begin, end, lambda line: tiles(line, 0, sizes.row_shape[-1]))
+            return tiles(None, begin, end)
+
+        def of_group(group: Expr) -> Stmt:
+            first, last = (panels[0], tirx.min(panels[1], whole)) if panels else (0, whole)
+            parts = [nest.span("panel", first, last, lambda panel: rows(group, panel * width, width))] if whole else []
+            if rest:
+                remainder = rows(group, whole * width, rest)
+                parts.append(tirx.IfThenElse(panels[1] > whole, remainder, None) if panels else remainder)
+            return sequence(parts)
+
+        return nest.loop("group", sizes.groups, of_group)
+
+    def _tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
+        sizes, knobs, problem, dot = self.sizes, self.knobs, self.sizes.problem, self.sizes.dot
+        width, rank = ceil_div(columns, sizes.lanes) * sizes.lanes, 1 + len(sizes.row_shape)
+        if problem.w and width > columns:
+            # Reading in place, the last panel moves back to end with the matrix, or shrinks to one that is narrower.
+            width = columns = min(width, sizes.columns)
+            column = sizes.columns - width
+
+        def row_start(access: Access, i: Expr) -> Expr:
+            by_group, *by_row = access.strides[:rank]
+            if line is None:
+                return group * by_group + flat_offset(row + i, sizes.row_shape, by_row)
+            return group * by_group + flat_offset(line, sizes.row_shape[:-1], by_row[:-1]) + (row + i) * by_row[-1]
+
+        steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(sizes.steps)]
+        within = te.reduce_axis((0, dot.depth), "within")
+        depth = [*steps[:-1], steps[-1] * dot.depth + within]
+
+        def weight(j: Expr) -> Expr:
+            if problem.w:
+                return self.w(offset((group, *depth, column + j), problem.w.strides))
+            panel_depth = math.prod(sizes.steps) * dot.depth
+            panel = (group * ceil_div(sizes.columns, sizes.lanes) * sizes.lanes + column) * panel_depth
+            step = offset(steps, dense_strides(sizes.steps))
+            return self.w(panel + step * (width * dot.depth) + dot.position(j, within, width))
+
+        def total(i: Expr, j: Expr) -> Expr:
+            x = self.x(row_start(problem.x, i) + offset(depth, problem.x.strides[rank:]))
+            return te.sum(x.astype(dot.sum_type) * weight(j).astype(dot.sum_type), axis=[*steps, within])
+
+        def order(sch: Schedule) -> None:
+            block = sch.get_sblock("sums")
+            i, j, *outer, last, within = sch.get_loops(block)
+            passes, unrolled = sch.split(last, [None, knobs.unroll])
+            vector, lane = sch.split(j, [None, sizes.lanes if width % sizes.lanes == 0 else width])
+            sch.reorder(*outer, passes, unrolled, i, vector, lane, within)
+            for loop in (unrolled, i, vector):
+                sch.unroll(loop)
+            sch.vectorize(sch.get_loops(sch.decompose_reduction(block, [*outer, passes][0]))[-1])
+            dot.schedule(sch, i, vector, lane, within)
+
+        sums = te.compute((knobs.rows, width), total, "sums")
+        stores = self.finish.rows(
+            knobs.rows,
+            columns,
+            self.machine.vector_bytes,
+            sums,
+            lambda access, i, j: row_start(access, i) + (column + j) * access.strides[-1],
+        )
+        return self.nest.tile(stores, order)

@@ -1,0 +1,74 @@
+"""Lookups in a table of 256 bytes, by byte shuffles instead of one load for each lane."""
+
+from functools import reduce
+
+from tvm import tirx
+
+from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, named, ramp, shuffle, splat
+from opkiln.schedules.problems import Expr
+from opkiln.targets.machines import Cpu
+
+
+def _byte_index(index: Expr) -> Expr | None:
+    if isinstance(index, tirx.Cast) and element_type(index.value) == "uint8":
+        return index.value
+    return None
+
+
+def _rows(table: Expr, dtype: str) -> list[Expr]:
+    rows = (tirx.BufferLoad(table, [ramp(tirx.const(start, "int32"), 16)]) for start in range(0, 256, 16))
+    return [tirx.reinterpret(dtype, row) for row in rows]
+
+
+def _by_pshufb(table: Expr, index: Expr, lanes: int) -> Expr:
+    """`pshufb` gives 0 where an index has its top bit set, and looks at its low four bits otherwise.
+
+    Taking 16 from the index at each row keeps it positive for rows up to its own, so the XOR of the differences
+    between those rows is its entry. The two halves of the table are told apart by the top bit.
+    """
+    dtype = f"int8x{lanes}"
+    name = {16: "x86.ssse3.pshuf.b.128", 32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}[lanes]
+    rows = [shuffle([row], [i % 16 for i in range(lanes)]) for row in _rows(table, "int8x16")]
+
+    def look_up(signed: Expr) -> Expr:
+        # Nine wrapping steps, then saturating ones that stay negative: row r serves indices 16r to 16r + 127.
+        result, differences = [], []
+        for r, row in enumerate(rows):
+            difference = row if r == 0 else row ^ rows[r - 1]
+            differences.append(difference ^ differences[r - 8] if r >= 8 else difference)
+            moved = signed - splat((16 * min(r, 8) + 128) % 256 - 128, "int8", lanes)
+            if r > 8:
+                moved = intrinsic("ssub.sat", dtype, moved, splat(16 * (r - 8), "int8", lanes))
+            result.append(intrinsic(name, dtype, differences[r], moved))
+        return reduce(lambda a, b: a ^ b, result)
+
+    return named(tirx.reinterpret(dtype, index), look_up)
+
+
+def _by_tbl(table: Expr, index: Expr) -> Expr:
+    """Each instruction covers 64 entries, and leaves lanes whose index is beyond them as they were."""
+    rows = _rows(table, "uint8x16")
+
+    def look_up(unsigned: Expr) -> Expr:
+        result = intrinsic("aarch64.neon.tbl4", "uint8x16", *rows[:4], unsigned)
+        for quarter in range(1, 4):
+            moved = unsigned - splat(64 * quarter, "uint8", 16)
+            result = intrinsic("aarch64.neon.tbx4", "uint8x16", result, *rows[4 * quarter : 4 * quarter + 4], moved)
+        return result
+
+    return named(index, look_up)
+
+
+def table_lookup(load: Expr, machine: Cpu) -> Expr:
+    """A vector load whose index is a byte, as shuffles where the machine has them. Any other load is kept."""
+    index, lanes = _byte_index(load.indices[0]), lanes_of(load)
+    if index is None or element_type(load) not in ("int8", "uint8") or lanes < 16 or machine.portable:
+        return load
+    if machine.architecture == "aarch64":
+        found = by_register(index, 16, lambda part: _by_tbl(load.source, part))
+    elif "avx2" in machine.features:
+        width = min(machine.vector_bytes, 1 << (lanes.bit_length() - 1))
+        found = by_register(index, width, lambda part: _by_pshufb(load.source, part, width))
+    else:
+        return load
+    return tirx.reinterpret(f"{element_type(load)}x{lanes}", found)

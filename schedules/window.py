@@ -1,0 +1,183 @@
+"""Depthwise convolution and pooling: channels in the lanes, and a tile of neighbouring pixels in registers.
+
+Nothing is padded. Each output row loops over just the window rows inside the image, and tiles at the left and right
+borders are compiled without the taps that fall outside.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from tvm import te, tirx
+
+from opkiln.schedules.addressing import ceil_div, offset, unravel
+from opkiln.schedules.kernel import Family, PrimFunc, Tasks
+from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, reducer, sequence, unroll_vectors
+from opkiln.schedules.problems import Expr, Window, Workload, identity
+from opkiln.targets.machines import Cpu
+
+_MOST_UNROLLED_TAPS = 16
+
+
+@dataclass(frozen=True)
+class WindowKnobs:
+    pixels: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """`count` tiles side by side. One that touches a border stands alone, so its columns are constants."""
+
+    start: int
+    pixels: int
+    count: int
+
+
+def _problem(workload: Workload) -> Window:
+    assert isinstance(workload.problem, Window)
+    return workload.problem
+
+
+def _span(problem: Window, pixels: int) -> int:
+    """How many input columns a tile reaches over."""
+    return (pixels - 1) * problem.strides[1] + (problem.size[1] - 1) * problem.dilations[1] + 1
+
+
+def _stretches(problem: Window, width: int, most: int) -> list[_Stretch]:
+    count = ceil_div(width, most)
+    size, wider = divmod(width, count)
+    sizes = [size + (i < wider) for i in range(count)]
+
+    def kind(tile: tuple[int, int]) -> tuple[int, int | None]:
+        start, pixels = tile
+        first = start * problem.strides[1] - problem.pads[1]
+        return pixels, None if first >= 0 and first + _span(problem, pixels) <= problem.image[1] else start
+
+    tiles = [(i * size + min(i, wider), pixels) for i, pixels in enumerate(sizes)]
+    groups = [list(group) for _, group in groupby(tiles, kind)]
+    return [_Stretch(*group[0], len(group)) for group in groups]
+
+
+def _lanes(workload: Workload, machine: Cpu) -> int:
+    problem = _problem(workload)
+    narrow = {"int8": 4, "uint8": 4, "int16": 2}.get(problem.accumulator, 1)
+    channels, lanes = workload.shape[3], machine.lanes * narrow
+    return lanes if channels >= lanes else channels if channels <= 8 else 1 << (channels.bit_length() - 1)
+
+
+class WindowTiles(Family):
+    name = "window"
+
+    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
+        return None if isinstance(workload.problem, Window) else "it has no sliding window"
+
+    def _cost(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> float:
+        """Modelled cycles for a row: two multiply-adds or two loads a cycle, and at least one's latency a tap."""
+        problem, (_, _, width, channels) = _problem(workload), workload.shape
+        taps, cycles = problem.size[1], 0.0
+        for stretch in _stretches(problem, width, knobs.pixels):
+            loads = min(_span(problem, stretch.pixels), stretch.pixels * taps) + taps
+            work = max(knobs.vectors * max(stretch.pixels * taps, loads) / 2, 3 * taps)
+            cycles += stretch.count * (work + knobs.vectors * loads / 8 + 2)
+        return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
+
+    def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[WindowKnobs]:
+        problem, (_, _, width, channels) = _problem(workload), workload.shape
+        # Beside the sums stand one input vector, a spare, and one row of weights.
+        free = max(4, machine.vector_registers - 2 - (problem.size[1] if problem.weighted else 0))
+        fitting = [
+            WindowKnobs(pixels, vectors)
+            for vectors in (1, 2, 4)
+            for pixels in sorted({ceil_div(width, ceil_div(width, most)) for most in range(1, 15)})
+            if pixels * vectors <= min(free, 16) and vectors * _lanes(workload, machine) <= channels
+        ]
+        return iter(sorted(fitting, key=lambda knobs: self._cost(workload, machine, knobs)))
+
+    def default_knobs(self, workload: Workload, machine: Cpu) -> WindowKnobs:
+        return next(self.candidate_knobs(workload, machine))
+
+    def tasks(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> Tasks:
+        return Tasks(workload.shape[0] * workload.shape[1], in_row_order=True)
+
+    def schedule(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> PrimFunc:
+        return _Builder(workload, machine, knobs).function()
+
+
+class _Builder:
+    def __init__(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> None:
+        self.shape, self.problem, self.machine, self.knobs = workload.shape, _problem(workload), machine, knobs
+        self.lanes = _lanes(workload, machine)
+        self.nest = nest = Nest()
+        self.x = nest.operand(self.problem.x.dtype, "x")
+        self.w = nest.operand(self.problem.weight_type, "w") if self.problem.weighted else None
+        self.finish = Finish(nest, workload.epilogue)
+
+    def function(self) -> PrimFunc:
+        return self.nest.function(self.nest.span("row", self.nest.begin, self.nest.end, self._row))
+
+    def _row(self, task: Expr) -> Stmt:
+        nest, problem = self.nest, self.problem
+        image, row = unravel(task, self.shape[:2]) if self.shape[0] > 1 else (0, task)
+        top = row * problem.strides[0] - problem.pads[0]
+        first = tirx.max(ceil_div(-top, problem.dilations[0]), 0)
+        last = tirx.min(ceil_div(problem.image[0] - top, problem.dilations[0]), problem.size[0])
+
+        def stretches(first: Expr, rows: Expr) -> Stmt:
+            each = _stretches(problem, self.shape[2], self.knobs.pixels)
+            return sequence([self._stretch(stretch, image, row, first, rows) for stretch in each])
+
+        return nest.let("first", first, lambda f: nest.let("rows", last - f, lambda rows: stretches(f, rows)))
+
+    def _stretch(self, stretch: _Stretch, image: Expr, row: Expr, first: Expr, rows: Expr) -> Stmt:
+        def channels(step: Expr) -> Stmt:
+            corner = (image, row, stretch.start + step * stretch.pixels)
+            return self.nest.cover(
+                "channel",
+                0,
+                self.shape[3],
+                self.knobs.vectors * self.lanes,
+                lambda channel: self._tile((*corner, channel), stretch, first, rows),
+            )
+
+        return self.nest.loop("tile", stretch.count, channels)
+
+    def _tile(self, corner: tuple[Expr, ...], stretch: _Stretch, first: Expr, rows: Expr) -> Stmt:
+        problem, (image, row, column, channel) = self.problem, corner
+        width, (_, stride), (_, dilation) = self.knobs.vectors * self.lanes, problem.strides, problem.dilations
+        # Stepping through input columns loads each once for all the pixels that see it. Others step through taps.
+        by_input = dilation == 1 and stride < problem.size[1] <= _MOST_UNROLLED_TAPS
+        down = te.reduce_axis((0, rows), "down")
+        across = te.reduce_axis((0, _span(problem, stretch.pixels) if by_input else problem.size[1]), "across")
+
+        def total(pixel: Expr, lane: Expr) -> Expr:
+            tap = across - pixel * stride if by_input else across
+            y = row * problem.strides[0] - problem.pads[0] + (first + down) * problem.dilations[0]
+            x = column * stride - problem.pads[1] + (across if by_input else pixel * stride + tap * dilation)
+            term = self.x(offset((image, y, x, channel + lane), problem.x.strides)).astype(problem.accumulator)
+            if self.w is not None:
+                weight = self.w(((first + down) * problem.size[1] + tap) * self.shape[3] + channel + lane)
+                term = term * weight.astype(problem.accumulator)
+            inside = [tap >= 0, tap < problem.size[1], *([x >= 0, x < problem.image[1]] if stretch.count == 1 else [])]
+            nothing = tirx.const(identity(problem.combiner, problem.accumulator), problem.accumulator)
+            return reducer(problem.combiner)(tirx.if_then_else(tirx.all(*inside), term, nothing), axis=[down, across])
+
+        def order(sch: Schedule) -> None:
+            block = sch.get_sblock("sums")
+            pixel, lanes, down, across = sch.get_loops(block)
+            vector, lane = sch.split(lanes, [None, self.lanes])
+            sch.reorder(down, vector, across, pixel, lane)
+            unroll_vectors(sch, [vector, pixel, lane])
+            sch.decompose_reduction(block, down)
+            if problem.size[1] <= _MOST_UNROLLED_TAPS:
+                sch.unroll(across)
+
+        sums = te.compute((stretch.pixels, width), total, "sums")
+        stores = self.finish.rows(
+            stretch.pixels,
+            width,
+            self.machine.vector_bytes,
+            sums,
+            lambda access, pixel, lane: offset((image, row, column + pixel, channel + lane), access.strides),
+        )
+        return self.nest.tile(stores, order)
