@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
+from opkiln.codegen.ops.deferred import tirx
 from opkiln.codegen.ops.quantized import (
     Lookup,
     Requantize,
@@ -74,8 +74,11 @@ class HardSigmoid(Unary):
         return np.clip(x * self.alpha + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        alpha, beta, zero, one = (tirx.const(value, "float32") for value in (self.alpha, self.beta, 0, 1))
-        return clamped(x * alpha + beta, zero, one)
+        return hard_sigmoid(x, tirx.const(self.alpha, "float32"), tirx.const(self.beta, "float32"))
+
+
+def hard_sigmoid(x: Expr, alpha: Expr, beta: Expr) -> Expr:
+    return clamped(x * alpha + beta, tirx.const(0, "float32"), tirx.const(1, "float32"))
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
-from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant
 from opkiln.codegen.ops.base import Indexed, Op, Strided, Type, View, require, same_elements
+from opkiln.codegen.ops.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader
 
 
