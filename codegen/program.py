@@ -62,7 +62,7 @@ class SetupCall:
     layers: tuple[str, ...]
     parameters: str
     body: str
-    arguments: tuple[Pointer, ...]
+    arguments: tuple[Pointer | Scalar, ...]
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,8 @@ class FunctionWriter:
 
     def _setup(self, name: str, setup: SetupCall) -> list[str]:
         self._helpers.append(braced(f"static int32_t {name}({setup.parameters})", setup.body.splitlines()))
-        arguments = ", ".join(f"(void *)({self._address(pointer)})" for pointer in setup.arguments)
+        values = (a.expression if isinstance(a, Scalar) else f"(void *)({self._address(a)})" for a in setup.arguments)
+        arguments = ", ".join(values)
         call = [f"const int32_t status = {name}({arguments});", "if (status) return status;"]
         return [comment(f"{', '.join(setup.layers)}: set-up"), "{", *(f"  {line}" for line in call), "}"]
 
