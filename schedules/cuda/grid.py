@@ -1,0 +1,220 @@
+"""The frame of every CUDA kernel: tensor expressions indexed by block and thread, and the schedule that places them.
+
+A family states each stage as one thread sees it. The stage's tensor gets leading axes for the block, the open loops and
+the thread. The schedule binds those axes, joins the stages' loops and gives each tensor its memory. TVM then shrinks
+each tensor to one thread's or one block's share, and adds the barriers.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import tvm_ffi
+from tvm import ir, s_tir, te, tirx
+
+from opkiln.schedules.kernel import PrimFunc
+from opkiln.schedules.problems import Expr, Reader, Shape
+
+VECTOR_BYTES = 16  # the widest load or store
+WARP = 32
+DOT4 = "dot4"  # marks a loop over four int8 products
+_ANY_LENGTH = 2**31 - 1
+
+Element = Callable[..., Expr]
+
+
+@dataclass(frozen=True, eq=False)
+class _Loop:
+    variable: Expr
+    extent: Expr
+    unrolled: bool = False
+
+
+@dataclass
+class _Stage:
+    tensor: Any
+    loops: tuple[_Loop, ...]  # the block's comes first
+    kind: Literal["registers", "tile", "exchange", "sum", "store"]
+    width: int = 1  # elements of the last axis that move at once
+    pitch: tuple[int, int] | None = None  # a row's stride modulo the first is the second
+    dot4: bool = False
+    target: Any = None  # a store's pointer
+
+
+def substituted(node: Any, values: dict[Expr, Expr]) -> Any:
+    return tvm_ffi.structural_map(node, (ir.Var, lambda variable: values.get(variable, variable)))
+
+
+class Grid:
+    """One kernel under construction. Where a stage has a `width`, its element must be a plain or a masked read."""
+
+    def __init__(self, blocks: int, threads: int) -> None:
+        self.threads = threads
+        self.block, self.thread = te.var("block"), te.var("thread")
+        self._loops = [_Loop(self.block, blocks)]
+        self._stages: list[_Stage] = []
+        self._pointers: list[Any] = []
+        self._sizes: list[Expr] = []
+        self._alignments: dict[str, int] = {}
+
+    def pointer(self, name: str, dtype: str) -> Any:
+        """The next pointer parameter, as a flat tensor. A bool is stored as a byte."""
+        self._pointers.append(te.placeholder((_ANY_LENGTH,), "uint8" if dtype == "bool" else dtype, name))
+        return self._pointers[-1]
+
+    def size(self, name: str) -> Expr:
+        """The next int32 parameter. These follow the pointers."""
+        self._sizes.append(te.var(name))
+        return self._sizes[-1]
+
+    def rely_on(self, pointer: Any, width: int) -> None:
+        """Record that `width` elements of it move at once, so that the launcher checks its alignment."""
+        size = width * np.dtype(str(pointer.dtype)).itemsize
+        self._alignments[pointer.name] = max(self._alignments.get(pointer.name, 1), size if width > 1 else 1)
+
+    @contextmanager
+    def loop(self, name: str, extent: Expr, unrolled: bool = False) -> Iterator[Expr]:
+        """The stages within are computed in turn for each value, and a sum within runs over all values."""
+        if isinstance(extent, int) and extent == 1:
+            yield 0
+            return
+        self._loops.append(_Loop(te.var(name), extent, unrolled))
+        yield self._loops[-1].variable
+        self._loops.pop()
+
+    def registers(self, name: str, shape: Shape, element: Element, width: int = 1) -> Reader:
+        """Values of each thread's own."""
+        tensor, leading = self._compute(name, self._loops, shape, element, thread_axis=0)
+        self._stages.append(_Stage(tensor, tuple(self._loops), "registers", width))
+        return lambda *index: tensor(*leading, self.thread, *index)
+
+    def tile(
+        self, name: str, shape: Shape, element: Element, width: int, pitch: tuple[int, int] | None = None
+    ) -> Reader:
+        """Shared memory that the block's threads fill together."""
+        tensor, leading = self._compute(name, self._loops, shape, element, thread_axis=None)
+        self._stages.append(_Stage(tensor, tuple(self._loops), "tile", width, pitch))
+        return lambda *index: tensor(*leading, *index)
+
+    def exchange(self, name: str, shape: tuple[int, int], element: Element, width: int = 1) -> Reader:
+        """Each thread's values in shared memory, read by (row, thread, column). That order avoids bank conflicts."""
+        tensor, leading = self._compute(name, self._loops, shape, element, thread_axis=1)
+        self._stages.append(_Stage(tensor, tuple(self._loops), "exchange", width))
+        return lambda *index: tensor(*leading, *index)
+
+    def reduce(self, name: str, shape: Shape, inner: Shape, term: Element, reducer: Any, dot4: bool = False) -> Reader:
+        """Registers that combine `term(*index, *inner index)`, in order, over the open loops and `inner`."""
+        outer = [te.reduce_axis((0, loop.extent), loop.variable.name) for loop in self._loops[1:]]
+        axes = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(inner)]
+        steps = {loop.variable: axis.var for loop, axis in zip(self._loops[1:], outer, strict=True)}
+
+        def element(*index: Expr) -> Expr:
+            return reducer(substituted(term(*index, *(axis.var for axis in axes)), steps), axis=[*outer, *axes])
+
+        tensor, _ = self._compute(name, self._loops[:1], shape, element, thread_axis=0)
+        self._stages.append(_Stage(tensor, tuple(self._loops), "sum", dot4=dot4))
+        return lambda *index: tensor(self.block, self.thread, *index)
+
+    def store(self, pointer: Any, shape: Shape, element: Element, place: Element, width: int = 1) -> None:
+        """Write each element to the offset that `place(*index)` gives, if the condition that comes with it holds."""
+
+        def placed(*index: Expr) -> Expr:
+            return tirx.call_pure_extern(pointer.dtype, "placed", element(*index), *place(*index))
+
+        tensor, _ = self._compute(f"store{len(self._stages)}", self._loops, shape, placed, thread_axis=0)
+        self._stages.append(_Stage(tensor, tuple(self._loops), "store", width, target=pointer))
+        self.rely_on(pointer, width)
+
+    def _compute(
+        self, name: str, loops: Sequence[_Loop], shape: Shape, element: Element, thread_axis: int | None
+    ) -> tuple[Any, list[Expr]]:
+        variables: list[Expr] = [te.var(f"i{axis}") for axis in range(len(shape))]
+        value, extents = element(*variables), list(shape)
+        if thread_axis is not None:
+            variables.insert(thread_axis, self.thread)
+            extents.insert(thread_axis, self.threads)
+        leading = [loop.variable for loop in loops]
+        tensor = te.compute(
+            (*(loop.extent for loop in loops), *extents),
+            lambda *index: substituted(value, dict(zip([*leading, *variables], index, strict=True))),
+            name,
+            varargs_names=[variable.name for variable in (*leading, *variables)],
+        )
+        return tensor, leading
+
+    def function(self) -> PrimFunc:
+        """The scheduled kernel. Its attribute `alignments` has the bytes that each pointer must be a multiple of."""
+        stores = [stage for stage in self._stages if stage.kind == "store"]
+        sch = s_tir.Schedule(te.create_prim_func([*self._pointers, *self._sizes, *(s.tensor for s in stores)]))
+        self._schedule(sch)
+        function = sch.mod["main"]
+        count = len(self._pointers) + len(self._sizes)
+        parameters, body = list(function.params[:count]), function.body
+        by_name = {pointer.name: buffer for pointer, buffer in zip(self._pointers, parameters, strict=False)}
+        for stage, buffer in zip(stores, function.params[count:], strict=True):
+            body = _redirected(body, buffer, by_name[stage.target.name])
+        alignments = [self._alignments.get(pointer.name, 1) for pointer in self._pointers]
+        placed = tirx.PrimFunc(parameters, body, attrs=function.attrs)
+        return placed.with_attr("alignments", alignments).with_attr("threads", self.threads)
+
+    def _schedule(self, sch: Any) -> None:
+        nests: dict[_Loop, list[Any]] = {}
+        for stage in self._stages:
+            for loop, handle in zip(stage.loops, self._place(sch, stage), strict=True):
+                nests.setdefault(loop, []).append(handle)
+        joined = {loop: sch.merge(*handles) if len(handles) > 1 else handles[0] for loop, handles in nests.items()}
+        sch.bind(joined[self._loops[0]], "blockIdx.x")
+        for stage in self._stages:
+            if stage.kind == "sum":
+                block = sch.get_sblock(stage.tensor.name)
+                sch.decompose_reduction(block, sch.get_loops(block)[1])
+        for loop, handle in joined.items():
+            if loop.unrolled:
+                sch.unroll(handle)
+
+    def _place(self, sch: Any, stage: _Stage) -> list[Any]:
+        """Schedule one stage alone, and return its handles of the loops that it shares with others."""
+        block, depth = sch.get_sblock(stage.tensor.name), len(stage.loops)
+        loops = list(sch.get_loops(block))
+        if stage.kind != "store":
+            sch.set_scope(block, 0, "shared" if stage.kind in ("tile", "exchange") else "local")
+        if stage.pitch:
+            sch.storage_align(block, 0, len(loops) - 2, *stage.pitch)
+        if stage.kind == "sum":
+            spatial = len(stage.tensor.shape)
+            steps, inner = loops[spatial : spatial + depth - 1], loops[spatial + depth - 1 :]
+            dot = [inner.pop()] if stage.dot4 else []
+            loops = [loops[0], *steps, loops[1], *inner, *loops[2:spatial]]
+            sch.reorder(*loops, *dot)
+            for loop in dot:
+                sch.annotate(loop, DOT4, 1)
+        shared, own = loops[:depth], loops[depth:]
+        if stage.width > 1:
+            own[-1], lane = sch.split(own[-1], [None, stage.width])
+            sch.vectorize(lane)
+        if stage.kind == "tile":
+            own = list(sch.split(sch.fuse(*own), [None, self.threads]))
+        if stage.kind in ("tile", "exchange"):
+            own[:2] = own[1], own[0]
+            sch.reorder(*own[:2])
+        sch.bind(own[0], "threadIdx.x")
+        for loop in own[1:]:
+            sch.unroll(loop)
+        return shared
+
+
+def _redirected(body: Any, results: Any, memory: Any) -> Any:
+    """A tensor expression can only write at its own index, so its store is moved to the real address afterwards."""
+
+    def store(node: Any) -> Any:
+        if not node.buffer.same_as(results):
+            return node
+        _, value, offset, inside = node.value.args
+        return tirx.IfThenElse(inside, tirx.BufferStore(memory, value, [offset]), None)
+
+    def region(node: Any) -> Any:
+        return tirx.BufferRegion(memory, [ir.Range(0, _ANY_LENGTH)]) if node.source.same_as(results) else node
+
+    return tvm_ffi.structural_map(body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])

@@ -1,0 +1,129 @@
+"""From a scheduled kernel to CUDA C. The functions that it calls are in codegen/emit/c/cuda_device.h."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, s_tir, tirx
+from tvm.tirx.buffer import buffer_data_pointer_type
+
+from opkiln.schedules.cuda.grid import DOT4, substituted
+from opkiln.schedules.kernel import Kernel, PrimFunc
+from opkiln.schedules.nests import Stmt
+from opkiln.schedules.problems import Expr, dtype_of
+
+_DEVICE_KERNEL = 2  # TVM's calling convention
+
+# TVM's own pipeline also vectorises, which prints invalid C for most vectors of bytes, and sorts the parameters.
+_TO_THREADS = tvm.ir.transform.Sequential(
+    [
+        s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
+        s_tir.transform.ConvertBlocksToOpaque(),
+        s_tir.transform.LiftThreadBinding(),
+        s_tir.transform.CompactBufferAllocation(),
+        s_tir.transform.UnifyThreadBinding(),
+        s_tir.transform.LowerOpaqueBlock(),
+        tirx.transform.FlattenBuffer(),
+        tirx.transform.StmtSimplify(),
+        s_tir.transform.ThreadSync("shared"),
+    ]
+)
+_TO_C = tvm.ir.transform.Sequential(
+    [tirx.transform.StmtSimplify(), tirx.transform.LowerIntrin(), tirx.transform.ConvertSSA()]
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    parameters: str  # the pointers, then an int for each run-time size
+    body: str  # what stands between the function's braces
+    threads: int
+    alignments: tuple[int, ...]  # in bytes, for each pointer; 1 where its element's own is enough
+    tir: str = ""
+
+
+def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})  # the text is the same for every architecture
+    scheduled = kernel.schedule()
+    attributes = {"global_symbol": "kernel", "target": target, "calling_conv": _DEVICE_KERNEL}
+    function = _TO_THREADS(tvm.IRModule({"kernel": scheduled.with_attr(attributes)}))["kernel"]
+    function = _with_pointers(function.with_body(_with_instructions(function.body)))
+    built = tvm.get_global_func("target.build.cuda")(_TO_C(tvm.IRModule({"kernel": function})), target)
+    parameters, _, body = built.inspect_source("cuda").rpartition(" kernel(")[2].partition(") {\n")
+    alignments = tuple(map(int, scheduled.attrs["alignments"]))
+    tir = scheduled.script() if listing else ""
+    return Source(
+        parameters, body.rstrip().removesuffix("}").rstrip(), int(scheduled.attrs["threads"]), alignments, tir
+    )
+
+
+def _with_pointers(function: PrimFunc) -> PrimFunc:
+    pointers = {
+        p: tirx.Var(f"{p.name}_", buffer_data_pointer_type(p)) for p in function.params if tirx.is_buffer_var(p)
+    }
+    body = tirx.SeqStmt([*(tirx.DeclBuffer(buffer, data=p) for buffer, p in pointers.items()), function.body])
+    return tirx.PrimFunc([pointers.get(p, p) for p in function.params], body, attrs=function.attrs)
+
+
+def _is_call(node: Any, name: str) -> bool:
+    return isinstance(node, ir.Call) and node.op.name.rpartition(".")[2] == name
+
+
+def _with_instructions(body: Stmt) -> Stmt:
+    rules = [
+        (tirx.For, _whole_loop),
+        (tirx.BufferStore, _fused),
+        (tirx.Cast, _rounded),
+        ((tirx.Add, tirx.Sub, tirx.Mul, tirx.Div), _wrapped),
+    ]
+    return tvm_ffi.structural_map(body, rules)
+
+
+def _whole_loop(loop: Stmt) -> Stmt:
+    """A vectorised loop becomes one load or store, and a marked one becomes one dp4a."""
+    if loop.kind != tirx.ForKind.VECTORIZED and DOT4 not in loop.annotations:
+        return loop
+    first = substituted(loop.body, {loop.loop_var: tirx.const(0, "int32")})
+    if DOT4 in loop.annotations:
+        total, product = first.value.a, first.value.b
+        words = (tirx.address_of(factor.value) for factor in (product.a, product.b))
+        return tirx.BufferStore(first.buffer, tirx.call_extern("int32", "dot4", *words, total), first.indices)
+    return tvm_ffi.structural_map(first, (tirx.BufferStore, lambda store: _moved(store, int(loop.extent))))
+
+
+def _moved(store: Stmt, lanes: int) -> Stmt:
+    value, target = store.value, tirx.address_of(tirx.BufferLoad(store.buffer, store.indices))
+    if _is_call(value, "if_then_else"):
+        inside, load, fill = value.args
+        call = tirx.call_extern("void", f"copy_if<{lanes}>", target, tirx.address_of(load), inside, fill)
+    elif isinstance(value, ir.TensorLoad):
+        call = tirx.call_extern("void", f"copy<{lanes}>", target, tirx.address_of(value))
+    else:  # a read that is known to be masked
+        call = tirx.call_extern("void", f"fill<{lanes}>", target, value)
+    return tirx.Evaluate(call)
+
+
+def _fused(store: Stmt) -> Stmt:
+    """nvcc is told never to contract, which keeps quantized bits. So a running sum of products asks for FMA here."""
+    value = store.value
+    if not (isinstance(value, tirx.Add) and isinstance(value.b, tirx.Mul) and dtype_of(value) == "float32"):
+        return store
+    if not (isinstance(value.a, ir.TensorLoad) and value.a.source.same_as(store.buffer)):
+        return store
+    fused = tirx.call_pure_extern("float32", "fmaf", value.b.a, value.b.b, value.a)
+    return tirx.BufferStore(store.buffer, fused, store.indices)
+
+
+def _rounded(cast: Expr) -> Expr:
+    if dtype_of(cast) == "int32" and _is_call(cast.value, "nearbyint") and dtype_of(cast.value) == "float32":
+        return tirx.call_pure_extern("int32", "__float2int_rn", cast.value.args[0])
+    return cast
+
+
+def _wrapped(node: Expr) -> Expr:
+    """C computes narrow integers as int, so their overflow must be spelled out."""
+    dtype = dtype_of(node)
+    if dtype not in ("int8", "uint8", "int16", "uint16"):
+        return node
+    return tirx.Cast(dtype, type(node)(tirx.Cast("int32", node.a), tirx.Cast("int32", node.b)))

@@ -1,0 +1,114 @@
+"""Depthwise convolution and pooling, straight from global memory: the L1 cache serves the overlap between threads.
+
+A thread takes a vector of channels for a few neighbouring pixels of one row, and neighbouring threads take
+neighbouring channels.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from opkiln.schedules.addressing import ceil_div, dense_strides
+from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
+from opkiln.schedules.cuda.grid import Grid
+from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked, spread, vector_at
+from opkiln.schedules.kernel import PrimFunc, Tasks
+from opkiln.schedules.nests import reducer
+from opkiln.schedules.problems import Access, Expr, Reader, Window, Workload, identity
+from opkiln.targets.machines import Gpu
+
+_LONGEST_UNROLLED_SIDE = 7
+
+
+@dataclass(frozen=True)
+class PatchKnobs:
+    lanes: int
+    pixels: int
+    threads: int
+
+
+def _problem(workload: Workload) -> Window:
+    assert isinstance(workload.problem, Window)
+    return workload.problem
+
+
+def _shares_columns(problem: Window) -> bool:
+    """Whether neighbouring pixels read the same columns, and a row of those fits in registers."""
+    return problem.dilations[1] == 1 and problem.strides[1] < problem.size[1] <= _LONGEST_UNROLLED_SIDE
+
+
+def _patches(workload: Workload, knobs: PatchKnobs) -> tuple[int, ...]:
+    batch, height, width, channels = workload.shape
+    return batch, height, ceil_div(width, knobs.pixels), channels
+
+
+class Patches(GpuFamily):
+    name = "cuda-patches"
+
+    def why_not(self, workload: object, machine: Gpu) -> str | None:
+        return None if isinstance(getattr(workload, "problem", None), Window) else "it has no window"
+
+    def default_knobs(self, workload: Workload, machine: Gpu) -> PatchKnobs:
+        lanes = math.gcd(4, workload.shape[3])
+        vectors = math.prod(workload.shape) // lanes
+        # More pixels save loads, but only once there are threads enough to hide the wait for them.
+        pixels = 4 if vectors >= FULL_DEVICE else 2 if vectors >= FULL_DEVICE // 4 else 1
+        return PatchKnobs(lanes, pixels if _shares_columns(_problem(workload)) else 1, 128 if vectors > 16384 else 64)
+
+    def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[PatchKnobs]:
+        yield (default := self.default_knobs(workload, machine))
+        for pixels in (1, 2, 4) if _shares_columns(_problem(workload)) else (1,):
+            yield from (PatchKnobs(default.lanes, pixels, threads) for threads in (64, 128, 256))
+
+    def tasks(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> Tasks:
+        return Tasks(ceil_div(math.prod(_patches(workload, knobs)) // knobs.lanes, knobs.threads))
+
+    def schedule(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> PrimFunc:
+        problem, (batch, _, width, channels) = _problem(workload), workload.shape
+        grid, patches = Grid(self.tasks(workload, machine, knobs).count, knobs.threads), _patches(workload, knobs)
+        x, w = Operand.of(grid, "x", problem.x, (batch, *problem.image, channels)), None
+        if problem.weighted:
+            taps = (*problem.size, channels)
+            w = Operand.of(grid, "w", Access(problem.weight_type, dense_strides(taps)), taps)
+        vector, dealt = spread(grid, math.prod(patches) // knobs.lanes, 1, grid.block * knobs.threads)(0)
+        image, row, patch, channel = vector_at(vector, patches, knobs.lanes)
+
+        def place(pixel: Expr) -> tuple[Index, Expr]:
+            column = patch * knobs.pixels + pixel
+            inside = tirx.all(dealt, below(column, width, patches[2] * knobs.pixels))
+            return [image, row, tirx.min(column, width - 1), channel], inside
+
+        finish = Results.of(grid, workload).prepare(knobs.pixels, knobs.lanes, place)
+        finish(_combined_taps(grid, problem, knobs, x, w, [image, row, patch * knobs.pixels, channel]))
+        return grid.function()
+
+
+def _combined_taps(grid: Grid, problem: Window, knobs: PatchKnobs, x: Operand, w: Operand | None, at: Index) -> Reader:
+    """By (pixel, lane), for the patch whose first result is `at`."""
+    image, row, column, channel = at
+    (height, width), (row_stride, column_stride), lanes = problem.size, problem.strides, knobs.lanes
+    taps = width if width <= _LONGEST_UNROLLED_SIDE else 1  # of one window row, held in registers together
+    unrolled = height <= _LONGEST_UNROLLED_SIDE and taps == width
+    with grid.loop("tap_row", height, unrolled) as tap_row, grid.loop("tap_column", width // taps) as first_tap:
+        top = row * row_stride + tap_row * problem.dilations[0] - problem.pads[0]
+
+        def read(seen: Expr, lane: Expr) -> Expr:
+            left = column * column_stride + (first_tap + seen) * problem.dilations[1] - problem.pads[1]
+            inside = tirx.all(top >= 0, top < problem.image[0], left >= 0, left < problem.image[1])
+            return masked(inside, x.stored(image, top, left, channel + lane), identity(problem.combiner, x.dtype))
+
+        grid.rely_on(x.pointer, x.width(lanes))
+        values = grid.registers("values", ((knobs.pixels - 1) * column_stride + taps, lanes), read, x.width(lanes))
+        if w:
+            grid.rely_on(w.pointer, w.width(lanes))
+            weights = grid.registers(
+                "weights", (taps, lanes), lambda tap, lane: w(tap_row, first_tap + tap, channel + lane), w.width(lanes)
+            )
+
+        def term(pixel: Expr, lane: Expr, tap: Expr) -> Expr:
+            value = values(pixel * column_stride + tap, lane).astype(problem.accumulator)
+            return value * weights(tap, lane).astype(problem.accumulator) if w else value
+
+        return grid.reduce("sums", (knobs.pixels, lanes), (taps,), term, reducer(problem.combiner))
