@@ -9,6 +9,7 @@ import numpy as np
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
+from opkiln.codegen.sizes import derived, evaluate
 from opkiln.errors import InvalidArgument
 
 Sizes = dict[str, int]  # the run-time dimensions that are known so far
@@ -36,6 +37,8 @@ def bind(
     arrays = [_input_array(port, inputs[port.name]) for port in signature.inputs]
     for port, array in zip(signature.inputs, arrays, strict=True):
         match_shape(f"input {port.name!r}", port, array.shape, sizes)
+    for size in derived((*signature.inputs, *signature.outputs), signature.dims):
+        sizes[size] = evaluate(size, sizes)
     for port in signature.outputs:
         if port.name in out:
             _check_out(port, out[port.name], sizes)

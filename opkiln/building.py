@@ -13,6 +13,7 @@ from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
+from opkiln.graph import Graph, internal_graph
 from opkiln.module import Module
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
@@ -61,6 +62,8 @@ def build_program(program: Program, settings: Settings) -> Module:
 
 
 def _program(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[str], None]) -> Program:
+    if isinstance(source, Graph):
+        source = internal_graph(source)
     if isinstance(source, internal.Graph):
         return graph_program(source, settings)
     if not isinstance(source, str | os.PathLike):

@@ -8,6 +8,7 @@ from opkiln.schedules.kernel import Family, Kernel
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.product import ProductTiles
 from opkiln.schedules.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.sized import SizedColumnSums, SizedVectors
 from opkiln.schedules.window import WindowTiles
 from opkiln.targets.machines import Gpu, Machine
 
@@ -19,7 +20,7 @@ def _families(workload: Any, machine: Machine) -> Sequence[type[Family]]:
         from opkiln.schedules.cuda import FAMILIES
 
         return FAMILIES
-    return CPU_FAMILIES if isinstance(workload, Workload) else ()
+    return CPU_FAMILIES if isinstance(workload, Workload) else (SizedVectors, SizedColumnSums)
 
 
 def kernel_for(workload: Any, machine: Machine) -> Kernel:

@@ -26,7 +26,7 @@ def _partial_type(problem: Reduction) -> str:
     return problem.accumulator
 
 
-def _keep_in_registers(sch: Schedule, block_name: str, lanes: int) -> None:
+def keep_in_registers(sch: Schedule, block_name: str, lanes: int) -> None:
     """For a stage of shape (1, width): its reduction loops go outside its vectors."""
     block = sch.get_sblock(block_name)
     row, column, *steps = sch.get_loops(block)
@@ -74,7 +74,7 @@ class ColumnReduction(Family):
                 lambda vector, lane: totals(0, vector * knobs.lanes + lane).astype(problem.accumulator),
                 lambda access, vector, lane: offset([*outer, start + vector * knobs.lanes + lane], access.strides),
             )
-            return nest.tile([store], lambda sch: _keep_in_registers(sch, "totals", knobs.lanes))
+            return nest.tile([store], lambda sch: keep_in_registers(sch, "totals", knobs.lanes))
 
         return nest.function(each_tile(nest, workload.shape, knobs.width, tile))
 
@@ -137,7 +137,7 @@ class RowReduction(Family):
                 return offset([*outer, last], access.strides)
 
             def order(sch: Schedule) -> None:
-                _keep_in_registers(sch, "lanes", knobs.lanes)
+                keep_in_registers(sch, "lanes", knobs.lanes)
                 for fold in folds[1:]:
                     column = sch.get_loops(sch.get_sblock(fold.op.name))[-1]
                     unroll_vectors(sch, sch.split(column, [None, min(knobs.lanes, int(fold.shape[1]))]))

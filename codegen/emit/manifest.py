@@ -11,6 +11,7 @@ import numpy as np
 from opkiln.codegen.emit.interface import Entry
 from opkiln.codegen.emit.text import check_module_name
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import evaluate
 from opkiln.errors import Error, InvalidArgument
 
 FORMAT = 1
@@ -150,6 +151,7 @@ def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
     optional = {key: values.get(key) for key in ("strides", "scale", "zero_point")}
     port = Port(values["name"], np.dtype(values["dtype"]).name, values["shape"], **optional)
     for size in (*port.shape, *(port.strides or ())):
-        if size not in dims and not (isinstance(size, int) and size >= 0):
+        number = evaluate(size, dict.fromkeys(dims, 1)) if isinstance(size, str) and size not in dims else size
+        if size not in dims and not (isinstance(number, int) and number >= 0):
             raise ValueError(f"{port.name!r} has the size {size!r}")
     return port

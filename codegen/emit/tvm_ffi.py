@@ -12,6 +12,7 @@ from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.emit.text import braced, c_file, paragraphs, port_text
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import c_expression, derived
 from opkiln.targets.ffi_headers import ffi_include_flags
 from opkiln.targets.toolchain import Toolchain
 
@@ -53,16 +54,22 @@ def _function(entry: Entry, workspace_bytes: int) -> list[str]:
     # A stride cannot be read from a tensor with one row, so only sizes count as shown.
     scalars = [index for index, dim in enumerate(entry.dims) if not any(dim in port.shape for port in ports)]
     usage = f"{entry.symbol}({', '.join([*(port.name for port in ports), *(entry.dims[i] for i in scalars)])})"
-    rows = [_port_row("input", port, entry.dims) for port in entry.inputs]
-    rows += [_port_row("output", port, entry.dims) for port in entry.outputs]
-    counts = f"{len(entry.inputs)}, {len(ports)}, {len(entry.dims)}, {len(scalars)}"
+    sizes = [*entry.dims, *derived(ports, entry.dims)]
+    rows = [_port_row("input", port, sizes) for port in entry.inputs]
+    rows += [_port_row("output", port, sizes) for port in entry.outputs]
+    counts = f"{len(entry.inputs)}, {len(ports)}, {len(sizes)}, {len(scalars)}"
     values = [*(f"(void *)data[{i}]" for i in range(len(ports))), *(f"dims[{i}]" for i in range(len(entry.dims)))]
     body = [
         *braced("const port ports[] =", rows, "};"),
         f"const signature expected = {{{_string(usage)}, {counts}, ports, {_array('int32_t', map(str, scalars))}}};",
         f"char *data[{len(ports) + 1}];",
-        f"int64_t dims[{len(entry.dims) + 1}];",
+        f"int64_t dims[{len(sizes) + 1}];",
         "if (check_arguments(&expected, arguments, count, data, dims)) return -1;",
+        *(
+            f"if (!agrees(DIM({i}), {c_expression(sizes[i], entry.dims, 'dims[{}]')}, dims)) "
+            f'return raise_error("ValueError", "a tensor does not have the size or stride %s", {_string(sizes[i])});'
+            for i in range(len(entry.dims), len(sizes))
+        ),
         f"void *workspace = take_workspace({workspace_bytes});",
         'if (!workspace) return raise_error("MemoryError", "there is no memory for the workspace");',
         f"const int32_t status = {entry.symbol}({', '.join([*values, 'workspace', 'NULL'])});",

@@ -11,10 +11,10 @@ from opkiln.codegen.operators.base import Operator, port, tensor_of
 from opkiln.codegen.operators.broadcast import EVERY_KINDS, Broadcast, Kinds, broadcast
 from opkiln.codegen.operators.formulas import Applied, output_constants, requantized_value, uniforms
 from opkiln.codegen.operators.launches import Launch, pointers
-from opkiln.codegen.operators.sizes import Sizes
 from opkiln.codegen.ops import arithmetic
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import Sizes
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import Operand, SizedElementwise, SizedWorkload
 

@@ -9,12 +9,13 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from opkiln.codegen import sizes
 from opkiln.codegen.graph import Graph, Node, Quant, Tensor
-from opkiln.codegen.operators import keywords, sizes
+from opkiln.codegen.operators import keywords
 from opkiln.codegen.operators.launches import GeneralCall, Launch, bare_function, c_checks
-from opkiln.codegen.operators.sizes import Limit, Size, Sizes
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.program import Function, Port
+from opkiln.codegen.sizes import Limit, Size, Sizes
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sized_problems import SizedWorkload
 from opkiln.targets.machines import Machine

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import dropwhile
 from typing import Literal
 
-from opkiln.codegen.operators.sizes import Sizes, product
+from opkiln.codegen.sizes import Sizes, product
 from opkiln.errors import InvalidArgument
 
 Kinds = tuple[Literal["rows", "uniform"], Literal["rows", "uniform"]]

@@ -10,10 +10,10 @@ from opkiln.codegen.operators.base import port
 from opkiln.codegen.operators.formulas import Applied, uniforms
 from opkiln.codegen.operators.launches import Launch, pointers
 from opkiln.codegen.operators.rows import RowOperator
-from opkiln.codegen.operators.sizes import product
 from opkiln.codegen.ops import arithmetic
 from opkiln.codegen.ops.quantized import clamped
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import product
 from opkiln.schedules.sized_problems import Operand, SizedElementwise
 
 

@@ -11,11 +11,11 @@ from opkiln.codegen.operators import keywords
 from opkiln.codegen.operators.base import Operator, port, tensor_of
 from opkiln.codegen.operators.formulas import Applied, uniforms
 from opkiln.codegen.operators.launches import Launch, pointers
-from opkiln.codegen.operators.sizes import product
 from opkiln.codegen.ops import arithmetic
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.quantized import Lookup, every_byte
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import product
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sized_problems import Operand, SizedElementwise
 

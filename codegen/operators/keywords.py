@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from opkiln.codegen.graph import MAX_RANK, Quant
-from opkiln.codegen.operators.sizes import DIMENSION_NAME, Size, Sizes
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.sizes import DIMENSION_NAME, Size, Sizes
 
 
 def integer(keyword: str, value: Any) -> int:
@@ -114,17 +114,3 @@ def restated(keyword: str, value: Any, size: Size) -> None:
     """A keyword that the shape already implies."""
     if value is not None and value != size:
         require(integer(keyword, value) == size, f"{keyword} is {value}, but the shape makes it {size}")
-
-
-def rows_in_buffer(elements: int, channels: Any, stride: Any) -> int:
-    """How many rows a flat buffer holds. The padding after the last one may be cut short."""
-    channels = integer("channels", channels)
-    require(channels >= 1, f"channels must be at least 1, not {channels}")
-    stride = int(row_stride("input_stride", stride, channels))
-    rows = -(-elements // stride)
-    require(
-        rows == 0 or (rows - 1) * stride + channels <= elements,
-        f"a buffer of {elements} elements ends inside a row of {channels} channels with input_stride {stride}; "
-        "it needs (rows - 1) * input_stride + channels elements",
-    )
-    return rows

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from opkiln.codegen.emit.status import Status
-from opkiln.codegen.operators.sizes import Limit, Sizes, c_expression
 from opkiln.codegen.program import Call, Function, Pointer, Port, Scalar
+from opkiln.codegen.sizes import Limit, Sizes, c_expression
 from opkiln.schedules.sized_problems import SizedElementwise, SizedWorkload
 from opkiln.targets.machines import Machine
 

@@ -15,9 +15,9 @@ from opkiln.codegen.operators.clamp import Clamp
 from opkiln.codegen.operators.hardswish import HardSwish
 from opkiln.codegen.operators.pooling import GlobalAveragePool
 from opkiln.codegen.operators.quantized_add import QuantizedAdd
-from opkiln.codegen.operators.sizes import pinned
 from opkiln.codegen.operators.split import Split
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.sizes import pinned
 from opkiln.errors import Error, InvalidArgument
 
 FORMAT = 1
@@ -54,7 +54,7 @@ def _tables(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise Error(f"{path} is not valid TOML: {error}") from None
     for key in document:
-        require(key in ("format", "ops"), f"{path} has the {_unknown('key', key, ['format', 'ops'])}")
+        require(key in ("format", "ops"), f"{path} has the {unknown('key', key, ['format', 'ops'])}")
     require("format" in document, f"{path} states no format; make `format = {FORMAT}` its first line")
     version, tables = document["format"], document.get("ops")
     require(type(version) is int and version == FORMAT, f"{path} has format = {version!r}; this opkiln reads {FORMAT}")
@@ -71,7 +71,7 @@ def _check_names(path: Path, names: Iterable[str]) -> None:
         require(other == name, f"{path}: the tables {other!r} and {name!r} would have one name in C; rename one")
 
 
-def _unknown(what: str, given: Any, known: Sequence[str]) -> str:
+def unknown(what: str, given: Any, known: Sequence[str]) -> str:
     guess = difflib.get_close_matches(str(given).lower(), known, n=1)
     remedy = f"did you mean {guess[0]!r}?" if guess else f"use one of {', '.join(known)}"
     return f"unknown {what} {given!r}; {remedy}"
@@ -82,10 +82,10 @@ def _operator(name: str, table: Any) -> Operator:
     require("op" in table, f"the key 'op' is missing; set it to one of {', '.join(OPERATORS)}")
     given = dict(table)
     op = given.pop("op")
-    require(isinstance(op, str) and op in OPERATORS, _unknown("op", op, list(OPERATORS)))
+    require(isinstance(op, str) and op in OPERATORS, unknown("op", op, list(OPERATORS)))
     keys = {field.name: field for field in fields(OPERATORS[op]) if field.name != "name"}
     for key in given:
-        require(key in keys, f"{op} has the {_unknown('key', key, list(keys))}")
+        require(key in keys, f"{op} has the {unknown('key', key, list(keys))}")
     missing = [key for key, field in keys.items() if field.default is MISSING and key not in given]
     require(not missing, f"{op} needs {' and '.join(map(repr, missing))}")
     return OPERATORS[op](name=name, **given)
@@ -98,7 +98,7 @@ def _pinned(operators: list[Operator], key: str, shape: Shape) -> list[Operator]
         return [operator.pinned({key: shape[0]}) for operator in operators]
     values = [_dimensions_from(operator, key, shape) for operator in operators]
     known = [*dims, *(f"{operator.name}.{port.name}" for operator in operators for port in operator.inputs)]
-    require(any(found is not None for found in values), _unknown("dimension or input", key, known))
+    require(any(found is not None for found in values), unknown("dimension or input", key, known))
     return [operator.pinned(found or {}) for operator, found in zip(operators, values, strict=True)]
 
 

@@ -12,7 +12,6 @@ from opkiln.codegen.operators.base import port, tensor_of
 from opkiln.codegen.operators.formulas import Applied, output_constants, requantized_value, uniforms
 from opkiln.codegen.operators.launches import Launch, pointers
 from opkiln.codegen.operators.rows import RowOperator
-from opkiln.codegen.operators.sizes import Limit, Size, product
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.deferred import tirx
@@ -20,6 +19,7 @@ from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.quantized import clamped
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import Limit, Size, product
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import Operand, SizedColumnSum
 
@@ -52,7 +52,11 @@ class GlobalAveragePool(RowOperator):
     output_zero_point: int | None = None
 
     def check(self) -> None:
-        require(len(self.shape) in (3, 4), f"the shape must be [N, H, W, C] or [batch, width, C], not {[*self.shape]}")
+        require(
+            len(self.shape) in (3, 4),
+            f"the shape must be [N, H, W, C] or [batch, width, C], not {[*self.shape]}; "
+            "a flat buffer needs channels and width",
+        )
         super().check()
         keywords.restated("width", self.width, self._pixels)
         keywords.real_bounds("output_", self.output_min, self.output_max)

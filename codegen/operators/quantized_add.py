@@ -13,13 +13,13 @@ from opkiln.codegen.operators.base import Arrays, Operator, port
 from opkiln.codegen.operators.broadcast import Broadcast, broadcast
 from opkiln.codegen.operators.formulas import Applied
 from opkiln.codegen.operators.launches import GeneralCall, Launch
-from opkiln.codegen.operators.sizes import Sizes, c_expression, product
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.quantized import Lookup, every_byte
 from opkiln.codegen.ops.ranges import END_NAMES, RangeCodes, RangeEnd, checked_ends
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Function, Pointer, Port, Scalar, SetupCall
+from opkiln.codegen.sizes import Sizes, c_expression, product
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import Operand, SizedElementwise
 from opkiln.targets.machines import Machine

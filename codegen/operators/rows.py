@@ -1,11 +1,15 @@
 """The keywords of operators that read and write rows of channels with padding between them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from opkiln.codegen.graph import Shape
 from opkiln.codegen.operators import keywords
 from opkiln.codegen.operators.base import Operator
-from opkiln.codegen.operators.sizes import Limit, Size
+from opkiln.codegen.ops.base import require
+from opkiln.codegen.sizes import Limit, Size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,3 +43,27 @@ class RowOperator(Operator):
             if isinstance(stride, int):
                 yield Limit("a stride", stride)
                 yield Limit("channels", self.columns, most=stride)
+
+
+def shape_in_buffer(buffer: Shape, channels: Any, stride: Any, width: Any = None) -> Shape:
+    """The shape of the rows that a buffer holds: (rows, channels), or with a width (batch, width, channels).
+
+    A flat buffer's last row needs no padding. One of several axes has a padded row as its last, and keeps the others.
+    """
+    Limit("channels", channels := keywords.integer("channels", channels), least=1).check()
+    stride = int(keywords.row_stride("input_stride", stride, channels))
+    if len(buffer) > 1:
+        require(buffer[-1] == stride, f"the last axis of x has {buffer[-1]} elements; set input_stride or flatten x")
+        return (*buffer[:-1], channels)
+    elements = math.prod(buffer)
+    rows = -(-elements // stride)
+    require(
+        rows == 0 or (rows - 1) * stride + channels <= elements,
+        f"a buffer of {elements} elements ends inside a row of {channels} channels with input_stride {stride}; "
+        "it needs (rows - 1) * input_stride + channels elements",
+    )
+    if width is None:
+        return rows, channels
+    Limit("width", width := keywords.integer("width", width), least=1).check()
+    require(rows % width == 0, f"the buffer holds {rows} pixels, which is no multiple of width ({width})")
+    return rows // width, width, channels

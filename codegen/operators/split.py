@@ -8,10 +8,10 @@ from opkiln.codegen.operators import keywords
 from opkiln.codegen.operators.base import Operator, port
 from opkiln.codegen.operators.formulas import Applied
 from opkiln.codegen.operators.launches import Launch, pointers
-from opkiln.codegen.operators.sizes import Limit, Sizes, product, quotient
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Slice
 from opkiln.codegen.program import Port
+from opkiln.codegen.sizes import Limit, Sizes, product, quotient
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import Operand, SizedElementwise
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from opkiln.codegen.graph import MAX_ELEMENTS
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.program import Port
 
 Size = int | str
 Sizes = tuple[Size, ...]
@@ -34,8 +35,23 @@ def row_strides(shape: Sizes, stride: Size) -> Sizes | None:
     return (*(product([*shape[axis + 1 : -1], stride]) for axis in range(len(shape) - 1)), 1)
 
 
-def c_expression(size: Size, dims: Sequence[str], cast: str = "") -> str:
-    return DIMENSION_NAME.sub(lambda name: f"{cast}dim{dims.index(name[0])}", str(size))
+def c_expression(size: Size, dims: Sequence[str], variable: str = "dim{}") -> str:
+    return DIMENSION_NAME.sub(lambda name: variable.format(dims.index(name[0])), str(size))
+
+
+def derived(ports: Iterable[Port], dims: Sequence[str]) -> list[str]:
+    """The ports' sizes and strides that are worked out from dimensions."""
+    sizes = (size for port in ports for size in (*port.shape, *(port.strides or ())))
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, str) and size not in dims))
+
+
+def evaluate(size: str, values: Mapping[str, int]) -> int:
+    """From left to right. Text that is no such size raises `KeyError` or `ValueError`."""
+    result = 1
+    for operation, term in re.findall(r"([*/])([^*/]*)", f"*{size}"):
+        number = int(term) if term.isdigit() else values[term]
+        result = result * number if operation == "*" else result // max(number, 1)
+    return result
 
 
 def pinned(shape: Sizes, values: Mapping[str, int]) -> Sizes:
@@ -62,6 +78,6 @@ class Limit:
 
     def c_violation(self, dims: Sequence[str]) -> str:
         # A product of several dimensions could overflow int64.
-        size = c_expression(self.size, dims, cast="" if self.size in dims else "(double)")
+        size = c_expression(self.size, dims, "dim{}" if self.size in dims else "(double)dim{}")
         violation = f"{size} < {self.least} || {size} > {self.most}"
         return violation if self.multiple == 1 else f"{violation} || {size} % {self.multiple} != 0"
