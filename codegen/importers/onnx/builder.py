@@ -1,0 +1,87 @@
+"""The graph under construction, with what ONNX's way of stating quantization adds to it.
+
+In ONNX a scale belongs to the node that uses a tensor, and here it belongs to the tensor. So integers keep the scale
+that they were made with only while they are moved about, and are plain numbers for any arithmetic.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Node, Quant, Tensor, constant
+from opkiln.codegen.importers.common import Builder
+from opkiln.codegen.ops.arithmetic import Cast
+from opkiln.codegen.ops.base import Op, View
+from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.pooling import Pool
+from opkiln.codegen.ops.quantized import Dequantize
+from opkiln.codegen.ops.resampling import Resize
+
+
+def _keeps_quantization(op: Op, inputs: tuple[Tensor, ...]) -> bool:
+    if isinstance(op, Dequantize | Cast):
+        return True
+    moves = isinstance(op, View | Gather | Pad | Pool | Resize)
+    moves |= isinstance(op, Concat) and len({x.quant for x in inputs}) == 1
+    return moves and all(x.quant is None or x.quant.axis is None for x in inputs)
+
+
+class OnnxBuilder(Builder):
+    def __init__(self, model: str) -> None:
+        super().__init__(model)
+        self.integers: dict[Tensor, Tensor] = {}  # the quantized constant that a float32 constant was folded from
+
+    def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
+        if not _keeps_quantization(op, inputs):
+            inputs = tuple(self.labelled(x, None) for x in inputs)
+        output = super().add(op, *inputs, name=name, like=like)
+        if output.size == 0:
+            return replace(output, data=np.zeros(output.shape, output.dtype))
+        if output.data is not None and isinstance(op, Dequantize):
+            self.integers[output] = inputs[0]
+        elif isinstance(op, View) and inputs[0] in self.integers:
+            self._move_integers(op, self.integers[inputs[0]], output)
+        return output
+
+    def labelled(self, x: Tensor, quant: Quant | None) -> Tensor:
+        """The same stored numbers with another scale and zero point, or with none."""
+        if x.quant == quant:
+            return x
+        if x.data is not None:
+            return replace(x, quant=quant)
+        return self.add(Cast(x.dtype), x, like=replace(x, quant=quant))
+
+    def scaled(self, x: Tensor, factor: float) -> Tensor:
+        """A constant times a positive number, with the same integers behind it."""
+        result = constant(np.asarray(x.data) * np.float32(factor), x.dtype, x.name)
+        if q := self.integers.get(x):
+            scales = tuple((np.array(q.affine.scales, np.float32) * np.float32(factor)).tolist())
+            self.integers[result] = replace(q, quant=replace(q.affine, scales=scales))
+        return result
+
+    def _move_integers(self, op: View, q: Tensor, output: Tensor) -> None:
+        """Follows weights through their rearrangement, for as long as their scales lie along one axis."""
+        node, quant = Node(q.name, op, (q,), output), q.affine
+        if quant.axis is not None:
+            numbers = np.arange(len(quant.scales), dtype=np.int32).reshape(quant.arrays(q.rank)[0].shape)
+            channels = op.reference(node, np.broadcast_to(numbers, q.shape))
+            varying = [axis for axis in range(channels.ndim) if np.diff(channels, axis=axis).any()]
+            if len(varying) != 1:
+                return
+            kept = np.moveaxis(channels, varying[0], -1)[(0,) * (channels.ndim - 1)]
+            quant = Quant(tuple(quant.scales[i] for i in kept), tuple(quant.zero_points[i] for i in kept), varying[0])
+        self.integers[output] = constant(op.reference(node, q.data).copy(), name=q.name, quant=quant)
+
+    def name_results(self, first_node: int, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Gives the model's own names to tensors that the nodes from `first_node` on have made."""
+        made = {node.output for node in self.nodes[first_node:]}
+        renamed = {x: replace(x, name=name) for name, x in results.items() if x in made or x.data is not None}
+        self.integers.update({new: self.integers[old] for old, new in renamed.items() if old in self.integers})
+        self.nodes[first_node:] = [
+            Node(
+                node.name, node.op, tuple(renamed.get(x, x) for x in node.inputs), renamed.get(node.output, node.output)
+            )
+            for node in self.nodes[first_node:]
+        ]
+        return {name: renamed.get(x, x) for name, x in results.items()}

@@ -1,0 +1,138 @@
+"""ONNX's arithmetic, activations, comparisons and casts."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from opkiln.codegen.graph import Tensor, constant
+from opkiln.codegen.importers.common import Unsupported
+from opkiln.codegen.importers.onnx.call import Call, Translator
+from opkiln.codegen.importers.onnx.files import dtype_name
+from opkiln.codegen.ops import functions, logic
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub
+from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum
+
+_EXACT_INTEGERS = 2**53  # beyond this, a float does not hold an int64 bound
+
+
+def _direct(make: Callable[..., Op], *attributes: str) -> Translator:
+    return lambda call: call.add(make(*(call.get(name) for name in attributes)), *call.inputs)
+
+
+def _binary(op: Op, call: Call) -> Tensor:
+    a, b = call.input(0), call.input(1)
+    if call.get("broadcast") and call.get("axis") is not None:  # before opset 7, b lines up with an axis of a
+        b = call.along(b, call.axis(a), a.rank)
+    return call.add(op, a, b)
+
+
+def _variadic(op: Op, call: Call) -> Tensor:
+    return reduce(partial(call.add, op), call.inputs)
+
+
+def _power(call: Call) -> Tensor:
+    base, exponent = call.inputs
+    common = exponent.dtype if exponent.dtype.startswith("float") and "int" in base.dtype else base.dtype
+    power = _binary(logic.Pow(), call.on(call.cast(base, common), call.cast(exponent, common)))
+    return call.cast(power, base.dtype)
+
+
+def _prelu(call: Call) -> Tensor:
+    x, slope = call.inputs
+    if call.opset < 7 and slope.rank == 1:  # one slope for each channel
+        slope = call.along(slope, 1, x.rank)
+    return call.add(logic.PRelu(), x, slope)
+
+
+def _clip(call: Call) -> Tensor:
+    x = call.input()
+    if call.opset < 11:
+        return call.add(Clamp(call.get("min"), call.get("max")), x)
+    low, high = call.optional(1), call.optional(2)
+    bounds = [bound for bound in (low, high) if bound is not None]
+    if all(t.data is not None and (t.dtype == "float32" or abs(t.data.item()) < _EXACT_INTEGERS) for t in bounds):
+        (minimum,), (maximum,) = call.parameter("min", 1) or [-np.inf], call.parameter("max", 2) or [np.inf]
+        return call.add(Clamp(minimum, maximum), x)
+    if low and high:
+        return call.add(Clip(), x, low, high)
+    return call.add(Maximum() if low else Minimum(), x, *bounds)
+
+
+def _cast(call: Call) -> Tensor:
+    converted = call.cast(call.input(), dtype_name(call.get("to")))
+    return call.cast(converted, "float32") if converted.dtype == "float16" else converted
+
+
+def _is_infinite(call: Call) -> Tensor:
+    x = call.input()
+    wanted = [value for name, value in (("positive", np.inf), ("negative", -np.inf)) if call.get(f"detect_{name}")]
+    found = [call.add(Compare("eq"), x, value) for value in wanted or [np.nan]]
+    return _variadic(logic.Or(), call.on(*found))
+
+
+def _dropout(call: Call) -> list[Tensor]:
+    if any(call.parameter("training_mode", 2) or []) and any(call.parameter("ratio", 1) or [0.5]):
+        raise Unsupported("it drops values at random", "export the model in evaluation mode")
+    x = call.input()
+    return [x, constant(np.broadcast_to(True, x.shape))]
+
+
+def _fused_gelu(approximate: bool, call: Call) -> Tensor:
+    return call.add(functions.Gelu(approximate), _variadic(Add(), call))
+
+
+def _quick_gelu(call: Call) -> Tensor:
+    x = call.input()
+    return call.add(Mul(), x, call.add(functions.Sigmoid(), call.add(Mul(), x, call.get("alpha", 1.702))))
+
+
+_SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sigmoid Sign Sin Softplus Sqrt Tanh"
+_BINARY: dict[str, Op] = {
+    "Add": Add(),
+    "And": logic.And(),
+    "Div": Div(),
+    "Equal": Compare("eq"),
+    "Greater": Compare("gt"),
+    "GreaterOrEqual": Compare("ge"),
+    "Less": Compare("lt"),
+    "LessOrEqual": Compare("le"),
+    "Mul": Mul(),
+    "Or": logic.Or(),
+    "Sub": Sub(),
+    "Xor": logic.Xor(),
+}
+
+TRANSLATORS: dict[str, Translator] = {
+    **{name: _direct(getattr(functions, name)) for name in _SAME_NAME.split()},
+    **{name: partial(_binary, op) for name, op in _BINARY.items()},
+    "Cast": _cast,
+    "CastLike": lambda call: call.cast(call.input(0), call.input(1).dtype),
+    "Clip": _clip,
+    "Dropout": _dropout,
+    "Elu": _direct(functions.Elu, "alpha"),
+    "Gelu": lambda call: _fused_gelu(call.choice("approximate", ("none", "tanh"), "none") == "tanh", call),
+    "HardSigmoid": _direct(HardSigmoid, "alpha", "beta"),
+    "HardSwish": _direct(HardSwish),
+    "Identity": Call.input,
+    "IsInf": _is_infinite,
+    "IsNaN": lambda call: call.add(Compare("ne"), call.input(), call.input()),
+    "LeakyRelu": _direct(functions.LeakyRelu, "alpha"),
+    "Max": partial(_variadic, Maximum()),
+    "Mean": lambda call: call.add(Div(), _variadic(Add(), call), len(call.inputs)),
+    "Min": partial(_variadic, Minimum()),
+    "Mod": lambda call: _binary(logic.Mod(bool(call.get("fmod"))), call),
+    "Not": _direct(logic.Not),
+    "Pow": _power,
+    "PRelu": _prelu,
+    "Relu": lambda call: call.add(Clamp(0), call.input()),
+    "Selu": lambda call: call.add(Mul(), call.add(functions.Elu(call.get("alpha")), call.input()), call.get("gamma")),
+    "Sum": partial(_variadic, Add()),
+    "Tan": lambda call: call.add(Div(), *(call.add(op, call.input()) for op in (functions.Sin(), functions.Cos()))),
+    "Where": _direct(logic.Where),
+    "com.microsoft.BiasGelu": partial(_fused_gelu, False),
+    "com.microsoft.FastGelu": partial(_fused_gelu, True),
+    "com.microsoft.Gelu": partial(_fused_gelu, False),
+    "com.microsoft.QuickGelu": _quick_gelu,
+}

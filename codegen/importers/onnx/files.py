@@ -1,0 +1,114 @@
+"""The parts of an ONNX file as plain values: the model, its tensors and types, and its nodes in running order."""
+
+import graphlib
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import NodeProto, TensorProto, external_data_helper, helper, numpy_helper
+
+from opkiln.codegen.importers.common import Unsupported, check_folded_size, read_model_file
+from opkiln.errors import Error
+
+_TYPES = (
+    "BOOL",
+    "FLOAT16",
+    "FLOAT",
+    "DOUBLE",
+    "INT8",
+    "INT16",
+    "INT32",
+    "INT64",
+    "UINT8",
+    "UINT16",
+    "UINT32",
+    "UINT64",
+)
+_DTYPES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in (getattr(TensorProto, t) for t in _TYPES)}
+
+
+def load_model(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.load_model_from_string(read_model_file(path))
+    except DecodeError:
+        raise Error(f"{path} is truncated or is no ONNX model; export or download it again") from None
+
+
+def dtype_name(element_type: int) -> str:
+    if element_type not in _DTYPES:
+        names = {code: name.lower() for name, code in TensorProto.DataType.items()}
+        raise Unsupported(
+            f"the type {names.get(element_type, element_type)} is not supported",
+            "export the model with float32, int8 or uint8 tensors",
+        )
+    return _DTYPES[element_type]
+
+
+def declared_shape(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    """Exporters write an unknown dimension as nothing, as -1 or as '?'."""
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param.strip("?") or None
+        for dim in value.type.tensor_type.shape.dim
+    ]
+
+
+def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+    """`folder` holds the model's external data. A model that came from no file has none."""
+    if isinstance(tensor, onnx.SparseTensorProto):
+        return _densified(tensor, folder)
+    dtype_name(tensor.data_type)
+    source, remedy = "the model", "export or download the model again"
+    if external_data_helper.uses_external_data(tensor):
+        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+        if folder is None:
+            raise Error(f"tensor {tensor.name!r} has external data in {location!r}; pass the path of the model's file")
+        source, remedy = f"the external data file {folder / location}", "copy or download that file again"
+        if not (folder / location).exists():
+            raise Error(f"{source} is missing; keep it beside the model, under the name it was exported with")
+    try:
+        return numpy_helper.to_array(tensor, str(folder or ""))
+    except (ValueError, OSError, onnx.checker.ValidationError) as error:
+        raise Error(f"cannot read tensor {tensor.name!r} from {source} ({error}); {remedy}") from None
+
+
+def _densified(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
+    values, indices = tensor_values(tensor.values, folder), tensor_values(tensor.indices, folder)
+    check_folded_size(int(np.prod(tensor.dims, dtype=object)) * values.itemsize)
+    dense = np.zeros(tuple(tensor.dims), values.dtype)
+    dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    return dense
+
+
+def node_name(node: NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def running_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: Iterable[str]) -> list[NodeProto]:
+    """The nodes that the wanted tensors need. Each comes after those it reads, in the file's order if that will do."""
+    makers: dict[str, int] = {}
+    for index, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if makers.setdefault(name, index) != index:
+                raise Error(f"more than one node writes the tensor {name!r}; export the model again")
+    needs = {index: [makers[name] for name in node.input if name in makers] for index, node in enumerate(nodes)}
+    order = list(needs)
+    if any(earlier >= index for index in needs for earlier in needs[index]):
+        try:
+            order = list(graphlib.TopologicalSorter(needs).static_order())
+        except graphlib.CycleError as error:
+            cycle = " -> ".join(repr(node_name(nodes[index])) for index in error.args[1])
+            raise Error(f"the graph has a cycle: {cycle}; export the model again") from None
+    needed, kept = set(wanted), []
+    for node in (nodes[index] for index in reversed(order)):
+        if needed.intersection(node.output):
+            needed.update(filter(None, node.input))
+            kept.append(node)
+    if missing := sorted(name for name in needed if name not in makers and name not in given):
+        raise Error(
+            f"the tensor {missing[0]!r} is used, but no node, input or constant gives it; export the model again"
+        )
+    return kept[::-1]

@@ -1,0 +1,153 @@
+"""Reads dequantize, float operator, quantize as the integer operator that ONNX means by it.
+
+A float tensor has a *source* if it is exactly some dequantized integers, and a *target* if all that ever happens to it
+is to be quantized in one way. An operator with both runs on integers, and its result is dequantized again: that gives
+the next operator its source, and is dropped if nothing else reads it.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Quant, Rewrite, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Unary
+from opkiln.codegen.ops.base import Op, View
+from opkiln.codegen.ops.logic import Maximum, PRelu, Where
+from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.normalization import ArgExtreme, Softmax
+from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
+from opkiln.codegen.ops.products import MatMul, Product
+from opkiln.codegen.ops.quantized import BYTE_TYPES, Dequantize, Quantize, Requantize, Scaled, quantized_bound
+from opkiln.codegen.ops.resampling import Resize
+
+_RESCALING = (Add, Mul, Maximum, PRelu, Unary, Clamp, Softmax, Mean, AveragePool, Resize)
+
+
+def fold_quantization(graph: Graph, integers: Mapping[Tensor, Tensor]) -> Graph:
+    """`integers` has the quantized form of float32 constants."""
+    if not any(x.quant for node in graph.nodes for x in (*node.inputs, node.output)):
+        return graph
+    graph = _with_quantized_inputs(graph)
+    return graph.rewritten(_Folder(integers, _targets(graph)).fold)
+
+
+def _with_quantized_inputs(graph: Graph) -> Graph:
+    """An input that is only ever read with one scale and zero point has them itself."""
+    labels: dict[Tensor, set[Quant | None]] = defaultdict(set)
+    for node in graph.nodes:
+        for x in node.inputs:
+            labels[x].add(node.output.quant if node.op == Cast(x.dtype) else None)
+    only = {x: quant for x in graph.inputs if len(labels[x]) == 1 and (quant := labels[x].pop())}
+    inputs = {x: replace(x, quant=quant) for x, quant in only.items()}
+    graph = graph.rewritten(lambda _, node: inputs.get(node.inputs[0]))
+    outputs = {name: inputs.get(x, x) for name, x in graph.outputs.items()}
+    return Graph([inputs.get(x, x) for x in graph.inputs], outputs, graph.nodes)
+
+
+def _selects(op: Op) -> bool:
+    """Whether each output is one of the first input's values, the same one before and after quantizing."""
+    match op:
+        case Pool(combiner=combiner) | Reduce(combiner=combiner):
+            return combiner in ("max", "min")
+        case Resize(samplings=samplings):
+            return not any(sampling.linear for sampling in samplings if sampling)
+        case Pad(mode=mode, value=value):
+            return mode != "constant" or value == 0
+    return isinstance(op, View | Gather)
+
+
+def _targets(graph: Graph) -> dict[Tensor, Quantize]:
+    fates: dict[Tensor, set[Quantize | None]] = defaultdict(set, {x: {None} for x in graph.outputs.values()})
+    for node in reversed(graph.nodes):
+        fate: set[Quantize | None] = {None}
+        if isinstance(node.op, Quantize) and node.op.quant.axis is None:
+            fate = {node.op}
+        elif _selects(node.op) or isinstance(node.op, Clamp):
+            fate = fates[node.output]
+        for x in node.inputs:
+            fates[x] |= fate
+    return {x: target for x, fate in fates.items() if len(fate) == 1 and (target := next(iter(fate)))}
+
+
+def _requantized(graph: Graph, q: Tensor, y: Tensor) -> Tensor:
+    return q if (q.dtype, q.quant) == (y.dtype, y.quant) else graph.add(Requantize(), q, like=y)
+
+
+class _Folder:
+    def __init__(self, integers: Mapping[Tensor, Tensor], targets: Mapping[Tensor, Quantize]) -> None:
+        self.sources, self.targets = dict(integers), targets
+
+    def source(self, x: Tensor, channel_axis: int | None = None) -> Tensor | None:
+        q = self.sources.get(x)
+        return q if q and q.dtype in BYTE_TYPES and q.affine.axis in (None, channel_axis) else None
+
+    def fold(self, graph: Rewrite, node: Node) -> Tensor | None:
+        op, x, y = node.op, node.inputs[0], node.output
+        if isinstance(op, Dequantize):
+            self.sources[y] = x
+            return None
+        if isinstance(op, Quantize):
+            q = self.source(x)
+            return _requantized(graph, q, y) if q and op.quant.axis is None else None
+        target = self.targets.get(y)
+        like = Tensor(y.name, y.shape, target.dtype, target.quant) if target else None
+        result = self._product(graph, node, like) if isinstance(op, Product) else self._other(graph, node, like)
+        if result is None or result.quant is None:
+            return result
+        real = graph.add(Dequantize(), result, like=y)
+        self.sources[real] = result
+        return real
+
+    def _other(self, graph: Graph, node: Node, like: Tensor | None) -> Tensor | None:
+        op, y = node.op, node.output
+        operands = [q for x in node.inputs if (q := self.source(x) if x.dtype == "float32" else x)]
+        if len(operands) < len(node.inputs) or not any(x.dtype == "float32" for x in node.inputs):
+            if isinstance(op, Mean) and len(op.axes) > 1:
+                # A pooling left in float would otherwise be the one step whose bits vary between targets.
+                return graph.add(replace(op, ordered=True), *node.inputs, like=y)
+            return None
+        if isinstance(op, Pad) and not _selects(op):
+            if like is None:
+                return None
+            padding = replace(op, value=quantized_bound(op.value, like))
+            return graph.add(padding, _requantized(graph, operands[0], like), name=y.name)
+        if isinstance(op, Pad):
+            op = replace(op, value=operands[0].affine.zero_point)
+        if _selects(node.op) or isinstance(op, ArgExtreme):
+            return graph.add(op, *operands, name=y.name)
+        if isinstance(op, Concat | Where):
+            quantized = [q for q in operands if q.quant]
+            if len({(q.dtype, q.quant) for q in quantized}) == 1:
+                like = quantized[0]
+            if like is None:
+                return None
+            return graph.add(op, *(_requantized(graph, q, like) if q.quant else q for q in operands), name=y.name)
+        return graph.add(op, *operands, like=like) if like and isinstance(op, _RESCALING) else None
+
+    def _product(self, graph: Graph, node: Node, like: Tensor | None) -> Tensor | None:
+        real_x, real_w, *real_bias = node.inputs
+        x, w = self.source(real_x), self.source(real_w, real_w.rank - 1 if isinstance(node.op, MatMul) else 0)
+        if x is None or w is None:
+            return None
+        scales = x.affine.scale * np.squeeze(np.array(w.affine.scales, np.float32))
+        bias = [q for real in real_bias if (q := self._bias(real, scales))]
+        if like and len(bias) == len(real_bias):
+            return graph.add(node.op, x, w, *bias, like=like)
+        # The sums are still exact integers when the model wants them as floats.
+        sums = graph.add(node.op, x, w, like=Tensor(f"{node.name}/sums", (), "int32"))
+        real = graph.add(Scaled(), sums, constant(scales), name="" if real_bias else node.output.name)
+        return graph.add(Add(), real, *real_bias, like=node.output) if real_bias else real
+
+    def _bias(self, real: Tensor, scales: np.ndarray) -> Tensor | None:
+        """As int32 at the scale of the sums, if it is a constant that fits."""
+        if real.data is None:
+            return None
+        q = self.sources.get(real)
+        plain = q and q.dtype == "int32" and q.affine.axis in (None, q.rank - 1) and not any(q.affine.zero_points)
+        if q and plain and np.allclose(q.affine.scales, scales, rtol=1e-6, atol=0):
+            return replace(q, quant=None)  # as stored, since float32 does not hold every int32
+        with np.errstate(all="ignore"):
+            steps = np.rint(real.data / scales.astype(np.float64))
+        return constant(steps, "int32", real.name) if np.all(abs(steps) < 2**30) else None

@@ -1,0 +1,105 @@
+"""ONNX's Resize and Upsample. Every source coordinate is worked out here, in float32 as ONNX Runtime does it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from opkiln.codegen.graph import Quant, Tensor, constant
+from opkiln.codegen.importers.common import check_folded_size
+from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
+from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.quantized import BYTE_TYPES
+from opkiln.codegen.ops.resampling import Interpolate, Resize, Sampling
+
+
+class _Axis(NamedTuple):
+    old: int
+    new: int
+    scale: np.float32
+    stretched: np.float32  # the new extent before it was rounded
+
+
+def _half_pixel(i: np.ndarray, axis: _Axis) -> np.ndarray:
+    return (i + 0.5) / axis.scale - 0.5
+
+
+_COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
+    "align_corners": lambda i, axis: i * (axis.old - 1) / (axis.stretched - 1) if axis.new > 1 else i,
+    "asymmetric": lambda i, axis: i / axis.scale,
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda i, axis: _half_pixel(i, axis) + axis.old / 2 * (1 - axis.new / axis.stretched),
+    "pytorch_half_pixel": lambda i, axis: _half_pixel(i, axis) if axis.new > 1 else i,
+    "tf_half_pixel_for_nn": lambda i, axis: (i + 0.5) / axis.scale,
+}
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+}
+
+
+def _axes(call: Call, x: Tensor) -> dict[int, _Axis]:
+    """The axes that change."""
+    axes = checked_axes(call.get("axes") or range(x.rank), x.rank)
+    old = np.array([x.shape[axis] for axis in axes], np.float32)
+    if sizes := call.parameter("sizes", 3):
+        scales, stretched = np.array(sizes, np.float32) / old, np.array(sizes, np.float32)
+        policy = call.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
+        if policy != "stretch":
+            scales[:] = scales.min() if policy == "not_larger" else scales.max()
+            stretched = np.floor(old * scales + 0.5)
+    else:
+        scales = np.array(call.required("scales", 2 if call.opset >= 11 else 1), np.float32)
+        require(len(scales) == len(axes), f"it needs sizes or scales for {len(axes)} axes")
+        stretched = old * scales
+    require(np.all(stretched >= 1), f"the scales {scales.tolist()} leave nothing of {x.shape}")
+    check_folded_size(int(stretched.max()) * 64)
+    changes = zip(axes, scales, stretched, strict=True)
+    return {i: _Axis(x.shape[i], int(extent), scale, extent) for i, scale, extent in changes if scale != 1}
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    return np.where(distance <= 1, near, np.where(distance < 2, a * (distance - 1) * (distance - 2) ** 2, 0))
+
+
+def _filtered(call: Call, x: Tensor, index: int, axis: _Axis, coordinates: np.ndarray) -> Tensor:
+    """Cubic and antialiased resizing, which blend more than two neighbours."""
+    cubic, narrowing = call.get("mode") == "cubic", min(axis.scale, 1) if call.get("antialias") else 1
+    reach = int(np.ceil((2 if cubic else 1) / narrowing))
+    taps = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
+    distance = abs(taps - coordinates) * narrowing
+    weights = _cubic(distance, call.get("cubic_coeff_a")) if cubic else np.maximum(1 - distance, 0)
+    if call.get("exclude_outside"):
+        weights *= (taps >= 0) & (taps < axis.old)
+    sources = constant(taps.clip(0, axis.old - 1), "int32")
+    return call.add(Interpolate(index), x, sources, constant(weights / weights.sum(0), "float32"))
+
+
+def _resize(call: Call) -> Tensor:
+    mode = call.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
+    locate = _COORDINATES[call.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")]
+    x = call.input()
+    samplings: list[Sampling | None] = [None] * x.rank
+    for index, axis in _axes(call, x).items():
+        coordinates = locate(np.arange(axis.new, dtype=np.float32), axis)
+        if mode == "nearest":
+            rounding = call.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
+            samplings[index] = Sampling.of(_ROUNDINGS[rounding](coordinates))
+        elif mode == "cubic" or (call.get("antialias") and axis.scale < 1):
+            require(x.dtype == "float32", f"cubic and antialiased resizing take float32, not {x.dtype}")
+            x = _filtered(call, x, index, axis, coordinates)
+        else:
+            samplings[index] = Sampling.of(coordinates, linear=True)
+    if mode != "nearest" and x.dtype in BYTE_TYPES and x.quant is None:
+        x = call.graph.labelled(x, Quant.of(1, 0))
+    return call.add(Resize(tuple(samplings)), x) if any(samplings) else x
+
+
+def _upsample(call: Call) -> Tensor:
+    return _resize(call.on(call.input(), scales=call.required("scales", 1)))
+
+
+TRANSLATORS: dict[str, Translator] = {"Resize": _resize, "Upsample": _upsample}

@@ -1,0 +1,60 @@
+"""Which ONNX operators are supported, and what to say about the others."""
+
+from opkiln.codegen.importers.common import Unsupported
+from opkiln.codegen.importers.onnx import (
+    elementwise,
+    indexing,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    shapes,
+    windows,
+)
+from opkiln.codegen.importers.onnx.call import Translator
+
+OLDEST_OPSET = 6
+
+GROUPS: dict[str, dict[str, Translator]] = {
+    "Elementwise": elementwise.TRANSLATORS,
+    "Convolution and pooling": windows.TRANSLATORS,
+    "Matrix products": products.TRANSLATORS,
+    "Reduction and normalisation": reductions.TRANSLATORS,
+    "Shapes and movement": shapes.TRANSLATORS,
+    "Indexing": indexing.TRANSLATORS,
+    "Resizing": resize.TRANSLATORS,
+    "Recurrent": recurrent.TRANSLATORS,
+    "Quantized": quantized.TRANSLATORS,
+}
+TRANSLATORS = {name: translate for group in GROUPS.values() for name, translate in group.items()}
+
+# The standard defines these by other operators, and that definition is what gets translated.
+BY_DEFINITION = (
+    "Attention",
+    "BlackmanWindow",
+    "Celu",
+    "CenterCropPad",
+    "HammingWindow",
+    "HannWindow",
+    "MeanVarianceNormalization",
+    "Mish",
+    "RMSNormalization",
+    "RotaryEmbedding",
+    "Shrink",
+    "Softsign",
+    "Swish",
+    "ThresholdedRelu",
+)
+
+_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
+_DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+
+
+def refusal(operator: str, inputs: list[str]) -> Unsupported:
+    cut = f"end the model at {inputs[0]!r} (onnx.utils.extract_model does that)" if inputs else "remove the layer"
+    if operator in _CONTROL_FLOW:
+        return Unsupported("control flow is not supported", "export by tracing with fixed shapes, which unrolls it")
+    if operator in _DATA_DEPENDENT:
+        return Unsupported("its output shape depends on the data", f"{cut}, and do this step in the application")
+    return Unsupported("this operator is not supported", f"express it with supported operators, or {cut}")

@@ -1,0 +1,205 @@
+"""Walks a graph or a function's body, hands each node to its translator, and carries on past those that fail."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, FunctionProto, NodeProto, helper, numpy_helper
+from onnx.defs import OpSchema
+
+from opkiln.codegen.graph import Tensor, constant
+from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_node_count
+from opkiln.codegen.importers.onnx.builder import OnnxBuilder
+from opkiln.codegen.importers.onnx.call import BLOCKED, Call
+from opkiln.codegen.importers.onnx.files import declared_shape, dtype_name, node_name, running_order, tensor_values
+from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS, refusal
+from opkiln.errors import Error, InvalidArgument
+
+_DEEPEST_CALL = 64
+_LARGEST_PARAMETER = 64  # elements of a constant that may decide a shape
+
+
+def default_opset(imports: Iterable[onnx.OperatorSetIdProto]) -> int | None:
+    return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), None)
+
+
+def _operator(node: NodeProto) -> str:
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def _schema(node: NodeProto, opset: int) -> OpSchema | None:
+    with suppress(onnx.defs.SchemaError):
+        return onnx.defs.get_schema(_operator(node), opset)
+    return None
+
+
+def _type_of(x: Tensor) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), x.shape)
+
+
+def _definition(schema: OpSchema, node: NodeProto, opset: int, operands: Sequence[Tensor | None]) -> FunctionProto:
+    """The standard's own body for an operator, in its newest version that is no newer than the model."""
+    # The stubs of onnx lack these members.
+    members: Any = schema
+    versions = members.context_dependent_function_opset_versions or members.function_opset_versions
+    version = max((version for version in versions if version <= opset), default=min(versions))
+    if not members.has_context_dependent_function:
+        return FunctionProto.FromString(members.get_function_with_opset_version(version))
+    types = [(_type_of(x) if x else onnx.TypeProto()).SerializeToString() for x in operands]
+    body = members.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    if not body:
+        raise Unsupported("the standard does not define it for these inputs and attributes")
+    return FunctionProto.FromString(body)
+
+
+def _bound(node: NodeProto, arguments: Mapping[str, AttributeProto], omitted: set[str]) -> NodeProto:
+    """A function's node with the caller's attributes in place of references, and less the inputs that it omitted."""
+    bound = NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload, name=node.name)
+    bound.input.extend("" if name in omitted else name for name in node.input)
+    bound.output.extend(node.output)
+    for attribute in node.attribute:
+        if given := arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            bound.attribute.append(given)
+            bound.attribute[-1].name = attribute.name
+    return bound
+
+
+@dataclass
+class Scope:
+    """The main graph, or one call of a function."""
+
+    graph: OnnxBuilder
+    model: onnx.ModelProto
+    folder: Path | None
+    opset: int
+    values: dict[str, Tensor] = field(default_factory=dict)
+    refused: dict[str, Unsupported] = field(default_factory=dict)  # constants that block whatever reads them
+    callers: tuple[str, ...] = ()
+
+    def store(self, name: str, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> None:
+        try:
+            self.values[name] = self._widened(constant(tensor_values(tensor, self.folder), name=name))
+        except Unsupported as reason:
+            self.values[name], self.refused[name] = BLOCKED, reason
+
+    def enter(self, x: Tensor) -> None:
+        """An input of the model. Whatever is computed from an empty one is known already."""
+        self.graph.inputs.append(x)
+        self.values[x.name] = self._widened(x if x.size else replace(x, data=np.zeros(x.shape, x.dtype)))
+
+    def _widened(self, x: Tensor) -> Tensor:
+        """Half-precision models are computed in float32."""
+        return Call(self.graph, self.opset, {}, (), 1).cast(x, "float32") if x.dtype == "float16" else x
+
+    def run(self, nodes: Sequence[NodeProto], wanted: Sequence[str]) -> list[Tensor]:
+        ordered = running_order(nodes, self.values, wanted)
+        used = {*wanted, *(name for node in ordered for name in node.input)} - {""}
+        for node in ordered:
+            first_node, results = len(self.graph.nodes), {}
+            with self.graph.translating(_operator(node), "/".join([*self.callers, node_name(node)])):
+                made = dict(zip(node.output, self._translate(node), strict=False))
+                if lacking := [name for name in node.output if name in used and name not in made]:
+                    raise Unsupported(f"its extra output {lacking[0]!r} is not supported", "export it without")
+                results = {name: x for name, x in made.items() if name in used}
+            self.values |= self.graph.name_results(first_node, results) if results else self._stand_ins(node)
+            check_node_count(self.graph.model, len(self.graph.nodes))
+        return [self.values[name] for name in wanted]
+
+    def _translate(self, node: NodeProto) -> Sequence[Tensor]:
+        operator, schema = _operator(node), _schema(node, self.opset)
+        key = (node.domain, node.op_type, node.overload)
+        function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
+        if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
+            raise refusal(operator, list(node.input))
+        for name in self.refused.keys() & set(node.input):
+            raise self.refused[name]
+        operands = [self.values[name] if name else None for name in node.input]
+        defaults = {name: a.default_value for name, a in schema.attributes.items()} if schema else {}
+        defaults |= {attribute.name: attribute for attribute in function.attribute_proto} if function else {}
+        attributes = {name: a for name, a in defaults.items() if a.type} | {a.name: a for a in node.attribute}
+        if schema and not schema.deprecated:
+            self._check(node)
+        if operator in TRANSLATORS:
+            return self._by_translator(node, attributes, operands)
+        if schema and not function:
+            if any(x is BLOCKED for x in operands):
+                raise AfterBlocker
+            function = _definition(schema, node, self.opset, operands)
+        assert function is not None
+        return self._by_body(function, node, attributes, operands)
+
+    def _check(self, node: NodeProto) -> None:
+        if node.domain or node.op_type == "Constant":  # the checker would look for external data in the wrong folder
+            return
+        context = onnx.checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
+        try:
+            onnx.checker.check_node(node, context)
+        except onnx.checker.ValidationError as error:
+            reason = f"it is not valid in opset {self.opset} ({str(error).splitlines()[0]})"
+            raise Unsupported(reason, "export the model again") from None
+
+    def _by_translator(
+        self, node: NodeProto, attributes: Mapping[str, AttributeProto], operands: Sequence[Tensor | None]
+    ) -> Sequence[Tensor]:
+        values = {name: self._value(attribute) for name, attribute in attributes.items()}
+        try:
+            results = TRANSLATORS[_operator(node)](Call(self.graph, self.opset, values, operands, len(node.output)))
+        except InvalidArgument:
+            raise
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+            # The checker knows the types of attributes, but not which lengths and values go together.
+            shapes = ", ".join(str(x) for x in operands if x)
+            raise InvalidArgument(f"its attributes do not fit its inputs {shapes} ({error})") from error
+        return [self._widened(x) for x in ([results] if isinstance(results, Tensor) else results)]
+
+    def _value(self, attribute: AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+                return tensor_values(value, self.folder)
+            case AttributeProto.STRING:
+                return value.decode(errors="replace")
+            case AttributeProto.STRINGS:
+                return [text.decode(errors="replace") for text in value]
+        return value
+
+    def _by_body(
+        self,
+        function: FunctionProto,
+        node: NodeProto,
+        attributes: Mapping[str, AttributeProto],
+        operands: Sequence[Tensor | None],
+    ) -> Sequence[Tensor]:
+        if len(self.callers) >= _DEEPEST_CALL:
+            raise Error(f"the function {function.name!r} calls itself; export the model without recursion")
+        given = {name: x for name, x in zip(function.input, operands, strict=False) if x}
+        opset, callers = default_opset(function.opset_import) or self.opset, (*self.callers, node_name(node))
+        inner = Scope(self.graph, self.model, self.folder, opset, given, callers=callers)
+        wanted = [name for name, used in zip(function.output, node.output, strict=False) if used]
+        body = [_bound(step, attributes, set(function.input) - given.keys()) for step in function.node]
+        results = dict(zip(wanted, inner.run(body, wanted), strict=True))
+        return [results.get(name, BLOCKED) for name in function.output]
+
+    def _stand_ins(self, node: NodeProto) -> dict[str, Tensor]:
+        """Tensors of the right types for a blocked node's outputs, so that the blockers behind it show as well."""
+        types = {value.name: value.type for value in self.model.graph.value_info if value.name in node.output}
+        operands = {name: self.values.get(name, BLOCKED) for name in node.input if name}
+        if (schema := _schema(node, self.opset)) and all(x is not BLOCKED for x in operands.values()):
+            known = {name: x.data for name, x in operands.items() if x.size <= _LARGEST_PARAMETER}
+            data = {name: numpy_helper.from_array(values) for name, values in known.items() if values is not None}
+            with suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
+                given = {name: _type_of(x) for name, x in operands.items()}
+                types |= onnx.shape_inference.infer_node_outputs(schema, node, given, data)
+        stand_ins = dict.fromkeys(node.output, BLOCKED)
+        # What a blocked node makes from constants alone might have been a constant, which a stand-in is not.
+        for name, value_type in types.items() if any(x.data is None for x in operands.values()) else ():
+            dims = declared_shape(helper.make_value_info(name, value_type))
+            if dims is not None and len(shape := tuple(dim for dim in dims if isinstance(dim, int))) == len(dims):
+                with suppress(Unsupported, InvalidArgument):
+                    stand_ins[name] = self._widened(Tensor(name, shape, dtype_name(value_type.tensor_type.elem_type)))
+        return stand_ins
