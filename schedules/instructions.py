@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.dots import DOT_MARK, Dot, StepOperands
+from opkiln.schedules.dots.base import DOT_MARK, Dot, StepOperands
 from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, ramp, shuffle, splat
 from opkiln.schedules.nests import Stmt, sequence
 from opkiln.schedules.problems import Expr
@@ -129,3 +129,28 @@ def use_vector_instructions(body: Stmt, machine: Cpu) -> Stmt:
         return node
 
     return tvm_ffi.structural_map(body, [(tirx.Cast, cast), (Load, load)])
+
+
+def _widened(index: Expr) -> Expr:
+    if isinstance(index, tirx.Add | tirx.Sub | tirx.Mul):
+        return type(index)(_widened(index.a), _widened(index.b))
+    if isinstance(index, tirx.Ramp):
+        return tirx.Ramp(_widened(index.base), _widened(index.stride), index.lanes)
+    return index.astype("int64") if lanes_of(index) == 1 else index
+
+
+def widen_addresses(body: Stmt) -> Stmt:
+    """Add up addresses in 64 bits, where LLVM folds a tile's constant offsets into its loads and stores."""
+
+    def address(node: Any) -> list[Expr]:
+        return [
+            _widened(index) if lanes_of(index) == 1 or isinstance(index, tirx.Ramp) else index for index in node.indices
+        ]
+
+    return tvm_ffi.structural_map(
+        body,
+        [
+            (Load, lambda node: tirx.BufferLoad(node.source, address(node))),
+            (tirx.BufferStore, lambda node: tirx.BufferStore(node.buffer, node.value, address(node))),
+        ],
+    )

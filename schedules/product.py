@@ -8,7 +8,8 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import ceil_div, dense_strides, flat_offset, offset
-from opkiln.schedules.dots import Dot, dot_for
+from opkiln.schedules.dots import dot_for
+from opkiln.schedules.dots.base import Dot
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, sequence
 from opkiln.schedules.problems import Access, Expr, Product, Workload

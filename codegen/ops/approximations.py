@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from opkiln.codegen.ops.quantized import clamped
+from opkiln.schedules.intrinsics import named
 from opkiln.schedules.problems import Expr
 
 _MANTISSA_BITS = 23
@@ -30,17 +31,18 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 def exp(x: Expr) -> Expr:
     """2^n * e^r with a small r. Results below 2e-38 are 0, which also spares the processor subnormal numbers."""
-    x = clamped(x, real(-87.5), real(89))
     # Adding 1.5 * 2^23 rounds to a whole number, and leaves n + 126, the exponent field of 2^(n - 1), in the low bits.
     shift = real(1.5 * 2**_MANTISSA_BITS + 126)
-    shifted = x * real(1 / math.log(2)) + shift
-    n = shifted - shift
-    rest = n * real(-_LN2_LOW) + (n * real(-_LN2_HIGH) + x)
-    half_power = tirx.reinterpret(
-        "float32", tirx.reinterpret("uint32", shifted) << tirx.const(_MANTISSA_BITS, "uint32")
-    )
-    series = (1.0, 0.999999707, 0.499991492, 0.166676366, 0.0418979701, 0.00829030628)
-    return _polynomial(rest, [2 * term for term in series]) * half_power
+    series = [2 * term for term in (1.0, 0.999999707, 0.499991492, 0.166676366, 0.0418979701, 0.00829030628)]
+
+    def from_shifted(x: Expr, shifted: Expr) -> Expr:
+        rest = named(shifted - shift, lambda n: n * real(-_LN2_LOW) + (n * real(-_LN2_HIGH) + x))
+        half_power = tirx.reinterpret("uint32", shifted) << tirx.const(_MANTISSA_BITS, "uint32")
+        return named(rest, lambda r: _polynomial(r, series)) * tirx.reinterpret("float32", half_power)
+
+    # Naming the shifted value also keeps TVM's simplifier from cancelling the shift.
+    limited = named(x, lambda x: clamped(x, real(-87.5), real(89)))
+    return named(limited, lambda x: named(x * real(1 / math.log(2)) + shift, lambda shifted: from_shifted(x, shifted)))
 
 
 def _log_of_ratio(s: Expr, terms: int) -> Expr:

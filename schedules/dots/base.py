@@ -1,0 +1,71 @@
+"""The multiply-add step of a product's tile: what it costs, how it wants its weights, and its instructions.
+
+A step is written as plain loops, which are also its portable description. The schedule marks the outermost of them,
+and after lowering `Dot.instructions` replaces the marked loops.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.schedules.problems import Expr, Product
+from opkiln.targets.machines import Cpu
+
+DOT_MARK = "opkiln_dot"
+
+
+@dataclass(frozen=True)
+class StepOperands:
+    """One step of a tile, as loads at (row, column, position within the step's depth)."""
+
+    rows: int
+    columns: int
+    sums: Callable[[int, int], Expr]
+    x: Callable[[int, int], Expr]
+    w: Callable[[int, int], Expr]
+
+
+def store(place: Expr, value: Expr) -> Any:
+    """Write a vector where a load reads it."""
+    return tirx.BufferStore(place.source, value, list(place.indices))
+
+
+class Dot:
+    """The plain step, one element deep: broadcast a value of each row, and multiply it by the columns' vectors."""
+
+    depth = 1
+
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        self.machine = machine
+        self.sum_type = "float32" if problem.x.dtype == "float32" else "int32"
+        self.weight_type = problem.w_dtype
+
+    def registers(self, rows: int, vectors: int) -> int:
+        # The sums, one step's weights and one broadcast. A single row takes its weights straight from memory.
+        spare = 0 if "fma" in self.machine.features else 1
+        return rows * vectors + (vectors if rows > 1 else 1) + 1 + spare
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        """Two multiply-adds or two loads a cycle, and five cycles before a sum can be added to again."""
+        return max(rows * vectors / 2, (rows + vectors) / 2, 5) + (rows + vectors) / 16
+
+    def arrange(self, panel: np.ndarray) -> np.ndarray:
+        """From [groups, steps, depth, columns] to the order that `position` describes."""
+        return panel.transpose(0, 1, 3, 2)
+
+    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
+        return column * self.depth + within
+
+    def schedule(self, sch: Any, row: Any, vector: Any, lane: Any, within: Any) -> None:
+        if self.depth == 1 or self.machine.portable:
+            sch.reorder(within, lane)
+            sch.vectorize(lane)
+        else:
+            sch.annotate(row, DOT_MARK, 1)
+
+    def instructions(self, step: StepOperands) -> list[Any]:
+        """Statements that equal the marked loops."""
+        raise NotImplementedError

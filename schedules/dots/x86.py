@@ -1,0 +1,59 @@
+"""The integer multiply-adds of x86."""
+
+from typing import Any
+
+from tvm import tirx
+
+from opkiln.schedules.dots.base import Dot, StepOperands, store
+from opkiln.schedules.intrinsics import intrinsic, vector_load
+from opkiln.schedules.problems import Expr, Product
+from opkiln.targets.machines import Cpu
+
+
+class WordDot(Dot):
+    """x86 multiplies the integers within each 32-bit word, and adds the products into that word."""
+
+    def instructions(self, step: StepOperands) -> list[Any]:
+        lanes, statements = self.machine.lanes, []
+        for row in range(step.rows):
+            word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, 0), self.depth)), lanes)
+            for column in range(0, step.columns, lanes):
+                sums = vector_load(step.sums(row, column), lanes)
+                weights = vector_load(step.w(column, 0), lanes * self.depth)
+                statements.append(store(sums, self.add_products(sums, word, weights)))
+        return statements
+
+    def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
+        raise NotImplementedError
+
+
+class PairDot(WordDot):
+    """`pmaddwd`. The byte form would do twice as much, but saturates."""
+
+    depth = 2
+
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        super().__init__(problem, machine)
+        self.weight_type = "int16"
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + (vectors if rows > 1 else 1) + 2  # the product needs a register before it is added
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return max(rows * vectors * 2 / 3, (rows + vectors) / 2) + (rows + vectors) / 8 + 0.25
+
+    def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
+        lanes = self.machine.lanes
+        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
+        pairs = f"int16x{2 * lanes}"
+        return sums + intrinsic(f"x86.{name}", f"int32x{lanes}", tirx.reinterpret(pairs, word), weights.astype(pairs))
+
+
+class QuadDot(WordDot):
+    """`vpdpbusd`: unsigned bytes times signed bytes."""
+
+    depth = 4
+
+    def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
+        unsigned = tirx.reinterpret("uint8x64", word)
+        return intrinsic("x86.avx512.vpdpbusd.512", "int32x16", sums, unsigned, weights)
