@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opkiln.errors import Error
 
-COMMANDS = ("build", "run", "targets", "rpc")  # files of opkiln/commands/
+COMMANDS = ("build", "run", "inspect", "verify", "bench", "targets", "rpc")  # files of opkiln/commands/
 BAD_INPUT = 2
 
 

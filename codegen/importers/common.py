@@ -3,13 +3,15 @@
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Shape, Tensor, evaluate_node
 from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.products import Product
+from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
 
 MAX_FILE_BYTES = 2 * 2**30
@@ -128,6 +130,11 @@ class AfterBlocker(Exception):
     """A node reads what a blocked node would have made. That is no blocker of its own."""
 
 
+@dataclass
+class ImportedGraph(Graph):
+    weight_only: tuple[str, ...] = ()  # the layers that multiply floats by weights that the file stores quantized
+
+
 class Builder(Graph):
     """The graph that an importer adds to. A node whose inputs are all constants becomes a constant."""
 
@@ -135,6 +142,7 @@ class Builder(Graph):
         super().__init__()
         self.model = model
         self.blockers: list[Blocker] = []
+        self._dequantized: dict[int, np.ndarray] = {}  # by id, which outlasts a tensor's renaming
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
         output = super().add(op, *inputs, name=name, like=like)
@@ -142,8 +150,10 @@ class Builder(Graph):
             return output
         node = self.nodes.pop()
         check_folded_size(output.nbytes)
-        data = evaluate_node(node, [np.asarray(tensor.data) for tensor in inputs])
-        return replace(output, data=np.asarray(data, order="C"))
+        data = np.asarray(evaluate_node(node, [np.asarray(tensor.data) for tensor in inputs]), order="C")
+        if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
+            self._dequantized[id(data)] = data
+        return replace(output, data=data)
 
     @contextmanager
     def translating(self, op: str, node: str) -> Iterator[None]:
@@ -158,11 +168,14 @@ class Builder(Graph):
         except InvalidArgument as error:
             self.blockers.append(Blocker(op, node, str(error), "check the input shapes, or export the model again"))
 
-    def finished(self) -> Graph:
-        """The plain graph of what the outputs need, or `UnsupportedModel` with every blocker."""
+    def finished(self) -> ImportedGraph:
+        """The graph of what the outputs need, or `UnsupportedModel` with every blocker."""
         if self.blockers:
             raise UnsupportedModel(self.model, self.blockers)
-        return self.pruned()
+        nodes = self.pruned().nodes
+        products = (node for node in nodes if isinstance(node.op, Product) and node.inputs[0].quant is None)
+        weight_only = tuple(node.name for node in products if id(node.inputs[1].data) in self._dequantized)
+        return ImportedGraph(self.inputs, self.outputs, nodes, weight_only=weight_only)
 
 
 def check_folded_size(nbytes: int) -> None:

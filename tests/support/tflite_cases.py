@@ -3,10 +3,10 @@
 import struct
 
 import numpy as np
+from support.tflite_files import TfliteFile, random_values
 
 from opkiln.codegen.graph import Quant
 from opkiln.codegen.importers.tflite.records import OMITTED
-from support.tflite_files import TfliteFile, random_values
 
 SAME, VALID = 0, 1
 RELU, RELU1, RELU6 = 1, 2, 3

@@ -92,10 +92,19 @@ class _Reader:
             inspect.signature(translator).bind(layer, *inputs)
         except TypeError:
             raise InvalidArgument(f"it cannot have {len(inputs)} inputs") from None
+        first_node = len(self.graph.nodes)
         translated = translator(layer, *inputs)
         results = [translated] if isinstance(translated, Tensor) else translated
         require(len(results) == len(outputs), f"it makes {len(results)} outputs, but the file lists {len(outputs)}")
-        return [layer.declared(result, output) for result, output in zip(results, outputs, strict=True)]
+        return [self._named(layer.declared(x, y), y.name, first_node) for x, y in zip(results, outputs, strict=True)]
+
+    def _named(self, result: Tensor, name: str, first_node: int) -> Tensor:
+        """`verify` matches a peer's tensors by name. A result that was merely passed through keeps its own."""
+        for position in reversed(range(first_node, len(self.graph.nodes))):
+            if (node := self.graph.nodes[position]).output is result:
+                self.graph.nodes[position] = replace(node, output=replace(result, name=name))
+                return self.graph.nodes[position].output
+        return result
 
     def _value(self, index: int) -> Tensor:
         if index in self.values:

@@ -1,0 +1,170 @@
+"""Comparing a model with the engine that its format belongs to. This is what shows a misread file.
+
+Right kernels differ by a step in a quantized layer, and such steps grow on their way through a network. So each
+layer is compared on the peer's own input to it, and the outputs are judged by how far right results scatter.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from opkiln import peers
+from opkiln.checking import drift, tflite_forms
+from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, magnitudes, mismatch
+from opkiln.codegen.graph import Graph, Node, Tensor
+from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.ops.quantized import BYTE_TYPES
+from opkiln.peers import Peer
+
+_PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
+_SHARE_OFF_BY_A_STEP = 0.05  # of a quantized layer's values, when the reference is disturbed
+_INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger")
+
+
+def check_against_peers(path: Path, graph: Graph, feeds: Arrays, actual: Arrays) -> Iterator[Finding]:
+    is_quantized = any(node.output.quant for node in graph.nodes)
+    engines, reasons = (_litert_peers if path.suffix.lower() == ".tflite" else _onnx_peers)(path, graph, feeds)
+    if not engines:
+        yield Finding("skip", "peer", "; ".join(reasons))
+        return
+    whole = check_outputs(graph, feeds, actual, engines)
+    if is_quantized or whole.verdict == "FAIL":
+        yield _check_layers(graph, feeds, engines)
+    yield whole
+
+
+def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
+    def started(model: bytes) -> tuple[list[Peer], list[str]]:
+        start = partial(peers.litert, model, feeds, 1)
+        return peers.available(*(partial(start, kernels, kernels != "XNNPACK") for kernels in peers.LITERT_KERNELS))
+
+    engines, reasons = started(tflite_forms.with_float_weights(path) or path.read_bytes())
+    return (engines or started(tflite_forms.rewritten(path))[0]), reasons
+
+
+def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
+    import onnx
+
+    model = onnx.load(path, "protobuf")
+    plain = model.SerializeToString()
+    inner = {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in _named_results(graph) if name in inner)
+    opened = model.SerializeToString()
+    if not peers.is_installed("ONNX Runtime"):
+        return peers.available(partial(peers.onnx_reference, opened, feeds))
+    # Its optimizations turn QDQ into integer products, which saturate on AVX2 unless they are asked to be exact.
+    starters = [partial(peers.onnx_runtime, plain, feeds, exact=True)]
+    if any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node):
+        starters.append(partial(peers.onnx_runtime, opened, feeds, exact=True))
+        if (started := peers.available(*starters))[0]:
+            return started
+    return peers.available(*starters, partial(peers.onnx_runtime, opened, feeds, optimized=False))
+
+
+def _named_results(graph: Graph) -> dict[str, Tensor]:
+    """Of the tensors that one layer's nodes give one name, the last is the model's own."""
+    return {node.output.name: node.output for node in graph.nodes}
+
+
+def _check_layers(graph: Graph, feeds: Arrays, engines: Sequence[Peer]) -> Finding:
+    """A layer is right if it agrees with one of the engines."""
+    verdicts = {engine.name: _layer_faults(graph, feeds, engine) for engine in engines if _shows_layers(graph, engine)}
+    compared = [node for node in graph.nodes if any(node in faults for faults in verdicts.values())]
+    if not compared:
+        return Finding("skip", "layers against the peer", "it shows none of the model's inner tensors")
+    check = f"layers against {' and '.join(verdicts)}"
+    for node in compared:
+        found = [faults[node] for faults in verdicts.values() if node in faults]
+        if all(found):
+            return Finding("FAIL", check, f"the first to diverge is {node.name!r}, whose output {found[0]}")
+    return Finding("ok", check, f"all {len(compared)} agree on the peer's own input, quantized ones within a step")
+
+
+def _shows_layers(graph: Graph, engine: Peer) -> bool:
+    return len(engine.tensors) > len(graph.outputs) or _named_results(graph).keys() <= engine.tensors.keys()
+
+
+def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> dict[Node, str | None]:
+    results, faults = _named_results(graph), {}
+
+    def take_the_peers(node: Node, values: np.ndarray) -> np.ndarray:
+        theirs = engine.tensors.get(node.output.name) if results[node.output.name] is node.output else None
+        if theirs is None or (theirs.shape, theirs.dtype) != (values.shape, values.dtype):
+            return values
+        faults[node] = mismatch(values, theirs, _plain_allowance(node.output, theirs))
+        return theirs
+
+    drift.adjusted_reference(graph, feeds, take_the_peers)
+    return faults
+
+
+def _plain_allowance(tensor: Tensor, values: np.ndarray) -> Allowance:
+    if values.dtype.kind == "f":
+        return _PEER_ROUNDING * magnitudes(values)
+    return float(tensor.quant is not None and tensor.dtype in BYTE_TYPES)
+
+
+def _as_a_peer_rounds(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    if drift.rounds_freely(node):
+        return drift.with_rounding_errors(node, values, noise)
+    if (
+        node.output.quant is None
+        or node.output.dtype not in BYTE_TYPES
+        or isinstance(node.op, (*drift.MOVEMENTS, Clamp))
+    ):
+        return values
+    limits = np.iinfo(values.dtype)
+    moves = (np.abs(noise) < _SHARE_OFF_BY_A_STEP) & (limits.min < values) & (values < limits.max)
+    return np.asarray(values + np.sign(noise) * moves, values.dtype)
+
+
+def check_outputs(graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence[Peer]) -> Finding:
+    """Each output must be near one engine's: within their spread, or else within the drift of a disturbed reference."""
+    check = f"model against {', '.join(dict.fromkeys(engine.name for engine in engines))}"
+    probes: list[Arrays] = []
+    notes = []
+    for name, tensor in graph.outputs.items():
+        ours, theirs = actual[name], [engine.tensors[name] for engine in engines if name in engine.tensors]
+        if not theirs:
+            continue
+        if any((other.shape, other.dtype) != (ours.shape, ours.dtype) for other in theirs):
+            fault = next(filter(None, (mismatch(ours, other, np.inf) for other in theirs)))
+            return Finding("FAIL", check, f"output {name!r} {fault}")
+        nearest = min(theirs, key=partial(largest_distance, ours))
+        among = max((largest_distance(*pair) for pair in combinations(theirs, 2)), default=0)
+        scatter = drift.spread(tensor, nearest, theirs)
+        if _output_fault(tensor, ours, nearest, theirs, scatter):
+            probes = probes or drift.disturbed_references(graph, feeds, _as_a_peer_rounds)
+            scatter = np.maximum(scatter, drift.spread(tensor, probes[0][name], [probe[name] for probe in probes]))
+            if fault := _output_fault(tensor, ours, nearest, theirs, scatter):
+                return Finding("FAIL", check, f"output {name!r} {fault}")
+        note = f"{name!r} is {largest_distance(ours, nearest):.3g} from the nearest"
+        note += f", the peers up to {among:.3g} apart" if len(theirs) > 1 else ""
+        notes.append(note + (_top_classes(ours, theirs) if _is_scores(tensor) else ""))
+    return Finding("ok", check, "; ".join(notes))
+
+
+def _is_scores(tensor: Tensor) -> bool:
+    return tensor.size > 1 and tensor.size in tensor.shape and (tensor.dtype == "float32" or tensor.quant is not None)
+
+
+def _top_classes(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> str:
+    tops = sorted({int(other.argmax()) for other in theirs})
+    return f", top-1 {ours.argmax()} " + ("for all" if tops == [ours.argmax()] else f"and the peers' {tops}")
+
+
+def _output_fault(
+    tensor: Tensor, ours: np.ndarray, nearest: np.ndarray, theirs: Sequence[np.ndarray], scatter: Allowance
+) -> str | None:
+    plain = _plain_allowance(tensor, nearest)
+    if fault := mismatch(ours, nearest, plain + 2 * scatter):
+        return fault
+    if _is_scores(tensor):
+        # Another class may win only where the peers' own scatter could make it win.
+        lead = min(float(other.max()) - float(other.flat[ours.argmax()]) for other in theirs)
+        if lead > 2 * np.max(plain + scatter):
+            return f"has the top-1 {ours.argmax()}, which the peers put {lead:.3g} behind their {nearest.argmax()}"
+    return None

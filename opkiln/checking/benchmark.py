@@ -1,0 +1,74 @@
+"""The text that `opkiln bench` prints."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.checking.inspection import multiply_adds
+from opkiln.checking.operators import build_list
+from opkiln.checking.racing import OURS, Race, race_model, race_operator
+from opkiln.checking.rig import Rig
+from opkiln.checking.samples import model_inputs, operator_sample
+from opkiln.checking.timing import Times
+from opkiln.codegen.emit.text import shape_text
+from opkiln.codegen.graph import Graph
+from opkiln.codegen.operators import Operator
+
+Columns = Mapping[str, Callable[[Times], str]]  # by heading
+
+_TIMES: Columns = {
+    "runs": lambda times: f"{len(times.seconds):,}",
+    "total ms": lambda times: f"{sum(times.seconds) * 1e3:,.1f}",
+    "minimum us": lambda times: f"{times.minimum * 1e6:,.2f}",
+    "median us": lambda times: f"{times.median * 1e6:,.2f}",
+}
+
+
+def bench_model(
+    path: Path, graph: Graph, rig: Rig, inputs: Sequence[str], seed: int, repeat: int | None
+) -> Iterator[str]:
+    feeds = model_inputs(graph, inputs, seed)
+    race = race_model(path, graph, rig.build_graph(graph), feeds, rig, repeat)
+    yield _heading(path.name, rig)
+    yield from table(race, {"GMAC/s": _rate(sum(map(multiply_adds, graph.nodes)) / 1e9)})
+    yield from (f"  not timed: {reason}" for reason in race.absent)
+
+
+def bench_operators(
+    operators: Sequence[Operator], rig: Rig, inputs: Sequence[str], seed: int, repeat: int | None
+) -> Iterator[str]:
+    rng = np.random.default_rng(seed)
+    samples = [operator_sample(operator, inputs, rng) for operator in operators]
+    module, absent = build_list(operators, rig), {}
+    yield _heading("operators", rig)
+    for operator, feeds in samples:
+        race = race_operator(operator, module, feeds, rig, repeat)
+        outputs = race.outputs[OURS].values()
+        elements = sum(array.size for array in outputs if array.ndim) or 1  # the ends of a range are no work
+        moved = sum(array.nbytes for array in (*feeds.values(), *outputs))
+        shapes = " + ".join(shape_text(array.shape) for array in feeds.values() if array.ndim)
+        yield f"\n{operator.name}: {operator.op} of {operator.dtype} {shapes}"
+        yield from table(race, {"MOps/s": _rate(elements / 1e6), "GB/s": _rate(moved / 1e9)})
+        absent |= dict.fromkeys(race.absent)
+    yield from (f"not timed: {reason}" for reason in absent)
+
+
+def _heading(subject: str, rig: Rig) -> str:
+    processor = f" ({rig.runner.processor_name})" if rig.runner else ""
+    return f"{subject} for {rig.place}{processor}, {rig.threads} thread{'s' * (rig.threads > 1)}"
+
+
+def _rate(amount: float) -> Callable[[Times], str]:
+    return lambda times: f"{amount / times.median:,.1f}" if times.median else "-"
+
+
+def table(race: Race, rates: Columns) -> Iterator[str]:
+    """A row for each engine. The last column is its median over ours."""
+    ours = race.times[OURS].median
+    columns = {**_TIMES, **rates, "relative": lambda times: f"{times.median / ours:.2f}x" if ours else "-"}
+    rows = [["engine", *columns]]
+    rows += [[engine, *(cell(times) for cell in columns.values())] for engine, times in race.times.items()]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])

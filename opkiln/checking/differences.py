@@ -1,0 +1,70 @@
+"""Comparing two tensors, and the findings that come of it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opkiln.codegen.emit.text import shape_text
+
+Arrays = Mapping[str, np.ndarray]
+Allowance = np.ndarray | float  # how far each element may be off
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "FAIL", "skip"]
+    check: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.verdict:5} {self.check}: {self.detail}"
+
+
+def distances(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    """NaN equals NaN, and is infinitely far from any number."""
+    with np.errstate(all="ignore"):
+        apart = np.abs(actual.astype(np.float64) - expected)
+    # Large int64 values that differ can be one float64.
+    apart = np.nan_to_num(apart, nan=np.inf, posinf=np.inf) if expected.dtype.kind == "f" else np.maximum(apart, 1)
+    return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)), 0, apart)
+
+
+def largest_distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(distances(actual, expected).max(initial=0))
+
+
+def magnitudes(values: np.ndarray) -> np.ndarray:
+    """Each element's size plus the mean size, since a sum that cancels keeps the rounding errors of its terms."""
+    sizes = np.nan_to_num(np.abs(values.astype(np.float64)), posinf=0)
+    return sizes + (sizes.mean() if sizes.size else 0)
+
+
+def mismatch(actual: np.ndarray, expected: np.ndarray, allowed: Allowance = 0.0) -> str | None:
+    """What is wrong with `actual`, if anything."""
+    if (actual.shape, actual.dtype.name) != (expected.shape, expected.dtype.name):
+        return f"is {actual.dtype}{shape_text(actual.shape)}, not {expected.dtype}{shape_text(expected.shape)}"
+    apart = distances(actual, expected)
+    wrong = apart > allowed
+    if not wrong.any():
+        return None
+    worst = np.unravel_index(np.where(wrong, apart, 0).argmax(), apart.shape)
+    limit = np.broadcast_to(allowed, apart.shape)[worst]
+    return (
+        f"has {wrong.sum()} of {wrong.size} values off; the worst, at {shape_text(worst)}, "
+        f"is {actual[worst]!s} for {expected[worst]!s}, where {f'{limit:.3g}' if limit else 'no difference'} is allowed"
+    )
+
+
+def first_mismatch(actual: Arrays, expected: Arrays, allowed: Mapping[str, Allowance]) -> str | None:
+    for name, wanted in expected.items():
+        if fault := mismatch(actual[name], wanted, allowed[name]):
+            return f"output {name!r} {fault}"
+    return None
+
+
+def agreement(pairs: Iterable[tuple[Arrays, Arrays]]) -> str:
+    """How close results that passed were to what was expected."""
+    apart = [largest_distance(actual[name], expected[name]) for actual, expected in pairs for name in expected]
+    return f"largest difference {max(apart):.3g}" if any(apart) else "identical"

@@ -1,0 +1,104 @@
+"""Building for a target, and running the result here, under QEMU or on a device."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+
+from opkiln.arguments import bind
+from opkiln.building import build_program
+from opkiln.codegen.compiler import Program, graph_program
+from opkiln.codegen.emit.status import describe_status
+from opkiln.codegen.graph import Graph
+from opkiln.codegen.settings import Settings
+from opkiln.errors import InvalidArgument
+from opkiln.executors import harness_call, link_module
+from opkiln.module import MOST_THREADS, Module, files_of, manifest_of
+from opkiln.targets import runners
+from opkiln.targets.host import host_processor
+from opkiln.targets.machines import Machine
+from opkiln.targets.runners.remote import RemoteRunner
+from opkiln.targets.table import Target
+from opkiln.targets.toolchain import Toolchain
+
+Arrays = Mapping[str, np.ndarray]
+Job = tuple[str | None, Arrays]  # a function's name, and its inputs
+
+
+class Rig:
+    """A CPU module runs in a process of its own between guard pages, so that a crash is a result like any other."""
+
+    def __init__(self, settings: Settings, ssh: str | None = None, threads: int = 1) -> None:
+        if threads > MOST_THREADS:
+            raise InvalidArgument(f"--threads is {threads}; the most is {MOST_THREADS}")
+        self.settings, self.threads = settings, threads
+        self.toolchain = Toolchain.find(settings.target, settings.cc)
+        self.runner = runners.open_runner(self.toolchain, ssh=ssh) if settings.target.cpus or ssh else None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.runner:
+            self.runner.close()
+
+    @property
+    def is_here(self) -> bool:
+        """Whether code runs natively on this machine, where the peers are."""
+        return self.runner is None or isinstance(self.runner, runners.NativeRunner)
+
+    @property
+    def place(self) -> str:
+        return f"{self.settings.target.name} {self.runner.place if self.runner else 'on this machine'}"
+
+    def require_timing(self) -> None:
+        if self.runner:
+            self.runner.require_timing()
+        self.runnable_variants()
+
+    def runnable_variants(self) -> list[Machine]:
+        """Best first. A target of which none runs is refused before anything is built."""
+        target = self.toolchain.target
+        if self.runner is None or isinstance(self.runner, runners.QemuRunner):
+            return list(target.variants)
+        processor = self.runner.processor if isinstance(self.runner, RemoteRunner) else host_processor()
+        if processor.architecture != target.architecture:  # the runner knows which mixtures work, and explains the rest
+            return list(target.variants)
+        if variants := [cpu for cpu in target.cpus if processor.runs(cpu)]:
+            return list(variants)
+        raise InvalidArgument(
+            f"the processor {self.runner.place} lacks instructions of the target {target.name}; "
+            "name a device that has them with --ssh HOST, or choose another target"
+        )
+
+    def build(self, program: Program, variant: Machine | None = None) -> Module:
+        """For the whole target, or for only one of its variants."""
+        target = self.settings.target if variant is None else Target(variant.name, (variant,))
+        return build_program(program, replace(self.settings, target=target))
+
+    def build_graph(self, graph: Graph) -> Module:
+        return self.build(graph_program(graph, self.settings))
+
+    def harness(self, module: Module) -> runners.Harness:
+        return link_module(manifest_of(module), files_of(module)[0].parent, self.toolchain)
+
+    def run(self, module: Module, jobs: Sequence[Job], repeat: int = 1) -> list[Arrays]:
+        """The outputs of each job's last run. `runners.CallFailed` says which job crashed, or strayed from its buffers."""
+        if self.runner is None:
+            return [module.run(inputs, function=name) for _ in range(repeat) for name, inputs in jobs][-len(jobs) :]
+        self.settings.progress("Running", 0, 1)
+        signatures = [manifest_of(module).function(name) for name, _ in jobs]
+        calls = [
+            harness_call(s, bind(s, inputs), self.threads) for s, (_, inputs) in zip(signatures, jobs, strict=True)
+        ]
+        harness = self.harness(module)
+        results = runners.run_guarded(self.runner, harness, calls)
+        for _ in range(repeat - 1):
+            results = self.runner.run(harness, calls)
+        outputs: list[Arrays] = []
+        for signature, result in zip(signatures, results, strict=True):
+            if result.status:
+                raise InvalidArgument(f"{signature.symbol} returned {describe_status(result.status)}")
+            outputs.append({port.name: array for port, array in zip(signature.outputs, result.outputs, strict=True)})
+        return outputs

@@ -1,0 +1,78 @@
+"""The inputs that models and operators are checked and timed on: the user's files, or seeded random ones."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.arguments import Sizes, bind, check_names, match_shape
+from opkiln.checking.differences import Arrays
+from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.graph import Graph, Shape, Tensor
+from opkiln.codegen.importers import read_model
+from opkiln.codegen.operators import Operator, read_list
+from opkiln.codegen.program import Port
+from opkiln.errors import InvalidArgument
+from opkiln.tensor_files import read_tensors
+
+
+def read_source(path: Path, shapes: Mapping[str, Shape], notice: Callable[[str], None]) -> Graph | list[Operator]:
+    if path.suffix.lower() not in (".onnx", ".tflite", ".toml"):
+        raise InvalidArgument(f"cannot tell the format of {path}; a source's name ends in .onnx, .tflite or .toml")
+    return read_list(path, shapes) if path.suffix.lower() == ".toml" else read_model(path, shapes, notice)
+
+
+def model_ports(tensors: Sequence[Tensor], names: Sequence[str] = ()) -> list[Port]:
+    def port(tensor: Tensor, name: str) -> Port:
+        if tensor.quant is None or tensor.quant.axis is not None:
+            return Port(name, tensor.dtype, tensor.shape)
+        return Port(name, tensor.dtype, tensor.shape, None, float(tensor.quant.scale), tensor.quant.zero_point)
+
+    return list(map(port, tensors, names or [tensor.name for tensor in tensors]))
+
+
+def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input") -> dict[str, np.ndarray]:
+    """Dense and in the ports' order, and checked as a module would, but before one is built."""
+    dense = tuple(Port(port.name, port.dtype, port.shape, None, port.scale, port.zero_point) for port in ports)
+    tensors = read_tensors(files, ports, role)
+    check_names(role, tensors, ports, all_needed=True)
+    arrays = bind(Signature("", "", 0, 0, (), dense, ()), tensors).inputs
+    return {port.name: array for port, array in zip(ports, arrays, strict=True)}
+
+
+def model_inputs(graph: Graph, files: Sequence[str], seed: int = 0) -> Arrays:
+    if files:
+        return read_inputs(files, model_ports(graph.inputs))
+    rng = np.random.default_rng(seed)
+    return {tensor.name: _random_values(rng, tensor) for tensor in graph.inputs}
+
+
+def _random_values(rng: np.random.Generator, tensor: Tensor) -> np.ndarray:
+    if tensor.dtype.startswith("float"):
+        return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
+    # Wider integers are token numbers, masks or indices, for all of which 0 and 1 are valid.
+    return np.asarray(rng.integers(0, 256 if tensor.dtype in ("int8", "uint8") else 2, tensor.shape)).astype(
+        tensor.dtype
+    )
+
+
+def operator_sample(operator: Operator, files: Sequence[str], rng: np.random.Generator) -> tuple[Operator, Arrays]:
+    """The operator with its run-time dimensions pinned, and inputs for it."""
+    if not files:
+        pinned = operator.pinned(operator.sample_dims(rng))
+        return pinned, pinned.sample_inputs(rng)
+    feeds, sizes = read_inputs(files, operator.inputs), Sizes()
+    for port in operator.inputs:
+        match_shape(f"input {port.name!r}", port, feeds[port.name].shape, sizes)
+    return operator.pinned(sizes), feeds
+
+
+def chosen_operators(operators: Sequence[Operator], function: str | None, has_files: bool) -> Sequence[Operator]:
+    names = ", ".join(operator.name for operator in operators)
+    if function is None:
+        if has_files and len(operators) > 1:
+            raise InvalidArgument(f"tensor files are for one function; name it with --function, one of: {names}")
+        return operators
+    if chosen := [operator for operator in operators if operator.name == function]:
+        return chosen
+    raise InvalidArgument(f"the list has no function {function!r}; name one of: {names}")

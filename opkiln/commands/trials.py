@@ -1,0 +1,73 @@
+"""The flags of the commands that build a source and try it out: verify and bench."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from opkiln.commands.options import add_source, add_ssh, add_target, add_threads, positive_integer, shapes_of
+from opkiln.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from opkiln.checking.rig import Rig
+    from opkiln.codegen.graph import Graph
+    from opkiln.codegen.operators import Operator
+
+
+def add_trial(parser: argparse.ArgumentParser, repeat_help: str) -> None:
+    add_source(parser)
+    add_target(parser)
+    add_threads(parser)
+    add_ssh(parser)
+    parser.add_argument("--function", metavar="F", help="only this function of an operator list")
+    parser.add_argument("--repeat", type=positive_integer, metavar="N", help=f"{repeat_help} (default: $REPEAT)")
+    parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="of the random inputs (default: 0)")
+    add_tensor_files(parser, "--inputs", "in place of random inputs")
+
+
+def add_tensor_files(parser: argparse.ArgumentParser, flag: str, purpose: str) -> None:
+    text = f"{purpose}: a .npz by tensor name, or a .npy or raw .bin file for each tensor"
+    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="[NAME=]FILE", help=text)
+
+
+def _seed(text: str) -> int:
+    return 0 if text == "0" else positive_integer(text)
+
+
+def repeat_of(options: argparse.Namespace) -> int | None:
+    text = os.environ.get("REPEAT", "").strip()
+    try:
+        return options.repeat or (positive_integer(text) if text else None)
+    except argparse.ArgumentTypeError as error:
+        raise InvalidArgument(f"the environment variable REPEAT: {error}") from None
+
+
+@contextmanager
+def open_rig(options: argparse.Namespace) -> Iterator[Rig]:
+    from opkiln.building import source_name
+    from opkiln.checking.rig import Rig
+    from opkiln.codegen.settings import Settings
+    from opkiln.progress import terminal_progress
+    from opkiln.targets.table import resolve_target
+
+    target = resolve_target(options.target, options.cpu)
+    with terminal_progress() as progress:
+        settings = Settings(source_name(options.source), target, options.cc, progress=progress)
+        with Rig(settings, options.ssh, options.threads) as rig:
+            yield rig
+
+
+def read_trial_source(options: argparse.Namespace) -> Graph | Sequence[Operator]:
+    """A model as imported, or those operators of a list that are to be tried."""
+    from opkiln.checking.samples import chosen_operators, read_source
+    from opkiln.progress import notice
+
+    source = read_source(options.source, shapes_of(options), notice)
+    if isinstance(source, list):
+        return chosen_operators(source, options.function, bool(options.inputs))
+    if options.function is not None:
+        raise InvalidArgument("--function is for operator lists, and a model has only one; leave it out")
+    return source
