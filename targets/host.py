@@ -8,6 +8,7 @@ from pathlib import Path
 from opkiln.errors import Error
 from opkiln.targets.machines import Architecture, Cpu
 
+CPUINFO = Path("/proc/cpuinfo")
 _ARCHITECTURES: dict[str, Architecture] = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7l": "arm", "armv8l": "arm"}
 _LLVM_FEATURES = {"avx512_vnni": "avx512vnni", "asimd": "neon", "asimddp": "dotprod"}  # where Linux's name differs
 _NOT_INSTRUCTIONS = {"reserve-x18"}
@@ -47,4 +48,4 @@ def host_processor() -> Processor:
     """This machine's processor."""
     if platform.system() != "Linux":
         raise Error(f"opkiln runs on Linux, not on {platform.system()}; use a Linux container or virtual machine")
-    return read_processor(platform.machine(), Path("/proc/cpuinfo").read_text(encoding="utf-8"))
+    return read_processor(platform.machine(), CPUINFO.read_text(encoding="utf-8"))

@@ -50,11 +50,10 @@ class Tracker:
 
     def lease(self, key: str) -> Lease:
         """Wait in the key's queue for a free device."""
-        self.count_devices(key)
         deadline = time.monotonic() + _QUEUE_SECONDS
         with self._asking([base.TrackerCode.REQUEST, key, "opkiln", 1]) as connection:
             while not select.select([connection], [], [], 1.0)[0]:
-                self.count_devices(key)
+                self.count_devices(key)  # raises once the last one is gone
                 if time.monotonic() > deadline:
                     raise DeviceLost(f"no device under the key {key!r} came free in {_QUEUE_SECONDS:g} s; try later")
             host, port, match_key = base.recvjson(connection)[1]

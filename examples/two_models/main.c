@@ -1,0 +1,46 @@
+/* Two models in one program: the first finds edges, and the second says which way they run. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "direction.h"
+#include "edges.h"
+#include "opkiln_pool.h"
+
+enum { SIDE = 32, THREADS = 2 };
+
+static float image[SIDE][SIDE], strength[2][SIDE - 2][SIDE - 2], chances[2];
+
+static void draw_stripes(int vertical) {
+  for (int y = 0; y < SIDE; y++)
+    for (int x = 0; x < SIDE; x++) image[y][x] = (float)((vertical ? x : y) / 4 % 2);
+}
+
+int main(void) {
+  if (!edges_supported() || !direction_supported()) {
+    fputs("this processor lacks the instructions that the models were built for\n", stderr);
+    return 1;
+  }
+
+  /* The models run one after the other, so they can share a workspace and a pool. */
+  size_t bytes = edges_workspace_bytes(THREADS);
+  if (bytes < direction_workspace_bytes(THREADS)) bytes = direction_workspace_bytes(THREADS);
+  void *workspace = aligned_alloc(64, bytes + 64);
+  opkiln_pool *pool = opkiln_pool_create(THREADS);
+  if (!workspace || !pool) return 1;
+  const opkiln_context context = {sizeof context, THREADS, opkiln_pool_parallel_for, pool, NULL};
+
+  for (int vertical = 1; vertical >= 0; vertical--) {
+    draw_stripes(vertical);
+    int32_t status = edges_run(&image[0][0], &strength[0][0][0], workspace, &context);
+    if (status == OPKILN_OK) status = direction_run(&strength[0][0][0], chances, workspace, &context);
+    if (status != OPKILN_OK) {
+      fprintf(stderr, "a model returned the status %d\n", (int)status);
+      return 1;
+    }
+    printf("vertical %.3f, horizontal %.3f\n", chances[0], chances[1]);
+  }
+
+  opkiln_pool_destroy(pool);
+  free(workspace);
+  return 0;
+}
