@@ -16,7 +16,7 @@ from opkiln.checking import drift, tflite_forms
 from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, magnitudes, mismatch
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Clamp
-from opkiln.codegen.ops.quantized import BYTE_TYPES
+from opkiln.codegen.ops.quantized import BYTE_TYPES, Quantize
 from opkiln.peers import Peer
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
@@ -92,6 +92,8 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> dict[Node, str |
 
     def take_the_peers(node: Node, values: np.ndarray) -> np.ndarray:
         theirs = engine.tensors.get(node.output.name) if results[node.output.name] is node.output else None
+        if theirs is not None and theirs.dtype == np.float32 and node.output.quant:  # QDQ names the real value
+            theirs = np.asarray(Quantize(values.dtype.name, node.output.quant).reference(node, theirs), values.dtype)
         if theirs is None or (theirs.shape, theirs.dtype) != (values.shape, values.dtype):
             return values
         faults[node] = mismatch(values, theirs, _plain_allowance(node.output, theirs))

@@ -14,7 +14,7 @@ from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.executors import harness_call, link_module
-from opkiln.module import MOST_THREADS, Module, files_of, manifest_of
+from opkiln.module import MOST_THREADS, Device, Module, files_of, manifest_of
 from opkiln.targets import runners
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import Machine
@@ -29,12 +29,12 @@ Job = tuple[str | None, Arrays]  # a function's name, and its inputs
 class Rig:
     """A CPU module runs in a process of its own between guard pages, so that a crash is a result like any other."""
 
-    def __init__(self, settings: Settings, ssh: str | None = None, threads: int = 1) -> None:
+    def __init__(self, settings: Settings, device: Device | None = None, threads: int = 1) -> None:
         if threads > MOST_THREADS:
             raise InvalidArgument(f"--threads is {threads}; the most is {MOST_THREADS}")
         self.settings, self.threads = settings, threads
         self.toolchain = Toolchain.find(settings.target, settings.cc)
-        self.runner = runners.open_runner(self.toolchain, ssh=ssh) if settings.target.cpus or ssh else None
+        self.runner = runners.open_runner(self.toolchain, **device or {}) if settings.target.cpus or device else None
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +84,7 @@ class Rig:
         return link_module(manifest_of(module), files_of(module)[0].parent, self.toolchain)
 
     def run(self, module: Module, jobs: Sequence[Job], repeat: int = 1) -> list[Arrays]:
-        """The outputs of each job's last run. `runners.CallFailed` says which job crashed, or strayed from its buffers."""
+        """The outputs of each job's last run. `runners.CallFailed` says which job crashed or left its buffers."""
         if self.runner is None:
             return [module.run(inputs, function=name) for _ in range(repeat) for name, inputs in jobs][-len(jobs) :]
         self.settings.progress("Running", 0, 1)

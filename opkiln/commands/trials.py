@@ -8,7 +8,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from opkiln.commands.options import add_source, add_ssh, add_target, add_threads, positive_integer, shapes_of
+from opkiln.commands.options import (
+    add_device,
+    add_source,
+    add_target,
+    add_threads,
+    device_of,
+    positive_integer,
+    shapes_of,
+)
 from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -21,7 +29,7 @@ def add_trial(parser: argparse.ArgumentParser, repeat_help: str) -> None:
     add_source(parser)
     add_target(parser)
     add_threads(parser)
-    add_ssh(parser)
+    add_device(parser)
     parser.add_argument("--function", metavar="F", help="only this function of an operator list")
     parser.add_argument("--repeat", type=positive_integer, metavar="N", help=f"{repeat_help} (default: $REPEAT)")
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="of the random inputs (default: 0)")
@@ -56,7 +64,7 @@ def open_rig(options: argparse.Namespace) -> Iterator[Rig]:
     target = resolve_target(options.target, options.cpu)
     with terminal_progress() as progress:
         settings = Settings(source_name(options.source), target, options.cc, progress=progress)
-        with Rig(settings, options.ssh, options.threads) as rig:
+        with Rig(settings, device_of(options), options.threads) as rig:
             yield rig
 
 
