@@ -106,7 +106,7 @@ def _is_dense(node: Node) -> bool:
 def _keeps_channels_apart(node: Node) -> bool:
     """Whether each output channel is made from the same channel of the first input, and constants."""
     x, y = node.inputs[0], node.output
-    if varying(node) != [x] or not y.rank or x.rank != y.rank or x.shape[-1] != y.shape[-1] or is_per_axis(node):
+    if varying(node) != [x] or not (x.rank and y.rank) or x.shape[-1] != y.shape[-1] or is_per_axis(node):
         return False
     match node.op:
         case Conv(groups=groups):
@@ -127,7 +127,8 @@ def _reordered(tensor: Tensor, axis: int, order: np.ndarray) -> Tensor:
         return tensor
     quant = tensor.quant
     if quant and quant.axis == axis % tensor.rank:
-        scales, zero_points = (tuple(np.broadcast_to(each, len(order))[order].tolist()) for each in quant.arrays(1))
+        pair = quant.scales, quant.zero_points
+        scales, zero_points = (tuple(np.broadcast_to(each, len(order))[order].tolist()) for each in pair)
         quant = Quant(scales, zero_points, quant.axis)
     return replace(with_data(tensor, tensor.data.take(order, axis)), quant=quant)
 

@@ -27,7 +27,9 @@ def _in_order(node: Node, order: Order) -> Op | None:
             return None
         case Concat() | Slice() | Gather() | Softmax() | LogSoftmax() | ArgExtreme():
             return replace(op, axis=order.index(op.axis))
-        case Reduce(ordered=False) | Mean(ordered=False) | Normalize():
+        case Reduce(ordered=True) | Mean(ordered=True) if sorted(op.axes, key=order.index) != sorted(op.axes):
+            return None  # it would add its values in another order
+        case Reduce() | Mean() | Normalize():
             return replace(op, axes=tuple(sorted(order.index(axis) for axis in op.axes)))
         case Pad():
             return replace(op, pads=tuple(op.pads[axis] for axis in order))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant, evaluate_node
-from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.ops.arithmetic import Cast, Clamp
 from opkiln.codegen.ops.movement import Pad, Reshape
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.quantized import BYTE_TYPES, Dequantize, Lookup, Quantize, Requantize, every_byte
@@ -40,9 +40,8 @@ def _is_byte(x: Tensor) -> bool:
     return x.dtype in BYTE_TYPES
 
 
-def _value_of(node: Node, values: list[np.ndarray]) -> np.ndarray:
-    """A pointwise node's result for a flat list of values."""
-    return values[0] if isinstance(node.op, MOVEMENT) else evaluate_node(node, values)
+def _only_relabels(node: Node) -> bool:
+    return isinstance(node.op, Reshape) or node.op == Cast(node.inputs[0].dtype)
 
 
 def _quantized(quantize: Quantize, values: np.ndarray) -> np.ndarray:
@@ -165,7 +164,7 @@ def make_tables(graph: Graph) -> Graph:
 
     def rule(new: Rewrite, node: Node) -> Tensor | None:
         y = node.output
-        if not is_pointwise(node) or is_per_axis(node):
+        if not is_pointwise(node) or is_per_axis(node) or _only_relabels(node):
             return None
         if any(x.data is not None and x.size != 1 for x in data_operands(node)):
             return None
@@ -174,7 +173,7 @@ def make_tables(graph: Graph) -> Graph:
         if len(known) < len(varying(node)) or len(sources) != 1 or (source := sources.pop()).shape != y.shape:
             return None
         values = [known[x].values if x.data is None else x.data.ravel() for x in node.inputs]
-        table = Table(source, _value_of(node, values), 1 + max(table.steps for table in known.values()))
+        table = Table(source, evaluate_node(node, values), 1 + max(table.steps for table in known.values()))
         result = _cheapest_form(new, table, y) if _is_byte(y) and table.steps > 1 else None
         if result is not None and result.quant != y.quant:
             result = new.add(Reshape(y.shape), result, like=y)
