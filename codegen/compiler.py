@@ -15,7 +15,7 @@ from opkiln.codegen.graph import Graph
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.targets.machines import Machine
+from opkiln.targets.machines import Gpu, Machine
 from opkiln.targets.toolchain import Toolchain
 
 Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lowered for one of its target's variants
@@ -53,8 +53,13 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
         for done, machine in enumerate(machines):
             settings.progress(f"Lowering for {machine.name}", done, len(machines))
             variants[machine] = program(machine)
-        interface = Interface.of(settings.name, settings.target.name, variants)
-        timers = write_cpu_libraries(interface, variants, toolchain, settings, Path(work), folder)
+        if isinstance(gpu := machines[0], Gpu):
+            from opkiln.codegen.emit.cuda import write_cuda_libraries  # imports TVM
+
+            interface, timers = write_cuda_libraries(gpu, variants[gpu], toolchain, settings, Path(work), folder), None
+        else:
+            interface = Interface.of(settings.name, settings.target.name, variants)
+            timers = write_cpu_libraries(interface, variants, toolchain, settings, Path(work), folder)
         if settings.tvm_ffi:
             write_tvm_ffi_library(interface, toolchain, Path(work), folder)
     manifest = Manifest(

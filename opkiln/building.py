@@ -28,16 +28,17 @@ def build(
     name: str | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     cpu: str | None = None,
+    arch: str | Sequence[str] | None = None,
     cc: str | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Module:
     """Compile a .onnx, .tflite or .toml file, an `onnx.ModelProto` or an `opkiln.Graph`.
 
     `name` starts every C symbol, `shapes` fixes inputs' open dimensions, `cpu` names the core to schedule for,
-    `cc` is the C compiler's command line, and `dump` a folder for each stage's text.
+    `arch` the GPU architectures, `cc` is the C compiler's command line, and `dump` a folder for each stage's text.
     """
     name = source_name(source) if name is None else name
-    settings = Settings(name, resolve_target(target, cpu), cc, dump_folder=None if dump is None else Path(dump))
+    settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=None if dump is None else Path(dump))
     return build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
 
 

@@ -1,10 +1,12 @@
 """The names that `--target` takes, and the machines that each stands for."""
 
 import difflib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host, llvm, machines
+from opkiln.targets.cuda import parse_architectures
 from opkiln.targets.machines import Architecture, Cpu, Gpu, Machine
 
 
@@ -38,11 +40,15 @@ TARGETS = {
 TARGET_NAMES = ("host", *TARGETS)
 
 
-def resolve_target(name: str, cpu: str | None = None) -> Target:
-    """The target of that name, scheduled for the core `cpu`. `host` becomes this processor's best named target."""
+def resolve_target(name: str, cpu: str | None = None, arch: str | Sequence[str] | None = None) -> Target:
+    """The target of that name, for the core `cpu` or the GPUs `arch`. `host` is this processor's best named target."""
     if name not in TARGET_NAMES:
         raise InvalidArgument(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
     target = best_target(host.host_processor()) if name == "host" else TARGETS[name]
+    if arch is not None:
+        if target.cpus:
+            raise InvalidArgument(f"--arch names GPU architectures, and the target {name} has none; add --target cuda")
+        target = replace(target, variants=(Gpu(architectures=parse_architectures(arch)),))
     return target if cpu is None else _scheduled_for(target, cpu)
 
 

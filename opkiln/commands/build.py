@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     with terminal_progress() as progress:
         settings = Settings(
             name,
-            resolve_target(options.target, options.cpu),
+            resolve_target(options.target, options.cpu, options.arch),
             options.cc,
             profile=options.profile,
             tvm_ffi=options.export == "tvm-ffi",

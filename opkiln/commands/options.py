@@ -23,9 +23,10 @@ def add_source(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    """--target, --cpu and --cc."""
+    """--target, --cpu, --arch and --cc."""
     parser.add_argument("--target", default="host", metavar="T", help="one of `opkiln targets` (default: host)")
     parser.add_argument("--cpu", metavar="CORE", help="the core to order instructions for, such as cortex-a55")
+    parser.add_argument("--arch", metavar="A", help="for cuda, the GPU architectures (default: sm_80,sm_90)")
     add_compiler(parser)
 
 

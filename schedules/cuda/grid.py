@@ -50,24 +50,20 @@ def substituted(node: Any, values: dict[Expr, Expr]) -> Any:
 class Grid:
     """One kernel under construction. Where a stage has a `width`, its element must be a plain or a masked read."""
 
-    def __init__(self, blocks: int, threads: int) -> None:
+    def __init__(self, blocks: Expr, threads: int, sizes: Sequence[Expr] = ()) -> None:
+        """`sizes` are variables that become int32 parameters, after the pointers."""
         self.threads = threads
         self.block, self.thread = te.var("block"), te.var("thread")
         self._loops = [_Loop(self.block, blocks)]
         self._stages: list[_Stage] = []
         self._pointers: list[Any] = []
-        self._sizes: list[Expr] = []
+        self._sizes = sizes
         self._alignments: dict[str, int] = {}
 
     def pointer(self, name: str, dtype: str) -> Any:
         """The next pointer parameter, as a flat tensor. A bool is stored as a byte."""
         self._pointers.append(te.placeholder((_ANY_LENGTH,), "uint8" if dtype == "bool" else dtype, name))
         return self._pointers[-1]
-
-    def size(self, name: str) -> Expr:
-        """The next int32 parameter. These follow the pointers."""
-        self._sizes.append(te.var(name))
-        return self._sizes[-1]
 
     def rely_on(self, pointer: Any, width: int) -> None:
         """Record that `width` elements of it move at once, so that the launcher checks its alignment."""

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tvm import tirx
+from tvm import te, tirx
 
+from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.cuda.elementwise import StreamKnobs
 from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
 from opkiln.schedules.cuda.grid import WARP, Grid
@@ -14,8 +15,6 @@ from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import SizedColumnSum, SizedElementwise, SizedFamily
 from opkiln.targets.machines import Gpu
-
-_ELEMENT_LIMIT = 2**31  # a whole number of blocks, so no thread's position overflows an int32
 
 
 def _multiples(lanes: int, sizes: Sequence[str]) -> list[str]:
@@ -57,10 +56,10 @@ class SizedStreams(GpuFamily, SizedFamily):
 
     def schedule(self, workload: SizedElementwise, machine: Gpu, knobs: StreamKnobs) -> PrimFunc:
         lanes, per_block = knobs.lanes, knobs.items * knobs.threads
-        grid = Grid(_ELEMENT_LIMIT // (per_block * lanes), knobs.threads)
-        sizes = {name: grid.size(name) for name in workload.sizes}
+        sizes = {name: te.var(name) for name in workload.sizes}
+        per_row = sizes["columns"] // lanes
+        grid = Grid(ceil_div(sizes["rows"] * per_row, per_block), knobs.threads, list(sizes.values()))
         results = _results(grid, workload, sizes)
-        per_row = tirx.truncdiv(sizes["columns"], lanes)
         number = spread(grid, sizes["rows"] * per_row, knobs.items, grid.block * per_block)
 
         def row_of(item: Expr) -> Expr:
@@ -77,7 +76,7 @@ class SizedStreams(GpuFamily, SizedFamily):
 
         results.prepare(knobs.items, lanes, place)(None)
         if lanes > 1:
-            in_tail = tirx.all(grid.block == 0, grid.thread < tirx.truncmod(sizes["columns"], lanes))
+            in_tail = tirx.all(grid.block == 0, grid.thread < sizes["columns"] % lanes)
             results.store_one([0, per_row * lanes + grid.thread], in_tail, None)
         return grid.function()
 
@@ -131,8 +130,9 @@ class SizedColumns(GpuFamily, SizedFamily):
         return _blocks(sizes["batch"], sizes["columns"], knobs.lanes, knobs.across)
 
     def schedule(self, workload: SizedColumnSum, machine: Gpu, knobs: ColumnKnobs) -> PrimFunc:
-        grid, dtype = Grid(_ELEMENT_LIMIT // (knobs.across * knobs.lanes), knobs.threads), workload.output
-        batch, rows, columns, input_stride, output_stride = map(grid.size, workload.sizes)
+        sizes, dtype = [te.var(name) for name in workload.sizes], workload.output
+        batch, rows, columns, input_stride, output_stride = sizes
+        grid = Grid(ceil_div(batch * (columns // knobs.lanes), knobs.across), knobs.threads, sizes)
         x = Operand(grid.pointer("x", dtype), dtype, [rows * input_stride, 1, input_stride])
         uniforms = [
             Operand(grid.pointer(f"side{i}", operand.dtype), operand.dtype, [0, 0])

@@ -1,0 +1,56 @@
+/* What the generated kernels call. */
+typedef unsigned char uchar;
+typedef unsigned short ushort;
+typedef unsigned int uint;
+
+/* These hide CUDA's own, which drop a NaN on either side. The CPU's kernels return the second operand. */
+template <typename A, typename B> static __device__ __forceinline__ auto min(A a, B b) { return a < b ? a : b; }
+template <typename A, typename B> static __device__ __forceinline__ auto max(A a, B b) { return a > b ? a : b; }
+
+template <int bytes> struct Word;
+template <> struct Word<2> { typedef ushort type; };
+template <> struct Word<4> { typedef uint type; };
+template <> struct Word<8> { typedef uint2 type; };
+template <> struct Word<16> { typedef uint4 type; };
+
+/* One load and one store. Both addresses are multiples of the size. */
+template <int lanes, typename T> static __device__ __forceinline__ void copy(T *to, const T *from) {
+  typedef typename Word<lanes * sizeof(T)>::type word;
+  *(word *)to = *(const word *)from;
+}
+
+template <int lanes, typename T, typename V> static __device__ __forceinline__ void fill(T *to, V value) {
+  alignas(16) T values[lanes];
+#pragma unroll
+  for (int lane = 0; lane < lanes; ++lane) values[lane] = value;
+  copy<lanes>(to, values);
+}
+
+/* Only the load is conditional, so it becomes a predicated instruction and later loads need not wait for it. */
+template <int lanes, typename T, typename V>
+static __device__ __forceinline__ void copy_if(T *to, const T *from, bool inside, V otherwise) {
+  typedef typename Word<lanes * sizeof(T)>::type word;
+  word values;
+  fill<lanes>((T *)&values, otherwise);
+  if (inside) values = *(const word *)from;
+  *(word *)to = values;
+}
+
+static __device__ __forceinline__ int dot4(const signed char *a, const signed char *b, int sum) {
+  return __dp4a(*(const int *)a, *(const int *)b, sum);
+}
+
+/* Every block is whole warps, and no thread leaves before its last shuffle. */
+template <typename T> static __device__ __forceinline__ T from_lane_xor(T value, int distance) {
+  return __shfl_xor_sync(0xffffffffu, value, distance);
+}
+
+/* An untyped address, which becomes whichever pointer a kernel or a set-up takes. */
+struct Address {
+  char *bytes;
+  template <typename T> __host__ __device__ __forceinline__ operator T *() const { return (T *)bytes; }
+};
+
+static __host__ __device__ __forceinline__ Address at(const void *base, size_t offset = 0) {
+  return Address{(char *)base + offset};
+}

@@ -1,0 +1,63 @@
+"""Compile and link a CUDA module's header and libraries."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from opkiln.codegen.emit.constants import ConstantPool
+from opkiln.codegen.emit.cuda_launcher import (
+    HEADER_NAME,
+    last_error_signature,
+    launcher_text,
+    verdict_bytes,
+    wait_signature,
+)
+from opkiln.codegen.emit.header import header_text
+from opkiln.codegen.emit.interface import Interface
+from opkiln.codegen.program import Function
+from opkiln.codegen.settings import Settings
+from opkiln.errors import InvalidArgument
+from opkiln.targets.cuda import Nvcc
+from opkiln.targets.machines import Gpu
+from opkiln.targets.toolchain import Toolchain
+
+_NOTES = """\
+/* Tensors and the workspace are device memory, also those of rank 0. The context gives only the stream.
+   A run function enqueues its kernels on the current device, returns, and may be captured in a CUDA graph.
+   The first one in each CUDA context also copies the constants to the device, and waits for that copy alone.
+   With the static library, also link cudart_static, dl, pthread and rt. Built for {architectures} and newer. */
+
+/* Why the calling thread last got OPKILN_UNSUPPORTED_MACHINE or OPKILN_DEVICE_ERROR. */
+{last_error};
+
+/* Waits for the stream, and returns what only the device can tell about the last run with this workspace:
+   OPKILN_DEVICE_ERROR, or OPKILN_BAD_ARGUMENT for an invalid run-time value, which leaves the outputs unwritten. */"""
+
+
+def write_cuda_libraries(
+    gpu: Gpu, functions: Sequence[Function], toolchain: Toolchain, settings: Settings, work: Path, folder: Path
+) -> Interface:
+    """Write all of the module but its manifest into `folder`, and what comes between into `work`."""
+    if settings.profile:
+        raise InvalidArgument("a CUDA module has no timers of its own; time its kernels with Nsight Systems")
+    nvcc = Nvcc.find(gpu.architectures, toolchain.command if settings.cc else ())
+    name, pool = settings.name, ConstantPool(settings.name)
+    functions = [replace(f, workspace_bytes=f.workspace_bytes + verdict_bytes(f)) for f in functions]
+    interface = Interface.of(name, settings.target.name, {gpu: functions})
+    notes = _NOTES.format(architectures=", ".join(nvcc.architectures), last_error=last_error_signature(interface))
+    header = header_text(interface, None, [notes, *(f"{wait_signature(entry)};" for entry in interface.entries)])
+    for path in (work / HEADER_NAME, folder / f"{name}.h"):
+        path.write_text(header, encoding="ascii")
+
+    settings.progress("Scheduling kernels", 0, 1)
+    launcher = launcher_text(interface, functions, pool, settings)
+    settings.dump(f"{name}.cu", launcher)
+    source = work / f"{name}_launcher.cu"  # nvcc derives its registration symbols from the file's name
+    source.write_text(launcher, encoding="utf-8")
+
+    settings.progress("Running nvcc", 0, 1)
+    objects = [nvcc.compile(source), toolchain.compile(pool.write(work), work / "constants.o")]
+    toolchain.archive(objects, folder / f"lib{name}.a")
+    shutil.move(nvcc.link_shared(objects, work / f"lib{name}.so"), folder)
+    return interface

@@ -1,0 +1,85 @@
+"""The kernels of a CUDA module: for each call the fastest that fits, and twins for what only the run will show."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opkiln.codegen.emit.text import comment
+from opkiln.codegen.program import Call, Pointer, Scalar
+from opkiln.codegen.settings import Settings
+from opkiln.schedules.cuda.source import Source, kernel_source
+from opkiln.schedules.kernel import Kernel
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A kernel that can serve a call, if its conditions hold and the caller's pointers are aligned."""
+
+    symbol: str
+    blocks: int | str
+    threads: int
+    conditions: list[str]
+    alignments: list[tuple[Pointer, int]]
+
+    @property
+    def is_certain(self) -> bool:
+        return not (self.conditions or self.alignments)
+
+
+class KernelSet:
+    """Kernels with equal text are defined once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._sources: dict[Kernel, Source] = {}
+        self._symbols: dict[tuple[str, str, int, bool], str] = {}
+        self.definitions: list[list[str]] = []
+
+    def choices(self, call: Call, gated: bool) -> list[Choice]:
+        """The best first; the last is certain. A gated kernel does nothing once a set-up has refused its values."""
+        family: Any = call.kernel.family()
+        workload = call.kernel.workload
+        pointers = [argument for argument in call.arguments if isinstance(argument, Pointer)]
+        scalars = [argument.expression for argument in call.arguments if isinstance(argument, Scalar)]
+        sizes = dict(zip(getattr(workload, "sizes", ()), scalars, strict=True))
+        choices = []
+        for knobs, conditions in family.choices(workload, call.kernel.knobs, sizes):
+            kernel = self._fitted(replace(call.kernel, knobs=knobs), pointers)
+            source = self._source(kernel)
+            blocks = family.task_count(workload, kernel.machine, kernel.knobs, sizes) if sizes else kernel.tasks.count
+            needs = zip(pointers, source.alignments, strict=True)
+            open_ = [(pointer, size) for pointer, size in needs if size > 1 and pointer.space in ("input", "output")]
+            choices.append(Choice(self._symbol(kernel, gated), blocks, source.threads, conditions, open_))
+            if choices[-1].is_certain:
+                return choices
+        raise AssertionError(f"{family.name} has no kernel for every size and alignment")
+
+    def _fitted(self, kernel: Kernel, pointers: list[Pointer]) -> Kernel:
+        """With vectors no wider than the offsets of views allow."""
+        family: Any = kernel.family()
+        while any(p.offset % size for p, size in zip(pointers, self._source(kernel).alignments, strict=True)):
+            kernel = replace(kernel, knobs=family.narrowed(kernel.knobs, kernel.knobs.lanes // 2))
+        return kernel
+
+    def _source(self, kernel: Kernel) -> Source:
+        if kernel not in self._sources:
+            self._sources[kernel] = kernel_source(kernel, listing=self._settings.dump_folder is not None)
+        return self._sources[kernel]
+
+    def _symbol(self, kernel: Kernel, gated: bool) -> str:
+        source = self._source(kernel)
+        key = (source.parameters, source.body, source.threads, gated)
+        if key not in self._symbols:
+            symbol = f"{kernel.family.name.removeprefix('cuda-').replace('-', '_')}_{len(self._symbols)}"
+            self._symbols[key] = symbol
+            self._settings.dump(f"{symbol}.tir", f"# {kernel.knobs}\n{source.tir}")
+            parameters = source.parameters + (", const int32_t *__restrict__ verdict" if gated else "")
+            self.definitions.append(
+                [
+                    comment(str(kernel.knobs)),
+                    f"static __global__ void __launch_bounds__({source.threads}) {symbol}({parameters}) {{",
+                    *(["  if (*verdict != OPKILN_OK) return;"] if gated else []),
+                    source.body,
+                    "}",
+                ]
+            )
+        return self._symbols[key]
