@@ -1,0 +1,219 @@
+/* The driver of net. It is compiled for the baseline processor, without FMA contraction. */
+
+#define _POSIX_C_SOURCE 200809L
+
+#include "net.h"
+
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include <sys/auxv.h>
+
+typedef struct {
+  int neon, dotprod, i8mm;
+} features;
+
+/* The bits are Linux's HWCAP_ASIMD, HWCAP_ASIMDDP and HWCAP2_I8MM, which older C libraries do not name. */
+static features read_features(void) {
+  const unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
+  const features has = {first >> 1 & 1, first >> 20 & 1, second >> 13 & 1};
+  return has;
+}
+
+static int best_variant(void) {
+  const features has = read_features();
+  if (has.neon) return 0; /* arm64-neon */
+  return -1;
+}
+
+/* Asking the processor can take microseconds, so the answer is kept. Threads that race store the same value. */
+static int variant(void) {
+  static int known; /* the answer plus 2 */
+  int answer = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (!answer) __atomic_store_n(&known, answer = best_variant() + 2, __ATOMIC_RELAXED);
+  return answer - 2;
+}
+
+int32_t net_supported(void) { return variant() >= 0; }
+
+/* Runs tasks [begin, end) of one step. `frame` holds the call's arguments; `scratch` is the running thread's own. */
+typedef void step_function(const void *frame, char *scratch, int64_t begin, int64_t end);
+
+typedef struct {
+  const void *frame;
+  const opkiln_context *context;
+  char *scratch;
+  size_t scratch_bytes;
+} team;
+
+typedef struct {
+  const team *team;
+  step_function *step;
+  int64_t tasks, grain, chunks;
+} job;
+
+/* Chunks are equal to within a grain. The last one also takes what is left of a grain. */
+static void run_chunk(void *argument, int32_t index, int32_t worker) {
+  const job *j = argument;
+  const int64_t grains = j->tasks / j->grain;
+  const int64_t begin = grains * index / j->chunks * j->grain;
+  const int64_t end = index + 1 == j->chunks ? j->tasks : grains * (index + 1) / j->chunks * j->grain;
+  j->step(j->team->frame, j->team->scratch + worker * j->team->scratch_bytes, begin, end);
+}
+
+/* Run a step in one chunk for each thread, but in no more than `chunks`. */
+static __attribute__((noinline)) void share(const team *t, step_function *step, int64_t tasks, int64_t grain,
+                                            int64_t chunks) {
+  const opkiln_context *context = t->context;
+  if (chunks > 1 && context && context->struct_size >= offsetof(opkiln_context, stream) && context->parallel_for) {
+    if (chunks > context->threads) chunks = context->threads;
+    if (chunks > tasks / grain) chunks = tasks / grain;
+    if (chunks > 1) {
+      job j = {t, step, tasks, grain, chunks};
+      context->parallel_for(context->pool, run_chunk, &j, (int32_t)chunks);
+      return;
+    }
+  }
+  if (tasks > 0) step(t->frame, t->scratch, 0, tasks);
+}
+
+extern const char net_constants[] __attribute__((visibility("hidden")));
+#define KERNEL __attribute__((visibility("hidden"))) void
+KERNEL net_kernel0(const void *, const void *, const void *, int64_t begin, int64_t end);
+KERNEL net_kernel1(const void *, const void *, const void *, int64_t begin, int64_t end);
+KERNEL net_kernel2(const void *, const void *, const void *, int64_t begin, int64_t end);
+KERNEL net_kernel3(const void *, const void *, const void *, int64_t begin, int64_t end);
+
+/* net_bands_run on arm64-neon */
+
+typedef struct {
+  const float *input0;
+  float *output0;
+  void *workspace;
+} function0_variant0_frame;
+
+static void function0_variant0_step0(const void *frame, char *scratch, int64_t begin, int64_t end) {
+  const function0_variant0_frame *f = frame;
+  static const struct { int32_t begin, resume, end, to, from, bytes, shift2; } stage0[] = {
+    {0, 1, 5, 0, 256, 64, 0},
+    {4, 5, 9, 0, 256, 64, -256},
+    {8, 9, 13, 0, 256, 64, -512},
+  };
+  static const struct { int32_t begin, resume, end, shift0, shift1; } stage1[] = {
+    {0, 0, 4, 0, 0},
+    {4, 4, 8, -256, -256},
+    {8, 8, 12, -512, -512},
+  };
+  for (int64_t band = begin, first; band < end; band++) {
+    if (band > begin) {
+      memmove(scratch + stage0[band].to, scratch + stage0[band].from, stage0[band].bytes);
+    }
+    /* vectors[13, 16]: double */
+    first = band == begin ? stage0[band].begin : stage0[band].resume;
+    if (first < stage0[band].end) net_kernel0((const char *)f->input0, (const char *)f->input0, scratch + stage0[band].shift2, first, stage0[band].end);
+    /* vectors[12, 16]: add rows */
+    first = band == begin ? stage1[band].begin : stage1[band].resume;
+    if (first < stage1[band].end) net_kernel1(scratch + stage1[band].shift0, scratch + 64 + stage1[band].shift1, (const char *)f->output0, first, stage1[band].end);
+  }
+}
+
+static int32_t function0_variant0(const float *input0, float *output0, void *workspace, const opkiln_context *context) {
+  function0_variant0_frame frame = {.input0 = input0, .output0 = output0, .workspace = workspace};
+  const team threads = {&frame, context, (char *)workspace + 64, 320};
+
+  /* in 3 bands of rows: double, add rows */
+  share(&threads, function0_variant0_step0, 3, 1, 16384);
+
+  return OPKILN_OK;
+}
+
+size_t net_bands_workspace_bytes(int32_t threads) {
+  return (size_t)64 + (size_t)320 * (threads > 1 ? threads : 1);
+}
+
+int32_t net_bands_run(const float *input0, float *output0, void *workspace, const opkiln_context *context) {
+  if (!input0) return OPKILN_NULL_POINTER;
+  if (!output0) return OPKILN_NULL_POINTER;
+  if (!workspace) return OPKILN_NULL_POINTER;
+  if ((uintptr_t)workspace % 64) return OPKILN_MISALIGNED_WORKSPACE;
+  switch (variant()) {
+    case 0: return function0_variant0(input0, output0, workspace, context);
+    default: return OPKILN_UNSUPPORTED_MACHINE;
+  }
+}
+
+/* net_rows_run on arm64-neon */
+
+typedef struct {
+  const uint8_t *input0;
+  float *output0;
+  void *workspace;
+} function1_variant0_frame;
+
+static void function1_variant0_step0(const void *frame, char *scratch, int64_t begin, int64_t end) {
+  const function1_variant0_frame *f = frame;
+  net_kernel2((const char *)f->input0, (const char *)f->input0, (const char *)f->output0, begin, end);
+}
+
+static int32_t function1_variant0(const uint8_t *input0, float *output0, int64_t dim0, void *workspace, const opkiln_context *context) {
+  if (dim0 > 1000) return OPKILN_BAD_DIMENSION;
+
+  function1_variant0_frame frame = {.input0 = input0, .output0 = output0, .workspace = workspace};
+  const team threads = {&frame, context, 0, 0};
+
+  /* vectors[1000, 16]: add */
+  share(&threads, function1_variant0_step0, dim0, 1, ((dim0 * 10000)) / 65536);
+
+  return OPKILN_OK;
+}
+
+size_t net_rows_workspace_bytes(int64_t dim0, int32_t threads) {
+  return (size_t)0 + (size_t)0 * (threads > 1 ? threads : 1);
+}
+
+int32_t net_rows_run(const uint8_t *input0, float *output0, int64_t dim0, void *workspace, const opkiln_context *context) {
+  if (dim0 < 0) return OPKILN_BAD_DIMENSION;
+  if (!input0 && dim0) return OPKILN_NULL_POINTER;
+  if (!output0 && dim0) return OPKILN_NULL_POINTER;
+  switch (variant()) {
+    case 0: return function1_variant0(input0, output0, dim0, workspace, context);
+    default: return OPKILN_UNSUPPORTED_MACHINE;
+  }
+}
+
+/* net_setup_run on arm64-neon */
+
+static int32_t function2_variant0_step0(const float *s, float *term) {
+  if (*s < 0) return OPKILN_BAD_ARGUMENT;
+  for (int i = 0; i < 16; i++) term[i] = *s * *s - 1;
+  return 0;
+}
+
+static int32_t function2_variant0(const float *input0, const float *input1, float *output0, void *workspace, const opkiln_context *context) {
+  /* square: set-up */
+  {
+    const int32_t status = function2_variant0_step0((void *)((const char *)input1), (void *)((char *)workspace));
+    if (status) return status;
+  }
+  /* vectors[16]: add */
+  net_kernel3((const char *)input0, (char *)workspace, (const char *)output0, 0, 16);
+
+  return OPKILN_OK;
+}
+
+size_t net_setup_workspace_bytes(int32_t threads) {
+  return (size_t)64 + (size_t)0 * (threads > 1 ? threads : 1);
+}
+
+int32_t net_setup_run(const float *input0, const float *input1, float *output0, void *workspace, const opkiln_context *context) {
+  if (!input0) return OPKILN_NULL_POINTER;
+  if (!input1) return OPKILN_NULL_POINTER;
+  if (!output0) return OPKILN_NULL_POINTER;
+  if (!workspace) return OPKILN_NULL_POINTER;
+  if ((uintptr_t)workspace % 64) return OPKILN_MISALIGNED_WORKSPACE;
+  switch (variant()) {
+    case 0: return function2_variant0(input0, input1, output0, workspace, context);
+    default: return OPKILN_UNSUPPORTED_MACHINE;
+  }
+}

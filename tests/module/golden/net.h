@@ -1,0 +1,76 @@
+/* net, compiled by opkiln for arm64-neon. Link libnet.a or libnet.so. Do not edit. */
+
+#ifndef OPKILN_MODULE_net_H
+#define OPKILN_MODULE_net_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#ifndef OPKILN_CONTEXT_DEFINED
+#define OPKILN_CONTEXT_DEFINED
+/* How a call may use the machine. NULL stands for the calling thread, and on a GPU for the default stream. */
+typedef struct opkiln_context {
+  uint32_t struct_size; /* sizeof(opkiln_context); members past this size are not read */
+  int32_t threads;
+  /* Calls task(arg, index, worker) for each index below count, and returns when all have returned.
+     worker is below threads, and tasks that run at the same time have different workers. */
+  void (*parallel_for)(void *pool, void (*task)(void *arg, int32_t index, int32_t worker), void *arg, int32_t count);
+  void *pool;
+  void *stream; /* a cudaStream_t */
+} opkiln_context;
+#endif
+
+#define OPKILN_OK 0 /* success */
+#define OPKILN_NULL_POINTER 1 /* a tensor or workspace that is not empty is NULL */
+#define OPKILN_MISALIGNED_WORKSPACE 2 /* the workspace is not 64-byte aligned */
+#define OPKILN_BAD_DIMENSION 3 /* a run-time dimension is out of range */
+#define OPKILN_BAD_ARGUMENT 4 /* a run-time value, such as a range, bound or scale, is invalid */
+#define OPKILN_UNSUPPORTED_MACHINE 5 /* this machine lacks the instructions or the device that the module needs */
+#define OPKILN_DEVICE_ERROR 6 /* the GPU reported an error */
+
+/* A run function returns OPKILN_OK, or another status before it writes any output.
+   Tensors are row-major, need only their element's alignment, and must not overlap. Strides count elements.
+   The workspace is 64-byte aligned, is sized for the context's threads, and may hold anything.
+   Calls with different workspaces may run at the same time. */
+
+/* The most stack that a call takes on any thread, besides what the context's parallel_for takes. */
+#define NET_STACK_BYTES 4096
+
+/* 1 if this machine can run the module, else 0. */
+int32_t net_supported(void);
+
+#define NET_BANDS_WORKSPACE_BYTES 384 /* for one thread */
+size_t net_bands_workspace_bytes(int32_t threads);
+int32_t net_bands_run(
+  const float *in_x, /* x: float32[13, 16] */
+  float *out_y, /* y: float32[12, 16] */
+  void *workspace,
+  const opkiln_context *context);
+
+#define NET_ROWS_WORKSPACE_BYTES 0 /* for one thread */
+size_t net_rows_workspace_bytes(int64_t dim_rows, int32_t threads);
+int32_t net_rows_run(
+  const uint8_t *in_input_0, /* input:0: uint8[rows, 16], strides [80, 1], scale 0.5, zero point 128 */
+  float *out_y, /* y: float32[rows, 16] */
+  int64_t dim_rows, /* rows */
+  void *workspace,
+  const opkiln_context *context);
+
+#define NET_SETUP_WORKSPACE_BYTES 64 /* for one thread */
+size_t net_setup_workspace_bytes(int32_t threads);
+int32_t net_setup_run(
+  const float *in_x, /* x: float32[16] */
+  const float *in_s, /* s: float32[] */
+  float *out_y, /* y: float32[16] */
+  void *workspace,
+  const opkiln_context *context);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
