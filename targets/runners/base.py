@@ -49,6 +49,7 @@ class Runner(ABC):
     """Somewhere to run a harness. Up to `concurrency` threads may call `run` at once without disturbing its times."""
 
     place: str  # for messages: "on this machine", "under QEMU"
+    lost: Sequence[str] = ()  # one line for each time that a job had to move to another device
 
     @property
     @abstractmethod

@@ -24,7 +24,7 @@ class RpcRunner(RemoteRunner):
     def __init__(self, toolchain: Toolchain, tracker: Address, key: str) -> None:
         self.tracker, self.key = Tracker(tracker), key
         self.place = f"on a device under the key {key!r}"
-        self.lost: list[str] = []  # one line for each time that a job had to move to another device
+        self.lost: list[str] = []
         self.tracker.count_devices(key)
         self._target = toolchain.target.name
         with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
