@@ -25,14 +25,13 @@ _INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "Ma
 
 
 def check_against_peers(path: Path, graph: Graph, feeds: Arrays, actual: Arrays) -> Iterator[Finding]:
-    is_quantized = any(node.output.quant for node in graph.nodes)
     engines, reasons = (_litert_peers if path.suffix.lower() == ".tflite" else _onnx_peers)(path, graph, feeds)
     if not engines:
-        yield Finding("skip", "peer", "; ".join(reasons))
+        yield Finding("skip", "peer", reasons[0])
         return
     whole = check_outputs(graph, feeds, actual, engines)
-    if is_quantized or whole.verdict == "FAIL":
-        yield _check_layers(graph, feeds, engines)
+    if (drift.is_quantized(graph) or whole.verdict == "FAIL") and (layers := _check_layers(graph, feeds, engines)):
+        yield layers
     yield whole
 
 
@@ -53,15 +52,16 @@ def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], li
     inner = {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in _named_results(graph) if name in inner)
     opened = model.SerializeToString()
-    if not peers.is_installed("ONNX Runtime"):
-        return peers.available(partial(peers.onnx_reference, opened, feeds))
-    # Its optimizations turn QDQ into integer products, which saturate on AVX2 unless they are asked to be exact.
-    starters = [partial(peers.onnx_runtime, plain, feeds, exact=True)]
-    if any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node):
-        starters.append(partial(peers.onnx_runtime, opened, feeds, exact=True))
-        if (started := peers.available(*starters))[0]:
-            return started
-    return peers.available(*starters, partial(peers.onnx_runtime, opened, feeds, optimized=False))
+    start = partial(peers.onnx_runtime, feeds=feeds, exact=drift.is_quantized(graph))
+    # Only its optimizations keep integer products from saturating on AVX2. Without them, QDQ runs as it is written.
+    has_integer_products = any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node)
+    unoptimized = partial(start, opened, exact=False, optimized=False)
+    engines, reasons = peers.available(
+        partial(start, plain), partial(start, opened) if has_integer_products else unoptimized
+    )
+    if not engines:
+        engines, _ = peers.available(unoptimized)
+    return engines or peers.available(partial(peers.onnx_reference, opened, feeds))[0], reasons
 
 
 def _named_results(graph: Graph) -> dict[str, Tensor]:
@@ -69,22 +69,19 @@ def _named_results(graph: Graph) -> dict[str, Tensor]:
     return {node.output.name: node.output for node in graph.nodes}
 
 
-def _check_layers(graph: Graph, feeds: Arrays, engines: Sequence[Peer]) -> Finding:
-    """A layer is right if it agrees with one of the engines."""
-    verdicts = {engine.name: _layer_faults(graph, feeds, engine) for engine in engines if _shows_layers(graph, engine)}
+def _check_layers(graph: Graph, feeds: Arrays, engines: Sequence[Peer]) -> Finding | None:
+    """A layer is right if it agrees with one of the engines that show inner tensors. None if there are none."""
+    showing = [engine for engine in engines if engine.tensors.keys() - graph.outputs.keys()]
+    verdicts = {engine.name: _layer_faults(graph, feeds, engine) for engine in showing}
     compared = [node for node in graph.nodes if any(node in faults for faults in verdicts.values())]
     if not compared:
-        return Finding("skip", "layers against the peer", "it shows none of the model's inner tensors")
+        return None
     check = f"layers against {' and '.join(verdicts)}"
     for node in compared:
         found = [faults[node] for faults in verdicts.values() if node in faults]
         if all(found):
             return Finding("FAIL", check, f"the first to diverge is {node.name!r}, whose output {found[0]}")
     return Finding("ok", check, f"all {len(compared)} agree on the peer's own input, quantized ones within a step")
-
-
-def _shows_layers(graph: Graph, engine: Peer) -> bool:
-    return len(engine.tensors) > len(graph.outputs) or _named_results(graph).keys() <= engine.tensors.keys()
 
 
 def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> dict[Node, str | None]:
@@ -143,8 +140,8 @@ def check_outputs(graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence
             scatter = np.maximum(scatter, drift.spread(tensor, probes[0][name], [probe[name] for probe in probes]))
             if fault := _output_fault(tensor, ours, nearest, theirs, scatter):
                 return Finding("FAIL", check, f"output {name!r} {fault}")
-        note = f"{name!r} is {largest_distance(ours, nearest):.3g} from the nearest"
-        note += f", the peers up to {among:.3g} apart" if len(theirs) > 1 else ""
+        note = f"{name!r} differs by {largest_distance(ours, nearest):.3g}"
+        note += f" from the nearest, and they by {among:.3g} among themselves" if among else ""
         notes.append(note + (_top_classes(ours, theirs) if _is_scores(tensor) else ""))
     return Finding("ok", check, "; ".join(notes))
 

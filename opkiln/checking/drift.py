@@ -51,6 +51,10 @@ def disturbed_references(graph: Graph, feeds: Arrays, disturb: Disturbance) -> l
     return [probe(*each) for each in _PROBES]
 
 
+def is_quantized(graph: Graph) -> bool:
+    return any(t.quant and t.data is None for node in graph.nodes for t in (*node.inputs, node.output))
+
+
 def rounds_freely(node: Node, in_one_kernel: bool = False) -> bool:
     exact = (*_NEVER_ROUND, *(_ROUND_ONE_WAY if in_one_kernel else ()))
     takes_extremes = getattr(node.op, "combiner", None) in ("max", "min")

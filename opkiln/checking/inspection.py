@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from opkiln.checking.drift import MOVEMENTS
+from opkiln.checking.drift import MOVEMENTS, is_quantized
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
@@ -15,8 +15,6 @@ from opkiln.codegen.ops.resampling import ConvTranspose
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Function
 from opkiln.targets.machines import Machine
-
-_MOST_NAMES = 8
 
 
 def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
@@ -30,11 +28,11 @@ def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
     yield _row("weights", f"{sum(t.nbytes for t in constants):,} bytes; {_constant_bytes(function):,} as packed")
     yield _workspace(function, machine)
     parts = float_parts(graph, optimized)
-    if not parts and _is_quantized(graph):
+    if not parts and is_quantized(graph):
         yield _row("in float", "nothing")
     for reason, layers in parts.items():
-        more = f" and {len(layers) - _MOST_NAMES} more" if len(layers) > _MOST_NAMES else ""
-        yield _row("in float", f"{', '.join(map(repr, layers[:_MOST_NAMES]))}{more}: {reason}")
+        yield _row("in float", f"{reason}:")
+        yield from (_row("", f"  {layer!r}") for layer in layers)
     yield _row("blockers", "none")
 
 
@@ -78,17 +76,13 @@ def multiply_adds(node: Node) -> int:
     return image.shape[0] * image.shape[1] * image.shape[2] * w.size
 
 
-def _is_quantized(graph: Graph) -> bool:
-    return any(t.quant and t.data is None for node in graph.nodes for t in (*node.inputs, node.output))
-
-
 def float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
     """The layers of a quantized model that compute in float once the passes have run, grouped by the reason."""
     parts: dict[str, dict[str, None]] = defaultdict(dict)
     weight_only = imported.weight_only if isinstance(imported, ImportedGraph) else ()
     for layer in weight_only:
         parts["only the weights are quantized, so they are dequantized at build time"][layer] = None
-    if _is_quantized(imported):
+    if is_quantized(imported):
         links = [(node.inputs, [node.output]) for node in optimized.nodes]
         after_integers = _reached(links)
         before_integers = _reached([(outputs, inputs) for inputs, outputs in reversed(links)])
@@ -102,10 +96,12 @@ def float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
                 reason = "the model quantizes nothing before this point"
             elif node.output not in before_integers:
                 reason = "the model quantizes nothing after this point"
-            elif _all_are(sources, (Dequantize, Lookup)) and _all_are(readers, Quantize):
-                reason = f"{node.op.label} has no integer form for these inputs"
+            elif not _all_are(sources, Dequantize):
+                reason = "an input is the float result of another layer, with no scale and zero point"
+            elif not _all_are(readers, Quantize):
+                reason = "the model keeps the result in float for the next layer"
             else:
-                reason = "an input or the output has no scale and zero point, and integer kernels need them on all"
+                reason = f"{node.op.label} has no integer form for these inputs"
             parts[reason][node.name] = None
     return {reason: list(layers) for reason, layers in parts.items()}
 

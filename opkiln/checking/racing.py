@@ -9,7 +9,7 @@ from opkiln import peers
 from opkiln.arguments import bind, new_array
 from opkiln.checking import tflite_forms
 from opkiln.checking.differences import Arrays, first_mismatch
-from opkiln.checking.drift import reference_mismatch
+from opkiln.checking.drift import is_quantized, reference_mismatch
 from opkiln.checking.operators import allowances
 from opkiln.checking.rig import Rig
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times, take_turns
@@ -46,7 +46,7 @@ def race_model(path: Path, graph: Graph, module: Module, feeds: Arrays, rig: Rig
         starters.append(partial(_litert, path, feeds, rig.threads))
     else:
         starters.append(partial(peers.onnx_runtime, path, feeds, rig.threads))
-        if any(node.output.quant for node in graph.nodes):
+        if is_quantized(graph):
             starters.append(partial(peers.onnx_runtime, path, feeds, rig.threads, exact=True))
     starters.append(partial(peers.openvino, path, feeds, list(graph.outputs), rig.threads))
     return _race(module, None, feeds, actual, starters, rig, repeat)
