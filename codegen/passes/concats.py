@@ -13,20 +13,20 @@ _LONGEST_TAIL = 4  # elementwise nodes between each group's convolution and the 
 
 def _stacked(parts: list[Tensor]) -> Tensor:
     """Weights or biases, one after another along the output channels. Each channel keeps its scale."""
-    quant = None
-    if parts[0].quant:
-        pairs = [[np.broadcast_to(each, part.shape[0]) for each in part.affine.arrays(1)] for part in parts]
-        if any(part.quant != parts[0].quant or part.affine.axis is not None for part in parts):
-            quant = Quant(*(tuple(row.tolist()) for row in map(np.concatenate, zip(*pairs, strict=True))), axis=0)
-    data = np.concatenate([np.asarray(part.data) for part in parts])
-    return constant(data, name=parts[0].name, quant=quant or parts[0].quant)
+    quant = parts[0].quant
+    if quant and any(part.quant != quant or part.affine.axis is not None for part in parts):
+        scales = np.concatenate([np.broadcast_to(part.affine.scales, part.shape[0]) for part in parts])
+        zero_points = np.concatenate([np.broadcast_to(part.affine.zero_points, part.shape[0]) for part in parts])
+        quant = Quant(tuple(scales.tolist()), tuple(zero_points.tolist()), 0)
+    return constant(np.concatenate([np.asarray(part.data) for part in parts]), name=parts[0].name, quant=quant)
 
 
 def _alike(graph: Rewrite, tensors: list[Tensor]) -> list[Node] | None:
     """Their producers, if these have no other readers and differ at most in their first input and their constants."""
     nodes = [node for x in tensors if (node := made_only_for_this(graph, x, object))]
     forms = {
-        (n.op, n.output.quant, n.inputs[0].quant, *((x.shape, x.dtype) for x in (*n.inputs, n.output))) for n in nodes
+        (n.op, n.output.quant, n.inputs[0].quant, *((x.shape, x.dtype, not x.quant) for x in (*n.inputs, n.output)))
+        for n in nodes
     }
     fixed = all(x.data is not None for node in nodes for x in node.inputs[1:])
     return nodes if len(nodes) == len(tensors) and len(forms) == 1 and fixed else None

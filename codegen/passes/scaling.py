@@ -149,6 +149,6 @@ def merge_factors(graph: Graph) -> Graph:
         elif isinstance(node.op, Mul):
             return None
         factor = constant(scale, "float32", f"{node.name}/factor")
-        return x if (factor.data == 1).all() else new.add(Mul(), x, factor)
+        return x if np.all(factor.data == 1) else new.add(Mul(), x, factor)
 
     return apply(graph, rule)

@@ -27,8 +27,7 @@ def _selects_values(node: Node) -> bool:
     """Whether each output is one of the inputs, or padding, whatever increasing function is applied to them all."""
     match node.op:
         case Pool(combiner, size, sliding):
-            touches = sliding.dilations == (1, 1) and all(max(sliding.pads[i]) < size[i] for i in range(2))
-            return touches and combiner in ("max", "min")
+            return sliding.always_sees_image(size) and combiner in ("max", "min")
         case Reduce(combiner):
             return combiner in ("max", "min")
         case Resize(samplings):

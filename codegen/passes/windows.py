@@ -26,8 +26,7 @@ def _never_wins(graph: Rewrite, pool: Pool, x: Tensor, value: float, border: Bor
     clamp = graph.producer(x)
     if pool.combiner != "max" or clamp is None or not isinstance(clamp.op, Clamp):
         return False
-    touches = pool.sliding.dilations == (1, 1) and all(max(border[i]) < pool.size[i] for i in range(2))
-    return touches and value <= min(clamp.op.bounds(x))
+    return replace(pool.sliding, pads=border).always_sees_image(pool.size) and value <= min(clamp.op.bounds(x))
 
 
 def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:

@@ -302,7 +302,7 @@ def test_tables_give_way_to_arithmetic_with_the_same_bytes(dtype):
     assert labels(s, s.add(Quantize(dtype, x.quant), real)) == ""
     assert labels(s, s.add(Quantize(dtype, Quant.of(x.quant.scale / 2, 7)), real)) == "Requantize"
     assert labels(s, s.add(Quantize(dtype, x.quant), s.add(Clamp(0, 1), real))) == "Clamp"
-    assert labels(s, s.add(Cast(dtype), s.compute(Clamp(0, 1), x))) == "Clamp Cast"
+    assert labels(s, s.add(Cast(dtype), s.add(Clamp(0, 1), x))) == "Clamp Cast"
 
 
 def test_movements_between_dequantize_and_quantize_move_integers():
