@@ -28,7 +28,7 @@ def input_rows(x: Any, channels: Any, stride: Any, width: Any = None) -> tuple[n
     if stride is None and array.flags.c_contiguous:
         return dense("x", array), None
     found, columns = row_stride(array), array.shape[-1] if array.ndim else 1
-    is_one_row = array.size <= columns
+    is_one_row = array.ndim > 1 and array.size <= columns
     if stride is not None and checked_stride("input_stride", stride, columns) != found and not is_one_row:
         raise InvalidArgument(
             f"the rows of x, whose shape is {array.shape}, do not lie {stride} elements apart; "

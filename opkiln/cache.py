@@ -37,7 +37,7 @@ def cached_library(label: str, key: str, build: Callable[[], bytes]) -> ctypes.C
     """The shared library that `build` makes for this label and key.
 
     An entry is a checksum and then the library. It appears whole or not at all, so processes need no lock: at worst
-    two of them build the same bytes. A damaged entry is built again, and a cache that cannot be written is done without.
+    two of them build the same bytes. A damaged entry is built again, and an unwritable cache is done without.
     """
     identity = hashlib.sha256(_compiler_digest() + f"{label} {key}".encode()).digest()
     entry = cache_folder() / f"{label}-{identity.hex()[:24]}.bin"

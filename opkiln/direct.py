@@ -5,6 +5,7 @@ import platform
 import tempfile
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -163,6 +164,6 @@ def row_stride(array: np.ndarray) -> int | None:
     axes = [(size, stride) for size, stride in zip(array.shape[:-1], array.strides, strict=False) if size > 1]
     if not axes or (channels > 1 and array.strides[-1] != item):
         return None
-    even = all(outer == size * inner for (_, outer), (size, inner) in zip(axes, axes[1:], strict=False))
+    even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
     stride, misfit = divmod(axes[-1][1], item)
     return stride if even and not misfit and stride >= channels else None

@@ -148,7 +148,7 @@ def clamp(
 
 
 def split(x: ArrayLike, axis: int, num_splits: int, *, out: Sequence[np.ndarray] | None = None) -> list[np.ndarray]:
-    """Copy a float32, int8 or uint8 tensor into `num_splits` equal, dense parts. A negative axis counts from the end."""
+    """Copy a float32, int8 or uint8 tensor into `num_splits` equal, dense parts. Axis -1 is the last."""
     x = direct.dense("x", x)
     plan = direct.plan(operators.Split, x.dtype, x.shape, axis=axis, num_splits=num_splits)
     if out is not None:

@@ -74,8 +74,8 @@ class SizedVectors(SizedFamily):
             def operand(i: int, *index: Expr) -> Any:
                 kind, x = workload.operands[i].kind, operands[i]
                 if kind == "rows":
-                    return x[sizes["offset"] + place(f"stride{i}", *index)]
-                return x[0] if kind == "uniform" else x
+                    return x(sizes["offset"] + place(f"stride{i}", *index))
+                return x(0) if kind == "uniform" else x
 
             def value(vector: Expr, lane: Expr) -> Expr:
                 return workload.formula([operand(i, vector, lane) for i in range(len(operands))])
@@ -136,7 +136,7 @@ class SizedColumnSums(SizedFamily):
 
             def value(vector: Expr, lane: Expr) -> Expr:
                 whole = totals[0, vector * run + lane].astype(workload.accumulator)
-                return workload.formula([whole, rows, *(uniform[0] for uniform in uniforms)])
+                return workload.formula([whole, rows, *(uniform(0) for uniform in uniforms)])
 
             def place(vector: Expr, lane: Expr) -> Expr:
                 return image * sizes["output_stride"] + start + vector * run + lane
