@@ -41,7 +41,7 @@ def each_tile(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list
 
 
 def first_axis_tasks(shape: Sequence[int], width: int) -> Tasks:
-    return Tasks(shape[0], width if len(shape) == 1 else 1)
+    return Tasks(shape[0], width if len(shape) == 1 else 1, in_row_order=True)
 
 
 def _reader(x: Tensor, access: Access) -> Reader:

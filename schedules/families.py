@@ -10,9 +10,17 @@ from opkiln.schedules.product import ProductTiles
 from opkiln.schedules.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.sized import SizedColumnSums, SizedVectors
 from opkiln.schedules.window import WindowTiles
+from opkiln.schedules.winograd import TileTransforms
 from opkiln.targets.machines import Gpu, Machine
 
-CPU_FAMILIES: tuple[type[Family], ...] = (ProductTiles, WindowTiles, RowReduction, ColumnReduction, Vectors)
+CPU_FAMILIES: tuple[type[Family], ...] = (
+    ProductTiles,
+    WindowTiles,
+    TileTransforms,
+    RowReduction,
+    ColumnReduction,
+    Vectors,
+)
 
 
 def _families(workload: Any, machine: Machine) -> Sequence[type[Family]]:

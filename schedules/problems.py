@@ -126,7 +126,21 @@ class Window:
         return "float32" if self.accumulator == "float32" else "int16"
 
 
-Problem = Elementwise | Indexed | Reduction | Product | Window
+@dataclass(frozen=True)
+class TileTransform:
+    """Winograd's change of basis for a 3x3 convolution whose output is covered by tiles of `size` squared.
+
+    Forward, x is the padded input, and the kernel's shape is (batch, tiles down, tiles across, points * channels).
+    Backward, x has that form, and the kernel's shape is the convolution's.
+    """
+
+    forward: bool
+    size: int
+    x: Access
+    image: tuple[int, int]  # of the convolution's output
+
+
+Problem = Elementwise | Indexed | Reduction | Product | Window | TileTransform
 
 
 @dataclass(frozen=True)

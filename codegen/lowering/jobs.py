@@ -9,6 +9,7 @@ from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise
 from opkiln.codegen.lowering.fusion import Fused, Group, fuse, stored_type
 from opkiln.codegen.lowering.places import Place, borders, destinations, parts
+from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
 from opkiln.codegen.ops.movement import Broadcast, Concat, Pad
 from opkiln.codegen.ops.pooling import Pool, Reduce
@@ -27,6 +28,11 @@ class RowReach:
     extent: int = 1
     above: int = 0
 
+    def rows(self, begin: int, end: int, height: int) -> tuple[int, int]:
+        """The rows of an input of that height that a range of output rows reads."""
+        first, past = begin * self.stride - self.above, (end - 1) * self.stride - self.above + self.extent
+        return min(max(first, 0), height), min(max(past, 0), height)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -35,6 +41,14 @@ class Job:
     places: tuple[Place, ...]  # in argument order, so the output is last
     weights: np.ndarray | None = None  # to be packed, and passed second
     reach: RowReach | None = None
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        """How many images it works through, and the rows of each."""
+        problem = self.work.problem if isinstance(self.work, Workload) else None
+        by_tiles = isinstance(problem, problems.TileTransform) and not problem.forward
+        images, rows, *_ = (*self.places[0 if by_tiles else -1].shape, 1, 1)
+        return images, rows
 
 
 def _broadcast(place: Place, shape: Shape) -> Place:
@@ -139,6 +153,13 @@ class _Planner:
             return self._matrix_product(node, tail)
         if isinstance(op, Depthwise | Pool):
             return self._window(node, op, tail)
+        if isinstance(op, ToTiles | FromTiles):
+            x = x if _has_unit_stride(x) else self.dense_copy(node, x)
+            forward = isinstance(op, ToTiles)
+            transform = problems.TileTransform(forward, op.size, x.access, op.image)
+            # The last tile moves back into the image, so it may start before its turn.
+            reach = RowReach(op.size, 2 * op.size + 1, op.size - 1) if forward else RowReach()
+            return replace(tail.job(tail.shape, tail.strides, transform, x), reach=reach)
         if isinstance(op, Reduce):
             return _reduction(op, x, tail, stored_type(node.output.dtype))
         assert isinstance(op, Indexed), f"{op.label} is neither a primitive nor expands"

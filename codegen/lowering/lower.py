@@ -1,26 +1,18 @@
 """From a graph to a function: kernels with their knobs and packed weights, in a planned workspace."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from collections.abc import Mapping, Sequence
 
-from opkiln.codegen.graph import Graph, Tensor, constant
+from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.lowering import memory
+from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.fusion import fuse
-from opkiln.codegen.lowering.jobs import Job, jobs_of
+from opkiln.codegen.lowering.jobs import jobs_of
+from opkiln.codegen.lowering.launches import OVERREAD_BYTES, KnobsFor, Launch, launches_of
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import Dump, primitive_graph
 from opkiln.codegen.ops.base import ScalarSetup, View
-from opkiln.codegen.program import Block, Call, Function, Pointer, Port, SetupCall, Step
-from opkiln.schedules.families import kernel_for
-from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.problems import Product, Workload
-from opkiln.targets.machines import Machine
-
-KnobsFor = Callable[[Kernel], Any]
-
-_OVERREAD_BYTES = 64  # what an integer product may read past its input
+from opkiln.codegen.program import Block, Call, Function, Pointer, Port, SetupCall
+from opkiln.targets.machines import Cpu, Machine
 
 
 def lower(graph: Graph, machine: Machine, knobs_for: KnobsFor | None = None, dump: Dump | None = None) -> Function:
@@ -50,79 +42,53 @@ def _port(name: str, tensor: Tensor) -> Port:
     return Port(name, tensor.dtype, tensor.shape, None, quant.scales, quant.zero_points)
 
 
-@dataclass(frozen=True)
-class Launch:
-    """A job with its kernel, and with its packed weights among its places."""
-
-    job: Job
-    kernel: Kernel | None
-    places: tuple[Place, ...]
-
-
-def _launches(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | None) -> list[Launch]:
-    @cache
-    def kernel_of(workload: Workload) -> Kernel:
-        kernel = kernel_for(workload, machine)
-        knobs = knobs_for(kernel) if knobs_for else None
-        return kernel if knobs is None else replace(kernel, knobs=knobs)
-
-    def launch(job: Job) -> Launch:
-        if isinstance(job.work, ScalarSetup):
-            return Launch(job, None, job.places)
-        kernel, (x, *others) = kernel_of(job.work), job.places
-        if job.weights is not None:
-            others.insert(0, Place.dense(constant(kernel.pack(job.weights)), "constant"))
-        return Launch(job, kernel, (x, *others))
-
-    # Set-ups may refuse their arguments, which they must do before anything is written.
-    return [launch(job) for job in sorted(jobs, key=lambda job: not isinstance(job.work, ScalarSetup))]
-
-
 def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
-    launches = _launches(jobs_of(primitives), machine, knobs_for)
-    function = Function(
-        "", [_port(t.name, t) for t in graph.inputs], [_port(name, t) for name, t in graph.outputs.items()], []
-    )
-    blocks = _planned([launch.places for launch in launches])
-    constants: dict[Buffer, int] = {}
+    jobs = jobs_of(primitives)
+    setups = [(job, job.work) for job in jobs if isinstance(job.work, ScalarSetup)]
+    launches = launches_of(jobs, machine, knobs_for)
+    steps: Sequence[Launch | Banded] = in_bands(launches, machine, knobs_for) if isinstance(machine, Cpu) else launches
+    # Set-ups come first, since they may refuse their arguments before anything is written.
+    layout = _Layout([*(job.places for job, _ in setups), *(step.places for step in steps)])
+    inputs, outputs = [_port(t.name, t) for t in graph.inputs], [_port(name, t) for name, t in graph.outputs.items()]
+    function = Function("", inputs, outputs, [], blocks=list(layout.blocks.values()))
+    for job, setup in setups:
+        function.steps.append(SetupCall(job.layers, *setup.c_function(), tuple(map(layout.pointer, job.places))))
+    function.steps += [step.step(layout.call) if isinstance(step, Banded) else layout.call(step, {}) for step in steps]
+    function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
 
-    def pointer(place: Place) -> Pointer:
-        buffer, offset = place.buffer, place.offset * place.itemsize
-        if buffer.space == "workspace":
-            return Pointer("workspace", 0, blocks[buffer].offset + offset)
-        index = constants.setdefault(buffer, len(constants)) if buffer.space == "constant" else buffer.index
-        return Pointer(buffer.space, index, offset)
-
-    function.steps = [_step(launch, tuple(map(pointer, launch.places))) for launch in launches]
-    function.constants = [buffer.data.copy("C") for buffer in constants if buffer.data is not None]
-    function.blocks = list(blocks.values())
-    ends = [
-        blocks[launch.places[0].buffer].offset + launch.places[0].buffer.size + _OVERREAD_BYTES
-        for launch in launches
-        if _overreads(launch.job)
+    chains = {number: step for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}
+    function.scratch_bytes = max((chain.scratch_bytes for chain in chains.values()), default=0)
+    read_past = (layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads)
+    end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
+    # Scratch is used only during chains, so it may cover the blocks that are dead then.
+    beside_scratch = [
+        b for b in function.blocks if any(step in chains for step in range(b.first_step, b.last_step + 1))
     ]
-    function.workspace_bytes = memory.aligned(max([memory.extent(function.blocks), *ends]))
+    function.workspace_bytes = max(memory.extent(beside_scratch), end - function.scratch_bytes)
     return function
 
 
-def _overreads(job: Job) -> bool:
-    problem = job.work.problem if isinstance(job.work, Workload) else None
-    return isinstance(problem, Product) and problem.x.dtype != "float32"
+class _Layout:
+    """Turns places into pointers, given the places that each step touches."""
 
+    def __init__(self, uses: Sequence[Sequence[Place]]) -> None:
+        blocks: dict[Buffer, Block] = {}
+        for step, places in enumerate(uses):
+            for buffer in (place.buffer for place in places if place.buffer.space == "workspace"):
+                first = blocks[buffer].first_step if buffer in blocks else step
+                blocks[buffer] = Block(buffer.name, 0, memory.aligned(buffer.size), first, step)
+        self.blocks = dict(zip(blocks, memory.plan(list(blocks.values())), strict=True))
+        self.constants: dict[Buffer, int] = {}
 
-def _planned(uses: Sequence[Sequence[Place]]) -> dict[Buffer, Block]:
-    blocks: dict[Buffer, Block] = {}
-    for step, places in enumerate(uses):
-        for buffer in (place.buffer for place in places if place.buffer.space == "workspace"):
-            first = blocks[buffer].first_step if buffer in blocks else step
-            blocks[buffer] = Block(buffer.name, 0, memory.aligned(buffer.size), first, step)
-    return dict(zip(blocks, memory.plan(list(blocks.values())), strict=True))
+    def pointer(self, place: Place) -> Pointer:
+        buffer, offset = place.buffer, place.offset * place.itemsize
+        if buffer.space == "workspace":
+            return Pointer("workspace", 0, self.blocks[buffer].offset + offset)
+        index = self.constants.setdefault(buffer, len(self.constants)) if buffer.space == "constant" else buffer.index
+        return Pointer(buffer.space, index, offset)
 
-
-def _step(launch: Launch, arguments: tuple[Pointer, ...]) -> Step:
-    job, kernel = launch.job, launch.kernel
-    if kernel is None:
-        assert isinstance(job.work, ScalarSetup)
-        return SetupCall(job.layers, *job.work.c_function(), arguments)
-    moved = sum(place.bytes_touched for place in launch.places)
-    return Call(job.layers, kernel, arguments, kernel.tasks.count, kernel.tasks.grain, kernel.workload.steps, moved)
+    def call(self, launch: Launch, in_scratch: Mapping[Buffer, Pointer]) -> Call:
+        arguments = tuple(in_scratch.get(place.buffer) or self.pointer(place) for place in launch.places)
+        kernel, moved = launch.kernel, sum(place.bytes_touched for place in launch.places)
+        tasks = kernel.tasks
+        return Call(launch.job.layers, kernel, arguments, tasks.count, tasks.grain, kernel.workload.steps, moved)

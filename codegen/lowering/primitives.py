@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
-from opkiln.codegen.lowering import integers, products
+from opkiln.codegen.lowering import integers, products, winograd
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
@@ -68,6 +68,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "compute_hardswish_tables": _in_turn(integers.compute_hardswish_tables) if isinstance(machine, Cpu) else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
+        "winograd": winograd.use_where_it_pays if isinstance(machine, Cpu) else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
         "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * wide),
         "share_conversions": _share_conversions,

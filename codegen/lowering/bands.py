@@ -1,0 +1,153 @@
+"""Fusion across layers: a chain of kernels runs over one band of rows after another.
+
+The tensors between them then never exist whole. Each worker keeps a band of each in its scratch, and the kernels are
+the usual ones, called with a range of rows and a pointer that is moved back by the rows before the band.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+from opkiln.codegen.lowering.launches import OVERREAD_BYTES, KnobsFor, Launch, tuned
+from opkiln.codegen.lowering.memory import aligned
+from opkiln.codegen.lowering.places import Buffer, Place
+from opkiln.codegen.program import Bands, Call, Pointer, Stage
+from opkiln.schedules.banding import BandedChain, Chain
+from opkiln.schedules.kernel import Kernel
+from opkiln.targets.machines import Cpu
+
+_MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
+_MOST_BANDS = 4096  # the driver has a table row for each
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """The rows of a stage's output, counted through all images, that one band needs."""
+
+    begin: int
+    wanted: int  # from here on, if the band before has just run
+    resume: int  # and that band has left those before this one
+    end: int
+
+
+@dataclass(frozen=True)
+class Banded:
+    launches: tuple[Launch, ...]
+    rows: tuple[tuple[_Rows, ...], ...]  # by stage, then by band
+
+    @property
+    def between(self) -> list[Buffer]:
+        return [launch.places[-1].buffer for launch in self.launches[:-1]]
+
+    @property
+    def places(self) -> list[Place]:
+        """All that the chain touches outside the scratch."""
+        return [place for launch in self.launches for place in launch.places if place.buffer not in self.between]
+
+    def _row_bytes(self, stage: int) -> int:
+        images, rows = self.launches[stage].job.rows
+        return self.between[stage].size // (images * rows)
+
+    def _scratch_offsets(self) -> list[int]:
+        heights = (max(band.end - band.begin for band in bands) for bands in self.rows[:-1])
+        return [0, *accumulate(aligned(height * self._row_bytes(i)) for i, height in enumerate(heights))]
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._scratch_offsets()[-1] + OVERREAD_BYTES
+
+    def step(self, call: Callable[[Launch, dict[Buffer, Pointer]], Call]) -> Bands:
+        offsets = self._scratch_offsets()
+        pointers = {buffer: Pointer("scratch", 0, offsets[i]) for i, buffer in enumerate(self.between)}
+        return Bands(
+            tuple(self._stage(i, call(launch, pointers), offsets[i]) for i, launch in enumerate(self.launches))
+        )
+
+    def _stage(self, stage: int, call: Call, offset: int) -> Stage:
+        launch, bands = self.launches[stage], self.rows[stage]
+        tasks = _tasks_in_row(launch)
+        sources = [self.between.index(p.buffer) if p.buffer in self.between else None for p in launch.places]
+
+        def shifts(band: int) -> tuple[int, ...]:
+            return tuple(0 if i is None else -self.rows[i][band].begin * self._row_bytes(i) for i in sources)
+
+        def carry(before: _Rows, band: _Rows) -> tuple[int, int, int]:
+            if stage == len(self.between) or band.resume <= band.wanted:
+                return 0, 0, 0
+            size = self._row_bytes(stage)
+            to, source = (offset + (band.wanted - held.begin) * size for held in (band, before))
+            return to, source, (band.resume - band.wanted) * size
+
+        return Stage(
+            call,
+            tuple((band.begin * tasks, band.end * tasks) for band in bands),
+            tuple(band.resume * tasks for band in bands),
+            tuple(map(shifts, range(len(bands)))),
+            ((0, 0, 0), *(carry(before, band) for before, band in pairwise(bands))),
+        )
+
+
+def _tasks_in_row(launch: Launch) -> int:
+    """0 if the kernel's tasks cannot be told apart by rows."""
+    (images, rows), tasks = launch.job.rows, launch.kernel.tasks
+    each, rest = divmod(tasks.count, images * rows)
+    return each if tasks.in_row_order and not rest and each >= tasks.grain else 0
+
+
+def _rows_by_stage(chain: Sequence[Launch], bands: int) -> tuple[tuple[_Rows, ...], ...]:
+    images, height = chain[-1].job.rows
+    cuts = [height * band // bands for band in range(bands + 1)]
+    stages = [[_Rows(begin, begin, begin, end) for begin, end in pairwise(cuts)]]
+    for producer, consumer in reversed(list(pairwise(chain))):
+        reach, limit, needed, done = consumer.job.reach, producer.job.rows[1], [], 0
+        assert reach is not None
+        for band in stages[0]:
+            begin, end = reach.rows(band.begin, band.end, limit)
+            wanted = reach.rows(band.resume, band.end, limit)[0] if band.resume < band.end else end
+            needed.append(_Rows(begin, wanted, min(max(wanted, done), end), end))
+            done = end
+        stages.insert(0, needed)
+    return tuple(
+        tuple(
+            _Rows(*(image * launch.job.rows[1] + row for row in (band.begin, band.wanted, band.resume, band.end)))
+            for image in range(images)
+            for band in stage
+        )
+        for launch, stage in zip(chain, stages, strict=True)
+    )
+
+
+def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -> Sequence[Launch | Banded]:
+    if len(chain) < 2:
+        return chain
+    images, rows = chain[-1].job.rows
+    workload = Chain(
+        tuple(launch.kernel.workload for launch in chain),
+        min(rows, _MOST_BANDS // images),
+        sum(launch.places[-1].buffer.size for launch in chain[:-1]) // images,
+        sum(place.buffer.size for launch in chain for place in launch.places if place.buffer.space == "constant"),
+    )
+    kernel = Kernel(BandedChain, workload, machine, BandedChain().default_knobs(workload, machine))
+    bands = tuned(kernel, knobs_for).knobs.bands
+    return [Banded(tuple(chain), _rows_by_stage(chain, bands))] if bands * images > 1 else chain
+
+
+def in_bands(launches: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -> list[Launch | Banded]:
+    """Chain neighbours wherever the tensor between them would crowd the second cache, and nothing else reads it."""
+    uses = Counter(place.buffer for launch in launches for place in launch.places)
+
+    def feeds(producer: Launch, consumer: Launch) -> bool:
+        place = producer.places[-1]
+        whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
+        private = place.buffer.space == "workspace" and uses[place.buffer] == 2
+        by_rows = consumer.job.reach and _tasks_in_row(producer) and _tasks_in_row(consumer)
+        return bool(whole and private and by_rows and place.buffer.size > machine.l2_bytes // 2)
+
+    chains: list[list[Launch]] = []
+    for launch in launches:
+        if chains and len(chains[-1]) < _MOST_STAGES and feeds(chains[-1][-1], launch):
+            chains[-1].append(launch)
+        else:
+            chains.append([launch])
+    return [step for chain in chains for step in _banded(chain, machine, knobs_for)]

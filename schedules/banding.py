@@ -1,0 +1,46 @@
+"""How high the bands are in which a chain of kernels runs. This family has knobs, and no code of its own."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opkiln.schedules.addressing import ceil_div
+from opkiln.schedules.kernel import Family, PrimFunc, Tasks
+from opkiln.schedules.problems import Workload
+from opkiln.targets.machines import Cpu
+
+
+@dataclass(frozen=True)
+class Chain:
+    stages: tuple[Workload, ...]
+    rows: int  # of each of the last stage's images
+    bytes_between: int  # of all that passes from stage to stage, for one image
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class BandKnobs:
+    bands: int  # in each image; 0 runs each kernel over the whole tensor
+
+
+class BandedChain(Family):
+    name = "bands"
+
+    def why_not(self, workload: Chain, machine: Cpu) -> str | None:
+        return None
+
+    def default_knobs(self, workload: Chain, machine: Cpu) -> BandKnobs:
+        # A band shares the second cache with weights, inputs and outputs. Each band reads all the weights again,
+        # so it is no smaller than they are.
+        budget = max(machine.l2_bytes // 3, workload.weight_bytes)
+        return BandKnobs(min(workload.rows, ceil_div(workload.bytes_between, budget)))
+
+    def candidate_knobs(self, workload: Chain, machine: Cpu) -> Iterator[BandKnobs]:
+        bands = self.default_knobs(workload, machine).bands
+        counts = (bands, ceil_div(bands, 2), bands * 2, 0, ceil_div(bands, 4), bands * 4)
+        return (BandKnobs(count) for count in dict.fromkeys(min(count, workload.rows) for count in counts))
+
+    def tasks(self, workload: Chain, machine: Cpu, knobs: BandKnobs) -> Tasks:
+        return Tasks(knobs.bands)
+
+    def schedule(self, workload: Chain, machine: Cpu, knobs: BandKnobs) -> PrimFunc:
+        raise TypeError("a chain is run by the driver, which calls its stages' kernels")
