@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import Identifiers, braced, c_type
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Function, Port
+from opkiln.codegen.sizes import DIMENSION_NAME
 from opkiln.targets.machines import Machine
 
 Variants = Mapping[Machine, Sequence[Function]]  # the same functions, lowered for each machine; the best comes first
@@ -73,7 +74,8 @@ class Entry:
         """Statements that return a status for what no kernel could use. An empty tensor may be NULL."""
         checks = [(f"{dim} < 0", Status.BAD_DIMENSION) for dim in self.dim_variables]
         for variable, port in zip(self.tensor_variables, (*self.inputs, *self.outputs), strict=True):
-            sizes = [dim for dim, name in zip(self.dim_variables, self.dims, strict=True) if name in port.shape]
+            names = {*port.shape, *(name for size in port.shape for name in DIMENSION_NAME.findall(str(size)))}
+            sizes = [dim for dim, name in zip(self.dim_variables, self.dims, strict=True) if name in names]
             if 0 not in port.shape:
                 checks.append((" && ".join([f"!{variable}", *sizes]), Status.NULL_POINTER))
         if self.workspace_bytes:

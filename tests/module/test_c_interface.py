@@ -11,7 +11,7 @@ from support.functions import LARGE, add_ramp_twice, build_functions
 from support.networks import convolutions
 
 import opkiln
-from opkiln.codegen.emit.text import Identifiers, comment, default_module_name
+from opkiln.codegen.emit.text import Identifiers, c_file, comment, default_module_name
 from opkiln.codegen.program import Function, Port
 from opkiln.module import files_of
 
@@ -138,3 +138,10 @@ def test_the_pool_runs_each_task_once_for_callers_that_share_it(network, tmp_pat
     sources = [HERE / "pool_user.c", network / "opkiln_pool.c"]
     output_of("cc", "-std=c99", "-O2", *STRICT, "-I", network, *sources, "-pthread", "-o", tmp_path / "user")
     assert output_of(tmp_path / "user") == "0 faults\n"
+
+
+def test_chunks_cover_a_step_evenly_and_respect_its_grain(tmp_path):
+    for name in ("context.h", "share.c"):
+        (tmp_path / name).write_text(c_file(name))
+    output_of("cc", "-std=c99", *STRICT, "-I", tmp_path, HERE / "chunks_user.c", "-o", tmp_path / "user")
+    assert output_of(tmp_path / "user") == "0 faults in 10800 cases\n"

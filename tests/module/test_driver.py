@@ -8,6 +8,7 @@ import pytest
 from support.compiled import run_all_fenced
 from support.functions import LARGE, build_functions, every_kind_of_step, ramp
 
+import opkiln
 from opkiln.arguments import aligned_bytes
 from opkiln.codegen.emit.status import Status
 from opkiln.module import executor_of, manifest_of
@@ -82,6 +83,14 @@ def test_a_refused_call_names_its_cause_and_writes_nothing(library):
 
 def test_empty_tensors_and_an_empty_workspace_may_be_null(library):
     assert library.net_rows_run(None, None, ctypes.c_int64(0), None, None) == Status.OK
+
+
+def test_a_tensor_whose_size_is_worked_out_may_be_null_when_empty(tmp_path):
+    (tmp_path / "ops.toml").write_text('format = 1\n[ops.a]\nop = "split"\nshape = ["n"]\naxis = 0\nnum_splits = 2\n')
+    opkiln.build(tmp_path / "ops.toml").save(tmp_path)
+    run = ctypes.CDLL(str(tmp_path / "libops.so")).ops_a_run
+    assert run(None, None, None, ctypes.c_int64(0), None, None) != Status.NULL_POINTER
+    assert run(address(x := ramp(2)), address(x), None, ctypes.c_int64(2), None, None) == Status.NULL_POINTER
 
 
 def test_the_workspace_grows_by_one_scratch_for_each_thread(library, steps_folder):

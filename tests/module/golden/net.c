@@ -53,13 +53,17 @@ typedef struct {
   int64_t tasks, grain, chunks;
 } job;
 
-/* Chunks are equal to within a grain. The last one also takes what is left of a grain. */
+/* The multiple of the grain that is nearest to an even share, and leaves a grain for each later chunk. */
+static int64_t chunk_start(const job *j, int64_t index) {
+  const int64_t nearest = (2 * j->tasks * index / j->chunks + j->grain) / (2 * j->grain);
+  const int64_t latest = j->tasks / j->grain - (j->chunks - index);
+  return index == j->chunks ? j->tasks : (nearest < latest ? nearest : latest) * j->grain;
+}
+
 static void run_chunk(void *argument, int32_t index, int32_t worker) {
   const job *j = argument;
-  const int64_t grains = j->tasks / j->grain;
-  const int64_t begin = grains * index / j->chunks * j->grain;
-  const int64_t end = index + 1 == j->chunks ? j->tasks : grains * (index + 1) / j->chunks * j->grain;
-  j->step(j->team->frame, j->team->scratch + worker * j->team->scratch_bytes, begin, end);
+  char *scratch = j->team->scratch + worker * j->team->scratch_bytes;
+  j->step(j->team->frame, scratch, chunk_start(j, index), chunk_start(j, index + 1));
 }
 
 /* Run a step in one chunk for each thread, but in no more than `chunks`. */
