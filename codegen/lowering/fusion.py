@@ -29,7 +29,8 @@ class Fused:
         bindings: list[tuple[Expr, Expr]] = []
 
         def bind(value: Expr) -> None:
-            bindings.append((tirx.Var(f"v{len(bindings)}", dtype_of(value)), value))
+            named = dtype_of(value) != "bool"  # TVM fails on a name for a vector of comparisons
+            bindings.append((tirx.Var(f"v{len(bindings)}", dtype_of(value)) if named else value, value))
 
         for i, value in enumerate(values):
             bind(tirx.NE(value, tirx.const(0, dtype_of(value))) if i in self.booleans else value)
@@ -38,7 +39,7 @@ class Fused:
         result = bindings.pop()[1]
         result = result.astype(stored_type(dtype_of(result)))
         for variable, value in reversed(bindings):
-            result = tirx.Let(variable, value, result)
+            result = result if variable is value else tirx.Let(variable, value, result)
         return result
 
 
