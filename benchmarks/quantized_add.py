@@ -32,7 +32,9 @@ def main() -> None:
         for _ in range(iterations):
             ops.quantized_add(x, y, **RANGES, out=z)
         total = (time.perf_counter() - start) * 1e6
-        print(f"{label:<26}{iterations:>12}{total / iterations:>14.1f}{total:>12.0f}{iterations * z.size / total:>10.0f}")
+        print(
+            f"{label:<26}{iterations:>12}{total / iterations:>14.1f}{total:>12.0f}{iterations * z.size / total:>10.0f}"
+        )
 
 
 if __name__ == "__main__":
