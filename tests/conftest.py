@@ -42,5 +42,5 @@ def private_cache():
     """Keep compiled operators out of the user's cache, and the user's out of the tests."""
     with tempfile.TemporaryDirectory(prefix="opkiln-cache-") as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", folder)
-        patch.delenv("OPKILN_CACHE", raising=False)
+        patch.delenv("OPKILN_CACHE_DIR", raising=False)
         yield
