@@ -37,7 +37,9 @@ def graph_program(graph: Graph, settings: Settings) -> Program:
         return lambda stage, text: settings.dump(f"{next(numbers):02}-{prefix}{default_module_name(stage)}.txt", text)
 
     settings.progress("Optimising", 0, 1)
-    optimized = optimize(graph, dump_hook(""))
+    if dump := dump_hook(""):
+        dump("imported", str(graph))
+    optimized = optimize(graph, dump)
     return lambda machine: [lower(optimized, machine, settings.knobs_for, dump_hook(f"{machine.name}-"))]
 
 

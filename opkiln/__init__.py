@@ -1,9 +1,29 @@
 """An ahead-of-time compiler from operators and models to C libraries that need no runtime."""
 
-from opkiln import ops
-from opkiln.building import build
+import importlib
+import typing
+
 from opkiln.errors import Error
-from opkiln.graph import Graph
-from opkiln.module import Module, load
+
+if typing.TYPE_CHECKING:
+    from opkiln import ops
+    from opkiln.building import build
+    from opkiln.graph import Graph
+    from opkiln.module import Module, load
 
 __all__ = ["Error", "Graph", "Module", "build", "load", "ops"]
+
+# Names are imported on first use, so that the command starts, and can take Ctrl-C, without waiting for them.
+_HOMES = {"Graph": "graph", "Module": "module", "build": "building", "load": "module"}
+
+
+def __getattr__(name: str) -> typing.Any:
+    if name == "ops":
+        return importlib.import_module("opkiln.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opkiln.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

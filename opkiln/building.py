@@ -13,6 +13,7 @@ from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
+from opkiln.folders import check_destination
 from opkiln.graph import Graph, internal_graph
 from opkiln.module import Module
 from opkiln.targets.table import resolve_target
@@ -52,6 +53,8 @@ def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callab
     # What is quick to check comes before the source is read.
     check_module_name(settings.name)
     Toolchain.find(settings.target, settings.cc)
+    if settings.dump_folder is not None:
+        check_destination(settings.dump_folder)
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
         return build_program(_program(source, shapes, settings, notice), settings)

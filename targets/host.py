@@ -11,7 +11,6 @@ from opkiln.targets.machines import Architecture, Cpu
 CPUINFO = Path("/proc/cpuinfo")
 _ARCHITECTURES: dict[str, Architecture] = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7l": "arm", "armv8l": "arm"}
 _LLVM_FEATURES = {"avx512_vnni": "avx512vnni", "asimd": "neon", "asimddp": "dotprod"}  # where Linux's name differs
-_NOT_INSTRUCTIONS = {"reserve-x18"}
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Processor:
     features: frozenset[str]
 
     def runs(self, cpu: Cpu) -> bool:
-        return cpu.architecture == self.architecture and set(cpu.features) - _NOT_INSTRUCTIONS <= self.features
+        return cpu.architecture == self.architecture and set(cpu.extensions) <= self.features
 
 
 def read_processor(machine: str, cpuinfo: str) -> Processor:

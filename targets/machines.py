@@ -29,6 +29,11 @@ class Cpu:
         """How many 32-bit values one register holds."""
         return self.vector_bytes // 4
 
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """The features that a processor must have."""
+        return tuple(feature for feature in self.features if feature != "reserve-x18")
+
 
 @dataclass(frozen=True)
 class Gpu:

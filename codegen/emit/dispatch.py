@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from opkiln.codegen.emit.text import braced, c_file, paragraphs
 from opkiln.targets.machines import Cpu
 
-_NOT_INSTRUCTIONS = {"reserve-x18"}
-
 _VARIANT = """\
 /* Asking the processor can take microseconds, so the answer is kept. Threads that race store the same value. */
 static int variant(void) {
@@ -21,7 +19,7 @@ def dispatch_lines(machines: Sequence[Cpu]) -> list[str]:
     """Define `variant()`: the index of the first machine that can run here, or -1."""
     choices = []
     for index, machine in enumerate(machines):
-        needed = " && ".join(f"has.{feature}" for feature in machine.features if feature not in _NOT_INSTRUCTIONS)
+        needed = " && ".join(f"has.{feature}" for feature in machine.extensions)
         choices.append(f"if ({needed}) return {index}; /* {machine.name} */")
     return paragraphs(
         [c_file(f"features_{machines[0].architecture}.c").rstrip()],

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
 
     name = source_name(options.source) if options.name is None else options.name
     folder = options.output or Path("build", name)
-    for destination in filter(None, (folder, options.dump, options.depfile and options.depfile.parent)):
+    for destination in filter(None, (folder, options.depfile and options.depfile.parent)):
         check_destination(destination)
     with terminal_progress() as progress:
         settings = Settings(

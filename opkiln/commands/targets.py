@@ -33,6 +33,5 @@ def _description(target: Target) -> str:
         return f"chosen at run time from {', '.join(variant.name for variant in target.variants)}"
     (machine,) = target.variants
     if isinstance(machine, Cpu):
-        features = ", ".join(feature for feature in machine.features if feature != "reserve-x18")
-        return f"{machine.architecture} with {features}"
+        return f"{machine.architecture} with {', '.join(machine.extensions)}"
     return f"NVIDIA GPUs; by default {', '.join(machine.architectures)}"

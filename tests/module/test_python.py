@@ -53,6 +53,12 @@ def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def test_the_public_names():
+    assert dir(opkiln) == ["Error", "Graph", "Module", "build", "load", "ops"]
+    assert all(getattr(opkiln, name).__doc__ for name in dir(opkiln))
+    assert not hasattr(opkiln, "compile")
+
+
 def test_run_answers_by_name_and_a_call_in_order(module):
     outputs = module.run({"b": B, "a": A})
     assert list(outputs) == ["sum", "product"]
