@@ -1,6 +1,7 @@
 """Where a module's functions run: in this process if they can, else in a harness under QEMU or on a device."""
 
 import weakref
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -53,9 +54,19 @@ def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runne
     if not archive.exists():
         raise Error(f"the module's folder lacks {archive.name}, from which its program is linked; build it again")
     entries = [runners.Entry.from_manifest(manifest.name, asdict(function)) for function in manifest.functions]
+    return link_with_pool([archive], entries, folder, toolchain)
+
+
+def link_with_pool(
+    libraries: Sequence[Path],
+    entries: Sequence[runners.Entry],
+    folder: Path,
+    toolchain: Toolchain,
+    timers: runners.Timers | None = None,
+) -> runners.Harness:
     context = [
         f"#define MOST_THREADS {MOST_THREADS}",
         *map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c")),
     ]
     pool = toolchain.compile(write_pool(folder), folder / "opkiln_pool.o")
-    return runners.link_harness(toolchain, [archive, pool], entries, folder, "\n".join(context))
+    return runners.link_harness(toolchain, [*libraries, pool], entries, folder, "\n".join(context), timers)

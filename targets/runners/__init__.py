@@ -10,7 +10,7 @@ from opkiln.targets import host
 from opkiln.targets.runners.addresses import Address
 from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
 from opkiln.targets.runners.guarded import run_guarded
-from opkiln.targets.runners.harness import Entry, Harness, link_harness
+from opkiln.targets.runners.harness import Entry, Harness, Timers, link_harness
 from opkiln.targets.runners.jobs import Call, Placement, Result, Timing
 from opkiln.targets.runners.local import NativeRunner, QemuRunner
 from opkiln.targets.runners.ssh import SshRunner
@@ -29,6 +29,7 @@ __all__ = [
     "Result",
     "Runner",
     "TimedOut",
+    "Timers",
     "Timing",
     "link_harness",
     "open_runner",

@@ -75,7 +75,7 @@ class Runner(ABC):
         if timing:
             self.require_timing()
         finished = self._execute(harness, encode_job(calls, harness.symbols, timing, time_limit), time_limit)
-        results = decode_answer(finished.output, calls, timing) if finished.status == 0 else None
+        results = decode_answer(finished.output, calls, timing, harness.timer_count) if finished.status == 0 else None
         if results is None:
             raise self._explain(finished, harness, calls, time_limit)
         return results

@@ -218,8 +218,10 @@ int main(int argc, char **argv) {
   /* The calls take turns, so that a noisy moment is not charged to one of them. */
   for (uint64_t round = 0; round < rounds; round++) {
     for (current = 0; current < count; current++) {
+      for (size_t i = 0; i < harness_timer_count; i++) harness_timers[i] = 0;
       send_word(time_repeats(&calls[current], calls[current].repeats));
       send_word(calls[current].repeats);
+      for (size_t i = 0; i < harness_timer_count; i++) send_word((uint64_t)harness_timers[i]);
     }
   }
   return fflush(stdout) ? 4 : 0;

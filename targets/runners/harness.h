@@ -10,5 +10,9 @@ typedef struct {
 
 extern const harness_function harness_functions[];
 
+/* The nanoseconds that a profiling library adds up for each of its kernel calls. */
+extern int64_t *const harness_timers;
+extern const size_t harness_timer_count;
+
 /* An opkiln_context with that many threads, or NULL if they cannot be started. */
 const void *harness_context(int32_t threads);

@@ -40,6 +40,14 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Timers:
+    """A profiling library's array of nanoseconds."""
+
+    symbol: str
+    count: int
+
+
+@dataclass(frozen=True)
 class Harness:
     """A program that any runner of its architecture can run."""
 
@@ -47,6 +55,7 @@ class Harness:
     target: str
     architecture: Architecture
     symbols: tuple[str, ...]
+    timer_count: int = 0
 
 
 def link_harness(
@@ -55,6 +64,7 @@ def link_harness(
     entries: Sequence[Entry],
     folder: Path,
     context_source: str = "const void *harness_context(int32_t threads) { (void)threads; return NULL; }",
+    timers: Timers | None = None,
 ) -> Harness:
     """Link archives or objects with distinct symbols into a program in `folder`, which may be shared.
 
@@ -62,17 +72,24 @@ def link_harness(
     """
     own = Path(tempfile.mkdtemp(prefix="harness-", dir=folder))
     (own / "harness.o").write_bytes(_harness_object(toolchain))
-    (own / "table.c").write_text(_table(entries) + context_source + "\n", encoding="utf-8")
+    (own / "table.c").write_text(_table(entries) + _timer_table(timers) + context_source + "\n", encoding="utf-8")
     inputs = [own / "harness.o", own / "table.c", *libraries]
     program = toolchain.link_program(inputs, own / "harness", ["-I", str(_HERE), "-s"])
     target = toolchain.target
-    return Harness(program.absolute(), target.name, target.architecture, tuple(entry.symbol for entry in entries))
+    symbols = tuple(entry.symbol for entry in entries)
+    return Harness(program.absolute(), target.name, target.architecture, symbols, timers.count if timers else 0)
 
 
 @cache
 def _harness_object(toolchain: Toolchain) -> bytes:
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
         return toolchain.compile(_HERE / "harness.c", Path(folder, "harness.o"), ["-O1"]).read_bytes()
+
+
+def _timer_table(timers: Timers | None) -> str:
+    symbol, count = (timers.symbol, timers.count) if timers else ("NULL", 0)
+    declaration = f"extern int64_t {symbol}[];\n" if timers else ""
+    return f"{declaration}int64_t *const harness_timers = {symbol};\nconst size_t harness_timer_count = {count};\n"
 
 
 def _table(entries: Sequence[Entry]) -> str:

@@ -48,6 +48,7 @@ class Result:
     outputs: list[np.ndarray]
     seconds: tuple[float, ...]  # the mean time of one call in each round
     gaps_untouched: bool  # nothing between the rows of a strided output was written
+    timers: np.ndarray  # [round, timer]: the mean seconds that one call added to each of the harness's timers
 
 
 def encode_job(calls: Sequence[Call], symbols: Sequence[str], timing: Timing | None, time_limit: float) -> bytes:
@@ -66,21 +67,21 @@ def encode_job(calls: Sequence[Call], symbols: Sequence[str], timing: Timing | N
     return b"".join(parts)
 
 
-def decode_answer(answer: bytes, calls: Sequence[Call], timing: Timing | None) -> list[Result] | None:
+def decode_answer(answer: bytes, calls: Sequence[Call], timing: Timing | None, timers: int) -> list[Result] | None:
     """One result for each call, or None if the answer is not whole. A login script may print before it."""
-    rounds = timing.rounds if timing else 0
+    rounds, words = timing.rounds if timing else 0, 2 + timers
     _, found, body = answer.partition(_ANSWER)
-    if not found or len(body) < sum(8 + sum(map(_span, call.outputs)) + 16 * rounds for call in calls):
+    if not found or len(body) < sum(8 + sum(map(_span, call.outputs)) + 8 * words * rounds for call in calls):
         return None
     stream = BytesIO(body)
     runs = [(_read_words(stream, 1)[0], [bytearray(stream.read(_span(a))) for a in call.outputs]) for call in calls]
-    times = np.reshape(_read_words(stream, rounds * len(calls) * 2), (rounds, len(calls), 2))
-    seconds = (times[..., 0] / times[..., 1] / 1e9).T.tolist()
+    times = np.reshape(_read_words(stream, rounds * len(calls) * words), (rounds, len(calls), words))
+    seconds = (times / times[..., 1:2] / 1e9).swapaxes(0, 1)
     results = []
     for call, (status, memories), samples in zip(calls, runs, seconds, strict=True):
         outputs = [_view(memory, pattern) for memory, pattern in zip(memories, call.outputs, strict=True)]
         untouched = all(_gaps_untouched(m, output, call.poison) for m, output in zip(memories, outputs, strict=True))
-        results.append(Result(status, outputs, tuple(samples), untouched))
+        results.append(Result(status, outputs, tuple(samples[:, 0].tolist()), untouched, samples[:, 2:]))
     return results
 
 
