@@ -46,7 +46,7 @@ def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
         yield from (compile_kernel(*job) for job in jobs)
         return
     # Forked workers share the loaded TVM, and unlike spawned ones do not run the user's script again.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), start_worker)
     try:
         yield from pool.map(compile_kernel, *zip(*jobs, strict=True))
     except BrokenExecutor as error:
@@ -55,7 +55,7 @@ def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def start_worker() -> None:
     """A worker ends silently on Ctrl-C, and does not outlive a parent that was killed."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

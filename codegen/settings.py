@@ -8,6 +8,7 @@ from typing import Any
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets.table import Target
 
+KnobsFor = Callable[[Kernel], Any]  # from a kernel with default knobs to other knobs, or None
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
 
 
@@ -20,7 +21,7 @@ class Settings:
     name: str
     target: Target
     cc: str | None = None
-    knobs_for: Callable[[Kernel], Any] | None = None  # from a kernel with default knobs to other knobs, or None
+    knobs_for: KnobsFor | None = None
     profile: bool = False  # the driver times each kernel call
     tvm_ffi: bool = False  # also write the library that TVM's load_module takes
     dump_folder: Path | None = None

@@ -4,7 +4,7 @@ Each holds a ladder of tiles and takes the widest that fits a row. The last tile
 nothing outside it is touched and only rows shorter than every vector are scalar.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -59,6 +59,10 @@ class SizedVectors(SizedFamily):
         # Unrolling pays where a vector takes few instructions, so that the loop's own count.
         is_light = len(workload.operands) <= 3 and all(operand.kind != "table" for operand in workload.operands)
         return VectorKnobs(widest_run([*streamed, workload.output], machine.vector_bytes), 4 if is_light else 1)
+
+    def candidate_knobs(self, workload: SizedElementwise, machine: Cpu) -> Iterator[VectorKnobs]:
+        yield (default := self.default_knobs(workload, machine))
+        yield from (VectorKnobs(default.lanes, vectors) for vectors in (2, 4, 8, 1))
 
     def task_count(self, workload: Any, machine: Cpu, knobs: VectorKnobs, sizes: Mapping[str, str]) -> str:
         return f"({sizes['rows']} == 1 ? ((int64_t){sizes['columns']} + {_BLOCK - 1}) / {_BLOCK} : {sizes['rows']})"
@@ -117,6 +121,10 @@ class SizedColumnSums(SizedFamily):
     def default_knobs(self, workload: SizedColumnSum, machine: Cpu) -> VectorKnobs:
         # Eight sums in flight cover the latency of a float addition on two pipes. Bytes start out as 16-bit sums.
         return VectorKnobs(machine.lanes * (1 if workload.accumulator == "float32" else 2), 8)
+
+    def candidate_knobs(self, workload: SizedColumnSum, machine: Cpu) -> Iterator[VectorKnobs]:
+        yield (default := self.default_knobs(workload, machine))
+        yield from (VectorKnobs(default.lanes, vectors) for vectors in (4, 2))
 
     def task_count(self, workload: Any, machine: Cpu, knobs: VectorKnobs, sizes: Mapping[str, str]) -> str:
         return f"({sizes['batch']} * ({sizes['columns']} < {knobs.width} ? 1 : {sizes['columns']} / {knobs.width}))"

@@ -15,6 +15,7 @@ from opkiln.codegen.operators import keywords
 from opkiln.codegen.operators.launches import GeneralCall, Launch, bare_function, c_checks
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.program import Function, Port
+from opkiln.codegen.settings import KnobsFor
 from opkiln.codegen.sizes import Limit, Size, Sizes
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sized_problems import SizedWorkload
@@ -155,10 +156,10 @@ class Operator(ABC):
 
         return to_onnx(self.graph())
 
-    def function(self, machine: Machine) -> Function:
+    def function(self, machine: Machine, knobs_for: KnobsFor | None = None) -> Function:
         """One function for every value of the run-time dimensions, which it checks before it writes anything."""
         dims = self.dims
-        calls = [launch.call(self.name or self.op, dims, machine) for launch in self.launches()]
+        calls = [launch.call(self.name or self.op, dims, machine, knobs_for) for launch in self.launches()]
         checks = c_checks(self.limits(), dims)
         return Function(self.name, self.inputs, self.outputs, [*calls], self.constants(), dims=dims, setup=checks)
 

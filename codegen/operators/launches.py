@@ -6,6 +6,7 @@ from typing import Any
 
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.program import Call, Function, Pointer, Port, Scalar
+from opkiln.codegen.settings import KnobsFor
 from opkiln.codegen.sizes import Limit, Sizes, c_expression
 from opkiln.schedules.sized_problems import SizedElementwise, SizedWorkload
 from opkiln.targets.machines import Machine
@@ -17,10 +18,11 @@ class Launch:
     pointers: tuple[Pointer, ...]  # each operand, then the output
     sizes: Sizes  # in the order of the workload's
 
-    def call(self, layer: str, dims: Sequence[str], machine: Machine) -> Call:
-        from opkiln.schedules.families import kernel_for  # imports TVM
+    def call(self, layer: str, dims: Sequence[str], machine: Machine, knobs_for: KnobsFor | None = None) -> Call:
+        from opkiln.codegen.lowering.launches import tuned  # these import TVM
+        from opkiln.schedules.families import kernel_for
 
-        kernel = kernel_for(self.workload, machine)
+        kernel = tuned(kernel_for(self.workload, machine), knobs_for)
         family: Any = kernel.family()
         sizes = {name: c_expression(size, dims) for name, size in zip(self.workload.sizes, self.sizes, strict=True)}
         factors = {name: size if size.isalnum() else f"({size})" for name, size in sizes.items()}

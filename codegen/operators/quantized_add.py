@@ -19,6 +19,7 @@ from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.quantized import Lookup, every_byte
 from opkiln.codegen.ops.ranges import END_NAMES, RangeCodes, RangeEnd, checked_ends
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Function, Pointer, Port, Scalar, SetupCall
+from opkiln.codegen.settings import KnobsFor
 from opkiln.codegen.sizes import Sizes, c_expression, product
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import Operand, SizedElementwise
@@ -101,8 +102,8 @@ class QuantizedAdd(Operator):
         pointers = (Pointer("input", 0), Pointer("input", 1), *_CODES, Pointer("output", 0))
         return [Launch(SizedElementwise(Applied(_coded_sum), operands, "int32"), pointers, shapes.sizes)]
 
-    def function(self, machine: Machine) -> Function:
-        function = super().function(machine)
+    def function(self, machine: Machine, knobs_for: KnobsFor | None = None) -> Function:
+        function = super().function(machine, knobs_for)
         return replace(function, steps=[*self._setups(), *function.steps], workspace_bytes=WORKSPACE_ALIGNMENT)
 
     def _setups(self) -> list[SetupCall]:

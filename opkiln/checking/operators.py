@@ -25,7 +25,7 @@ class _Trial:
 
 
 def build_list(operators: Sequence[Operator], rig: Rig) -> Module:
-    return rig.build(lambda machine: [operator.function(machine) for operator in operators])
+    return rig.build(lambda machine: [operator.function(machine, rig.settings.knobs_for) for operator in operators])
 
 
 def allowances(operator: Operator, feeds: Arrays, for_peer: bool = False) -> Mapping[str, Allowance]:
