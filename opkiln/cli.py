@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opkiln.errors import Error
 
-COMMANDS = ("build", "run", "inspect", "verify", "bench", "targets", "rpc")  # files of opkiln/commands/
+COMMANDS = ("build", "run", "inspect", "verify", "bench", "gpu-check", "targets", "rpc")  # files of opkiln/commands/
 BAD_INPUT = 2
 
 
@@ -29,7 +29,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--cmake-dir", action=_PrintCmakeFolder, nargs=0, help="print where the CMake package is")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        command = import_module(f"opkiln.commands.{name}")
+        command = import_module(f"opkiln.commands.{name.replace('-', '_')}")
         summary = (command.__doc__ or "").partition("\n")[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_arguments(subparser)

@@ -10,6 +10,7 @@ from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.text import c_file
 from opkiln.errors import Error
+from opkiln.gpu.library import GpuLibrary
 from opkiln.module import MOST_THREADS, Device, Executor
 from opkiln.native import NativeLibrary
 from opkiln.targets import runners
@@ -22,6 +23,8 @@ def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Devi
     if manifest.target not in TARGETS:
         raise Error(f"this opkiln does not know the target {manifest.target!r} of {manifest.name}; upgrade opkiln")
     target = TARGETS[manifest.target]
+    if not device and not target.cpus:
+        return GpuLibrary(manifest, folder)
     if not device and target.architecture == host_processor().architecture:
         library = NativeLibrary(manifest, folder)
         # QEMU can stand in for Arm extensions that this processor lacks, but has no AVX-512.

@@ -60,12 +60,20 @@ class Module:
     def run(
         self,
         inputs: Mapping[str, Any],
-        out: Mapping[str, np.ndarray] | None = None,
+        out: Mapping[str, Any] | None = None,
         threads: int = 1,
         function: str | None = None,
-    ) -> dict[str, np.ndarray]:
-        """The outputs by name. Those that `out` holds are written in place. An operator list needs `function`."""
+    ) -> dict[str, Any]:
+        """The outputs by name. Those that `out` holds are written in place. An operator list needs `function`.
+
+        A CUDA module uses PyTorch's or CuPy's tensors where they lie, and then returns tensors of that kind.
+        """
         signature = self._manifest.function(function)
+        if self.target == "cuda":
+            from opkiln.gpu.dlpack import any_on_gpu, run_in_place
+
+            if any_on_gpu(inputs, out):
+                return run_in_place(self, signature, inputs, out or {})
         arguments = bind(signature, inputs, out)
         execute(self, signature, arguments, threads)
         return {port.name: array for port, array in zip(signature.outputs, arguments.outputs, strict=True)}
@@ -134,7 +142,11 @@ def executor_of(module: Module) -> Executor:
 def execute(module: Module, signature: Signature, arguments: Arguments, threads: int = 1) -> None:
     if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
         raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
-    if status := executor_of(module).call(signature, arguments, int(threads)):
+    check_status(signature, executor_of(module).call(signature, arguments, int(threads)))
+
+
+def check_status(signature: Signature, status: int) -> None:
+    if status:
         kind = InvalidArgument if status in (Status.BAD_DIMENSION, Status.BAD_ARGUMENT) else Error
         raise kind(f"{signature.symbol} returned {describe_status(status)}")
 

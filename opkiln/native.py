@@ -41,7 +41,7 @@ class NativeLibrary:
         self._manifest = manifest
         try:
             self._library = ctypes.CDLL(str(folder / manifest.library_name))
-            self._functions = {signature.symbol: self._function(signature) for signature in manifest.functions}
+            self._functions = {each.symbol: run_function(self._library, each) for each in manifest.functions}
             self.supported = bool(self._library[f"{manifest.name}_supported"]())
         except (OSError, AttributeError) as error:
             raise Error(
@@ -77,17 +77,13 @@ class NativeLibrary:
         live[...] = 0
         return counted
 
-    def _function(self, signature: Signature) -> Callable[..., int]:
-        function = self._library[signature.symbol]
-        tensors = [ctypes.c_void_p] * (len(signature.inputs) + len(signature.outputs))
-        function.argtypes = [
-            *tensors,
-            *[ctypes.c_int64] * len(signature.dims),
-            ctypes.c_void_p,
-            ctypes.POINTER(Context),
-        ]
-        function.restype = ctypes.c_int32
-        return function
+
+def run_function(library: ctypes.CDLL, signature: Signature) -> Callable[..., int]:
+    function = library[signature.symbol]
+    tensors = [ctypes.c_void_p] * (len(signature.inputs) + len(signature.outputs))
+    function.argtypes = [*tensors, *[ctypes.c_int64] * len(signature.dims), ctypes.c_void_p, ctypes.POINTER(Context)]
+    function.restype = ctypes.c_int32
+    return function
 
 
 class _Pools:

@@ -14,6 +14,7 @@ from opkiln.checking.timing import Times
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.operators import Operator
+from opkiln.targets.cuda_driver import open_device
 
 Columns = Mapping[str, Callable[[Times], str]]  # by heading
 
@@ -55,8 +56,9 @@ def bench_operators(
 
 
 def _heading(subject: str, rig: Rig) -> str:
-    processor = f" ({rig.runner.processor_name})" if rig.runner else ""
-    return f"{subject} for {rig.place}{processor}, {rig.threads} thread{'s' * (rig.threads > 1)}"
+    if rig.runner is None:
+        return f"{subject} for {rig.place} ({open_device().name}), replayed as a CUDA graph between CUDA events"
+    return f"{subject} for {rig.place} ({rig.runner.processor_name}), {rig.threads} thread{'s' * (rig.threads > 1)}"
 
 
 def _rate(amount: float) -> Callable[[Times], str]:

@@ -17,6 +17,8 @@ from opkiln.codegen.graph import Graph
 from opkiln.codegen.operators import Operator
 from opkiln.errors import Error
 from opkiln.executors import harness_call
+from opkiln.gpu.library import StagedCall, library_of
+from opkiln.gpu.timing import time_replay
 from opkiln.module import Module, executor_of, manifest_of
 from opkiln.native import NativeLibrary
 from opkiln.peers import Peer
@@ -93,6 +95,11 @@ def _race(
         timing = Timing(ROUNDS, ROUND_SECONDS) if repeat is None else Timing(repeat, round_seconds=0)
         (result,) = rig.runner.run(rig.harness(module), [harness_call(signature, arguments, rig.threads)], timing)
         return Race({OURS: Times(result.seconds)}, {OURS: actual}, ["the peers run only on this machine"])
+    if rig.runner is None:
+        library = library_of(module)
+        with library.stream() as stream:
+            replays = time_replay(stream, StagedCall(library, stream, signature, arguments), repeat)
+        return Race({OURS: replays}, {OURS: actual}, ["the peers run on the CPU; `opkiln gpu-check` times PyTorch"])
     sizes = dict(zip(signature.dims, arguments.dims, strict=True))
     for index, port in enumerate(signature.inputs):  # on cache lines, as the peers' own buffers are
         arguments.inputs[index] = new_array(port, sizes)

@@ -16,6 +16,7 @@ from opkiln.errors import InvalidArgument
 from opkiln.executors import harness_call, link_module
 from opkiln.module import MOST_THREADS, Device, Module, files_of, manifest_of
 from opkiln.targets import runners
+from opkiln.targets.cuda_driver import open_device
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import Machine
 from opkiln.targets.runners.remote import RemoteRunner
@@ -60,6 +61,8 @@ class Rig:
     def runnable_variants(self) -> list[Machine]:
         """Best first. A target of which none runs is refused before anything is built."""
         target = self.toolchain.target
+        if self.runner is None:
+            open_device()
         if self.runner is None or isinstance(self.runner, runners.QemuRunner):
             return list(target.variants)
         processor = self.runner.processor if isinstance(self.runner, RemoteRunner) else host_processor()

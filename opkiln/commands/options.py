@@ -26,8 +26,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     """--target, --cpu, --arch and --cc."""
     parser.add_argument("--target", default="host", metavar="T", help="one of `opkiln targets` (default: host)")
     parser.add_argument("--cpu", metavar="CORE", help="the core to order instructions for, such as cortex-a55")
-    parser.add_argument("--arch", metavar="A", help="for cuda, the GPU architectures (default: sm_80,sm_90)")
+    add_architectures(parser)
     add_compiler(parser)
+
+
+def add_architectures(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--arch", metavar="A", help="for cuda, the GPU architectures (default: sm_80,sm_90)")
 
 
 def add_compiler(parser: argparse.ArgumentParser) -> None:

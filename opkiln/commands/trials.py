@@ -61,7 +61,7 @@ def open_rig(options: argparse.Namespace) -> Iterator[Rig]:
     from opkiln.progress import terminal_progress
     from opkiln.targets.table import resolve_target
 
-    target = resolve_target(options.target, options.cpu)
+    target = resolve_target(options.target, options.cpu, options.arch)
     with terminal_progress() as progress:
         settings = Settings(source_name(options.source), target, options.cc, progress=progress)
         with Rig(settings, device_of(options), options.threads) as rig:

@@ -189,7 +189,9 @@ class Columns:
 
     def _partial(self, grid: Grid, knobs: ColumnKnobs, index: Index) -> Reader:
         x, slices, rows = self.x, knobs.slices, math.prod(self.extents)
-        loads = _even_share(ceil_div(rows, slices), LOADS_IN_FLIGHT) if isinstance(rows, int) else LOADS_IN_FLIGHT
+        loads = LOADS_IN_FLIGHT * (4 if knobs.lanes == slices == 1 else 1)  # few threads must ask for more at once
+        if isinstance(rows, int):
+            loads = _even_share(ceil_div(rows, slices), loads)
         steps = (rows - 1) // (slices * loads) + 1
         with grid.loop("step", steps) as step:
 

@@ -22,7 +22,7 @@ def _multiples(lanes: int, sizes: Sequence[str]) -> list[str]:
 
 
 def _blocks(rows: str, columns: str, lanes: int, per_block: int) -> str:
-    return f"(({rows}) * (({columns}) / {lanes}) + {per_block - 1}) / {per_block}"
+    return f"((int64_t)({rows}) * (({columns}) / {lanes}) + {per_block - 1}) / {per_block}"
 
 
 class SizedStreams(GpuFamily, SizedFamily):

@@ -1,6 +1,6 @@
 /* The driver reserves `device_constants` in each CUDA context, and the first call in a context fills it.
    Contexts are told apart by their ids, which are never reused, not even after cudaDeviceReset. */
-static __device__ __align__(256) char device_constants[CONSTANT_BYTES];
+__device__ __align__(256) char device_constants[CONSTANT_BYTES]; /* if static, its name would hold a hash of the path */
 
 typedef int (*ContextId)(void *context, unsigned long long *id); /* cuCtxGetId */
 

@@ -1,0 +1,1 @@
+"""Running, timing and checking built CUDA modules. Only `preparing` needs TVM."""

@@ -1,0 +1,112 @@
+"""Building what `opkiln gpu-check` runs, on a machine that has TVM and nvcc and need not have a GPU."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opkiln.building import build_program, build_source
+from opkiln.checking import drift
+from opkiln.checking.samples import model_inputs
+from opkiln.codegen.emit.text import Identifiers
+from opkiln.codegen.graph import Graph, Node
+from opkiln.codegen.importers import read_model
+from opkiln.codegen.operators import Operator
+from opkiln.codegen.operators.clamp import Clamp
+from opkiln.codegen.operators.hardswish import HardSwish
+from opkiln.codegen.operators.pooling import GlobalAveragePool
+from opkiln.codegen.operators.quantized_add import QuantizedAdd
+from opkiln.codegen.operators.split import Split
+from opkiln.codegen.settings import Settings
+from opkiln.errors import InvalidArgument
+from opkiln.gpu.trials import Arrays, Tensors, Trial, write_index
+from opkiln.targets.table import resolve_target
+
+_SUFFIXES = (".onnx", ".tflite")
+_QUANTIZED: dict[str, Any] = {"input_scale": 0.5, "input_zero_point": 3, "output_scale": 0.2, "output_zero_point": -7}
+
+# Each operator's first size is the one that is timed. The others reach its tails and its narrower kernels.
+_ROWS = [{"rows": 16, "columns": 1024}, {"rows": 1, "columns": 4102}, {"rows": 37, "columns": 6}]
+_IMAGES = [{"rows": 2, "width": 49, "columns": 1024}, {"rows": 3, "width": 169, "columns": 1001}]
+_MATRIX, _IMAGE = ("rows", "columns"), ("rows", "width", "columns")
+_OPERATORS: list[tuple[Operator, list[dict[str, int]]]] = [
+    (QuantizedAdd(name="quantized_add", shape=_MATRIX), _ROWS),
+    (HardSwish(name="hardswish", shape=_MATRIX, alpha=1 / 6), _ROWS),
+    (Clamp(name="clamp_float32", shape=_MATRIX, min=0.0, max=6.0), _ROWS),
+    (Clamp(name="clamp_int8", dtype="int8", shape=_MATRIX, min=-100, max=100), _ROWS),
+    (Split(name="split_float32", shape=_MATRIX, axis=1, num_splits=2), _ROWS),
+    (Split(name="split_int8", dtype="int8", shape=_MATRIX, axis=1, num_splits=2), _ROWS),
+    (GlobalAveragePool(name="global_average_pool_float32", shape=_IMAGE), _IMAGES),
+    (GlobalAveragePool(name="global_average_pool_int8", dtype="int8", shape=_IMAGE, **_QUANTIZED), _IMAGES),
+]
+
+
+def prepare(folder: Path, sources: Sequence[Path], settings: Settings, notice: Callable[[str], None]) -> Iterator[str]:
+    """The five operators and each model, built for the GPU, with the host's results. Yields the modules' names."""
+    models, names = [model for source in sources for model in _models_in(source)], Identifiers()
+    trials = list(_operator_trials(folder, replace(settings, name="operators")))
+    yield "operators"
+    for path in models:
+        title = path.parent.name if path.stem == "model" else path.stem
+        trials.append(_model_trial(folder, title, path, replace(settings, name=names.claim("model", title)), notice))
+        yield title
+    write_index(folder, trials)
+
+
+def _models_in(source: Path) -> list[Path]:
+    found = sorted(p for p in source.rglob("*") if p.suffix.lower() in _SUFFIXES) if source.is_dir() else [source]
+    if not found or not found[0].is_file():
+        raise InvalidArgument(f"{source} is no .onnx or .tflite model, and no folder that holds one")
+    return [path.absolute() for path in found]
+
+
+def _for_host(settings: Settings) -> Settings:
+    return replace(settings, target=resolve_target("host"))
+
+
+def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
+    def program(machine: Any) -> list[Any]:
+        return [operator.function(machine) for operator, _ in _OPERATORS]
+
+    build_program(program, settings).save(folder / settings.name)
+    host, rng = build_program(program, _for_host(settings)), np.random.default_rng(0)
+    for operator, sizes in _OPERATORS:
+        for number, dims in enumerate(sizes):
+            pinned = operator.pinned(dims)
+            feeds, path = pinned.sample_inputs(rng), f"{settings.name}/{operator.name}{number}.npz"
+            expected = host.run(feeds, function=operator.name)
+            allowed = {name: np.asarray(pinned.tolerance(feeds)) for name in expected}
+            Tensors(feeds, expected, allowed).save(folder / path)
+            name = f"{operator.name} {'x'.join(map(str, pinned.shape))}"
+            yield Trial(name, settings.name, operator.name, path, None if number else operator.op)
+
+
+def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notice: Callable[[str], None]) -> Trial:
+    """An inputs.npz beside the model replaces random inputs, and a case.json may give `shapes`."""
+    inputs, facts = path.with_name("inputs.npz"), path.with_name("case.json")
+    shapes = json.loads(facts.read_text(encoding="utf-8-sig")).get("shapes", {}) if facts.exists() else {}
+    graph = read_model(path, {name: tuple(shape) for name, shape in shapes.items()}, notice)
+    feeds = dict(model_inputs(graph, [str(inputs)] if inputs.exists() else []))
+    build_source(graph, {}, settings, notice).save(folder / settings.name)
+    expected = build_source(graph, {}, _for_host(settings), notice).run(feeds)
+    tensors = f"{settings.name}/tensors.npz"
+    Tensors(feeds, expected, _allowed(graph, feeds, expected)).save(folder / tensors)
+    return Trial(title, settings.name, None, tensors)
+
+
+def _allowed(graph: Graph, feeds: Arrays, expected: Arrays) -> Arrays:
+    """Nothing without float arithmetic. With it, as far as the reference moves when its roundings are disturbed."""
+    if not any(map(drift.rounds_freely, graph.nodes)):
+        return {name: np.zeros(()) for name in expected}
+
+    def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return drift.with_rounding_errors(node, values, noise) if drift.rounds_freely(node) else values
+
+    probes, plain = drift.disturbed_references(graph, feeds, disturb), drift.plain_allowances(expected, drift.ROUNDING)
+    return {
+        name: np.asarray(plain[name] + drift.MARGIN * drift.spread(y, probes[0][name], [p[name] for p in probes]))
+        for name, y in graph.outputs.items()
+    }
