@@ -10,8 +10,6 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
-
 from opkiln.arguments import Arguments, bind
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status, describe_status
