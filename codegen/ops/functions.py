@@ -26,21 +26,29 @@ class RealFunction(Unary):
 
 
 @dataclass(frozen=True)
-class Exp(RealFunction):
+class AlsoInDouble(RealFunction):
+    """One that takes float64 too, if need be through the C library."""
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, x.dtype) if x.dtype == "float64" else super().infer(x)
+
+
+@dataclass(frozen=True)
+class Exp(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.exp(x)
 
     def expression(self, x: Expr) -> Expr:
-        return approximations.exp(x)
+        return approximations.exp(x) if dtype_of(x) == "float32" else tirx.exp(x)
 
 
 @dataclass(frozen=True)
-class Log(RealFunction):
+class Log(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.log(x)
 
     def expression(self, x: Expr) -> Expr:
-        return approximations.log(x)
+        return approximations.log(x) if dtype_of(x) == "float32" else tirx.log(x)
 
 
 @dataclass(frozen=True)
@@ -118,7 +126,7 @@ class Softplus(RealFunction):
 
 
 @dataclass(frozen=True)
-class Sqrt(RealFunction):
+class Sqrt(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.sqrt(x)
 
@@ -127,7 +135,7 @@ class Sqrt(RealFunction):
 
 
 @dataclass(frozen=True)
-class Rsqrt(RealFunction):
+class Rsqrt(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / np.sqrt(x)
 
@@ -136,7 +144,7 @@ class Rsqrt(RealFunction):
 
 
 @dataclass(frozen=True)
-class Reciprocal(RealFunction):
+class Reciprocal(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / x
 
@@ -145,7 +153,7 @@ class Reciprocal(RealFunction):
 
 
 @dataclass(frozen=True)
-class Floor(RealFunction):
+class Floor(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.floor(x)
 
@@ -154,7 +162,7 @@ class Floor(RealFunction):
 
 
 @dataclass(frozen=True)
-class Ceil(RealFunction):
+class Ceil(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.ceil(x)
 
@@ -163,7 +171,7 @@ class Ceil(RealFunction):
 
 
 @dataclass(frozen=True)
-class Round(RealFunction):
+class Round(AlsoInDouble):
     """Ties go to even."""
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -174,7 +182,7 @@ class Round(RealFunction):
 
 
 @dataclass(frozen=True)
-class Sin(RealFunction):
+class Sin(AlsoInDouble):
     """By the C library, one element at a time, as is `Cos`."""
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -185,7 +193,7 @@ class Sin(RealFunction):
 
 
 @dataclass(frozen=True)
-class Cos(RealFunction):
+class Cos(AlsoInDouble):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.cos(x)
 

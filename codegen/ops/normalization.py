@@ -31,7 +31,7 @@ class Softmax(Op):
 
     def infer(self, x: Tensor) -> Type:
         _require_axis(x, self.axis)
-        require(x.dtype == "float32" or x.quant, f"cannot take the softmax of {x.dtype}")
+        require(x.dtype in ("float32", "float64") or x.quant, f"cannot take the softmax of {x.dtype}")
         require(self.beta >= 0, f"beta is {self.beta}, but must not be negative")
         return Type(x.shape, x.dtype, Quant.of(1 / 256, np.iinfo(x.dtype).min) if x.quant else None)
 
@@ -50,7 +50,7 @@ class Softmax(Op):
             return self._in_integers(graph, x, node.output)
         below = _below_maximum(graph, x, self.axis)
         if self.beta != 1:
-            below = graph.add(Mul(), below, constant(self.beta, "float32"))
+            below = graph.add(Mul(), below, constant(self.beta, x.dtype))
         weights = graph.add(Exp(), below)
         share = graph.add(Reciprocal(), graph.add(Reduce("sum", (self.axis,)), weights))
         return graph.add(Mul(), weights, share, like=node.output)
@@ -70,7 +70,7 @@ class LogSoftmax(Op):
 
     def infer(self, x: Tensor) -> Type:
         _require_axis(x, self.axis)
-        require(x.dtype == "float32", f"cannot take the log-softmax of {x.dtype}")
+        require(x.dtype in ("float32", "float64"), f"cannot take the log-softmax of {x.dtype}")
         return Type(x.shape, x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:

@@ -12,7 +12,6 @@ from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.importers.onnx.call import BLOCKED
 from opkiln.codegen.importers.onnx.files import declared_shape, dtype_name, load_model
 from opkiln.codegen.importers.onnx.qdq import fold_quantization
-from opkiln.codegen.importers.onnx.table import OLDEST_OPSET
 from opkiln.codegen.importers.onnx.translation import Scope, default_opset
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.errors import Error
@@ -47,11 +46,6 @@ def _checked_opset(model: onnx.ModelProto, title: str, notice: Notice) -> int:
         raise Error(f"{title} has no {missing}, so it is truncated or is no ONNX model; export or download it again")
     newest = onnx.defs.onnx_opset_version()
     opset = default_opset(model.opset_import) or newest
-    if opset < OLDEST_OPSET:
-        raise Error(
-            f"{title} has opset {opset}, and the oldest supported is {OLDEST_OPSET}; "
-            "upgrade it with onnx.version_converter"
-        )
     if opset > newest:
         notice(f"{title} has opset {opset}, which is read as {newest}; upgrade the onnx package if that is not right")
     return min(opset, newest)

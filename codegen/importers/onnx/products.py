@@ -8,6 +8,7 @@ from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.onnx.call import Call, Translator
 from opkiln.codegen.ops.arithmetic import Add, Mul
 from opkiln.codegen.ops.base import broadcast_shape, require
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.products import MatMul
 
@@ -36,7 +37,14 @@ def _times(call: Call, x: Tensor, factor: float) -> Tensor:
 
 
 def gemm(call: Call) -> Tensor:
-    a, b = (call.transpose(call.input(i), (1, 0) if call.get(f"trans{n}") else (0, 1)) for i, n in enumerate("AB"))
+    a, b = call.input(0), call.input(1)
+    a = call.transpose(a, range(a.rank)[::-1]) if call.get("transA") else a
+    b = call.transpose(b, (1, 0)) if call.get("transB") else b
+    if a.rank != 2:  # from opset 29 on, every axis but the last counts as rows
+        rows = call.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+        if (bias := call.optional(2)) and bias.rank > 1:
+            bias = call.reshape(call.add(Broadcast((*a.shape[:-1], b.shape[1])), bias), (rows.shape[0], b.shape[1]))
+        return call.reshape(gemm(call.on(rows, b, bias, transA=0, transB=0)), (*a.shape[:-1], b.shape[1]))
     b, bias = _times(call, b, call.get("alpha", 1)), call.optional(2)
     if bias is None or call.get("beta", 1) == 0:
         return _product(call, a, b)

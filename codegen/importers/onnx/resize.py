@@ -25,7 +25,7 @@ def _half_pixel(i: np.ndarray, axis: _Axis) -> np.ndarray:
 
 
 _COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
-    "align_corners": lambda i, axis: i * (axis.old - 1) / (axis.stretched - 1) if axis.new > 1 else i,
+    "align_corners": lambda i, axis: i * (axis.old - 1) / (axis.new - 1) if axis.new > 1 else i,
     "asymmetric": lambda i, axis: i / axis.scale,
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": lambda i, axis: _half_pixel(i, axis) + axis.old / 2 * (1 - axis.new / axis.stretched),

@@ -99,8 +99,11 @@ def _pad(call: Call) -> Tensor:
     axes = checked_axes(call.parameter("axes", 3) or range(x.rank), x.rank)
     pads = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
-        x = call.slice(x, axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-        pads[axis] = (max(before, 0), max(after, 0))
+        # A negative amount cuts, and may reach into the other side's padding.
+        extent, total = x.shape[axis], x.shape[axis] + before + after
+        kept = range(extent)[max(-before, 0) : max(extent + after, 0)]
+        x = call.slice(x, axis, kept.start, len(kept))
+        pads[axis] = (leading := min(max(before, 0), total), total - leading - len(kept))
     return call.add(Pad(tuple(pads), value, mode), x) if any(map(any, pads)) else x
 
 

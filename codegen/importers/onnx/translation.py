@@ -16,7 +16,7 @@ from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_nod
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.importers.onnx.call import BLOCKED, Call
 from opkiln.codegen.importers.onnx.files import declared_shape, dtype_name, node_name, running_order, tensor_values
-from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS, refusal
+from opkiln.codegen.importers.onnx.table import BY_DEFINITION, OLDEST_OPSET, TRANSLATORS, refusal
 from opkiln.errors import Error, InvalidArgument
 
 _DEEPEST_CALL = 64
@@ -115,6 +115,9 @@ class Scope:
         function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
         if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
             raise refusal(operator, list(node.input))
+        if self.opset < OLDEST_OPSET and (later := _schema(node, OLDEST_OPSET)) and later.since_version > self.opset:
+            reason = f"its form in opset {self.opset} is older than opset {OLDEST_OPSET}"
+            raise Unsupported(reason, "upgrade the model with onnx.version_converter")
         for name in self.refused.keys() & set(node.input):
             raise self.refused[name]
         operands = [self.values[name] if name else None for name in node.input]
