@@ -42,7 +42,7 @@ def _compile(operator: Operator) -> bytes:
         return Path(folder, manifest.library_name).read_bytes()
 
 
-def address(array: np.ndarray) -> int:
+def address(array: Any) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the cost of `array.ctypes`
     except (TypeError, ValueError):  # read-only, strided or empty

@@ -160,7 +160,7 @@ class Graph:
         return self._tensors[value]
 
     def _with_quantization(self, keywords: Mapping[str, Any], **values: Value) -> dict[str, Any]:
-        own = {}
+        own: dict[str, Any] = {}
         for prefix, value in values.items():
             if self._tensor(value).quant:
                 own |= {f"{prefix}_scale": value.scale, f"{prefix}_zero_point": value.zero_point}

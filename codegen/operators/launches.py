@@ -28,8 +28,8 @@ class Launch:
         factors = {name: size if size.isalnum() else f"({size})" for name, size in sizes.items()}
         tasks = family.task_count(self.workload, machine, kernel.knobs, factors)
         steps = " * ".join(factors[extent] for extent in ("batch", "rows", "columns") if extent in factors)
-        arguments = (*self.pointers, *(Scalar("int64_t", size) for size in sizes.values()))
-        return Call((layer,), kernel, arguments, tasks, grain=1, steps=steps)
+        scalars = [Scalar("int64_t", size) for size in sizes.values()]
+        return Call((layer,), kernel, (*self.pointers, *scalars), tasks, grain=1, steps=steps)
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,8 @@ class QuantizedAdd(Operator):
         for i, is_direct in enumerate([f"{x_size} == 1", f"{y_size} == 1 && {x_size} != 1"]):
             # Twice the code of a direct operand's own byte makes a level line.
             parameters, body = RangeCodes("xy"[i], 2).c_function_of("is_direct ? *q : i")
-            arguments = (Pointer("input", i), *_ENDS, _CODES[2 * i], Scalar("int32_t", is_direct))
-            setups.append(SetupCall(layers, f"{parameters}, int32_t is_direct", body, arguments))
+            pointers, flag = (Pointer("input", i), *_ENDS, _CODES[2 * i]), Scalar("int32_t", is_direct)
+            setups.append(SetupCall(layers, f"{parameters}, int32_t is_direct", body, (*pointers, flag)))
         for output, sign in ((1, -1), (2, 1)):
             setups.append(SetupCall(layers, *RangeEnd(sign).c_function(), (*_ENDS, Pointer("output", output))))
         return setups
