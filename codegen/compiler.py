@@ -61,7 +61,8 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
             interface, timers = write_cuda_libraries(gpu, variants[gpu], toolchain, settings, Path(work), folder), None
         else:
             interface = Interface.of(settings.name, settings.target.name, variants)
-            timers = write_cpu_libraries(interface, variants, toolchain, settings, Path(work), folder)
+            cpu_variants = {cpu: variants[cpu] for cpu in toolchain.target.cpus}
+            timers = write_cpu_libraries(interface, cpu_variants, toolchain, settings, Path(work), folder)
         if settings.tvm_ffi:
             write_tvm_ffi_library(interface, toolchain, Path(work), folder)
     manifest = Manifest(

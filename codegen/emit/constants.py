@@ -20,7 +20,7 @@ class ConstantPool:
     def offset_of(self, array: np.ndarray) -> int:
         """Where the array lies in the block. It is added if it is new."""
         array = np.ascontiguousarray(array)
-        digest = hashlib.sha256(array).digest()
+        digest = hashlib.sha256(array.data).digest()
         if digest not in self._offsets:
             self._offsets[digest] = self.size
             self._arrays.append(array)

@@ -149,7 +149,7 @@ def _signature(fields: dict[str, Any]) -> Signature:
 def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
     values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
     optional = {key: values.get(key) for key in ("strides", "scale", "zero_point")}
-    port = Port(values["name"], np.dtype(values["dtype"]).name, values["shape"], **optional)
+    port = Port(fields["name"], np.dtype(fields["dtype"]).name, values["shape"], **optional)
     for size in (*port.shape, *(port.strides or ())):
         number = evaluate(size, dict.fromkeys(dims, 1)) if isinstance(size, str) and size not in dims else size
         if size not in dims and not (isinstance(number, int) and number >= 0):
