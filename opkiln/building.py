@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from opkiln.graph import Graph, internal_graph
 from opkiln.module import Module
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
+from opkiln.tuning.choices import Tuning
 
 Shapes = Mapping[str, internal.Shape]
 
@@ -31,16 +33,23 @@ def build(
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
+    tuning: str | os.PathLike[str] | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Module:
     """Compile a .onnx, .tflite or .toml file, an `onnx.ModelProto` or an `opkiln.Graph`.
 
     `name` starts every C symbol, `shapes` fixes inputs' open dimensions, `cpu` names the core to schedule for,
-    `arch` the GPU architectures, `cc` is the C compiler's command line, and `dump` a folder for each stage's text.
+    `arch` the GPU architectures, `cc` is the C compiler's command line, `tuning` a file from `opkiln tune`, and `dump`
+    a folder for each stage's text.
     """
     name = source_name(source) if name is None else name
     settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=None if dump is None else Path(dump))
-    return build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
+    choices = None if tuning is None else Tuning(Path(tuning), settings.target, target == "host", warnings.warn)
+    settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
+    module = build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
+    if choices:
+        choices.warn_of_unused()
+    return module
 
 
 def source_name(source: Any) -> str:
@@ -81,7 +90,7 @@ def _program(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[
         from opkiln.codegen.operators import read_list
 
         operators = read_list(Path(source), shapes)
-        return lambda machine: [operator.function(machine) for operator in operators]
+        return lambda machine: [operator.function(machine, settings.knobs_for) for operator in operators]
     elif suffix not in (".onnx", ".tflite"):
         raise InvalidArgument(f"cannot tell the format of {source}; a source's name ends in .onnx, .tflite or .toml")
     return graph_program(read_model(source, shapes, notice), settings)

@@ -11,7 +11,17 @@ from pathlib import Path
 
 from opkiln.errors import Error
 
-COMMANDS = ("build", "run", "inspect", "verify", "bench", "gpu-check", "targets", "rpc")  # files of opkiln/commands/
+COMMANDS = (
+    "build",
+    "run",
+    "inspect",
+    "verify",
+    "bench",
+    "tune",
+    "gpu-check",
+    "targets",
+    "rpc",
+)  # files of opkiln/commands/
 BAD_INPUT = 2
 
 

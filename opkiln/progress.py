@@ -29,5 +29,9 @@ def terminal_progress() -> Iterator[Progress]:
         yield lambda doing, done, total: bar.update(task, description=doing, completed=done, total=total, refresh=True)
 
 
+def warning(text: str) -> None:
+    print(f"opkiln: warning: {text}", file=sys.stderr)
+
+
 def notice(text: str) -> None:
     print(f"opkiln: note: {text}", file=sys.stderr)

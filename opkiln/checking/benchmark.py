@@ -17,6 +17,7 @@ from opkiln.codegen.operators import Operator
 from opkiln.targets.cuda_driver import open_device
 
 Columns = Mapping[str, Callable[[Times], str]]  # by heading
+Keep = Callable[[str, Race], None]  # is given each race, with its operator's name
 
 _TIMES: Columns = {
     "runs": lambda times: f"{len(times.seconds):,}",
@@ -27,24 +28,27 @@ _TIMES: Columns = {
 
 
 def bench_model(
-    path: Path, graph: Graph, rig: Rig, inputs: Sequence[str], seed: int, repeat: int | None
+    path: Path, graph: Graph, rig: Rig, inputs: Sequence[str], seed: int, repeat: int | None, keep: Keep
 ) -> Iterator[str]:
     feeds = model_inputs(graph, inputs, seed)
     race = race_model(path, graph, rig.build_graph(graph), feeds, rig, repeat)
+    keep("", race)
     yield _heading(path.name, rig)
     yield from table(race, {"GMAC/s": _rate(sum(map(multiply_adds, graph.nodes)) / 1e9)})
     yield from (f"  not timed: {reason}" for reason in race.absent)
 
 
 def bench_operators(
-    operators: Sequence[Operator], rig: Rig, inputs: Sequence[str], seed: int, repeat: int | None
+    operators: Sequence[Operator], rig: Rig, inputs: Sequence[str], seed: int, repeat: int | None, keep: Keep
 ) -> Iterator[str]:
     rng = np.random.default_rng(seed)
     samples = [operator_sample(operator, inputs, rng) for operator in operators]
-    module, absent = build_list(operators, rig), {}
+    module = build_list(operators, rig)
+    absent: dict[str, None] = {}
     yield _heading("operators", rig)
     for operator, feeds in samples:
         race = race_operator(operator, module, feeds, rig, repeat)
+        keep(operator.name, race)
         outputs = race.outputs[OURS].values()
         elements = sum(array.size for array in outputs if array.ndim) or 1  # the ends of a range are no work
         moved = sum(array.nbytes for array in (*feeds.values(), *outputs))

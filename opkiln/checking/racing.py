@@ -43,6 +43,10 @@ def race_model(path: Path, graph: Graph, module: Module, feeds: Arrays, rig: Rig
     (actual,) = rig.run(module, [(None, feeds)])
     if fault := reference_mismatch(graph, feeds, actual, graph.reference(feeds)):
         raise WrongResult(f"{path.name} is compiled wrongly: {fault}; `opkiln verify` finds the layer")
+    return _race(module, None, feeds, actual, model_starters(path, graph, feeds, rig), rig, repeat)
+
+
+def model_starters(path: Path, graph: Graph, feeds: Arrays, rig: Rig) -> list[Callable[[], Peer]]:
     starters: list[Callable[[], Peer]] = []
     if path.suffix.lower() == ".tflite":
         starters.append(partial(_litert, path, feeds, rig.threads))
@@ -51,7 +55,7 @@ def race_model(path: Path, graph: Graph, module: Module, feeds: Arrays, rig: Rig
         if is_quantized(graph):
             starters.append(partial(peers.onnx_runtime, path, feeds, rig.threads, exact=True))
     starters.append(partial(peers.openvino, path, feeds, list(graph.outputs), rig.threads))
-    return _race(module, None, feeds, actual, starters, rig, repeat)
+    return starters
 
 
 def _litert(path: Path, feeds: Arrays, threads: int) -> Peer:

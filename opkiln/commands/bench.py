@@ -3,20 +3,30 @@
 import argparse
 import sys
 
+from opkiln.commands.options import add_report, check_outputs, tuning_of
 from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
+from opkiln.errors import InvalidArgument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_trial(parser, "time this many runs, not as many as fit a quarter of a second")
+    parser.add_argument("--profile", action="store_true", help="also time each kernel, beside the machine's peaks")
+    add_report(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     from opkiln.checking.benchmark import bench_model, bench_operators
-    from opkiln.checking.racing import WrongResult
+    from opkiln.checking.racing import Race, WrongResult
     from opkiln.codegen.graph import Graph
 
-    trial = (options.inputs, options.seed, repeat_of(options))
-    with open_rig(options) as rig:
+    check_outputs([options.source, options.tuning], [options.report])
+    races: dict[str, Race] = {}
+    trial = (options.inputs, options.seed, repeat_of(options), races.__setitem__)
+    with open_rig(options, tuning := tuning_of(options)) as rig:
+        if (options.profile or options.report) and not rig.settings.target.cpus:
+            raise InvalidArgument(
+                "--profile and --report are for CPU targets; on a GPU, Nsight Systems times each kernel"
+            )
         rig.require_timing()
         source = read_trial_source(options)
         if isinstance(source, Graph):
@@ -26,6 +36,17 @@ def run(options: argparse.Namespace) -> int:
         try:
             for line in lines:
                 print(line, flush=True)
+            if tuning:
+                print(tuning.summary())
+            if options.profile or options.report:
+                from opkiln.reports.of_bench import bench_report
+                from opkiln.reports.tables import profile_lines
+
+                report = bench_report(options.source.name, source, rig, options.inputs, options.seed, races, tuning)
+                if options.profile:
+                    print("", *profile_lines(report.profile), sep="\n")
+                if options.report:
+                    report.write(options.report)
         except WrongResult as error:
             print(f"opkiln: {error}", file=sys.stderr)
             return 1

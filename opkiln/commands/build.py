@@ -5,12 +5,13 @@ import os
 import shutil
 from pathlib import Path
 
-from opkiln.commands.options import add_source, add_target, shapes_of
+from opkiln.commands.options import add_source, add_target, add_tuning, shapes_of, tuning_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     add_target(parser)
+    add_tuning(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write (default: build/NAME)")
     parser.add_argument("--name", help="what files and C symbols are called (default: after SOURCE)")
     parser.add_argument(
@@ -34,11 +35,13 @@ def run(options: argparse.Namespace) -> int:
     folder = options.output or Path("build", name)
     for destination in filter(None, (folder, options.depfile and options.depfile.parent)):
         check_destination(destination)
+    tuning = tuning_of(options)
     with terminal_progress() as progress:
         settings = Settings(
             name,
             resolve_target(options.target, options.cpu, options.arch),
             options.cc,
+            knobs_for=tuning.knobs_for if tuning else None,
             profile=options.profile,
             tvm_ffi=options.export == "tvm-ffi",
             dump_folder=options.dump,
@@ -53,7 +56,11 @@ def run(options: argparse.Namespace) -> int:
             shutil.copy(file, draft)
         if options.depfile:
             products = [folder / file for file in (f"lib{name}.a", f"lib{name}.so", f"{name}.h", f"{name}.json")]
-            drafts[-1].write_bytes(os.fsencode(depfile_text(products, source_files(options.source))))
+            sources = [*source_files(options.source), *filter(None, [options.tuning])]
+            drafts[-1].write_bytes(os.fsencode(depfile_text(products, sources)))
+    if tuning:
+        tuning.warn_of_unused()
+        print(tuning.summary())
     size = (folder / f"lib{name}.a").stat().st_size
     workspace = max(function.workspace_bytes for function in module.functions)
     print(f"built {name} for {module.target} in {folder}: library {size:,} bytes, workspace {workspace:,} bytes")

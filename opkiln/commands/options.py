@@ -1,10 +1,16 @@
 """Flags that several commands share."""
 
 import argparse
+import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opkiln.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from opkiln.tuning.choices import Tuning
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
@@ -47,6 +53,42 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ssh", metavar="HOST", help="run on this device, which needs no Python")
     parser.add_argument("--tracker", metavar="HOST:PORT", help="run on the devices of this TVM RPC tracker")
     parser.add_argument("--key", metavar="KEY", help="which of the tracker's devices")
+
+
+def add_tuning(parser: argparse.ArgumentParser) -> None:
+    """--tuning; read it with `tuning_of`."""
+    parser.add_argument("--tuning", type=Path, metavar="FILE", help="take the knobs that `opkiln tune` chose")
+
+
+def add_report(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page that shows where the time goes")
+
+
+def tuning_of(options: argparse.Namespace) -> "Tuning | None":
+    from opkiln.progress import warning
+    from opkiln.targets.table import resolve_target
+    from opkiln.tuning.choices import Tuning
+
+    if options.tuning is None:
+        return None
+    runs_here = options.target == "host" and not ("ssh" in options and device_of(options))
+    return Tuning(options.tuning, resolve_target(options.target, options.cpu), runs_here, warning)
+
+
+def check_outputs(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
+    """Say before a long run what would stop it from writing these files, or what they would destroy."""
+    from opkiln.folders import check_destination
+
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        check_destination(path.parent)
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise InvalidArgument(
+                f"cannot write {path}: it is a folder or a device, or is read-only; name another file"
+            )
+        if path.resolve() in taken:
+            raise InvalidArgument(f"{path} is named twice, and would be written over; name another file")
+        taken.add(path.resolve())
 
 
 def device_of(options: argparse.Namespace) -> dict[str, str]:

@@ -13,6 +13,7 @@ from opkiln.commands.options import (
     add_source,
     add_target,
     add_threads,
+    add_tuning,
     device_of,
     positive_integer,
     shapes_of,
@@ -23,11 +24,13 @@ if TYPE_CHECKING:
     from opkiln.checking.rig import Rig
     from opkiln.codegen.graph import Graph
     from opkiln.codegen.operators import Operator
+    from opkiln.tuning.choices import Tuning
 
 
 def add_trial(parser: argparse.ArgumentParser, repeat_help: str) -> None:
     add_source(parser)
     add_target(parser)
+    add_tuning(parser)
     add_threads(parser)
     add_device(parser)
     parser.add_argument("--function", metavar="F", help="only this function of an operator list")
@@ -54,7 +57,7 @@ def repeat_of(options: argparse.Namespace) -> int | None:
 
 
 @contextmanager
-def open_rig(options: argparse.Namespace) -> Iterator[Rig]:
+def open_rig(options: argparse.Namespace, tuning: Tuning | None) -> Iterator[Rig]:
     from opkiln.building import source_name
     from opkiln.checking.rig import Rig
     from opkiln.codegen.settings import Settings
@@ -63,9 +66,12 @@ def open_rig(options: argparse.Namespace) -> Iterator[Rig]:
 
     target = resolve_target(options.target, options.cpu, options.arch)
     with terminal_progress() as progress:
-        settings = Settings(source_name(options.source), target, options.cc, progress=progress)
+        knobs_for = tuning.knobs_for if tuning else None
+        settings = Settings(source_name(options.source), target, options.cc, knobs_for, progress=progress)
         with Rig(settings, device_of(options), options.threads) as rig:
             yield rig
+    if tuning:
+        tuning.warn_of_unused()
 
 
 def read_trial_source(options: argparse.Namespace) -> Graph | Sequence[Operator]:

@@ -6,6 +6,7 @@ operator list is checked against numpy, each operator's ONNX graph, and LiteRT.
 
 import argparse
 
+from opkiln.commands.options import tuning_of
 from opkiln.commands.trials import add_tensor_files, add_trial, open_rig, read_trial_source, repeat_of
 
 
@@ -23,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
     if options.expected and not options.inputs:
         raise InvalidArgument("--expected needs the --inputs that give those outputs")
     trial, failures = (options.inputs, options.expected, options.seed, repeat_of(options) or 1), 0
-    with open_rig(options) as rig:
+    with open_rig(options, tuning := tuning_of(options)) as rig:
         source = read_trial_source(options)
         if isinstance(source, Graph):
             findings = verify_model(options.source, source, rig, *trial)
@@ -32,6 +33,8 @@ def run(options: argparse.Namespace) -> int:
         for finding in findings:
             print(finding, flush=True)
             failures += finding.verdict == "FAIL"
+    if tuning:
+        print(f"{len(tuning.tuned)} tuned kernels from {tuning.path} took part")
     inputs = "the given inputs" if options.inputs else f"random inputs (--seed {options.seed})"
     print(f"{options.source.name} is {'WRONG' if failures else 'right'} for {rig.place}, on {inputs}")
     return 1 if failures else 0

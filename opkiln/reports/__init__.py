@@ -1,0 +1,1 @@
+"""Where the time goes: `profile` and `peaks` measure it, `tables` prints it, and `page` and `charts` draw it."""

@@ -1,0 +1,78 @@
+"""What `tune` says at its end, and what it adds for --report."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from opkiln import peers
+from opkiln.checking.racing import model_starters
+from opkiln.checking.timing import take_turns
+from opkiln.reports.page import Engines, Report, Search
+from opkiln.reports.peaks import measure_peaks
+from opkiln.reports.profile import measure_profile
+from opkiln.reports.tables import microseconds, tuning_table
+from opkiln.tuning.finals import Verdict
+from opkiln.tuning.session import Session
+from opkiln.tuning.sites import knobs_of
+from opkiln.tuning.subjects import Model
+
+
+def closing_lines(session: Session) -> Iterator[str]:
+    total = session.tried + sum(len(site.untried) for site in session.sites)
+    faults = Counter(result for site in session.sites for result in site.faults.values())
+    resumed = f", {session.resumed} of them in earlier runs" if session.resumed else ""
+    left_out = "".join(f"; {count} {result}" for result, count in faults.items())
+    yield f"tried {session.tried} of {total} candidates for {session.target} on {session.processor}{resumed}{left_out}"
+    if (verdict := session.verdict) is None:
+        yield f"the time ran out before the final race; {session.path} keeps every trial, and a rerun goes on from them"
+        return
+    if race := verdict.race:
+        yield (
+            f"final race: {microseconds(float(np.median(race.default)))} us untuned, {race.ratio - 1:+.1%} tuned, "
+            f"which was the faster in {np.count_nonzero(race.rival < race.default)} of {len(race.default)} rounds"
+        )
+    if verdict.plan:
+        rig = session.trials.workshop.rig
+        flags = ["--tuning", str(session.path), *([] if rig.is_here else ["--target", rig.settings.target.name])]
+        yield f"tuned {len(verdict.plan)} of {len(session.sites)} kernels; build with {shlex.join(flags)}"
+    else:
+        yield f"tuned 0 of {len(session.sites)} kernels: nothing was surely faster, so the defaults stay"
+
+
+class TuningReport:
+    """All that does not depend on the outcome is measured before the search, so that the run ends on time."""
+
+    def __init__(self, source: Path, session: Session) -> None:
+        self._source, self._session = source, session
+        subject, workshop = session.trials.subject, session.trials.workshop
+        self._profile = measure_profile(subject, None, workshop, measure_peaks(workshop))
+        self._is_tuned = False
+        self._peers: dict[str, float] = {}
+        self._notes = ["`opkiln bench` races the operators of a list one by one, and peers only on this machine"]
+        if isinstance(subject, Model) and workshop.rig.is_here:
+            engines, absent = peers.available(*model_starters(source, subject.graph, subject.feeds[0], workshop.rig))
+            times = take_turns({peer.name: peer.call for peer in engines})
+            self._peers = {name: each.median for name, each in times.items()}
+            self._notes = [*absent, "The peers were timed before the search; `opkiln bench` times all in turns."]
+
+    def profile_again(self) -> None:
+        """With the chosen knobs."""
+        trials, verdict = self._session.trials, self._session.verdict
+        if verdict and verdict.plan:
+            self._profile = measure_profile(
+                trials.subject, knobs_of(verdict.plan), trials.workshop, self._profile.peaks
+            )
+            self._is_tuned = True
+
+    def page(self) -> Report:
+        session, verdict = self._session, self._session.verdict or Verdict()
+        race = verdict.race if verdict.plan else None
+        untuned = float(np.median(race.default)) if race else self._profile.seconds
+        ours = {"opkiln, tuned": untuned * race.ratio, "opkiln, untuned": untuned} if race else {"opkiln": untuned}
+        summary = [*closing_lines(session), f"the charts show the {'tuned' if self._is_tuned else 'default'} knobs"]
+        table = tuning_table(session.sites, verdict)
+        search = Search(session.sites, session.history, race.ratio if race else None, table)
+        return Report(self._source.name, summary, self._profile, [Engines("", ours | self._peers, self._notes)], search)

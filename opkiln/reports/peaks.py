@@ -1,0 +1,82 @@
+"""The most that one core computes and moves, measured with opkiln's own kernels on their best behaviour."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opkiln.codegen.lowering.fusion import Fused
+from opkiln.codegen.lowering.launches import OVERREAD_BYTES
+from opkiln.codegen.lowering.memory import aligned
+from opkiln.codegen.lowering.products import dot_input_type
+from opkiln.codegen.program import Call, Function, Pointer
+from opkiln.schedules.families import kernel_for
+from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.problems import Access, Elementwise, Epilogue, Product, Workload
+from opkiln.targets.machines import Cpu
+from opkiln.targets.runners import Timing
+from opkiln.tuning.records import candidates_of
+from opkiln.tuning.workshop import Workshop, timed_calls
+
+_ROWS, _DEPTH, _COLUMNS = 96, 256, 48  # most tiles divide it, and the operands stay in the cache
+_MEMORY_BYTES = 64 << 20  # read, and as many written: more than one core's share of any cache
+_TILES = 3  # of a product's likeliest candidates
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Each for a second."""
+
+    float_steps: float  # multiply-adds
+    integer_steps: float
+    cache_bytes: float  # read plus written by a copy within the second cache
+    memory_bytes: float
+
+
+def measure_peaks(workshop: Workshop) -> Peaks:
+    machine = workshop.machine
+    probes = [
+        _products(machine, "float32", "float32"),
+        _products(machine, dot_input_type(machine) or "int16", "int8"),
+        [_copy(machine, machine.l2_bytes // 4)],
+        [_copy(machine, _MEMORY_BYTES)],
+    ]
+    workshop.compile(call.kernel for probe in probes for call in timed_calls(probe))
+    return Peaks(*(_best_rate(probe, workshop) for probe in probes))
+
+
+def _best_rate(probe: list[Function], workshop: Workshop) -> float:
+    """Of functions that do the same work: in bytes for a copy, else in steps."""
+    with workshop.experiment(probe, [{}] * len(probe)) as experiment:
+        runs = experiment.run_trusted(Timing(rounds=9, round_seconds=0.002, warm_up_seconds=0.01))
+    call = timed_calls(probe)[0]
+    return (call.bytes_moved or call.kernel.workload.steps) / min(float(run.seconds.min()) for run in runs)
+
+
+def _products(machine: Cpu, x_type: str, w_type: str) -> list[Function]:
+    problem = Product(Access(x_type, (0, _DEPTH, 1)), (_DEPTH,), None, w_type)
+    output = Access("float32" if x_type == "float32" else "int32", (0, _COLUMNS, 1))
+    default = kernel_for(Workload((1, _ROWS, _COLUMNS), problem, Epilogue(Fused(), (), output)), machine)
+    functions = []
+    for kernel in (replace(default, knobs=knobs) for knobs in candidates_of(default)[:_TILES]):
+        weights = kernel.pack(np.zeros((1, _DEPTH, _COLUMNS), w_type))
+        x_bytes = _ROWS * _DEPTH * np.dtype(x_type).itemsize + OVERREAD_BYTES
+        functions.append(_in_workspace(kernel, [x_bytes, weights.nbytes, 4 * math.prod(kernel.workload.shape)]))
+    return functions
+
+
+def _copy(machine: Cpu, size: int) -> Function:
+    floats = Access("float32", (1,))
+    kernel = kernel_for(Workload((size // 4,), Elementwise(), Epilogue(Fused(), (floats,), floats)), machine)
+    return _in_workspace(kernel, [size, size], 2 * size)
+
+
+def _in_workspace(kernel: Kernel, sizes: list[int], bytes_moved: int = 0) -> Function:
+    """The operands hold whatever the workspace does, so nothing is sent to a device. One thread does all the work."""
+    *offsets, end = itertools.accumulate(map(aligned, sizes), initial=0)
+    pointers = tuple(Pointer("workspace", offset=offset) for offset in offsets)
+    call = Call(
+        ("peak",), kernel, pointers, kernel.tasks.count, grain=kernel.tasks.count, steps=0, bytes_moved=bytes_moved
+    )
+    return Function("", [], [], [call], workspace_bytes=end)

@@ -1,0 +1,78 @@
+"""The time of each kernel call, measured inside the running model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opkiln.checking.differences import Arrays
+from opkiln.checking.racing import WrongResult
+from opkiln.codegen.program import Function
+from opkiln.codegen.settings import KnobsFor
+from opkiln.reports.peaks import Peaks
+from opkiln.schedules.problems import Product
+from opkiln.targets.runners import Timing
+from opkiln.tuning.subjects import Subject
+from opkiln.tuning.workshop import Run, Workshop, timed_calls
+
+_TICK = 1e-9  # a coarse clock can read zero
+
+
+@dataclass(frozen=True)
+class Row:
+    """One kernel call."""
+
+    layers: tuple[str, ...]
+    family: str
+    seconds: float
+    steps: float  # multiply-adds, or elements
+    bytes_moved: float  # each operand and the output once
+    is_integer_product: bool
+
+    @property
+    def step_rate(self) -> float:
+        return self.steps / self.seconds
+
+    @property
+    def byte_rate(self) -> float:
+        return self.bytes_moved / self.seconds
+
+    def share_of_peak(self, peaks: Peaks) -> float:
+        """Only products have the integer instructions. Other kernels do at best one step in each float lane."""
+        return self.step_rate / (peaks.integer_steps if self.is_integer_product else peaks.float_steps)
+
+
+@dataclass(frozen=True)
+class Profile:
+    functions: Sequence[Function]
+    rows: Sequence[Row]  # in the order of the calls
+    peaks: Peaks
+
+    @property
+    def seconds(self) -> float:
+        return sum(row.seconds for row in self.rows)
+
+    @classmethod
+    def of(cls, functions: Sequence[Function], feeds: Sequence[Arrays], runs: Sequence[Run], peaks: Peaks) -> "Profile":
+        return cls(functions, [row for each in zip(functions, feeds, runs, strict=True) for row in _rows(*each)], peaks)
+
+
+def measure_profile(subject: Subject, knobs_for: KnobsFor | None, workshop: Workshop, peaks: Peaks) -> Profile:
+    functions = subject.functions(knobs_for)
+    with workshop.experiment(functions, subject.feeds, profile=True) as experiment:
+        runs = experiment.run_trusted(Timing(rounds=15, round_seconds=0.005, warm_up_seconds=0.02))
+    if fault := subject.reference_mismatch([run.outputs for run in runs]):
+        raise WrongResult(f"the profiling build is compiled wrongly: {fault}")
+    return Profile.of(functions, subject.feeds, runs, peaks)
+
+
+def _rows(function: Function, feeds: Arrays, run: Run) -> Iterator[Row]:
+    calls, tensors = timed_calls([function]), [*feeds.values(), *run.outputs.values()]
+    for call, seconds in zip(calls, np.median(run.call_seconds, 0), strict=True):
+        if isinstance(call.steps, int):
+            steps, moved = float(call.steps), float(call.bytes_moved)
+        else:  # a core operator, whose calls share its tensors evenly
+            steps, moved = max(x.size for x in tensors) / len(calls), sum(x.nbytes for x in tensors) / len(calls)
+        problem = getattr(call.kernel.workload, "problem", None)
+        is_integer_product = isinstance(problem, Product) and problem.x.dtype != "float32"
+        yield Row(call.layers, call.kernel.family.name, max(float(seconds), _TICK), steps, moved, is_integer_product)

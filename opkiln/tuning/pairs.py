@@ -1,0 +1,27 @@
+"""Judging times that were taken in turns, so that each pair of them shares its noise."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+_SURE = 2.5  # standard deviations of the sign test: equal code passes it once in 160 times
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """The default's time and a rival's in each round."""
+
+    default: np.ndarray
+    rival: np.ndarray
+
+    @property
+    def ratio(self) -> float:
+        """The median, which stalls in a minority of the rounds do not move."""
+        tick = 1e-9  # a coarse clock can read zero
+        return float(np.median((self.rival + tick) / (self.default + tick)))
+
+    def wins_by(self, margin: float) -> bool:
+        """Whether the rival saves that share of the time, and wins more rounds than luck explains."""
+        rounds, won = len(self.default), np.count_nonzero(self.rival < self.default)
+        return self.ratio <= 1 - margin and 2 * won - rounds >= _SURE * math.sqrt(rounds)

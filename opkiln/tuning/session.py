@@ -1,0 +1,109 @@
+"""One run of `opkiln tune`: resume from the file, search in rounds, hold the finals, and write the choices."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from opkiln.tuning import finals
+from opkiln.tuning.records import CHOSEN, TIMED, Record, Warn, append_records, target_key
+from opkiln.tuning.search import next_picks, plans_of
+from opkiln.tuning.sites import Site, estimated_seconds, matched
+from opkiln.tuning.subjects import Subject
+from opkiln.tuning.trials import Trials
+from opkiln.tuning.workshop import Fault, Workshop
+
+_PLANS = 3  # on each device in a round; each costs a lowering, a copy of the weights and a turn
+_PICKS_PER_CORE = 24  # enough that compiling, and not linking or timing, takes most of a round
+_SCREENING_SECONDS = 0.15  # for each plan
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
+_FINALS_SHARE = (0.2, 0.5)  # the least and the most of the time that is kept for the finals
+_FINALS_IN_ROUNDS = 5  # they take as long as the linking and timing of about this many rounds
+
+
+class Session:
+    """Making one measures the defaults. From then on, every finished trial is in the file at once."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        workshop: Workshop,
+        path: Path,
+        records: Sequence[Record],
+        announce: Callable[[str], None],
+        warn: Warn,
+    ) -> None:
+        self.path, self._announce, self._warn = path, announce, warn
+        self.processor, self.target = workshop.runner.processor_name, target_key(workshop.machine)
+        self.history: list[tuple[Record, Site]] = []  # of earlier runs too
+        self.verdict: finals.Verdict | None = None
+        announce("Timing the defaults")
+        self.trials = Trials(subject, workshop, self._blame)
+        self.sites = self.trials.sites
+        own = [record for record in records if (record.target, record.processor) == (self.target, self.processor)]
+        known = matched(own, self.sites)
+        for record, site, knobs in known:
+            if knobs is not None:
+                site.learn(knobs, record)
+                self.history.append((record, site))
+        if stale := len(known) - len(self.history):
+            warn(f"{path}: passed over {stale} stale records, whose kernels now have other candidates or defaults")
+        self.resumed = self.tried
+
+    @property
+    def tried(self) -> int:
+        return sum(site.tried for site in self.sites)
+
+    @property
+    def hoped_gain(self) -> float:
+        """The share of the time that the leaders would save. The finals usually confirm only a part of it."""
+        best = {site: min([1.0, *site.ratios.values()]) for site in self.sites}
+        return 1 - estimated_seconds(self.sites, best) / (estimated_seconds(self.sites, {}) or 1)
+
+    def run(self, until: float) -> None:
+        """End by the time `until`, or sooner if every candidate has been tried."""
+        least, most = (share * (until - time.monotonic()) for share in _FINALS_SHARE)
+        if self.resumed:
+            self._announce(f"Going on from {self.resumed} trials")
+        self.trials.admitted([pick for pick in finals.finalists(self.sites) if pick[1] == pick[0].chosen], math.inf)
+        self.trials.admitted(finals.finalists(self.sites), until - most)
+        overhead = 0.0
+        while any(site.untried for site in self.sites):
+            stop = until - min(max(least, _FINALS_IN_ROUNDS * overhead), most) - overhead
+            if time.monotonic() >= stop:
+                break
+            overhead = self._round(stop)
+        self._choose(finals.decide(self.trials, until, self._announce))
+
+    def _round(self, stop: float) -> float:
+        """Try more candidates, compiling none after `stop`. Return how long all but the compiling took."""
+        self._announce(f"Searching: {self.tried} trials, up to {self.hoped_gain:.1%} gained")
+        trials, cores = self.trials, len(os.sched_getaffinity(0))
+        picks = next_picks(self.sites, _PICKS_PER_CORE * cores, _PLANS * trials.workshop.runner.concurrency)
+        trials.workshop.compile((kernel for site, knobs in picks for kernel in site.code_for(knobs)), stop)
+        compiled = time.monotonic()
+        rounds = min(max(int(_SCREENING_SECONDS / trials.turn_seconds), _LEAST_ROUNDS), _MOST_ROUNDS)
+        for duel in trials.screen(plans_of(trials.admitted(picks, stop)), rounds):
+            self._write([(site, knobs, TIMED, duel.of_site(site).ratio, None) for site, knobs in duel.plan.items()])
+        return time.monotonic() - compiled
+
+    def _blame(self, site: Site, knobs: Any, fault: Fault) -> None:
+        self._write([(site, knobs, fault.result, None, fault.detail)])
+        self._warn(f"a candidate for {site.layers[0]!r} is left out as {fault.result}: {knobs}: {fault.detail}")
+
+    def _choose(self, verdict: finals.Verdict) -> None:
+        """A record that chooses the default knobs takes an earlier choice back."""
+        changed = [site for site in self.sites if verdict.plan.get(site) != site.chosen]
+        self._write(
+            [(s, verdict.plan.get(s, s.kernel.knobs), CHOSEN, verdict.ratios.get(s, 1.0), None) for s in changed]
+        )
+        self.verdict = verdict
+
+    def _write(self, entries: Sequence[tuple[Site, Any, str, float | None, str | None]]) -> None:
+        records = [Record.of(site.kernel, self.processor, *rest) for site, *rest in entries]
+        append_records(self.path, records)
+        for record, (site, knobs, *_) in zip(records, entries, strict=True):
+            site.learn(knobs, record)
+            self.history.append((record, site))

@@ -1,0 +1,184 @@
+"""Timing plans against the defaults inside the whole subject, and finding the candidate at fault when one fails."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, as_completed
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opkiln.checking.racing import WrongResult
+from opkiln.targets.runners import Timing
+from opkiln.tuning.isolation import Isolation
+from opkiln.tuning.pairs import Pairs
+from opkiln.tuning.records import UNCOMPILABLE, WRONG
+from opkiln.tuning.search import Pick
+from opkiln.tuning.sites import Plan, Site, knobs_of, sites_of
+from opkiln.tuning.subjects import Subject
+from opkiln.tuning.workshop import Experiment, Fault, Run, Workshop, timed_calls, trusted
+
+Result = TypeVar("Result")
+Blame = Callable[[Site, Any, Fault], None]
+
+ROUND_SECONDS = 0.002  # short, so that most rounds escape the other programs of a busy machine
+_PATIENCE = 10  # a job has hung once it takes this many times as long as it should
+_LEAST_TIME_LIMIT = 2.0
+
+
+@dataclass(frozen=True)
+class Times:
+    """One version of the subject in each round."""
+
+    total: np.ndarray
+    calls: np.ndarray  # [round, call]
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Times":
+        return cls(np.sum([run.seconds for run in runs], 0), np.hstack([run.call_seconds for run in runs]))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Times"]) -> "Times":
+        return cls(np.concatenate([part.total for part in parts]), np.vstack([part.calls for part in parts]))
+
+
+@dataclass(frozen=True)
+class Duel:
+    """A plan that computed the right outputs, and the defaults that it took turns with."""
+
+    plan: Plan
+    default: Times
+    rival: Times
+
+    def of_site(self, site: Site) -> Pairs:
+        return Pairs(site.share(self.default.calls), site.share(self.rival.calls))
+
+    @property
+    def whole(self) -> Pairs:
+        return Pairs(self.default.total, self.rival.total)
+
+
+class Trials:
+    """Making one builds the defaults, checks them against the reference, and finds what each kernel costs."""
+
+    def __init__(self, subject: Subject, workshop: Workshop, blame: Blame) -> None:
+        self.subject, self.workshop, self._blame = subject, workshop, blame
+        self.defaults, self.sites = sites_of(subject)
+        with workshop.experiment(self.defaults, subject.feeds, profile=True) as experiment:
+            runs = experiment.run_trusted(Timing(5, ROUND_SECONDS, 0))
+        self._outputs = [run.outputs for run in runs]
+        if fault := subject.reference_mismatch(self._outputs):
+            raise WrongResult(f"the source is compiled wrongly even untuned: {fault}; `opkiln verify` finds the layer")
+        self._fastest = Times.of(runs).calls
+        self._price(Times.of(runs))
+        self._isolation = Isolation(subject.inner_jobs(), subject.feeds[0], workshop)
+
+    def _price(self, default: Times) -> None:
+        """Noise only ever adds time, so each call costs the least of its medians."""
+        self._fastest = np.vstack([self._fastest, np.median(default.calls, 0)]).min(0, keepdims=True)
+        for site in self.sites:
+            site.seconds = float(site.share(self._fastest)[0])
+
+    @property
+    def call_seconds(self) -> np.ndarray:
+        """Of each of the defaults' timed calls."""
+        return self._fastest[0]
+
+    @property
+    def turn_seconds(self) -> float:
+        """How long one version of the subject takes in one round."""
+        return float(self._fastest.sum()) + ROUND_SECONDS * len(self.defaults)
+
+    def _time_limit(self, turns: int) -> float:
+        return _LEAST_TIME_LIMIT + _PATIENCE * turns * self.turn_seconds
+
+    def admitted(self, picks: Sequence[Pick], until: float) -> list[Pick]:
+        """Those that were compiled by the time `until`, and that are right on their own."""
+        code = {kernel: pick for pick in picks for kernel in pick[0].code_for(pick[1])}
+        self.workshop.compile(code, until)
+        broken, compiled = self.workshop.broken, list(filter(self.workshop.has, code))
+        faults = {kernel: Fault(UNCOMPILABLE, broken[kernel]) for kernel in code if kernel in broken}
+        faults |= self._isolation.faults(compiled, self._time_limit(len(compiled) // len(self.sites) + 1))
+        for kernel, fault in faults.items():
+            self._blame(*code[kernel], fault)
+        sound = set(compiled) - faults.keys()
+        return [(site, knobs) for site, knobs in picks if sound.issuperset(site.code_for(knobs))]
+
+    def screen(self, plans: Sequence[Plan], rounds: int) -> Iterator[Duel]:
+        """Share the plans among the devices. One that fails is halved until the candidate at fault stands alone."""
+        while plans:
+            devices = min(self.workshop.runner.concurrency, len(plans))
+            groups = [plans[device::devices] for device in range(devices)]
+            plans = []
+            with ExitStack() as stack:
+                experiments = [stack.enter_context(self._experiment(group, profile=True)) for group in groups]
+                jobs = [partial(self._duels, *job, rounds) for job in zip(experiments, groups, strict=True)]
+                for plan, outcome in (pair for pairs in _at_once(jobs, devices) for pair in pairs):
+                    picks = list(plan.items())
+                    if isinstance(outcome, Duel):
+                        self._price(outcome.default)
+                        yield outcome
+                    elif len(picks) == 1:
+                        self._blame(*picks[0], outcome)
+                    else:
+                        plans += [dict(picks[::2]), dict(picks[1::2])]
+
+    def repeat(self, plans: Sequence[Plan], rounds: int, processes: int, profile: bool = True) -> list[Duel | None]:
+        """Pool the rounds of several processes, as each gets pages of its own luck. A plan that fails gets None."""
+        if not plans:
+            return []
+        with self._experiment(plans, profile) as experiment:
+            job = partial(self._duels, experiment, plans, rounds)
+            answers = list(_at_once([job] * processes, self.workshop.runner.concurrency))
+        pooled: list[Duel | None] = []
+        for plan, *outcomes in zip(plans, *answers, strict=True):
+            duels = [outcome for _, outcome in outcomes if isinstance(outcome, Duel)]
+            if len(duels) < processes:
+                pooled.append(None)
+                continue
+            default, rival = Times.joined([d.default for d in duels]), Times.joined([d.rival for d in duels])
+            pooled.append(Duel(plan, default, rival))
+        return pooled
+
+    @contextmanager
+    def _experiment(self, plans: Sequence[Plan], profile: bool) -> Iterator[Experiment]:
+        versions = [self.defaults, *(self.subject.functions(knobs_of(plan)) for plan in plans)]
+        assert len({len(timed_calls(version)) for version in versions}) == 1, "knobs changed the calls"
+        functions = [function for version in versions for function in version]
+        with self.workshop.experiment(functions, self.subject.feeds * len(versions), profile) as experiment:
+            yield experiment
+
+    def _duels(self, experiment: Experiment, plans: Sequence[Plan], rounds: int) -> list[tuple[Plan, Duel | Fault]]:
+        time_limit = self._time_limit((rounds + 2) * (len(plans) + 1))
+        outcomes, each = experiment.run(Timing(rounds, ROUND_SECONDS, ROUND_SECONDS), time_limit), len(self.defaults)
+        default = Times.of(list(map(trusted, outcomes[:each])))
+
+        def judged(plan: Plan, own: Sequence[Run | Fault]) -> Duel | Fault:
+            runs = [run for run in own if isinstance(run, Run)]
+            if len(runs) < each:
+                return next(fault for fault in own if isinstance(fault, Fault))
+            if fault := self.subject.tuned_mismatch([run.outputs for run in runs], self._outputs):
+                return Fault(WRONG, fault)
+            return Duel(plan, default, Times.of(runs))
+
+        return [(plan, judged(plan, outcomes[i * each : (i + 1) * each])) for i, plan in enumerate(plans, 1)]
+
+
+def _at_once(jobs: Sequence[Callable[[], Result]], devices: int) -> Iterator[Result]:
+    """The results as they come. Unlike an executor's, these threads do not keep a command alive past its time."""
+    if devices == 1:
+        yield from (job() for job in jobs)
+        return
+
+    def work(job: Callable[[], Result], future: Future[Result]) -> None:
+        try:
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+    futures = [Future[Result]() for _ in jobs]
+    for arguments in zip(jobs, futures, strict=True):  # the tracker queues those for which no device is free
+        threading.Thread(target=work, args=arguments, daemon=True).start()
+    yield from (future.result() for future in as_completed(futures))

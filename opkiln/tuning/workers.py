@@ -1,0 +1,79 @@
+"""Compiling kernels in processes whose crash or hang costs only the kernel at hand."""
+
+import multiprocessing
+import os
+import signal
+import time
+from collections import deque
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+from opkiln.codegen.kernels import start_worker
+from opkiln.schedules import native
+from opkiln.schedules.kernel import Kernel
+
+COMPILE_SECONDS = 30.0  # a hundred times what a kernel usually takes
+
+
+@dataclass
+class _Worker:
+    process: Any
+    job: int = -1
+    started: float = 0.0
+
+
+def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple[Kernel, bytes | str], None, None]:
+    """Each kernel's object or the reason why it has none, as they finish. At the time `until` the rest is dropped."""
+    jobs, workers = list(symbols.items()), dict[Any, _Worker]()
+    waiting, cores = deque(range(len(jobs))), len(os.sched_getaffinity(0))
+
+    def give_work(pipe: Connection) -> None:
+        workers[pipe].job, workers[pipe].started = waiting.popleft(), time.monotonic()
+        pipe.send(workers[pipe].job)
+
+    def dismiss(pipe: Connection) -> None:
+        process = workers.pop(pipe).process
+        process.kill()
+        process.join()
+        pipe.close()
+
+    try:
+        while (waiting or workers) and time.monotonic() < until:
+            while waiting and len(workers) < cores:
+                ours, theirs = multiprocessing.Pipe()
+                process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, jobs), daemon=True)
+                process.start()
+                theirs.close()
+                workers[ours] = _Worker(process)
+                give_work(ours)
+            ready = wait(list(workers), 0.1)
+            for pipe, worker in list(workers.items()):
+                if pipe not in ready and time.monotonic() < worker.started + COMPILE_SECONDS:
+                    continue
+                result = _receive(pipe) if pipe in ready else f"the compiler took over {COMPILE_SECONDS:g} s"
+                kernel = jobs[worker.job][0]
+                (give_work if waiting and isinstance(result, bytes) else dismiss)(pipe)
+                yield kernel, result
+    finally:
+        for pipe in list(workers):
+            dismiss(pipe)
+
+
+def _receive(pipe: Connection) -> bytes | str:
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        return "the compiler crashed"
+
+
+def _serve(pipe: Connection, jobs: list[tuple[Kernel, str]]) -> None:
+    start_worker()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and must not take Ctrl-C for a kernel's crash
+    while True:
+        kernel, symbol = jobs[pipe.recv()]
+        try:
+            pipe.send(native.compile_kernel(kernel, symbol).object)
+        except Exception as error:  # TVM and LLVM raise many types
+            pipe.send(f"{type(error).__name__}: {error}".strip().splitlines()[-1][:200])

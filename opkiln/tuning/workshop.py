@@ -1,0 +1,179 @@
+"""Programs that hold many versions of a function. Each kernel is compiled once, however many programs have it."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from opkiln.arguments import bind
+from opkiln.checking.differences import Arrays
+from opkiln.checking.rig import Rig
+from opkiln.codegen.emit.constants import ConstantPool
+from opkiln.codegen.emit.driver import calls_of, driver_text
+from opkiln.codegen.emit.header import header_text
+from opkiln.codegen.emit.interface import Interface
+from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.status import describe_status
+from opkiln.codegen.emit.steps import ModuleParts
+from opkiln.codegen.program import Call, Function
+from opkiln.errors import Error
+from opkiln.executors import harness_call, link_with_pool
+from opkiln.schedules.kernel import Kernel
+from opkiln.targets import runners
+from opkiln.targets.machines import Cpu
+from opkiln.targets.runners.base import DEFAULT_TIME_LIMIT
+from opkiln.tuning.records import CRASHED, HUNG
+from opkiln.tuning.workers import compile_each
+
+_NAME = "trial"
+
+
+@dataclass(frozen=True)
+class Fault:
+    result: str  # one of the records' FAULTS
+    detail: str
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one function computed, and how long it took in each round."""
+
+    outputs: Arrays
+    seconds: np.ndarray
+    call_seconds: np.ndarray  # [round, call of `timed_calls`]; it has no columns unless the program profiles
+
+
+def timed_calls(functions: Iterable[Function]) -> list[Call]:
+    """In the order of their timers."""
+    return [call for function in functions for call in calls_of(function) if call.tasks != 0]
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A linked program, with a call of each of its functions."""
+
+    runner: runners.Runner
+    harness: runners.Harness
+    signatures: Sequence[Signature]
+    calls: Sequence[runners.Call]
+    timers: Sequence[slice]
+
+    def run(self, timing: runners.Timing | None, time_limit: float) -> list[Run | Fault]:
+        """The functions take turns in one process. One that crashes or hangs is left out, and the rest start again."""
+        outcomes: dict[int, Run | Fault] = {}
+        suspects = set()
+        while alive := [index for index in range(len(self.calls)) if index not in outcomes]:
+            try:
+                results = self.runner.run(self.harness, [self.calls[index] for index in alive], timing, time_limit)
+            except runners.CallFailed as failure:
+                if failure.call is None:
+                    raise
+                index, timed_out = alive[failure.call], isinstance(failure, runners.TimedOut)
+                if not timed_out or index in suspects:  # once, it may have been the machine that stalled
+                    detail = str(failure).removeprefix(f"{self.calls[index].symbol} ")
+                    outcomes[index] = Fault(HUNG if timed_out else CRASHED, detail)
+                suspects.add(index)
+            else:
+                outcomes |= {index: self._outcome(index, result) for index, result in zip(alive, results, strict=True)}
+        return [outcomes[index] for index in range(len(self.calls))]
+
+    def run_trusted(self, timing: runners.Timing | None = None) -> list[Run]:
+        """For code with default or chosen knobs, whose failure ends the command."""
+        return list(map(trusted, self.run(timing, DEFAULT_TIME_LIMIT)))
+
+    def _outcome(self, index: int, result: runners.Result) -> Run | Fault:
+        if result.status:
+            return Fault(CRASHED, f"returned {describe_status(result.status)}")
+        outputs = {port.name: y for port, y in zip(self.signatures[index].outputs, result.outputs, strict=True)}
+        return Run(outputs, np.array(result.seconds), result.timers[:, self.timers[index]])
+
+
+def trusted(outcome: Run | Fault) -> Run:
+    if isinstance(outcome, Fault):
+        raise Error(f"the code that was to be measured {outcome.detail}; `opkiln verify` finds the layer")
+    return outcome
+
+
+class Workshop:
+    """Builds for the best variant that the rig's device runs."""
+
+    def __init__(self, rig: Rig, folder: Path) -> None:
+        machine = rig.runnable_variants()[0]
+        assert rig.runner and isinstance(machine, Cpu)
+        self.rig, self.runner, self.machine, self._folder = rig, rig.runner, machine, folder
+        self.broken: dict[Kernel, str] = {}  # why each could not be compiled
+        self._symbols: dict[Kernel, str] = {}
+        self._objects: dict[Kernel, Path] = {}
+
+    def has(self, kernel: Kernel) -> bool:
+        return kernel in self._objects
+
+    def compile(self, kernels: Iterable[Kernel], until: float = math.inf) -> None:
+        """In order, on every core, for as long as the clock is short of `until`."""
+        missing = {
+            kernel: self._symbols.setdefault(kernel, f"kernel{len(self._symbols)}")
+            for kernel in kernels
+            if kernel not in self._objects and kernel not in self.broken
+        }
+        with closing(compile_each(missing, until)) as results:
+            for done, (kernel, result) in enumerate(results, 1):
+                self.rig.settings.progress("Compiling kernels", done, len(missing))
+                if isinstance(result, str):
+                    self.broken[kernel] = result
+                else:
+                    self._objects[kernel] = self._folder / f"{missing[kernel]}.o"
+                    self._objects[kernel].write_bytes(result)
+
+    @contextmanager
+    def experiment(
+        self, functions: Sequence[Function], feeds: Sequence[Arrays], profile: bool = False
+    ) -> Iterator[Experiment]:
+        """Each function with its own feeds. Equal constants are stored once."""
+        named = [replace(function, name=f"f{number}") for number, function in enumerate(functions)]
+        kernels = dict.fromkeys(call.kernel for function in named for call in calls_of(function))
+        self.compile(kernels)
+        for kernel in kernels.keys() & self.broken.keys():
+            raise Error(f"a {kernel.family.name} kernel cannot be compiled: {self.broken[kernel]}")
+        interface = Interface.of(_NAME, self.machine.name, {self.machine: named})
+        signatures = list(map(Signature.of, interface.entries))
+        calls = [harness_call(s, bind(s, x), self.rig.threads) for s, x in zip(signatures, feeds, strict=True)]
+        ends = np.cumsum([0, *(len(timed_calls([function])) for function in named)])
+        work = Path(tempfile.mkdtemp(dir=self._folder))
+        try:
+            harness = self._link(interface, named, kernels, profile, work)
+            yield Experiment(self.runner, harness, signatures, calls, list(map(slice, ends, ends[1:])))
+        finally:
+            shutil.rmtree(work)
+
+    def _link(
+        self, interface: Interface, functions: list[Function], kernels: Mapping[Kernel, None], profile: bool, work: Path
+    ) -> runners.Harness:
+        toolchain, timer_symbol = self.rig.toolchain, f"{_NAME}_nanoseconds"
+        parts = ModuleParts(self._symbols, ConstantPool(_NAME), timer_symbol if profile else None)
+        (work / "driver.c").write_text(driver_text(interface, {self.machine: functions}, parts), encoding="utf-8")
+        (work / f"{_NAME}.h").write_text(header_text(interface, 0, []), encoding="ascii")
+        objects = [
+            # Timers lie right around the kernels, so optimising the driver would only cost time.
+            toolchain.compile(work / "driver.c", work / "driver.o", ["-O0"] if profile else []),
+            toolchain.compile(parts.constants.write(work), work / "constants.o"),
+            *(self._objects[kernel] for kernel in kernels),
+        ]
+        entries = [
+            runners.Entry(e.symbol, e.workspace_symbol, interface.supported_symbol, len(e.tensor_types), len(e.dims))
+            for e in interface.entries
+        ]
+        timers = runners.Timers(timer_symbol, len(parts.timers)) if profile else None
+        if self.rig.threads > 1:
+            return link_with_pool(objects, entries, work, toolchain, timers)
+        return runners.link_harness(toolchain, objects, entries, work, timers=timers)
+
+
+@contextmanager
+def open_workshop(rig: Rig) -> Iterator[Workshop]:
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        yield Workshop(rig, Path(folder))
