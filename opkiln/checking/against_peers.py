@@ -129,9 +129,9 @@ def check_outputs(graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence
         ours, theirs = actual[name], [engine.tensors[name] for engine in engines if name in engine.tensors]
         if not theirs:
             continue
-        if any((other.shape, other.dtype) != (ours.shape, ours.dtype) for other in theirs):
-            fault = next(filter(None, (mismatch(ours, other, np.inf) for other in theirs)))
-            return Finding("FAIL", check, f"output {name!r} {fault}")
+        for other in theirs:
+            if fault := mismatch(ours, other, np.inf):  # of type or shape
+                return Finding("FAIL", check, f"output {name!r} {fault}")
         nearest = min(theirs, key=partial(largest_distance, ours))
         among = max((largest_distance(*pair) for pair in combinations(theirs, 2)), default=0)
         scatter = drift.spread(tensor, nearest, theirs)

@@ -49,7 +49,7 @@ def mismatch(actual: np.ndarray, expected: np.ndarray, allowed: Allowance = 0.0)
     wrong = apart > allowed
     if not wrong.any():
         return None
-    worst = np.unravel_index(np.where(wrong, apart, 0).argmax(), apart.shape)
+    worst = tuple(map(int, np.unravel_index(np.where(wrong, apart, 0).argmax(), apart.shape)))
     limit = np.broadcast_to(allowed, apart.shape)[worst]
     return (
         f"has {wrong.sum()} of {wrong.size} values off; the worst, at {shape_text(worst)}, "

@@ -9,12 +9,11 @@ import numpy as np
 from opkiln.arguments import bind
 from opkiln.building import build_program
 from opkiln.codegen.compiler import Program, graph_program
-from opkiln.codegen.emit.status import describe_status
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.executors import harness_call, link_module
-from opkiln.module import MOST_THREADS, Device, Module, files_of, manifest_of
+from opkiln.module import MOST_THREADS, Device, Module, check_status, files_of, manifest_of
 from opkiln.targets import runners
 from opkiln.targets.cuda_driver import open_device
 from opkiln.targets.host import host_processor
@@ -25,6 +24,8 @@ from opkiln.targets.toolchain import Toolchain
 
 Arrays = Mapping[str, np.ndarray]
 Job = tuple[str | None, Arrays]  # a function's name, and its inputs
+
+_JOBS_AT_ONCE = 16  # all their buffers are in memory together, on what may be a small board
 
 
 class Rig:
@@ -86,22 +87,24 @@ class Rig:
     def harness(self, module: Module) -> runners.Harness:
         return link_module(manifest_of(module), files_of(module)[0].parent, self.toolchain)
 
-    def run(self, module: Module, jobs: Sequence[Job], repeat: int = 1) -> list[Arrays]:
+    def run(self, module: Module, jobs: Sequence[Job], repeat: int = 1) -> Sequence[Arrays]:
         """The outputs of each job's last run. `runners.CallFailed` says which job crashed or left its buffers."""
         if self.runner is None:
             return [module.run(inputs, function=name) for _ in range(repeat) for name, inputs in jobs][-len(jobs) :]
-        self.settings.progress("Running", 0, 1)
-        signatures = [manifest_of(module).function(name) for name, _ in jobs]
-        calls = [
-            harness_call(s, bind(s, inputs), self.threads) for s, (_, inputs) in zip(signatures, jobs, strict=True)
-        ]
-        harness = self.harness(module)
-        results = runners.run_guarded(self.runner, harness, calls)
-        for _ in range(repeat - 1):
-            results = self.runner.run(harness, calls)
+        harness, manifest = self.harness(module), manifest_of(module)
         outputs: list[Arrays] = []
-        for signature, result in zip(signatures, results, strict=True):
-            if result.status:
-                raise InvalidArgument(f"{signature.symbol} returned {describe_status(result.status)}")
-            outputs.append({port.name: array for port, array in zip(signature.outputs, result.outputs, strict=True)})
+        for first in range(0, len(jobs), _JOBS_AT_ONCE):
+            self.settings.progress("Running", first, len(jobs))
+            batch = [(manifest.function(name), inputs) for name, inputs in jobs[first : first + _JOBS_AT_ONCE]]
+            calls = [harness_call(signature, bind(signature, inputs), self.threads) for signature, inputs in batch]
+            try:
+                results = runners.run_guarded(self.runner, harness, calls)
+                for _ in range(repeat - 1):
+                    results = self.runner.run(harness, calls)
+            except runners.CallFailed as failure:
+                failure.call = None if failure.call is None else first + failure.call
+                raise
+            for (signature, _), result in zip(batch, results, strict=True):
+                check_status(signature, result.status)
+                outputs.append(dict(zip((port.name for port in signature.outputs), result.outputs, strict=True)))
         return outputs

@@ -18,7 +18,7 @@ from opkiln.codegen.operators.pooling import GlobalAveragePool
 from opkiln.codegen.operators.split import Split
 from opkiln.codegen.ops import arithmetic
 
-_RELUS = {(0, np.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_RELUS: dict[tuple[float, float], str] = {(0, np.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 _WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "TRANSPOSE_CONV")
 
 

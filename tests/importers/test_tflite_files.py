@@ -114,6 +114,12 @@ def test_sparse_weights_are_unpacked(read):
     np.testing.assert_array_equal(read(packed(model)).reference(feeds)["y"], run_litert(packed(model), feeds)["y"])
 
 
+def test_tensorflows_erf_needs_no_tensorflow(read):
+    file = TfliteFile()
+    file.add("FlexErf", [file.input((2,), name="x")], name="y", custom=b"")
+    np.testing.assert_allclose(read(file).reference({"x": np.float32([1, -0.5])})["y"], [0.8427008, -0.5204999], 1e-6)
+
+
 def test_an_open_batch_is_one_unless_it_is_pinned(read):
     notices = []
     assert read(relu(signature=(-1, 4)), notice=notices.append).outputs["y"].shape == (1, 4)

@@ -30,4 +30,4 @@ def test_the_imported_graph_agrees_with_litert(name, tmp_path):
 
 def test_the_cases_hold_every_supported_operator():
     tested = {operator.kind for name in CASES for operator in make(name).operators}
-    assert {*supported_operators()} - tested == {"DENSIFY"}  # sparse files are tested with the file format
+    assert {*supported_operators()} - tested == {"DENSIFY", "FlexErf"}  # which test_tflite_files.py has

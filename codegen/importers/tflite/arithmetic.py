@@ -27,6 +27,7 @@ _UNARY: dict[str, Op] = {
     "ELU": functions.Elu(),
     "EXP": functions.Exp(),
     "FLOOR": functions.Floor(),
+    "FlexErf": functions.Erf(),  # TensorFlow's own, in the GELU of encoders converted before TFLite had one
     "HARD_SWISH": HardSwish(1 / 6, 0.5),
     "LOG": functions.Log(),
     "LOGICAL_NOT": logic.Not(),
@@ -125,7 +126,8 @@ def floor_div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
 def squared_difference(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     if a.quant:
         return layer.result(QuantizedSquaredDifference(), a, b)
-    return square(layer, layer.add(Sub(), a, b))
+    difference = layer.add(Sub(), a, b)
+    return layer.result(Mul(), difference, difference)
 
 
 @translates(*_RELATIONS)

@@ -102,7 +102,8 @@ def strided_slice(layer: Layer, x: Tensor, begin: Tensor, end: Tensor, strides: 
         return bool(layer.option(f"{mask}Mask") >> entry & 1)
 
     bounds = (layer.integers(begin, "start"), layer.integers(end, "end"), layer.integers(strides, "stride"))
-    entries, axis, shape = list(zip(*bounds, strict=True)), 0, []
+    entries, axis = list(zip(*bounds, strict=True)), 0
+    shape: list[int] = []
     for entry, (start, stop, step) in enumerate(entries):
         if masked("Ellipsis", entry):
             resume = x.rank - sum(not masked("NewAxis", later) for later in range(entry + 1, len(entries)))
