@@ -64,7 +64,8 @@ def _team_total(grid: Grid, partial: Expr, team: int, combiner: Combiner) -> Exp
     if team <= WARP:
         return partial
     warps = grid.exchange("warps", (1, 1), lambda *_: partial)
-    return grid.reduce("total", (), (team // WARP,), lambda warp: warps(0, warp * WARP, 0), reducer(combiner))()
+    first = grid.thread // team * team
+    return grid.reduce("total", (), (team // WARP,), lambda warp: warps(0, first + warp * WARP, 0), reducer(combiner))()
 
 
 class RowTeams(GpuFamily):

@@ -47,7 +47,8 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})  # the text is the same for every architecture
     scheduled = kernel.schedule()
     attributes = {"global_symbol": "kernel", "target": target, "calling_conv": _DEVICE_KERNEL}
-    function = _TO_THREADS(tvm.IRModule({"kernel": scheduled.with_attr(attributes)}))["kernel"]
+    function = scheduled.with_attr(attributes).with_body(tvm_ffi.structural_map(scheduled.body, (tirx.Let, _opaque)))
+    function = _TO_THREADS(tvm.IRModule({"kernel": function}))["kernel"]
     function = _with_pointers(function.with_body(_with_instructions(function.body)))
     built = tvm.get_global_func("target.build.cuda")(_TO_C(tvm.IRModule({"kernel": function})), target)
     parameters, _, body = built.inspect_source("cuda").rpartition(" kernel(")[2].partition(") {\n")
@@ -56,6 +57,11 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
     return Source(
         parameters, body.rstrip().removesuffix("}").rstrip(), int(scheduled.attrs["threads"]), alignments, tir
     )
+
+
+def _opaque(let: Expr) -> Expr:
+    """TVM's analyses fail on some named floats. They leave a call alone, and one without a name prints as brackets."""
+    return tirx.Let(let.var, tirx.call_extern(dtype_of(let.value), "", let.value), let.body)
 
 
 def _with_pointers(function: PrimFunc) -> PrimFunc:
