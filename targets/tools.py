@@ -25,7 +25,8 @@ def run_tool(command: Sequence[str | Path], cwd: Path | None = None) -> str:
             words, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
         )
     except OSError as error:
-        raise Error(f"cannot run {words[0]}: {error.strerror}") from error
+        kind = MissingTool if isinstance(error, FileNotFoundError) else Error
+        raise kind(f"cannot run {words[0]}: {error.strerror}") from error
     if done.returncode:
         raise Error(f"this command failed with status {done.returncode}:\n  {shlex.join(words)}\n{done.stderr.strip()}")
     return done.stdout

@@ -24,9 +24,11 @@ def pytest_configure(config):
 def pytest_runtest_makereport(item, call):
     """Python and a C compiler are enough to run the tests: one that lacks another tool is skipped, except in CI."""
     report = yield
-    if call.excinfo and call.excinfo.errisinstance(MissingTool) and not os.environ.get("CI"):
-        report.outcome = "skipped"
-        report.longrepr = (str(item.path), item.location[1], str(call.excinfo.value))
+    error = call.excinfo and call.excinfo.value
+    while error and not isinstance(error, MissingTool):
+        error = error.__context__  # as when pytest.raises expected another message
+    if error and not os.environ.get("CI"):
+        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], str(error))
     return report
 
 

@@ -1,7 +1,6 @@
 """A private sshd on 127.0.0.1, and an `ssh` that knows it as the host `board`."""
 
 import shlex
-import shutil
 import socket
 import subprocess
 from contextlib import contextmanager
@@ -10,6 +9,8 @@ from os import geteuid
 from pathlib import Path
 
 from support.specimens import wait_until
+
+from opkiln.targets.tools import find_tool
 
 
 @dataclass
@@ -26,8 +27,8 @@ def free_port():
 
 @contextmanager
 def running_sshd(folder):
-    sshd = shutil.which("sshd") or shutil.which("/usr/sbin/sshd")
-    assert sshd, "these tests need sshd: apt install openssh-server"
+    sshd = find_tool(["sshd", "/usr/sbin/sshd"], "openssh-server", "for these tests")
+    ssh = find_tool(["ssh"], "openssh-client", "for these tests")
     if geteuid() == 0:
         Path("/run/sshd").mkdir(exist_ok=True)  # as root, sshd insists on it
     for name in ("host_key", "user_key"):
@@ -50,7 +51,7 @@ def running_sshd(folder):
         "  KexAlgorithms curve25519-sha256\n"
     )
     # ssh looks for ~/.ssh/config through the password file, so a test cannot point it elsewhere with $HOME.
-    wrapper = shlex.join([shutil.which("ssh"), "-F", str(folder / "ssh_config")])
+    wrapper = shlex.join([ssh, "-F", str(folder / "ssh_config")])
     (board_bin / "ssh").write_text(f'#!/bin/sh\nexec {wrapper} "$@"\n')
     (board_bin / "ssh").chmod(0o755)
     with subprocess.Popen([sshd, "-D", "-f", folder / "sshd_config", "-E", log]) as process:
