@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.dots.base import DOT_MARK, Dot, StepOperands
-from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, ramp, shuffle, splat
+from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, named, ramp, shuffle, splat
 from opkiln.schedules.nests import Stmt, sequence
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.tables import table_lookup
@@ -76,6 +76,17 @@ def skip_empty_terms(body: Stmt) -> Stmt:
     return tvm_ffi.structural_map(body, (tirx.BufferStore, guard))
 
 
+def vectorizable_calls(body: Stmt) -> Stmt:
+    """TVM makes a whole loop scalar for these two, and not for their equals. Its `round` takes ties to even."""
+
+    def replace(call: Expr) -> Expr:
+        if _is_call(call, "nearbyint"):
+            return tirx.round(call.args[0])
+        return named(call.args[0], lambda x: tirx.Not(tirx.EQ(x, x))) if _is_call(call, "isnan") else call
+
+    return tvm_ffi.structural_map(body, (tvm.ir.Call, replace))
+
+
 def _rounded_to_int(value: Expr, machine: Cpu) -> Expr:
     lanes = lanes_of(value)
     integers = f"int32x{lanes}" if lanes > 1 else "int32"
@@ -100,11 +111,7 @@ def use_vector_instructions(body: Stmt, machine: Cpu) -> Stmt:
     tvm_ffi.structural_walk(body, (tirx.AllocBuffer, lambda allocation: registers.add(allocation.buffer)))
 
     def cast(node: Expr) -> Expr:
-        if (
-            element_type(node) == "int32"
-            and _is_call(node.value, "nearbyint")
-            and element_type(node.value) == "float32"
-        ):
+        if element_type(node) == "int32" and _is_call(node.value, "round") and element_type(node.value) == "float32":
             return _rounded_to_int(node.value.args[0], machine)
         return node
 

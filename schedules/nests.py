@@ -17,6 +17,7 @@ from tvm.tirx.buffer import buffer_data_pointer_type
 
 from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.kernel import PrimFunc
+from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Access, Combiner, Epilogue, Expr, identity
 
 Stmt = Any
@@ -183,7 +184,7 @@ class Finish:
 
         def finished(*index: Expr) -> Expr:
             sides = [x(locate(side, *index)) for x, side in zip(self.sides, self.epilogue.operands, strict=True)]
-            return self.epilogue.formula([value(*index), *sides] if value else sides)
+            return with_opaque_names(self.epilogue.formula([value(*index), *sides] if value else sides))
 
         return Store(te.compute(shape, finished, name), lambda *index: locate(self.epilogue.output, *index))
 

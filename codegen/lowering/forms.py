@@ -43,17 +43,19 @@ class Depthwise(Op):
 
 
 @dataclass(frozen=True)
-class RoundScaledToFloat(Elementwise):
-    """`RoundScaled` for a reader that wants floats, which saves narrowing the value and widening it again."""
+class RoundScaledWide(Elementwise):
+    """`RoundScaled` for a reader that wants float32 or int32, which saves narrowing the value and widening it again."""
+
+    dtype: str
 
     def infer(self, *inputs: Tensor) -> Type:
-        return Type(broadcast_shape(*inputs), "float32")
+        return Type(broadcast_shape(*inputs), self.dtype)
 
     def reference(self, node: Node, value: np.ndarray, factor: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
         return np.rint(np.clip(value.astype(np.float32) * factor, *bounds))
 
     def expression(self, value: Expr, factor: Expr, low: Expr, high: Expr) -> Expr:
-        return tirx.nearbyint(clamped(value.astype("float32") * factor, low, high))
+        return tirx.nearbyint(clamped(value.astype("float32") * factor, low, high)).astype(self.dtype)
 
 
 @dataclass(frozen=True)

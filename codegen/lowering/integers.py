@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
-from opkiln.codegen.lowering.forms import Depthwise, RoundScaledToFloat, RoundShrunk, Stored
+from opkiln.codegen.lowering.forms import Depthwise, RoundScaledWide, RoundShrunk, Stored
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
 from opkiln.codegen.ops.base import Elementwise, Op, View
 from opkiln.codegen.ops.movement import Concat, Gather, Pad
@@ -177,16 +177,19 @@ def keep_sums_in_float(graph: Rewrite, node: Node) -> Tensor | None:
     return graph.add(RoundScaled(), total, *scaling)
 
 
-def round_to_float(graph: Rewrite, node: Node) -> Tensor | None:
-    """Leave a rounded value a float for a lone reader that would convert it."""
-    wants_float = isinstance(node.op, Cast | Depthwise) and node.output.dtype == "float32"
-    rounding = made_by(graph, node.inputs[0], RoundScaled) if wants_float else None
-    if not rounding or graph.is_shared(rounding.output):
+def stay_wide(graph: Rewrite, node: Node, floats: bool) -> Tensor | None:
+    """Leave a rounded value 32 bits wide for a lone reader that would widen it. Not every machine rounds to floats."""
+    if not isinstance(node.op, Cast | Depthwise | RoundScaled):
+        return None
+    dtype = "float32" if isinstance(node.op, RoundScaled) else node.output.dtype
+    wanted = floats if dtype == "float32" else dtype == "int32" and isinstance(node.op, Cast)
+    rounding = made_by(graph, node.inputs[0], RoundScaled)
+    if not (wanted and rounding) or graph.is_shared(rounding.output):
         return None
     graph.layer = rounding.name
-    rounded = graph.add(RoundScaledToFloat(), *rounding.inputs)
+    rounded = graph.add(RoundScaledWide(dtype), *rounding.inputs)
     graph.layer = node.name
-    return rounded if isinstance(node.op, Cast) else graph.add(node.op, rounded, node.inputs[1])
+    return rounded if isinstance(node.op, Cast) else graph.add(node.op, rounded, *node.inputs[1:])
 
 
 def clamp_when_narrow(graph: Rewrite, node: Node) -> Tensor | None:

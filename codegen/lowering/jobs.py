@@ -205,7 +205,8 @@ class _Planner:
         by_image, by_row, by_column, by_channel = x.strides
         rows = (by_channel * channels, by_image, by_row * down, by_column * across)
         depth = [(height, by_row * row_gap), (width, by_column * column_gap), (channels, by_channel)]
-        order = sorted(range(3), key=lambda axis: -abs(depth[axis][1]))
+        # Integers are multiplied in words, so their contiguous axis comes last.
+        order = range(3) if x.dtype == "float32" else sorted(range(3), key=lambda axis: -abs(depth[axis][1]))
 
         def grouped(strides: Shape) -> Shape:
             return (strides[3] * columns, *strides)

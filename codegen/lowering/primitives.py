@@ -74,7 +74,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "share_conversions": _share_conversions,
         "store_once": integers.store_once,
         "simplify_sums": _in_turn(integers.sum_bytes_directly, integers.merge_offsets, integers.keep_sums_in_float),
-        "round_to_float": _in_turn(integers.round_to_float) if products.sums_integers_as_floats(machine) else None,
+        "stay_wide": _in_turn(partial(integers.stay_wide, floats=products.sums_integers_as_floats(machine))),
         "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
     }
     for name, stage in stages.items():

@@ -1,4 +1,4 @@
-"""Dense 3x3 float convolutions by Winograd's method: 16 products for 4 outputs, or 36 for 16, in place of 9 for each."""
+"""Dense 3x3 float convolutions by Winograd: 16 products for 4 outputs, or 36 for 16, in place of 9 for each."""
 
 from dataclasses import dataclass
 

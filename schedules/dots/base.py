@@ -65,6 +65,7 @@ class Dot:
             sch.vectorize(lane)
         else:
             sch.annotate(row, DOT_MARK, 1)
+            sch.annotate(vector, "opkiln_keep", 1)  # lowering drops a loop of one pass unless it is annotated
 
     def instructions(self, step: StepOperands) -> list[Any]:
         """Statements that equal the marked loops."""
