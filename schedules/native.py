@@ -9,9 +9,17 @@ import tvm
 from tvm import tirx
 
 from opkiln.schedules.dots import dot_for
-from opkiln.schedules.instructions import skip_empty_terms, use_dot, use_vector_instructions
+from opkiln.schedules.instructions import (
+    skip_empty_terms,
+    use_dot,
+    use_vector_instructions,
+    vectorizable_calls,
+    widen_addresses,
+)
 from opkiln.schedules.kernel import Kernel, PrimFunc
+from opkiln.schedules.names import names_to_variables, unmarked
 from opkiln.schedules.problems import Product
+from opkiln.schedules.stack import stack_bytes
 from opkiln.targets.machines import Cpu
 
 
@@ -37,11 +45,14 @@ def _apply(function: PrimFunc, *passes: Any) -> PrimFunc:
 def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
     """Loops are unrolled last, so that TVM simplifies each statement once and LLVM does the rest."""
     function = _apply(function, tirx.transform.FlattenBuffer())
-    body = skip_empty_terms(function.body)
+    body = vectorizable_calls(skip_empty_terms(function.body))
     if isinstance(problem := getattr(kernel.workload, "problem", None), Product):
         body = use_dot(body, dot_for(problem, kernel.machine))
-    function = _apply(function.with_body(body), tirx.transform.VectorizeLoop(), tirx.transform.StmtSimplify())
-    function = function.with_body(use_vector_instructions(function.body, kernel.machine))
+    function = _apply(function.with_body(body), tirx.transform.VectorizeLoop())
+    body = use_vector_instructions(unmarked(function.body), kernel.machine)
+    if kernel.machine.architecture != "arm":
+        body = widen_addresses(body)
+    function = function.with_body(names_to_variables(body))
     return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
 
 
@@ -54,6 +65,5 @@ def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compi
     with tempfile.TemporaryDirectory() as folder:
         built.write_to_file(str(path := Path(folder, "kernel.o")))
         code = path.read_bytes()
-    if listings:
-        return Compiled(code, 0, scheduled.script(), built.inspect_source("asm"))
-    return Compiled(code, 0)
+    assembly = built.inspect_source("asm")
+    return Compiled(code, stack_bytes(assembly), *((scheduled.script(), assembly) if listings else ()))
