@@ -26,7 +26,6 @@ from opkiln.targets.machines import Cpu
 @dataclass(frozen=True)
 class Compiled:
     object: bytes
-    stack_bytes: int
     tir: str = ""
     assembly: str = ""
 

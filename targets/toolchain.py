@@ -79,6 +79,9 @@ class Toolchain:
         run_tool([self._binary_tool("objcopy"), "--strip-debug", *globals_, output])
         return output
 
+    def disassemble(self, objects: Sequence[Path]) -> str:
+        return run_tool([self._binary_tool("objdump"), "-d", "--no-show-raw-insn", *objects]) if objects else ""
+
     def archive(self, objects: Sequence[Path], output: Path) -> Path:
         """Write a static library that holds no dates, owners or modes."""
         output.unlink(missing_ok=True)  # ar would add to it
@@ -164,7 +167,7 @@ def _macros(command: tuple[str, ...]) -> frozenset[str]:
 
 @cache
 def _binary_tool(command: tuple[str, ...], name: str) -> str:
-    """The `ar` or `objcopy` that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
+    """The `ar`, `objcopy` or `objdump` that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
     clang = "__clang__" in _macros(command)
     for candidate in (f"llvm-{name}", name) if clang else (name,):
         if path := shutil.which(run_tool([*command, f"-print-prog-name={candidate}"]).strip()):

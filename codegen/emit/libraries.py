@@ -9,6 +9,7 @@ from opkiln.codegen.emit.driver import CpuVariants, calls_of, driver_stack_bytes
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.interface import Interface
 from opkiln.codegen.emit.manifest import Timer
+from opkiln.codegen.emit.stack import deepest_frame
 from opkiln.codegen.emit.steps import ModuleParts
 from opkiln.codegen.emit.text import c_file
 from opkiln.codegen.kernels import compile_kernels
@@ -32,13 +33,14 @@ def write_cpu_libraries(
     calls = (call for functions in variants.values() for function in functions for call in calls_of(function))
     kernels = dict.fromkeys(call.kernel for call in calls)
     symbols = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(kernels)}
-    compiled = compile_kernels(symbols, settings)
+    kernel_objects = _write_objects(compile_kernels(symbols, settings), work)
 
     timer_symbol = f"{name}_nanoseconds" if settings.profile else None
     parts = ModuleParts(symbols, ConstantPool(name), timer_symbol)
     driver = driver_text(interface, variants, parts)
     settings.dump(f"{name}.c", driver)
-    stack_bytes = driver_stack_bytes(variants) + max((kernel.stack_bytes for kernel in compiled.values()), default=0)
+    stack_bytes = driver_stack_bytes(variants)
+    stack_bytes += deepest_frame(toolchain.disassemble(kernel_objects), toolchain.target.architecture)
     timers = [_TIMERS_NOTE, f"extern int64_t {timer_symbol}[];"] if timer_symbol else []
     for place in (work, folder):
         (place / f"{name}.h").write_text(header_text(interface, stack_bytes, timers), encoding="ascii")
@@ -48,7 +50,7 @@ def write_cpu_libraries(
     objects = [
         toolchain.compile(work / "driver.c", work / "driver.o"),
         toolchain.compile(parts.constants.write(work), work / "constants.o"),
-        *_write_objects(compiled, work),
+        *kernel_objects,
     ]
     # As one object, the library can keep every symbol but its interface to itself, and pays for one object's tables.
     combined = toolchain.combine(objects, work / f"lib{name}.o", [*interface.exported, *filter(None, [timer_symbol])])

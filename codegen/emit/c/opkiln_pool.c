@@ -9,8 +9,9 @@
 #include <stdlib.h>
 
 /* A network's steps follow each other within microseconds, and waking a thread takes longer than many of them last.
-   So an idle worker first spins, for about a millisecond, and yields now and then in case the cores are overbooked. */
-enum { SPINS_PER_YIELD = 64, YIELDS_BEFORE_SLEEP = 512 };
+   So an idle worker first spins, for about a millisecond. It yields in case the cores are overbooked, but seldom:
+   a job that comes during the system call waits for it. */
+enum { SPINS_PER_YIELD = 1024, YIELDS_BEFORE_SLEEP = 32 };
 
 #define LOAD(value) __atomic_load_n(&(value), __ATOMIC_SEQ_CST)
 #define STORE(value, new_value) __atomic_store_n(&(value), new_value, __ATOMIC_SEQ_CST)
@@ -39,8 +40,8 @@ static void relax(int32_t spin) {
   if (spin % SPINS_PER_YIELD == SPINS_PER_YIELD - 1) sched_yield();
 #if defined(__x86_64__)
   __asm__ volatile("pause");
-#elif defined(__aarch64__) || defined(__arm__)
-  __asm__ volatile("yield");
+#elif defined(__ARM_ARCH) && __ARM_ARCH >= 7
+  __asm__ volatile("isb"); /* takes about as long as x86's pause, where Arm's yield takes no time */
 #endif
 }
 
