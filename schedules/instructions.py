@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from opkiln.schedules.byte_pairs import use_pair_sums
 from opkiln.schedules.dots.base import DOT_MARK, Dot, StepOperands
 from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, named, ramp, shuffle, splat
 from opkiln.schedules.nests import Stmt, sequence
@@ -113,7 +114,7 @@ def use_vector_instructions(body: Stmt, machine: Cpu) -> Stmt:
     def cast(node: Expr) -> Expr:
         if element_type(node) == "int32" and _is_call(node.value, "round") and element_type(node.value) == "float32":
             return _rounded_to_int(node.value.args[0], machine)
-        return node
+        return use_pair_sums(node, machine)
 
     def load(node: Expr) -> Expr:
         index, lanes = node.indices[0], lanes_of(node)

@@ -86,28 +86,35 @@ class SizedVectors(SizedFamily):
 
             return nest.tile([Store(te.compute((vectors, lanes), value, "out"), partial(place, "output_stride"))])
 
-        def columns(row: Expr, first: Expr, count: Expr) -> Stmt:
-            def covered(lanes: int, begin: Expr) -> Stmt:
-                return nest.cover("start", begin, first + count, lanes, partial(tile, lanes, 1, row))
+        def block(top: Expr, bottom: Expr, first: Expr, last: Expr) -> Stmt:
+            def covered(lanes: int, begin: Expr, row: Expr) -> Stmt:
+                return nest.cover("start", begin, last, lanes, partial(tile, lanes, 1, row))
 
-            if knobs.vectors == 1:
-                widest = covered(knobs.lanes, first)
-            else:
-                passes = count // knobs.width
+            def widest(row: Expr) -> Stmt:
+                passes = tirx.truncdiv(last - first, knobs.width)
                 bulk = nest.loop(
                     "bulk", passes, lambda i: tile(knobs.lanes, knobs.vectors, row, first + i * knobs.width)
                 )
-                widest = sequence([bulk, covered(knobs.lanes, first + passes * knobs.width)])
-            narrower = [(count >= lanes, covered(lanes, first)) for lanes in _halvings(knobs.lanes // 2, 4)[:2]]
-            return _first_that_holds([(count >= knobs.lanes, widest), *narrower], covered(1, first))
+                return sequence([bulk, covered(knobs.lanes, first + passes * knobs.width, row)])
 
-        def task(number: Expr) -> Stmt:
-            in_blocks = tirx.EQ(sizes["rows"], 1)
-            first = tirx.Select(in_blocks, number, 0) * _BLOCK
-            count = tirx.Select(in_blocks, tirx.min(sizes["columns"] - first, _BLOCK), sizes["columns"])
-            return _named(nest, {"row": tirx.Select(in_blocks, 0, number), "first": first, "count": count}, columns)
+            rungs: dict[int, Callable[[Expr], Stmt]] = {knobs.width: widest}
+            for lanes in [*_halvings(knobs.lanes, 4)[:3], 1]:
+                rungs.setdefault(lanes, partial(covered, lanes, first))
+            *choices, (_, scalar) = (
+                (last - first >= width, nest.span("row", top, bottom, one_row)) for width, one_row in rungs.items()
+            )
+            return _first_that_holds(choices, scalar)
 
-        return nest.function(nest.span("task", nest.begin, nest.end, task))
+        # The whole range of tasks is one block, so the tile is chosen once and not for each row.
+        is_one_row, columns = tirx.EQ(sizes["rows"], 1), sizes["columns"]
+        ends_inside = tirx.And(is_one_row, nest.end <= tirx.truncdiv(columns, _BLOCK))
+        edges = {
+            "top": tirx.Select(is_one_row, 0, nest.begin),
+            "bottom": tirx.Select(is_one_row, 1, nest.end),
+            "first": tirx.Select(is_one_row, nest.begin, 0) * _BLOCK,
+            "last": tirx.Select(ends_inside, nest.end * _BLOCK, columns),
+        }
+        return nest.function(_named(nest, edges, block))
 
 
 class SizedColumnSums(SizedFamily):

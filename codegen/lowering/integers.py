@@ -11,7 +11,7 @@ from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, RoundScaledWide, RoundShrunk, Stored
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
 from opkiln.codegen.ops.base import Elementwise, Op, View
-from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.quantized import (
     BYTE_TYPES,
@@ -120,6 +120,14 @@ def _centered(graph: Rewrite, q: Tensor, zero_point: Tensor) -> Tensor | None:
 
 def cancel_centering(graph: Rewrite, node: Node) -> Tensor | None:
     return _centered(graph, *node.inputs) if isinstance(node.op, Center) else None
+
+
+def narrow_before_reshaping(graph: Rewrite, node: Node) -> Tensor | None:
+    """Where no kernel wanted the centered values after all, the one that makes them can store the bytes."""
+    reshape = made_by(graph, node.inputs[0], Reshape) if isinstance(node.op, Uncenter) else None
+    if not reshape or node.inputs[1].rank or graph.is_shared(reshape.output):
+        return None
+    return graph.add(reshape.op, graph.add(node.op, reshape.inputs[0], node.inputs[1]), like=node.output)
 
 
 def store_once(graph: Graph) -> Graph:

@@ -6,10 +6,11 @@ from functools import partial
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
-from opkiln.codegen.lowering import integers, products, winograd
+from opkiln.codegen.lowering import digit_sums, integers, products, short_hardswish, winograd
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
+from opkiln.schedules.byte_pairs import has_byte_pairs
 from opkiln.targets.machines import Cpu, Machine
 
 Dump = Callable[[str, str], None]
@@ -62,15 +63,18 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
     wide = products.dot_input_type(machine) is None
     stages: dict[str, Callable[[Graph], Graph] | None] = {
+        "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs(machine) else None,
         "expand_composites": _expanded,
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),
+        "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs(machine) else None,
         "compute_hardswish_tables": _in_turn(integers.compute_hardswish_tables) if isinstance(machine, Cpu) else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": winograd.use_where_it_pays if isinstance(machine, Cpu) else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
         "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * wide),
+        "narrow_before_reshaping": _in_turn(integers.narrow_before_reshaping),
         "share_conversions": _share_conversions,
         "store_once": integers.store_once,
         "simplify_sums": _in_turn(integers.sum_bytes_directly, integers.merge_offsets, integers.keep_sums_in_float),

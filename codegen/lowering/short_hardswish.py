@@ -21,7 +21,10 @@ _NEARBY = np.arange(-3, 4)
 
 @dataclass(frozen=True)
 class GatedProduct(Elementwise):
-    """(x, slope, start, cap, factor, bias) -> ((clip(x * slope + start, 0, cap) * (x * factor) >> 16) + bias) >> shift."""
+    """(x, slope, start, cap, factor, bias) -> the top half of gate * x * factor, plus bias, >> shift, as bytes.
+
+    The gate is clip(x * slope + start, 0, cap).
+    """
 
     dtype: str
     shift: int

@@ -1,0 +1,89 @@
+"""Sums of two byte products by `pmaddubsw`, which takes its operands interleaved and saturates to 16 bits."""
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from opkiln.schedules.intrinsics import element_type, intrinsic, lanes_of, shuffle, splat
+from opkiln.schedules.problems import Expr
+from opkiln.targets.machines import Cpu, Machine
+
+_NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}
+
+
+def has_byte_pairs(machine: Machine) -> bool:
+    return isinstance(machine, Cpu) and "avx2" in machine.features
+
+
+def _constant(value: Expr) -> int | None:
+    return int(value.value) if isinstance(value, tirx.Broadcast) and isinstance(value.value, tirx.IntImm) else None
+
+
+def _factors(term: Expr) -> tuple[Expr, Expr] | None:
+    """The int8 vector and the uint8 scalar of a widened product."""
+    product = term.value if isinstance(term, tirx.Broadcast) else term
+    if not isinstance(product, tirx.Mul):
+        return None
+    casts = product.a, product.b.value if isinstance(product.b, tirx.Broadcast) else product.b
+    if not all(isinstance(cast, tirx.Cast) for cast in casts):
+        return None
+    data, factor = (cast.value for cast in casts)
+    if (element_type(data), element_type(factor), lanes_of(factor)) != ("int8", "uint8", 1):
+        return None
+    return data if lanes_of(data) > 1 else tirx.Broadcast(data, lanes_of(term)), factor
+
+
+def _pair_sum(node: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
+    """The factors of `int16(min(max(a * x + b * y, -2^15), 2^15 - 1))`."""
+    upper = node.value
+    if element_type(node) != "int16" or not (isinstance(upper, tirx.Min) and isinstance(upper.a, tirx.Max)):
+        return None
+    total = upper.a.a
+    if (_constant(upper.a.b), _constant(upper.b)) != (-(2**15), 2**15 - 1) or not isinstance(total, tirx.Add):
+        return None
+    first, second = _factors(total.a), _factors(total.b)
+    return (*first, *second) if first and second and element_type(total) == "int32" else None
+
+
+def _reads_vectors(value: Expr) -> bool:
+    found: list[Any] = []
+    tvm_ffi.structural_walk(value, [(tirx.Var, found.append), (tvm.ir.TensorLoad, found.append)])
+    return any(isinstance(leaf.ty, tvm.ir.PrimType) and lanes_of(leaf) > 1 for leaf in found)
+
+
+def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
+    """For a cast to bytes whose only vectors are the operands of such sums. Any other is kept.
+
+    Unpacking and packing both stay within 16-byte halves, so the sums are left in the order that unpacking gives them,
+    and packing undoes it for free.
+    """
+    lanes = lanes_of(narrowing)
+    width = min(lanes, machine.vector_bytes)
+    fills_registers = width in _NAMES and lanes % width == 0
+    if (
+        not (has_byte_pairs(machine) and fills_registers)
+        or machine.portable
+        or element_type(narrowing) not in ("int8", "uint8")
+    ):
+        return narrowing
+    rest = tvm_ffi.structural_map(narrowing, (tirx.Cast, lambda n: splat(0, "int16", lanes) if _pair_sum(n) else n))
+    if _reads_vectors(rest) or not _reads_vectors(narrowing):
+        return narrowing
+    unpacked = [
+        [lane for lane in range(start, start + width) if lane // 8 % 2 == half]
+        for start in range(0, lanes, width)
+        for half in range(2)
+    ]
+
+    def instructions(node: Expr) -> Expr:
+        if not (found := _pair_sum(node)):
+            return node
+        a, for_a, b, for_b = found
+        factors = shuffle([tirx.Broadcast(for_a, 2), tirx.Broadcast(for_b, 2)], [0, 2] * (width // 2))
+        pairs = (shuffle([a, b], [at for lane in part for at in (lane, lanes + lane)]) for part in unpacked)
+        return shuffle([intrinsic(_NAMES[width], f"int16x{width // 2}", factors, x) for x in pairs], range(lanes))
+
+    order = [lane for part in unpacked for lane in part]
+    return shuffle([tvm_ffi.structural_map(narrowing, (tirx.Cast, instructions))], [*map(order.index, range(lanes))])
