@@ -1,6 +1,7 @@
 """float32 functions as expressions with no branch and no call, so that loops over them stay on vector code.
 
-Each is within about 1e-6 of the true value, relative, and keeps NaN. The coefficients are minimax fits.
+Each is within about 1e-6 of the true value, relative, and keeps NaN. The coefficients are minimax fits. A result
+may name its parts, so it can stand only once in a larger expression.
 """
 
 import math
@@ -22,11 +23,11 @@ def real(value: float) -> Expr:
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
-    """The constant term comes first."""
-    total = real(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + real(coefficient)
-    return total
+    """The constant term comes first. Named steps let a kernel take each for several vectors at once."""
+    first, *rest = coefficients
+    if len(rest) == 1:
+        return real(rest[0]) * x + real(first)
+    return named(_polynomial(x, rest), lambda total: total * x + real(first))
 
 
 def exp(x: Expr) -> Expr:
@@ -47,7 +48,7 @@ def exp(x: Expr) -> Expr:
 
 def _log_of_ratio(s: Expr, terms: int) -> Expr:
     """log((1 + s) / (1 - s)), by its Taylor series."""
-    return s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)])
+    return named(s, lambda s: s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)]))
 
 
 def log(x: Expr) -> Expr:
@@ -65,11 +66,16 @@ def log(x: Expr) -> Expr:
 
 def log1p_of_fraction(x: Expr) -> Expr:
     """log(1 + x), for x from 0 to 1."""
-    return _log_of_ratio(x / (x + real(2)), 7)
+    return named(x, lambda x: _log_of_ratio(x / (x + real(2)), 7))
+
+
+def log1p(x: Expr) -> Expr:
+    """log(1 + x). The series takes over where the sum would lose x's low bits."""
+    return tirx.Select(tirx.abs(x) < real(0.5), _log_of_ratio(x / (x + real(2)), 7), log(x + real(1)))
 
 
 def sigmoid(x: Expr) -> Expr:
-    return real(1) / (real(1) + exp(-x))
+    return named(exp(-x), lambda power: real(1) / (real(1) + power))
 
 
 def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Expr:

@@ -52,6 +52,15 @@ class Log(AlsoInDouble):
 
 
 @dataclass(frozen=True)
+class Log1p(AlsoInDouble):
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return np.log1p(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.log1p(x) if dtype_of(x) == "float32" else tirx.call_pure_extern("float64", "log1p", x)
+
+
+@dataclass(frozen=True)
 class Sigmoid(RealFunction):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-x))

@@ -122,7 +122,7 @@ class Maximum(Binary):
         return graph.add(self, *(graph.add(Requantize(), x, name=f"{x.name}/rescaled", like=y) for x in node.inputs))
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Select(tirx.Or(a > b, tirx.isnan(a)), a, b) if _is_float(a) else tirx.max(a, b)
+        return tirx.Select(a < b, b, tirx.Select(tirx.isnan(b), b, a)) if _is_float(a) else tirx.max(a, b)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Minimum(Maximum):
         return np.minimum(a, b)
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Select(tirx.Or(a < b, tirx.isnan(a)), a, b) if _is_float(a) else tirx.min(a, b)
+        return tirx.Select(a > b, b, tirx.Select(tirx.isnan(b), b, a)) if _is_float(a) else tirx.min(a, b)
 
 
 @dataclass(frozen=True)
@@ -177,10 +177,10 @@ class Compare(Elementwise):
     def expression(self, a: Expr, b: Expr) -> Expr:
         if dtype_of(a) == "bool":
             a, b = a.astype("uint8"), b.astype("uint8")
-        if self.relation in ("eq", "ne") and _is_float(a):
-            # TVM folds x == x to true, and its != is false for NaN.
-            differ = tirx.Or(tirx.NE(a, b), tirx.Or(tirx.isnan(a), tirx.isnan(b)))
-            return differ if self.relation == "ne" else tirx.Not(differ)
+        if self.relation in ("eq", "ne") and _is_float(a) and a.same_as(b):  # TVM would fold it, NaN or not
+            return tirx.isnan(a) if self.relation == "ne" else tirx.Not(tirx.isnan(a))
+        if self.relation == "ne":
+            return tirx.Not(tirx.EQ(a, b))  # TVM's != is false for NaN
         return getattr(tirx, self.relation.upper())(a, b)
 
 

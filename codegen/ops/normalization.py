@@ -8,8 +8,8 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub, widened
 from opkiln.codegen.ops.base import Op, Type, require
-from opkiln.codegen.ops.functions import Exp, Log, Reciprocal, Rsqrt
-from opkiln.codegen.ops.logic import Compare, Div, Or, Where
+from opkiln.codegen.ops.functions import Exp, Log1p, Reciprocal, Rsqrt
+from opkiln.codegen.ops.logic import Compare, Div, Mod, Where
 from opkiln.codegen.ops.pooling import Mean, Reduce
 from opkiln.codegen.ops.quantized import Lookup, requantize, requantized
 
@@ -78,8 +78,12 @@ class LogSoftmax(Op):
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         below = _below_maximum(graph, node.inputs[0], self.axis)
-        total = graph.add(Reduce("sum", (self.axis,)), graph.add(Exp(), below))
-        return graph.add(Sub(), below, graph.add(Log(), total), like=node.output)
+        zero, one = (constant(value, below.dtype) for value in (0, 1))
+        # The largest element's own 1 is kept out of the sum, where it would swamp the others.
+        largest, total = graph.add(Compare("eq"), below, zero), Reduce("sum", (self.axis,))
+        smaller = graph.add(total, graph.add(Where(), largest, zero, graph.add(Exp(), below)))
+        ties = graph.add(Sub(), graph.add(total, graph.add(Cast(below.dtype), largest)), one)
+        return graph.add(Sub(), below, graph.add(Log1p(), graph.add(Add(), smaller, ties)), like=node.output)
 
 
 @dataclass(frozen=True)
@@ -129,9 +133,10 @@ class ArgExtreme(Op):
         (x,) = node.inputs
         extent = x.shape[self.axis]
         found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
-        if x.dtype.startswith("float"):  # NaN is the extreme wherever it occurs, but equals nothing
-            found = graph.add(Or(), found, graph.add(Compare("ne"), x, x))
         indices = constant(np.arange(extent).reshape(extent, *[1] * (x.rank - 1 - self.axis)), "int32")
         candidates = graph.add(Where(), found, indices, constant(0 if self.last else extent - 1, "int32"))
+        if x.dtype.startswith("float"):  # a NaN beats every number, so its index is moved past all of theirs
+            winning = graph.add(Add(), indices, constant(extent if self.last else -extent, "int32"))
+            candidates = graph.add(Where(), graph.add(Compare("eq"), x, x), candidates, winning)
         index = graph.add(Reduce("max" if self.last else "min", (self.axis,)), candidates)
-        return graph.add(Cast("int64"), index, like=node.output)
+        return graph.add(Cast("int64"), graph.add(Mod(), index, constant(extent, "int32")), like=node.output)

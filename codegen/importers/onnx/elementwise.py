@@ -88,7 +88,7 @@ def _quick_gelu(call: Call) -> Tensor:
     return call.add(Mul(), x, call.add(functions.Sigmoid(), call.add(Mul(), x, call.get("alpha", 1.702))))
 
 
-_SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Neg Reciprocal Round Sigmoid Sign Sin Softplus Sqrt Tanh"
+_SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Log1p Neg Reciprocal Round Sigmoid Sign Sin Softplus Sqrt Tanh"
 _BINARY: dict[str, Op] = {
     "Add": Add(),
     "And": logic.And(),

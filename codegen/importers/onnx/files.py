@@ -1,7 +1,7 @@
 """The parts of an ONNX file as plain values: the model, its tensors and types, and its nodes in running order."""
 
 import graphlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +31,19 @@ _DTYPES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in (getattr
 
 def load_model(path: Path) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(read_model_file(path))
+        model = onnx.load_model_from_string(read_model_file(path))
     except DecodeError:
         raise Error(f"{path} is truncated or is no ONNX model; export or download it again") from None
+    if any(isinstance(name, bytes) for name in _names(model.graph)):  # protobuf's answer to text that is not UTF-8
+        raise Error(f"{path} is damaged: a name in it is not valid text; export or download it again")
+    return model
+
+
+def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
+    for node in graph.node:
+        yield from (node.op_type, node.domain, node.name, *node.input, *node.output)
+        yield from (attribute.name for attribute in node.attribute)
+    yield from (value.name for value in (*graph.input, *graph.output))
 
 
 def dtype_name(element_type: int) -> str:
