@@ -40,6 +40,23 @@ def each_tile(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list
     return axis([])
 
 
+def _transposes(workload: Workload) -> bool:
+    """Whether an operand's neighbours along the last axis lie far apart, and along another axis side by side."""
+    gathered = [side.strides for side in workload.epilogue.operands if abs(side.strides[-1]) > 4]
+    return workload.shape[-1] >= 64 and any(1 in strides[:-1] for strides in gathered)
+
+
+def _last_axis_first(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list[Expr], Expr], Stmt]) -> Stmt:
+    """Each tile's cache lines are used up, by all the other indices, before the next tile's are fetched."""
+
+    def axis(index: list[Expr], start: Expr) -> Stmt:
+        if len(index) == len(shape) - 1:
+            return tile(index, start)
+        return nest.loop(f"i{len(index)}", shape[len(index)], lambda i: axis([*index, i], start))
+
+    return nest.cover("start", nest.begin, nest.end, width, lambda start: axis([], start))
+
+
 def first_axis_tasks(shape: Sequence[int], width: int) -> Tasks:
     return Tasks(shape[0], width if len(shape) == 1 else 1, in_row_order=True)
 
@@ -62,9 +79,10 @@ class Vectors(Family):
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
         lanes = self._lanes(workload, machine)
-        plain = isinstance(workload.problem, Elementwise) and len(workload.epilogue.operands) <= 3
+        # Four vectors in a pass hide a loop's overhead, and a long formula's latency. Gathering them is code enough.
         contiguous = all(side.strides[-1] in (0, 1) for side in workload.epilogue.operands)
-        return fitted(workload.shape[-1], lanes, 4 if plain and contiguous else 1)
+        plain = isinstance(workload.problem, Elementwise) and contiguous
+        return fitted(workload.shape[-1], lanes, 4 if plain else max(1, 2 * machine.lanes // lanes))
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:
         yield self.default_knobs(workload, machine)
@@ -73,6 +91,8 @@ class Vectors(Family):
         yield from (knobs for knobs in others if 0 < knobs.width <= workload.shape[-1])
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
+        if _transposes(workload):
+            return Tasks(workload.shape[-1], knobs.width)
         return first_axis_tasks(workload.shape, knobs.width)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
@@ -94,4 +114,5 @@ class Vectors(Family):
 
             return nest.tile([finish.store("out", (knobs.vectors, knobs.lanes), picked if readers else None, locate)])
 
-        return nest.function(each_tile(nest, workload.shape, knobs.width, tile))
+        loops = _last_axis_first if _transposes(workload) else each_tile
+        return nest.function(loops(nest, workload.shape, knobs.width, tile))

@@ -55,3 +55,11 @@ def by_register(value: Expr, lanes: int, instruction: Callable[[Expr], Expr]) ->
         return shuffle(parts, range(count))
 
     return named(value, pieces)
+
+
+def prefetch(load: Expr) -> Expr:
+    """A statement that starts to fetch a load's cache line into the second cache. It never faults."""
+    read, second_cache, data = (tirx.const(value, "int32") for value in (0, 2, 1))
+    return tirx.Evaluate(
+        tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), read, second_cache, data)
+    )

@@ -4,12 +4,15 @@ TVM's analysis writes a `Let` out at each of its uses unless the value reads mem
 did, and once loops are vectorised it gets a variable in memory, which LLVM moves back into a register.
 """
 
+import math
 from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from opkiln.schedules.addressing import unravel
+from opkiln.schedules.intrinsics import lanes_of
 from opkiln.schedules.problems import Expr, dtype_of
 
 _OPAQUE = "opkiln.opaque"
@@ -28,30 +31,65 @@ def unmarked(body: Any) -> Any:
     return tvm_ffi.structural_map(body, (tvm.ir.Call, lambda call: call.args[0] if call.op.name == _OPAQUE else call))
 
 
-def names_to_variables(body: Any) -> Any:
+def _assignments(store: Any, fixed: dict[Expr, Expr], slot: Expr, slots: int) -> tuple[list[Any], list[Any]]:
+    """A store as a row of statements, and the arrays in whose `slot` they keep its names. `fixed` replaces variables."""
+    arrays, statements, known = [], [], dict(fixed)
+
+    def visit(expression: Expr) -> Expr:
+        callbacks = [(tirx.Let, assign), (tirx.Var, lambda variable: known.get(variable, variable))]
+        return tvm_ffi.structural_map(expression, callbacks, order="pre")
+
+    def assign(let: Expr) -> Expr:
+        while isinstance(let, tirx.Let):
+            if let.var not in known:
+                value = visit(let.value)
+                arrays.append(tirx.decl_buffer((slots,), dtype_of(value), let.var.name, scope="local"))
+                statements.append(tirx.BufferStore(arrays[-1], value, [slot]))
+                known[let.var] = tirx.BufferLoad(arrays[-1], [slot])
+            let = let.body
+        return visit(let)
+
+    value = visit(store.value)
+    statements.append(tirx.BufferStore(store.buffer, value, [visit(index) for index in store.indices]))
+    return [tirx.AllocBuffer(array) for array in arrays], statements
+
+
+def _has_names(store: Any) -> bool:
+    found: list[Expr] = []
+    tvm_ffi.structural_walk(store.value, (tirx.Let, found.append))
+    return bool(found)
+
+
+def _unrolled(variable: Expr, count: int, body: Any) -> Any:
+    return tirx.For(variable, tirx.const(0, "int32"), tirx.const(count, "int32"), tirx.ForKind.UNROLLED, body)
+
+
+def _side_by_side(store: Any, loops: list[Any], together: int) -> Any:
+    """Take each step for a few of the unrolled vectors before the next step, so that their latencies overlap."""
+    extents = [int(loop.extent) for loop in loops]
+    total, parts = math.prod(extents), []
+    for start, groups, size in ((0, total // together, together), (total - total % together, 1, total % together)):
+        if groups and size:
+            group, slot = tirx.Var("group", "int32"), tirx.Var("slot", "int32")
+            index = unravel(start + group * size + slot, extents)
+            fixed = {loop.loop_var: i for loop, i in zip(loops, index, strict=True)}
+            arrays, statements = _assignments(store, fixed, slot, size)
+            parts.append(
+                _unrolled(group, groups, tirx.SeqStmt([*arrays, *(_unrolled(slot, size, s) for s in statements)]))
+            )
+    return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
+
+
+def names_to_variables(body: Any, lanes_in_flight: int) -> Any:
     """Compute the values that a store names before the store. They must be safe to compute unconditionally."""
 
-    def hoist(store: Any) -> Any:
-        statements: list[Any] = []
-        loads: dict[Expr, Expr] = {}
+    def hoist(statement: Any) -> Any:
+        loops, store = [], statement
+        while isinstance(store, tirx.For) and store.kind == tirx.ForKind.UNROLLED:
+            loops.append(store)
+            store = store.body
+        if not (isinstance(store, tirx.BufferStore) and _has_names(store)):
+            return statement
+        return _side_by_side(store, loops, max(1, lanes_in_flight // lanes_of(store.value)))
 
-        def visit(expression: Expr) -> Expr:
-            callbacks = [(tirx.Let, assign), (tirx.Var, lambda variable: loads.get(variable, variable))]
-            return tvm_ffi.structural_map(expression, callbacks, order="pre")
-
-        def assign(let: Expr) -> Expr:
-            while isinstance(let, tirx.Let):
-                if let.var not in loads:
-                    value, variable = (
-                        visit(let.value),
-                        tirx.decl_buffer((1,), dtype_of(let.value), let.var.name, scope="local"),
-                    )
-                    statements.extend([tirx.AllocBuffer(variable), tirx.BufferStore(variable, value, [0])])
-                    loads[let.var] = tirx.BufferLoad(variable, [0])
-                let = let.body
-            return visit(let)
-
-        result = tirx.BufferStore(store.buffer, visit(store.value), store.indices)
-        return tirx.SeqStmt([*statements, result]) if statements else store
-
-    return tvm_ffi.structural_map(body, (tirx.BufferStore, hoist))
+    return tvm_ffi.structural_map(body, ((tirx.For, tirx.BufferStore), hoist), order="pre")

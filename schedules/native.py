@@ -20,7 +20,9 @@ from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.names import names_to_variables, unmarked
 from opkiln.schedules.problems import Product
 from opkiln.schedules.stack import stack_bytes
-from opkiln.targets.machines import Cpu
+from opkiln.targets.llvm import llvm_target
+
+_VECTORS_IN_FLIGHT = 4  # of an epilogue: about a float operation's latency, and few enough to stay in registers
 
 
 @dataclass(frozen=True)
@@ -28,13 +30,6 @@ class Compiled:
     object: bytes
     tir: str = ""
     assembly: str = ""
-
-
-def _llvm_target(machine: Cpu) -> Any:
-    options = {"mtriple": machine.triple, "mcpu": machine.core, "mattr": [f"+{name}" for name in machine.features]}
-    if machine.architecture == "arm":
-        options["mfloat-abi"] = "hard" if machine.triple.endswith("hf") else "soft"
-    return tvm.target.Target({"kind": "llvm", "opt-level": 2, **options})
 
 
 def _apply(function: PrimFunc, *passes: Any) -> PrimFunc:
@@ -51,13 +46,13 @@ def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
     body = use_vector_instructions(unmarked(function.body), kernel.machine)
     if kernel.machine.architecture != "arm":
         body = widen_addresses(body)
-    function = function.with_body(names_to_variables(body))
+    function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * kernel.machine.lanes))
     return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
 
 
 def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compiled:
     """`void symbol(pointers..., scalars..., int64_t begin, int64_t end)`."""
-    target, scheduled = _llvm_target(kernel.machine), kernel.schedule()
+    target, scheduled = tvm.target.Target({**llvm_target(kernel.machine), "opt-level": 2}), kernel.schedule()
     attributes = {"global_symbol": symbol, "target": target, "tirx.noalias": True}
     function = _lowered(scheduled.with_attr(attributes), kernel)
     built = tvm.get_global_func("target.build.llvm")(tvm.IRModule({symbol: function}), target)

@@ -5,6 +5,7 @@ loops all have exact, constant extents, so no predicate ever makes one scalar. R
 size, or a last tile that is moved back to overlap its neighbour.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,8 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 from tvm.tirx.buffer import buffer_data_pointer_type
 
-from opkiln.schedules.addressing import ceil_div
+from opkiln.schedules.addressing import ceil_div, dense_strides, offset
+from opkiln.schedules.intrinsics import prefetch
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Access, Combiner, Epilogue, Expr, identity
@@ -24,7 +26,10 @@ Stmt = Any
 Schedule = Any
 Tensor = Any  # of a tensor expression
 
+PASS_MARK = "opkiln_pass"
+
 _ANY_LENGTH = 2**31 - 1
+_LINE_BYTES = 64
 _REMOVE_BLOCKS = tvm.ir.transform.Sequential(
     [
         s_tir.transform.LowerInitBlock(),
@@ -157,6 +162,28 @@ class Nest:
         declared = zip([*buffers[: len(inputs)], flat], self._pointers, strict=True)
         body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, to_output))
         return tirx.SeqStmt([*(tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in declared), body])
+
+    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: int) -> Stmt:
+        """Fetch a stretch of an operand into the second cache, a little in each pass of the tile's marked loops."""
+        loops: list[Stmt] = []
+        tvm_ffi.structural_walk(
+            tile, (tirx.For, lambda loop: loops.append(loop) if PASS_MARK in loop.annotations else None), order="pre"
+        )
+        extents = [int(loop.extent) for loop in loops]
+        each, line = ceil_div(length, math.prod(extents)), _LINE_BYTES // np.dtype(str(operand.dtype)).itemsize
+        first = start + offset([loop.loop_var for loop in loops], dense_strides(extents)) * each
+        buffer = tirx.decl_buffer(operand.shape, operand.dtype, "ahead")
+        fetches = [prefetch(tirx.BufferLoad(buffer, [self._index(first + i)])) for i in range(0, each, line)]
+
+        def with_fetches(loop: Stmt) -> Stmt:
+            if not loop.loop_var.same_as(loops[-1].loop_var):
+                return loop
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.SeqStmt([*fetches, loop.body]))
+
+        pointer = next(p for each, p in zip(self._operands, self._pointers, strict=True) if each is operand)
+        return tirx.SeqStmt(
+            [tirx.DeclBuffer(buffer, data=pointer), tvm_ffi.structural_map(tile, (tirx.For, with_fetches))]
+        )
 
     def function(self, body: Stmt) -> PrimFunc:
         return tirx.PrimFunc([*self._pointers, *self._scalars, *self._range], body)

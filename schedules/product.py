@@ -11,9 +11,12 @@ from opkiln.schedules.addressing import ceil_div, dense_strides, flat_offset, of
 from opkiln.schedules.dots import dot_for
 from opkiln.schedules.dots.base import Dot
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, sequence
+from opkiln.schedules.nests import PASS_MARK, Finish, Nest, Schedule, Stmt, sequence
 from opkiln.schedules.problems import Access, Expr, Product, Workload
 from opkiln.targets.machines import Cpu
+
+_MOST_ROWS_TO_PREFETCH_FOR = 1024
+_STREAM_AHEAD = 1024  # weights, for a lone tile that meets each only once
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class ProductKnobs:
     unroll: int  # steps along the depth in each pass of the inner loop
     by_line: bool  # tiles stay within a line of the image, so their rows are evenly spaced
     narrow: bool  # weights stay bytes in memory and are widened as they are loaded
+    prefetch: bool  # while the rows of a block meet one panel, each tile fetches its share of the next
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,17 @@ class ProductTiles(Family):
         unroll = last if last <= 5 and len(sizes.steps) > 1 else 2 if last % 2 == 0 else 1
         # With few rows each weight is used about once, and memory sets the pace.
         narrow = sizes.problem.w_dtype != sizes.dot.weight_type and sizes.rows <= 8
-        return ProductKnobs(rows, vectors, min(block, ceil_div(sizes.rows, rows)), unroll, by_line, narrow)
+        # Weights come from far memory on first use. With many rows that wait is too small a part to matter.
+        prefetch = (
+            sizes.problem.w is None
+            and sizes.groups * weight_bytes > machine.l1_bytes
+            and sizes.rows <= _MOST_ROWS_TO_PREFETCH_FOR
+        )
+        if prefetch and sizes.groups > 1:  # all groups' weights do not fit the first cache, though one group's do
+            block = max(
+                block, min(16, machine.l2_bytes // 4 // sizes.groups // (tile_bytes + rows * sizes.columns * 4))
+            )
+        return ProductKnobs(rows, vectors, min(block, ceil_div(sizes.rows, rows)), unroll, by_line, narrow, prefetch)
 
     def _tiles(self, sizes: _Sizes, machine: Cpu) -> list[ProductKnobs]:
         fitting = [
@@ -117,6 +131,8 @@ class ProductTiles(Family):
             most = ceil_div(sizes.rows, tile.rows)
             yield from (replace(tile, block=min(block, most)) for block in (1, 4, 16, 64))
             yield from (replace(tile, unroll=n) for n in (1, 2, 3, 4, 8) if sizes.steps[-1] % n == 0)
+            if sizes.problem.w is None:
+                yield replace(tile, prefetch=not tile.prefetch)
             if sizes.problem.w_dtype != sizes.dot.weight_type:
                 yield replace(tile, narrow=not tile.narrow)
         yield from tiles[4:12]
@@ -211,11 +227,12 @@ class _Builder:
         within = te.reduce_axis((0, dot.depth), "within")
         depth = [*steps[:-1], steps[-1] * dot.depth + within]
 
+        panel_depth = math.prod(sizes.steps) * dot.depth
+        panel = (group * ceil_div(sizes.columns, sizes.lanes) * sizes.lanes + column) * panel_depth
+
         def weight(j: Expr) -> Expr:
             if problem.w:
                 return self.w(offset((group, *depth, column + j), problem.w.strides))
-            panel_depth = math.prod(sizes.steps) * dot.depth
-            panel = (group * ceil_div(sizes.columns, sizes.lanes) * sizes.lanes + column) * panel_depth
             step = offset(steps, dense_strides(sizes.steps))
             return self.w(panel + step * (width * dot.depth) + dot.position(j, within, width))
 
@@ -233,6 +250,8 @@ class _Builder:
                 sch.unroll(loop)
             sch.vectorize(sch.get_loops(sch.decompose_reduction(block, [*outer, passes][0]))[-1])
             dot.schedule(sch, i, vector, lane, within)
+            for loop in (*outer, passes) if knobs.prefetch else ():
+                sch.annotate(loop, PASS_MARK, 1)
 
         sums = te.compute((knobs.rows, width), total, "sums")
         stores = self.finish.rows(
@@ -242,4 +261,14 @@ class _Builder:
             sums,
             lambda access, i, j: row_start(access, i) + (column + j) * access.strides[-1],
         )
-        return self.nest.tile(stores, order)
+        tile = self.nest.tile(stores, order)
+        if not knobs.prefetch:
+            return tile
+        in_block = min(knobs.block, ceil_div(sizes.rows, knobs.rows))
+        first_row = row if line is None else line * sizes.row_shape[-1] + row
+        turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block) if in_block > 1 else 0
+        size = panel_depth * width
+        share = ceil_div(size, in_block)
+        return self.nest.prefetching(
+            tile, self.w, panel + (size if in_block > 1 else min(size, _STREAM_AHEAD)) + turn * share, share
+        )

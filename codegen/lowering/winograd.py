@@ -11,7 +11,7 @@ from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.winograd import basis, tile_starts
 
 _MOST_GROWTH = 2.1  # of all the model's weights together
-_TRANSFORM_COST = 28  # multiply-adds that take as long as transforming one point of one channel, in or out
+_TRANSFORM_COST = 8  # multiply-adds that take as long as transforming one point of one channel, in or out
 _WEIGHT_COST = 10  # and as long as fetching one weight from beyond the second cache
 
 
