@@ -18,6 +18,7 @@ from opkiln.schedules.problems import Expr, dtype_of
 _OPAQUE = "opkiln.opaque"
 tvm.ir.register_op_attr(_OPAQUE, "TCallEffectKind", tirx.CallEffectKind.ReadState.value)
 tvm.ir.register_op_attr(_OPAQUE, "TVectorizable", True)
+tvm.ir.register_op_attr(_OPAQUE, "TScriptPrinterName", "opaque")
 
 
 def with_opaque_names(expression: Expr) -> Expr:
@@ -32,7 +33,7 @@ def unmarked(body: Any) -> Any:
 
 
 def _assignments(store: Any, fixed: dict[Expr, Expr], slot: Expr, slots: int) -> tuple[list[Any], list[Any]]:
-    """A store as a row of statements, and the arrays in whose `slot` they keep its names. `fixed` replaces variables."""
+    """A store as statements, and the arrays in whose `slot` they keep its names. `fixed` replaces variables."""
     arrays, statements, known = [], [], dict(fixed)
 
     def visit(expression: Expr) -> Expr:

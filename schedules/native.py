@@ -19,7 +19,6 @@ from opkiln.schedules.instructions import (
 from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.names import names_to_variables, unmarked
 from opkiln.schedules.problems import Product
-from opkiln.schedules.stack import stack_bytes
 from opkiln.targets.llvm import llvm_target
 
 _VECTORS_IN_FLIGHT = 4  # of an epilogue: about a float operation's latency, and few enough to stay in registers
@@ -59,5 +58,4 @@ def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compi
     with tempfile.TemporaryDirectory() as folder:
         built.write_to_file(str(path := Path(folder, "kernel.o")))
         code = path.read_bytes()
-    assembly = built.inspect_source("asm")
-    return Compiled(code, stack_bytes(assembly), *((scheduled.script(), assembly) if listings else ()))
+    return Compiled(code, scheduled.script(), built.inspect_source("asm")) if listings else Compiled(code)
