@@ -31,7 +31,7 @@ class KernelSet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._sources: dict[Kernel, Source] = {}
-        self._symbols: dict[tuple[str, str, int, bool], str] = {}
+        self._symbols: dict[tuple[str, str, tuple[int, int], bool], str] = {}
         self.definitions: list[list[str]] = []
 
     def choices(self, call: Call, gated: bool) -> list[Choice]:
@@ -48,7 +48,7 @@ class KernelSet:
             blocks = family.task_count(workload, kernel.machine, kernel.knobs, sizes) if sizes else kernel.tasks.count
             needs = zip(pointers, source.alignments, strict=True)
             open_ = [(pointer, size) for pointer, size in needs if size > 1 and pointer.space in ("input", "output")]
-            choices.append(Choice(self._symbol(kernel, gated), blocks, source.threads, conditions, open_))
+            choices.append(Choice(self._symbol(kernel, gated), blocks, source.bounds[0], conditions, open_))
             if choices[-1].is_certain:
                 return choices
         raise AssertionError(f"{family.name} has no kernel for every size and alignment")
@@ -67,7 +67,7 @@ class KernelSet:
 
     def _symbol(self, kernel: Kernel, gated: bool) -> str:
         source = self._source(kernel)
-        key = (source.parameters, source.body, source.threads, gated)
+        key = (source.parameters, source.body, source.bounds, gated)
         if key not in self._symbols:
             symbol = f"{kernel.family.name.removeprefix('cuda-').replace('-', '_')}_{len(self._symbols)}"
             self._symbols[key] = symbol
@@ -76,7 +76,7 @@ class KernelSet:
             self.definitions.append(
                 [
                     comment(str(kernel.knobs)),
-                    f"static __global__ void __launch_bounds__({source.threads}) {symbol}({parameters}) {{",
+                    f"static __global__ void __launch_bounds__{source.bounds} {symbol}({parameters}) {{",
                     *(["  if (*verdict != OPKILN_OK) return;"] if gated else []),
                     source.body,
                     "}",

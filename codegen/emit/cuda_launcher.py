@@ -10,6 +10,7 @@ from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Call, Function, Pointer,
 from opkiln.codegen.settings import Settings
 
 HEADER_NAME = "module.h"  # NAME.h could hide one of CUDA's own headers
+_HEADERS = ("cuda_runtime.h", "math.h", "math_constants.h", "pthread.h", "type_traits")
 
 
 def verdict_bytes(function: Function) -> int:
@@ -34,7 +35,7 @@ def launcher_text(interface: Interface, functions: Sequence[Function], pool: Con
     ]
     launchers = [writer.lines() for writer in writers]
     has_half = any("half" in line for definition in kernels.definitions for line in definition)
-    headers = ["cuda_runtime.h", *(["cuda_fp16.h"] if has_half else []), "math_constants.h", "math.h", "pthread.h"]
+    headers = [*_HEADERS, *(["cuda_fp16.h"] if has_half else [])]
     constants = [
         f"#define CONSTANT_BYTES {pool.size}",
         f"#define HOST_CONSTANTS {pool.symbol}",

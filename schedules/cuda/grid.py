@@ -14,12 +14,15 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
+from opkiln.schedules.addressing import ceil_div
+from opkiln.schedules.cuda.family import MULTIPROCESSORS
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.problems import Expr, Reader, Shape
 
 VECTOR_BYTES = 16  # the widest load or store
 WARP = 32
 DOT4 = "dot4"  # marks a loop over four int8 products
+_RESIDENT_THREADS = 512  # leaves each up to 128 registers
 _ANY_LENGTH = 2**31 - 1
 
 Element = Callable[..., Expr]
@@ -141,7 +144,7 @@ class Grid:
         return tensor, leading
 
     def function(self) -> PrimFunc:
-        """The scheduled kernel. Its attribute `alignments` has the bytes that each pointer must be a multiple of."""
+        """The scheduled kernel. Its attributes have its launch `bounds`, and the pointers' `alignments` in bytes."""
         stores = [stage for stage in self._stages if stage.kind == "store"]
         sch = s_tir.Schedule(te.create_prim_func([*self._pointers, *self._sizes, *(s.tensor for s in stores)]))
         self._schedule(sch)
@@ -153,7 +156,12 @@ class Grid:
             body = _redirected(body, buffer, by_name[stage.target.name])
         alignments = [self._alignments.get(pointer.name, 1) for pointer in self._pointers]
         placed = tirx.PrimFunc(parameters, body, attrs=function.attrs)
-        return placed.with_attr("alignments", alignments).with_attr("threads", self.threads)
+        return placed.with_attr("alignments", alignments).with_attr("bounds", [self.threads, self._resident_blocks()])
+
+    def _resident_blocks(self) -> int:
+        """Left to itself, ptxas saves registers by waiting for each load in turn. This says how many it may take."""
+        blocks, most = self._loops[0].extent, max(_RESIDENT_THREADS // self.threads, 1)
+        return min(ceil_div(blocks, MULTIPROCESSORS), most) if isinstance(blocks, int) else most
 
     def _schedule(self, sch: Any) -> None:
         nests: dict[_Loop, list[Any]] = {}

@@ -227,7 +227,8 @@ class ColumnSlices(GpuFamily):
             return ColumnKnobs(1, 1, WARP)  # only more threads on more multiprocessors can hide the latency
         lanes = min(lanes, 4)
         rows = math.prod(problem.extents)
-        slices = min(power_of_two(ceil_div(rows, 4)), power_of_two(FULL_DEVICE * lanes // count), 64)
+        most = 128 if rows > 1024 else 64  # one thread adds up the slices
+        slices = min(power_of_two(ceil_div(rows, 4)), power_of_two(FULL_DEVICE * lanes // count), most)
         return ColumnKnobs(lanes, slices, 256 if slices > 8 else 128)
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[ColumnKnobs]:

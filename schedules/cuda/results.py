@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from tvm import tirx
@@ -118,16 +119,23 @@ class Results:
         """
         sides = [self._loaded(operand, items, lanes, place) for operand in self.operands]
 
-        def address(item: Expr, lane: Expr) -> tuple[Expr, Expr]:
+        def address(item: Expr, lane: Expr, case: Expr = True) -> tuple[Expr, Expr]:
             index, inside = place(item)
-            return self.output.offset(along_last(index, lane)), inside
+            return self.output.offset(along_last(index, lane)), tirx.all(case, inside)
 
         def finish(value: Reader | None) -> None:
             readers = [value, *sides] if value else sides
             results = self.grid.registers(
                 "results", (items, lanes), lambda item, lane: self._result([read(item, lane) for read in readers])
             )
-            self.grid.store(self.output.pointer, (items, lanes), results, address, self.output.width(lanes))
+            width = self.output.width(lanes)
+            if value or items == 1:
+                self.grid.store(self.output.pointer, (items, lanes), results, address, width)
+                return
+            # nvcc would sink each item's load into the branch around its store. With two stores it cannot.
+            whole = tirx.all(*(place(item)[1] for item in range(items)))
+            for case in (whole, tirx.Not(whole)):
+                self.grid.store(self.output.pointer, (items, lanes), results, partial(address, case=case), width)
 
         return finish
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
@@ -38,7 +39,7 @@ _TO_C = tvm.ir.transform.Sequential(
 class Source:
     parameters: str  # the pointers, then an int for each run-time size
     body: str  # what stands between the function's braces
-    threads: int
+    bounds: tuple[int, int]  # threads in a block, and blocks that must fit a multiprocessor
     alignments: tuple[int, ...]  # in bytes, for each pointer; 1 where its element's own is enough
     tir: str = ""
 
@@ -52,11 +53,9 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
     function = _with_pointers(function.with_body(_with_instructions(function.body)))
     built = tvm.get_global_func("target.build.cuda")(_TO_C(tvm.IRModule({"kernel": function})), target)
     parameters, _, body = built.inspect_source("cuda").rpartition(" kernel(")[2].partition(") {\n")
-    alignments = tuple(map(int, scheduled.attrs["alignments"]))
+    (threads, resident), alignments = (tuple(map(int, scheduled.attrs[key])) for key in ("bounds", "alignments"))
     tir = scheduled.script() if listing else ""
-    return Source(
-        parameters, body.rstrip().removesuffix("}").rstrip(), int(scheduled.attrs["threads"]), alignments, tir
-    )
+    return Source(parameters, body.rstrip().removesuffix("}").rstrip(), (threads, resident), alignments, tir)
 
 
 def _opaque(let: Expr) -> Expr:
@@ -81,6 +80,8 @@ def _with_instructions(body: Stmt) -> Stmt:
         (tirx.For, _whole_loop),
         (tirx.BufferStore, _fused),
         (tirx.Cast, _rounded),
+        (tirx.FloatImm, _exact),
+        (tirx.Select, _branchless),
         ((tirx.Add, tirx.Sub, tirx.Mul, tirx.Div), _wrapped),
     ]
     return tvm_ffi.structural_map(body, rules)
@@ -125,6 +126,15 @@ def _rounded(cast: Expr) -> Expr:
     if dtype_of(cast) == "int32" and _is_call(cast.value, "nearbyint") and dtype_of(cast.value) == "float32":
         return tirx.call_pure_extern("int32", "__float2int_rn", cast.value.args[0])
     return cast
+
+
+def _branchless(select: Expr) -> Expr:
+    return tirx.call_pure_extern(dtype_of(select), "either", select.condition, select.true_value, select.false_value)
+
+
+def _exact(number: Expr) -> Expr:
+    """TVM keeps a double's digits in a float32 constant, and nvcc warns that it has to round them."""
+    return tirx.const(float(np.float32(number.value)), "float32") if dtype_of(number) == "float32" else number
 
 
 def _wrapped(node: Expr) -> Expr:

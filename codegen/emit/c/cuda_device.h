@@ -3,9 +3,33 @@ typedef unsigned char uchar;
 typedef unsigned short ushort;
 typedef unsigned int uint;
 
+/* A narrow integer as an int whose origin nvcc cannot see. Its 16-bit arithmetic takes twice the instructions. */
+template <typename T> static __device__ __forceinline__ auto widened(T value) {
+  if constexpr (std::is_integral_v<T> && sizeof(T) < sizeof(int)) {
+    int wide = value;
+    asm("" : "+r"(wide));
+    return wide;
+  } else {
+    return value;
+  }
+}
+
+/* With both values computed first, this is one instruction and no branch. */
+template <typename A, typename B> static __device__ __forceinline__ auto either(bool first, A a, B b) {
+  return first ? a : b;
+}
+
 /* These hide CUDA's own, which drop a NaN on either side. The CPU's kernels return the second operand. */
-template <typename A, typename B> static __device__ __forceinline__ auto min(A a, B b) { return a < b ? a : b; }
-template <typename A, typename B> static __device__ __forceinline__ auto max(A a, B b) { return a > b ? a : b; }
+template <typename A, typename B> static __device__ __forceinline__ auto min(A a, B b) {
+  const auto x = widened(a);
+  const auto y = widened(b);
+  return either(x < y, x, y);
+}
+template <typename A, typename B> static __device__ __forceinline__ auto max(A a, B b) {
+  const auto x = widened(a);
+  const auto y = widened(b);
+  return either(x > y, x, y);
+}
 
 template <int bytes> struct Word;
 template <> struct Word<2> { typedef ushort type; };
