@@ -167,7 +167,7 @@ def _macros(command: tuple[str, ...]) -> frozenset[str]:
 
 @cache
 def _binary_tool(command: tuple[str, ...], name: str) -> str:
-    """The `ar`, `objcopy` or `objdump` that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
+    """The binary tool that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
     clang = "__clang__" in _macros(command)
     for candidate in (f"llvm-{name}", name) if clang else (name,):
         if path := shutil.which(run_tool([*command, f"-print-prog-name={candidate}"]).strip()):
