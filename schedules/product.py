@@ -52,9 +52,21 @@ class _Sizes:
         return math.prod(self.row_shape)
 
     @property
+    def run_first(self) -> bool:
+        """Whether the depth's last axis is the outermost loop.
+
+        Neighbouring pixels share most of a short run. Were it unrolled, LLVM would keep what they share, and spill.
+        """
+        *outer, run = self.problem.depth
+        strides = self.problem.x.strides
+        return bool(outer) and self.problem.w is None and strides[len(self.row_shape)] < run * strides[-1] <= 24
+
+    @property
     def steps(self) -> tuple[int, ...]:
-        """The depth, with its contiguous last axis counted in dot instructions."""
-        return (*self.problem.depth[:-1], ceil_div(self.problem.depth[-1], self.dot.depth))
+        """The loops over the depth, whose contiguous last axis is counted in dot instructions."""
+        *outer, run = self.problem.depth
+        words = ceil_div(run, self.dot.depth)
+        return (words, *outer) if self.run_first else (*outer, words)
 
     def panels(self, vectors: int) -> tuple[int, int]:
         """The number of whole panels of columns, and the columns left for a narrower one."""
@@ -65,6 +77,11 @@ class _Sizes:
 
     def split_by_columns(self, knobs: ProductKnobs) -> bool:
         return self.rows < 2 * knobs.rows and not knobs.by_line
+
+
+def is_bound_by_weights(rows: int, weights: int) -> bool:
+    """Whether each weight is used so few times, or comes from so far, that it should be kept narrow."""
+    return rows <= 8 or (rows <= 64 and weights >= 1 << 19)
 
 
 class ProductTiles(Family):
@@ -95,8 +112,9 @@ class ProductTiles(Family):
         block = 1 if weight_bytes <= machine.l1_bytes // 2 else max(1, machine.l2_bytes // 2 // tile_bytes)
         last = sizes.steps[-1]
         unroll = last if last <= 5 and len(sizes.steps) > 1 else 2 if last % 2 == 0 else 1
-        # With few rows each weight is used about once, and memory sets the pace.
-        narrow = sizes.problem.w_dtype != sizes.dot.weight_type and sizes.rows <= 8
+        narrow = sizes.problem.w_dtype != sizes.dot.weight_type and is_bound_by_weights(
+            sizes.rows, depth * sizes.columns
+        )
         # Weights come from far memory on first use. With many rows that wait is too small a part to matter.
         prefetch = (
             sizes.problem.w is None
@@ -150,7 +168,8 @@ class ProductTiles(Family):
         sizes = _Sizes.of(workload, machine)
         padding = [(0, 0)] * (weights.ndim - 2) + [(0, -weights.shape[-2] % sizes.dot.depth)]
         padded = np.pad(weights, [*padding, (0, -sizes.columns % sizes.lanes)]).astype(sizes.weight_type(knobs))
-        steps = padded.reshape(sizes.groups, -1, sizes.dot.depth, padded.shape[-1])
+        words = padded.reshape(*padded.shape[:-2], -1, sizes.dot.depth, padded.shape[-1])
+        steps = (np.moveaxis(words, -3, 1) if sizes.run_first else words).reshape(sizes.groups, -1, *words.shape[-2:])
         width = knobs.vectors * sizes.lanes
         panels = [sizes.dot.arrange(steps[..., start : start + width]) for start in range(0, sizes.columns, width)]
         return np.concatenate([panel.reshape(sizes.groups, -1) for panel in panels], 1)
@@ -225,7 +244,8 @@ class _Builder:
 
         steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(sizes.steps)]
         within = te.reduce_axis((0, dot.depth), "within")
-        depth = [*steps[:-1], steps[-1] * dot.depth + within]
+        *outer_steps, word = (*steps[1:], steps[0]) if sizes.run_first else steps
+        depth = [*outer_steps, word * dot.depth + within]
 
         panel_depth = math.prod(sizes.steps) * dot.depth
         panel = (group * ceil_div(sizes.columns, sizes.lanes) * sizes.lanes + column) * panel_depth

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
+import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import ceil_div, offset, unravel
@@ -80,6 +81,11 @@ class WindowTiles(Family):
             loads = min(_span(problem, stretch.pixels), stretch.pixels * taps) + taps
             work = max(knobs.vectors * max(stretch.pixels * taps, loads) / 2, 3 * taps)
             cycles += stretch.count * (work + knobs.vectors * loads / 8 + 2)
+        if (
+            knobs.vectors == 1
+            and np.dtype(workload.epilogue.output.dtype).itemsize < np.dtype(problem.accumulator).itemsize
+        ):
+            cycles += width / 4  # narrowing one vector costs as much as narrowing two
         return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[WindowKnobs]:

@@ -9,8 +9,8 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import ceil_div, offset, unravel
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, Store, Tensor, unroll_vectors
-from opkiln.schedules.problems import Access, Expr, TileTransform, Workload
+from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, Store, Tensor, unroll_vectors, widest_run
+from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of
 from opkiln.targets.machines import Cpu
 
 # Where the polynomials are evaluated, besides at infinity. Pairs of opposite sign share their sums, and powers of two
@@ -25,17 +25,24 @@ class Basis:
     inputs: np.ndarray
     weights: np.ndarray
     outputs: np.ndarray
+    gain: int = 1  # how many times too large that row is
 
 
 @cache
-def basis(size: int) -> Basis:
-    """By Lagrange interpolation, with its denominators moved into the weights."""
+def basis(size: int, dtype: str) -> Basis:
+    """By Lagrange interpolation, with its denominators moved into the weights. For integers, all is scaled whole."""
     points = np.array(_POINTS[size], np.float64)
     others = [np.delete(points, i) for i in range(len(points))]
     inputs = [*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]]
     denominators = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
     weights = np.vstack([np.vander(points, 3, increasing=True) / denominators[:, None], np.eye(3)[-1]])
-    return Basis(np.array(inputs), weights, np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T)
+    outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
+    if dtype == "float32":
+        return Basis(np.array(inputs), weights, outputs)
+    # The point at infinity has no denominator. It takes its gain later, which keeps the weights within 16 bits.
+    gain = int(np.lcm.reduce(denominators.astype(int)))
+    early = np.append(np.full(len(points), gain), 1)
+    return Basis(np.array(inputs), np.rint(weights * early[:, None]), outputs * (gain // early), gain)
 
 
 def tile_starts(extent: int, size: int) -> list[int]:
@@ -43,13 +50,17 @@ def tile_starts(extent: int, size: int) -> list[int]:
     return [min(start, extent - size) for start in range(0, extent, size)]
 
 
+def _times(value: Expr, factor: float) -> Expr:
+    return value * tirx.const(int(factor), "int32").astype(dtype_of(value))
+
+
 def _weighted_sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
     def add(total: Expr, term: tuple[float, Expr]) -> Expr:
         factor, value = term
-        return total + value if factor == 1 else total - value if factor == -1 else value * float(factor) + total
+        return total + value if factor == 1 else total - value if factor == -1 else _times(value, factor) + total
 
     (factor, value), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    return reduce(add, rest, value if factor == 1 else value * float(factor))
+    return reduce(add, rest, value if factor == 1 else _times(value, factor))
 
 
 def _combination(matrix: np.ndarray, row: int, value: Callable[[int], Expr], forward: bool) -> Expr:
@@ -93,7 +104,7 @@ class TileTransforms(Family):
         return None if isinstance(workload.problem, TileTransform) else "it is no Winograd transform"
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> TransformKnobs:
-        return TransformKnobs(min(machine.lanes, _channels(workload)))
+        return TransformKnobs(min(widest_run([_problem(workload).x.dtype], machine.vector_bytes), _channels(workload)))
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> Tasks:
         problem = _problem(workload)
@@ -101,9 +112,9 @@ class TileTransforms(Family):
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> PrimFunc:
         nest, problem, channels = Nest(), _problem(workload), _channels(workload)
-        x, finish = nest.operand("float32", "x"), Finish(nest, workload.epilogue)
+        x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
         size, (height, width) = problem.size, problem.image
-        matrix = basis(size).inputs if problem.forward else basis(size).outputs
+        matrix = basis(size, problem.x.dtype).inputs if problem.forward else basis(size, problem.x.dtype).outputs
         results, points = matrix.shape
 
         def tile(image: Expr, down: Expr, across: Expr, channel: Expr) -> Stmt:

@@ -59,6 +59,22 @@ class RoundScaledWide(Elementwise):
 
 
 @dataclass(frozen=True)
+class Rounded(Elementwise):
+    """A float that is known to fit int16, to the nearest whole number as int16, int32 or float32."""
+
+    dtype: str
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, self.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return np.rint(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return narrowed(round_to_int(x)) if self.dtype == "int16" else tirx.nearbyint(x).astype(self.dtype)
+
+
+@dataclass(frozen=True)
 class RoundShrunk(Elementwise):
     """(accumulator, multiplier below 1) -> saturated int16. It cannot overflow, so it is clamped once it is narrow."""
 

@@ -8,19 +8,17 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
-from opkiln.codegen.lowering.forms import Depthwise, RoundScaledWide, RoundShrunk, Stored
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
+from opkiln.codegen.lowering.forms import Depthwise, Rounded, RoundScaledWide, RoundShrunk, Stored
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clip
 from opkiln.codegen.ops.base import Elementwise, Op, View
 from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.quantized import (
-    BYTE_TYPES,
     Center,
     Lookup,
     RoundQuotient,
     RoundScaled,
     Uncenter,
-    every_byte,
 )
 
 
@@ -50,36 +48,6 @@ def compose_tables(graph: Rewrite, node: Node) -> Tensor | None:
         return None
     table = constant(node.op.reference(node, *(t.data for t in tables)), node.output.dtype)
     return graph.add(Lookup(), first.inputs[0], table, like=node.output)
-
-
-def _hardswish_constants(table: np.ndarray, q: Tensor, y: Tensor) -> list[np.float32] | None:
-    """(shift, cap, multiplier, low, high) for which float32 arithmetic gives all 256 entries of a table, if any do."""
-    x = (every_byte(q.dtype).astype(np.int32) - q.affine.zero_point).astype(np.float32)
-    wanted = table.astype(np.int32) - y.affine.zero_point
-    scale = float(q.affine.scale)
-    shift, cap, nominal = np.array([3 / scale, 6 / scale, scale * scale / 6 / float(y.affine.scale)], np.float32)
-    bounds = np.float32(wanted.min()), np.float32(wanted.max())
-    for ulps in (0, 1, -1, 2, -2, 3, -3):
-        multiplier = nominal + np.float32(ulps) * np.spacing(nominal)
-        if np.array_equal(np.rint(np.clip(np.clip(x + shift, 0, cap) * x * multiplier, *bounds)), wanted):
-            return [shift, cap, multiplier, *bounds]
-    return None
-
-
-def compute_hardswish_tables(graph: Rewrite, node: Node) -> Tensor | None:
-    """While a value is still a float in a register, five instructions beat a table, and they fuse."""
-    if not isinstance(node.op, Lookup):
-        return None
-    (q, table), y = node.inputs, node.output
-    if not (q.quant and y.quant and y.dtype in BYTE_TYPES and table.data is not None and graph.producer(q)):
-        return None
-    if not (found := _hardswish_constants(table.data, q, y)):
-        return None
-    shift, cap, *scaling = (constant(value, "float32") for value in found)
-    x = graph.add(Cast("float32"), graph.add(Center(), q, constant(q.affine.zero_point, "int16")))
-    gate = graph.add(Clip(), graph.add(Add(), x, shift), constant(0, "float32"), cap)
-    rounded = graph.add(RoundScaled(), graph.add(Mul(), gate, x), *scaling)
-    return graph.add(Uncenter(y.dtype), rounded, constant(y.affine.zero_point, "int16"), like=y)
 
 
 def narrow_bounds(graph: Rewrite, node: Node) -> Tensor | None:
@@ -191,11 +159,11 @@ def stay_wide(graph: Rewrite, node: Node, floats: bool) -> Tensor | None:
         return None
     dtype = "float32" if isinstance(node.op, RoundScaled) else node.output.dtype
     wanted = floats if dtype == "float32" else dtype == "int32" and isinstance(node.op, Cast)
-    rounding = made_by(graph, node.inputs[0], RoundScaled)
+    rounding = made_by(graph, node.inputs[0], (RoundScaled, Rounded))
     if not (wanted and rounding) or graph.is_shared(rounding.output):
         return None
     graph.layer = rounding.name
-    rounded = graph.add(RoundScaledWide(dtype), *rounding.inputs)
+    rounded = graph.add((Rounded if isinstance(rounding.op, Rounded) else RoundScaledWide)(dtype), *rounding.inputs)
     graph.layer = node.name
     return rounded if isinstance(node.op, Cast) else graph.add(node.op, rounded, *node.inputs[1:])
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
-from opkiln.codegen.lowering import digit_sums, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
@@ -68,7 +68,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),
         "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs(machine) else None,
-        "compute_hardswish_tables": _in_turn(integers.compute_hardswish_tables) if isinstance(machine, Cpu) else None,
+        "hardswish_in_floats": _in_turn(float_hardswish.hardswish_in_floats) if isinstance(machine, Cpu) else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": winograd.use_where_it_pays if isinstance(machine, Cpu) else None,

@@ -14,7 +14,7 @@ from opkiln.schedules.dots import byte_input_type
 from opkiln.targets.machines import Cpu, Machine
 
 _EXACT_IN_FLOAT = 2**24
-_LARGEST_CENTERED = 255
+LARGEST_CENTERED = 255
 
 
 def dot_input_type(machine: Machine) -> str | None:
@@ -79,7 +79,7 @@ def _depthwise(graph: Rewrite, op: Conv, x: Tensor, w: Tensor, machine: Machine)
     w = graph.add(Transpose((1, 2, 0)), graph.add(Reshape((outputs, height, width)), w))
     if x.dtype == "float32":
         return graph.add(Depthwise(op.sliding, "float32"), x, w)
-    if sums_integers_as_floats(machine) and height * width * _LARGEST_CENTERED**2 < _EXACT_IN_FLOAT:
+    if sums_integers_as_floats(machine) and height * width * LARGEST_CENTERED**2 < _EXACT_IN_FLOAT:
         total = graph.add(Depthwise(op.sliding, "float32"), x, graph.add(Cast("float32"), w))
         return graph.add(Cast("int32"), total)
     return graph.add(Depthwise(op.sliding, "int32"), x, w)

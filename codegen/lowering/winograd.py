@@ -1,18 +1,32 @@
-"""Dense 3x3 float convolutions by Winograd: 16 products for 4 outputs, or 36 for 16, in place of 9 for each."""
+"""Dense 3x3 convolutions by Winograd's method: 16 products for 4 outputs, or 36 for 16, in place of 9 for each.
 
+On int16 it is exact. The transforms are whole numbers, and the result is a known multiple of the true sum.
+"""
+
+import math
 from dataclasses import dataclass
 
 import numpy as np
+from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
-from opkiln.codegen.ops.base import Op, Type
-from opkiln.codegen.ops.products import Conv
+from opkiln.codegen.lowering.products import LARGEST_CENTERED
+from opkiln.codegen.ops.base import Elementwise, Op, Type
+from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.schedules.problems import Expr
+from opkiln.schedules.product import is_bound_by_weights
 from opkiln.schedules.winograd import basis, tile_starts
 
-_MOST_GROWTH = 2.1  # of all the model's weights together
+# A library may hold this many times the model's weights, and a little more.
+_MOST_GROWTH, _SPARE_BYTES = 2.1, 128 << 10
+_TYPES = ("float32", "int16")
 _TRANSFORM_COST = 8  # multiply-adds that take as long as transforming one point of one channel, in or out
-_WEIGHT_COST = 10  # and as long as fetching one weight from beyond the second cache
+_BYTE_COST = 2.5  # and as long as fetching one byte of weights from beyond the second cache
+
+
+def _indices(image: Pair, size: int, reach: int) -> list[np.ndarray]:
+    return [np.add.outer(tile_starts(extent, size), np.arange(reach)) for extent in image]
 
 
 @dataclass(frozen=True)
@@ -24,59 +38,111 @@ class ToTiles(Op):
 
     def infer(self, x: Tensor) -> Type:
         tiles = (len(tile_starts(extent, self.size)) for extent in self.image)
-        return Type((x.shape[0], *tiles, (self.size + 2) ** 2 * x.shape[3]), "float32")
+        return Type((x.shape[0], *tiles, (self.size + 2) ** 2 * x.shape[3]), x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        rows, columns = (np.add.outer(tile_starts(n, self.size), np.arange(self.size + 2)) for n in self.image)
-        matrix, patches = basis(self.size).inputs, x[:, rows][:, :, :, columns]
+        rows, columns = _indices(self.image, self.size, self.size + 2)
+        matrix, patches = basis(self.size, x.dtype.name).inputs, x[:, rows][:, :, :, columns]
         return np.einsum("ia,nyaxbc,jb->nyxijc", matrix, patches, matrix, optimize=True).reshape(node.output.shape)
 
 
 @dataclass(frozen=True)
 class FromTiles(Op):
+    """Integers wrap around."""
+
     size: int
     image: Pair
 
     def infer(self, x: Tensor) -> Type:
-        return Type((x.shape[0], *self.image, x.shape[3] // (self.size + 2) ** 2), "float32")
+        return Type((x.shape[0], *self.image, x.shape[3] // (self.size + 2) ** 2), x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        matrix, points = basis(self.size).outputs, x.reshape(*x.shape[:3], self.size + 2, self.size + 2, -1)
-        patches = np.einsum("ai,nyxijc,bj->nyaxbc", matrix, points, matrix, optimize=True)
-        rows, columns = (np.add.outer(tile_starts(n, self.size), np.arange(self.size)) for n in self.image)
-        y = np.empty(node.output.shape)
-        y[:, rows[:, :, None, None], columns] = patches
+        matrix = basis(self.size, x.dtype.name).outputs
+        points = x.reshape(*x.shape[:3], self.size + 2, self.size + 2, -1)
+        rows, columns = _indices(self.image, self.size, self.size)
+        y = np.empty(node.output.shape, np.float64 if x.dtype.kind == "f" else np.int64)
+        y[:, rows[:, :, None, None], columns] = np.einsum("ai,nyxijc,bj->nyaxbc", matrix, points, matrix, optimize=True)
         return y
 
 
+@dataclass(frozen=True)
+class DivideExactly(Elementwise):
+    """An int32 that is a multiple of `divisor`, and may have wrapped around.
+
+    An odd factor has an inverse modulo 2^32, so only the factors of two cost the quotient any of its range.
+    """
+
+    divisor: int
+
+    @property
+    def twos(self) -> int:
+        return self.divisor & -self.divisor
+
+    @property
+    def inverse(self) -> np.int32:
+        return np.uint32(pow(self.divisor // self.twos, -1, 2**32)).view(np.int32)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x * self.inverse // self.twos
+
+    def expression(self, x: Expr) -> Expr:
+        wrapped = tirx.reinterpret("uint32", x) * tirx.const(int(self.inverse.view(np.uint32)), "uint32")
+        return tirx.reinterpret("int32", wrapped) >> self.twos.bit_length() - 1
+
+
+def _transformed(node: Node, size: int) -> np.ndarray:
+    matrix = basis(size, node.inputs[0].dtype).weights
+    return np.einsum("ia,oabc,jb->ijoc", matrix, np.asarray(node.inputs[1].data), matrix, optimize=True)
+
+
+def _is_exact(node: Node, size: int) -> bool:
+    """Whether integer weights stay within 16 bits, and every possible sum within what `DivideExactly` recovers."""
+    largest_sum = LARGEST_CENTERED * np.abs(np.asarray(node.inputs[1].data, np.int64)).sum((1, 2, 3)).max()
+    twos = DivideExactly(basis(size, "int16").gain ** 2).twos
+    return bool(largest_sum * twos < 2**31 and np.abs(_transformed(node, size)).max() < 2**15)
+
+
+def _stored_bytes(node: Node, size: int) -> int:
+    """Of a product's weights. Size 0 is the direct method."""
+    x, w = node.inputs
+    if size == 0 and is_bound_by_weights(math.prod(node.output.shape[:-1]), w.size):
+        return w.nbytes
+    return np.dtype(x.dtype).itemsize * (w.size // 9 * (size + 2) ** 2 if size else w.size)
+
+
 def _cost(node: Node, size: int) -> float:
-    """In multiply-adds. Size 0 is the direct method."""
+    """In multiply-adds."""
     (images, *image, outputs), channels = node.output.shape, node.inputs[1].shape[3]
+    fetching = _BYTE_COST * _stored_bytes(node, size)
     if size == 0:
-        return 9 * channels * outputs * (images * image[0] * image[1] + _WEIGHT_COST)
-    if min(image) < size:
+        return 9 * channels * node.output.size + fetching
+    if min(image) < size or channels < 8:
         return np.inf
-    tiles = images * len(tile_starts(image[0], size)) * len(tile_starts(image[1], size))
-    per_point = channels * outputs * (tiles + _WEIGHT_COST) + _TRANSFORM_COST * tiles * (channels + outputs)
-    return (size + 2) ** 2 * per_point
-
-
-def _is_candidate(node: Node) -> bool:
-    if not (isinstance(node.op, Conv) and node.op == Conv(Sliding()) and node.output.dtype == "float32"):
-        return False
-    return node.inputs[1].shape[1:3] == (3, 3) and node.inputs[1].data is not None
+    points = images * len(tile_starts(image[0], size)) * len(tile_starts(image[1], size)) * (size + 2) ** 2
+    return points * (channels * outputs + _TRANSFORM_COST * (channels + outputs)) + fetching
 
 
 def _tile_sizes(graph: Graph) -> dict[Tensor, int]:
     """For each convolution's output. Larger tiles need more weights, so they go to the layers that gain most a byte."""
-    spare = (_MOST_GROWTH - 1) * sum(t.nbytes for t in {t for n in graph.nodes for t in n.inputs if t.data is not None})
-    sizes = dict.fromkeys(filter(_is_candidate, graph.nodes), 0)
-    for size in (2, 4):
-        gains = {node: _cost(node, old) - _cost(node, size) for node, old in sizes.items()}
-        for node in sorted(sizes, key=lambda node: -gains[node] / node.inputs[1].size):
-            growth = node.inputs[1].nbytes * ((size + 2) ** 2 - ((sizes[node] + 2) ** 2 if sizes[node] else 9)) / 9
-            if gains[node] > 0 and growth <= spare:
-                sizes[node], spare = size, spare - growth
+    products = [node for node in graph.nodes if isinstance(node.op, Product) and node.inputs[1].data is not None]
+    spare = _SPARE_BYTES + sum(_MOST_GROWTH * node.inputs[1].nbytes - _stored_bytes(node, 0) for node in products)
+    sizes = {
+        node: 0
+        for node in products
+        if node.op == Conv(Sliding()) and node.inputs[1].shape[1:3] == (3, 3) and node.inputs[0].dtype in _TYPES
+    }
+
+    def gain_for_a_byte(choice: tuple[Node, int]) -> float:
+        node, size = choice
+        smaller = size - 2
+        gain = _cost(node, smaller) - _cost(node, size) if _cost(node, size) < np.inf else 0
+        return gain / (_stored_bytes(node, size) - _stored_bytes(node, smaller))
+
+    for node, size in sorted(((node, size) for node in sizes for size in (2, 4)), key=gain_for_a_byte, reverse=True):
+        growth = _stored_bytes(node, size) - _stored_bytes(node, sizes[node])
+        pays = 0 < growth <= spare and _cost(node, size) < _cost(node, sizes[node])
+        if pays and (node.output.dtype == "float32" or _is_exact(node, size)):
+            sizes[node], spare = size, spare - growth
     return {node.output: size for node, size in sizes.items()}
 
 
@@ -86,10 +152,10 @@ def use_where_it_pays(graph: Graph) -> Graph:
     def rewrite(new: Rewrite, node: Node) -> Tensor | None:
         if not (size := sizes.get(node.output)):
             return None
-        (x, w), image, matrix = node.inputs, (node.output.shape[1], node.output.shape[2]), basis(size).weights
-        transformed = np.einsum("ia,oabc,jb->ijoc", matrix, np.asarray(w.data), matrix, optimize=True)
-        weights = constant(transformed.reshape(-1, 1, 1, w.shape[3]), "float32", w.name)
+        (x, w), image = node.inputs, (node.output.shape[1], node.output.shape[2])
+        weights = constant(_transformed(node, size).reshape(-1, 1, 1, w.shape[3]), x.dtype, w.name)
         products = new.add(Conv(groups=(size + 2) ** 2), new.add(ToTiles(size, image), x), weights)
-        return new.add(FromTiles(size, image), products, like=node.output)
+        total, gain = new.add(FromTiles(size, image), products, like=node.output), basis(size, x.dtype).gain
+        return new.add(DivideExactly(gain**2), total) if gain > 1 else total
 
     return graph.rewritten(rewrite)
