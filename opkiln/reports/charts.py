@@ -36,7 +36,7 @@ def roofline(profile: Profile) -> Element:
     rows = sorted((row for row in profile.rows if row.steps and row.bytes_moved), key=lambda row: -row.seconds)
     points = [(row.steps / row.bytes_moved, row.step_rate / 1e9) for row in rows]
     lowest, highest = sorted(ceilings.values())
-    knees = [lowest / max(slopes.values()) / 4, 2 * highest / min(slopes.values())]
+    knees = [lowest / max(slopes.values()) / 16, 2 * highest / min(slopes.values())]
     across = Axis.logarithmic("steps for each byte", [*knees, *(x for x, _ in points)])
     left, right = across.ticks[0], across.ticks[-1]
     plot = Plot(across, Axis.logarithmic("Gsteps/s", [lowest / 10, 1.5 * highest, *(y for _, y in points)]))
@@ -50,7 +50,10 @@ def roofline(profile: Profile) -> Element:
     for name, rate in slopes.items():
         start = max(left, plot.up.ticks[0] / rate)
         marks.append(plot.line([(start, start * rate), (highest / rate, highest)], f"roof {name}"))
-        label = plot.label(f"{name} {rate:,.1f} GB/s", highest / rate, highest, "end" if name == "cache" else "start")
+        label = plot.label(
+            f"{name} {rate:,.1f} GB/s", lowest / 4 / rate, lowest / 4, "end" if name == "cache" else "start"
+        )
+        label.set("dy", "0" if name == "cache" else "19")
         marks.append(label)
     for row, (x, y) in zip(rows, points, strict=True):
         radius = 2.5 + 22 * math.sqrt(row.seconds / profile.seconds)

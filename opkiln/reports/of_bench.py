@@ -30,7 +30,11 @@ def bench_report(
         subject = subject_of(source, workshop.machine, inputs, seed)
         profile = measure_profile(subject, rig.settings.knobs_for, workshop, measure_peaks(workshop))
     engines = [
-        Engines(name, {engine: times.median for engine, times in race.times.items()}, race.absent)
+        Engines(
+            name,
+            {engine: times.median for engine, times in race.times.items()},
+            ["Medians, timed in turns.", *race.absent],
+        )
         for name, race in races.items()
     ]
     threads = f"{rig.threads} thread{'s' * (rig.threads > 1)}"

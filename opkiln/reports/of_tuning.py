@@ -55,8 +55,11 @@ class TuningReport:
         if isinstance(subject, Model) and workshop.rig.is_here:
             engines, absent = peers.available(*model_starters(source, subject.graph, subject.feeds[0], workshop.rig))
             times = take_turns({peer.name: peer.call for peer in engines})
-            self._peers = {name: each.median for name, each in times.items()}
-            self._notes = [*absent, "The peers were timed before the search; `opkiln bench` times all in turns."]
+            self._peers = {name: each.minimum for name, each in times.items()}
+            self._notes = [
+                *absent,
+                "Each engine's fastest run, as the peers ran before the search. `opkiln bench` times all in turns.",
+            ]
 
     def profile_again(self) -> None:
         """With the chosen knobs."""
@@ -70,7 +73,7 @@ class TuningReport:
     def page(self) -> Report:
         session, verdict = self._session, self._session.verdict or Verdict()
         race = verdict.race if verdict.plan else None
-        untuned = float(np.median(race.default)) if race else self._profile.seconds
+        untuned = float(race.default.min()) if race else self._profile.seconds
         ours = {"opkiln, tuned": untuned * race.ratio, "opkiln, untuned": untuned} if race else {"opkiln": untuned}
         summary = [*closing_lines(session), f"the charts show the {'tuned' if self._is_tuned else 'default'} knobs"]
         table = tuning_table(session.sites, verdict)

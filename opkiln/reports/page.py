@@ -16,7 +16,7 @@ from opkiln.tuning.sites import Site
 
 @dataclass(frozen=True)
 class Engines:
-    """One model's or operator's median times."""
+    """One model's or operator's times."""
 
     subject: str
     seconds: Mapping[str, float]  # by engine; the first is what the others are compared with
@@ -70,7 +70,11 @@ class Report:
             charts.layer_times(profile),
             tag("details", tag("summary", "Every kernel call"), _table(profile_table(profile))),
         )
-        yield _section("Peers", "The median time of one run.", *(e for race in self.engines for e in _engines(race)))
+        yield _section(
+            "Peers",
+            "The time of one run, and its ratio to the first.",
+            *(e for race in self.engines for e in _engines(race)),
+        )
         planned = [function for function in profile.functions if function.blocks or function.scratch_bytes]
         total = max(function.workspace_bytes + function.scratch_bytes for function in profile.functions)
         about = " A box is a tensor, from the step that writes it to the last that reads it. Grey is scratch for bands."

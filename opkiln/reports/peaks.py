@@ -49,7 +49,7 @@ def measure_peaks(workshop: Workshop) -> Peaks:
 def _best_rate(probe: list[Function], workshop: Workshop) -> float:
     """Of functions that do the same work: in bytes for a copy, else in steps."""
     with workshop.experiment(probe, [{}] * len(probe)) as experiment:
-        runs = experiment.run_trusted(Timing(rounds=9, round_seconds=0.002, warm_up_seconds=0.01))
+        runs = experiment.run_trusted(Timing(rounds=25, round_seconds=0.001, warm_up_seconds=0.01))
     call = timed_calls(probe)[0]
     return (call.bytes_moved or call.kernel.workload.steps) / min(float(run.seconds.min()) for run in runs)
 

@@ -15,8 +15,6 @@ from opkiln.tuning.trials import Duel, Trials
 KERNEL_MARGIN = 0.015  # smaller gains come and go with where the linker puts the code
 WHOLE_MARGIN = 0.003
 _FINALISTS = 3
-_PROCESSES = 5
-_LEAST_ROUNDS, _MOST_ROUNDS = 2, 40  # in each process; with fewer than nine in all, no sign test can be passed
 
 
 @dataclass(frozen=True)
@@ -33,41 +31,37 @@ def finalists(sites: Sequence[Site]) -> list[Pick]:
     return chosen + sorted(leaders, key=lambda pick: pick[0].seconds * (pick[0].ratios[pick[1]] - 1))
 
 
-def decide(trials: Trials, until: float, announce: Callable[[str], None]) -> Verdict:
-    def duels(doing: str, plans: Sequence[Plan], share: float, profile: bool = True) -> list[Duel]:
-        """The timing takes about that share of the time that is left."""
-        announce(doing)
-        turns = share * (until - time.monotonic()) / trials.turn_seconds / (len(plans) + 1) / _PROCESSES
-        rounds = min(max(int(turns) - 2, _LEAST_ROUNDS), _MOST_ROUNDS)  # two turns go to checking and warming up
-        return list(filter(None, trials.repeat(plans, rounds, _PROCESSES, profile)))
+def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[str], None]) -> Verdict:
+    """In a hurry, each kernel's leader goes to be confirmed without first meeting its runners-up again."""
 
-    ready = [
-        (site, knobs) for site, knobs in finalists(trials.sites) if all(map(trials.workshop.has, site.code_for(knobs)))
-    ]
+    def duels(doing: str, plans: Sequence[Plan], share: float, profile: bool = True) -> list[Duel]:
+        """They take about that share of the time that is left."""
+        announce(doing)
+        return trials.repeat(plans, time.monotonic() + share * (until - time.monotonic()), profile)
+
+    ready = [pick for pick in finalists(trials.sites) if all(map(trials.workshop.has, pick[0].code_for(pick[1])))]
     earlier = {site: knobs for site, knobs in ready if knobs == site.chosen}
-    ratios = {
-        (site, knobs): duel.of_site(site).ratio
-        for duel in duels("Timing the finalists", plans_of(ready), 0.2)
-        for site, knobs in duel.plan.items()
-    }
+    ratios = {(site, knobs): site.ratios[knobs] for site, knobs in ready}
+    for duel in [] if is_hurried else duels("Timing the finalists", plans_of(ready), 0.3):
+        ratios |= {(site, knobs): duel.of_site(site).ratio for site, knobs in duel.plan.items()}
     best = dict(pick for pick in sorted(ratios, key=ratios.__getitem__, reverse=True) if ratios[pick] < 1)
 
     winners = {}
-    for duel in duels("Confirming the winners", plans_of(list(best.items())), 0.3):
+    for duel in duels("Confirming the winners", plans_of(list(best.items())), 0.45):
         for site, knobs in duel.plan.items():
             if (pairs := duel.of_site(site)).wins_by(KERNEL_MARGIN):
                 winners[site], ratios[site, knobs] = knobs, pairs.ratio
 
     # Kernels and bands were timed apart, and may not gain together.
     unbanded = {site: knobs for site, knobs in winners.items() if not site.is_chain}
-    still_good = {site: knobs for site, knobs in earlier.items() if ratios.get((site, knobs), 1) < 1}
+    still_good = {site: knobs for site, knobs in earlier.items() if ratios[site, knobs] < 1}
     rivals: list[Plan] = []
     for plan in (earlier, still_good | winners, still_good | unbanded):
         if plan and plan not in rivals:
             rivals.append(plan)
-    races = sorted(duels("Racing the tuned whole", rivals, 0.5, profile=False), key=lambda duel: duel.whole.ratio)
+    races = sorted(duels("Racing the tuned whole", rivals, 0.8, profile=False), key=lambda duel: duel.whole.ratio)
     for race in races:
         # An earlier choice has won such a race already. A noisy rerun takes it back only if it now is slower.
         if race.whole.wins_by(WHOLE_MARGIN) or (race.plan == earlier and race.whole.ratio < 1):
-            return Verdict(race.plan, {site: ratios.get((site, k), 1) for site, k in race.plan.items()}, race.whole)
+            return Verdict(race.plan, {site: ratios[site, k] for site, k in race.plan.items()}, race.whole)
     return Verdict(race=races[0].whole if races else None)

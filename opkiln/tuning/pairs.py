@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_SURE = 2.5  # standard deviations of the sign test: equal code passes it once in 160 times
+LEAST_PAIRS = 16  # of which a winner may lose two
+_SURE = 3.0  # standard deviations of the sign test: equal code passes it about once in 700 times
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _PLANS = 3  # on each device in a round; each costs a lowering, a copy of the we
 _PICKS_PER_CORE = 24  # enough that compiling, and not linking or timing, takes most of a round
 _SCREENING_SECONDS = 0.15  # for each plan
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
-_FINALS_SHARE = (0.2, 0.5)  # the least and the most of the time that is kept for the finals
+_FINALS_SHARE = (0.15, 0.5)  # the least and the most of the time that is kept for the finals
 _FINALS_IN_ROUNDS = 5  # they take as long as the linking and timing of about this many rounds
 
 
@@ -75,7 +75,8 @@ class Session:
             if time.monotonic() >= stop:
                 break
             overhead = self._round(stop)
-        self._choose(finals.decide(self.trials, until, self._announce))
+        is_hurried = until - time.monotonic() < (_FINALS_IN_ROUNDS - 1) * overhead
+        self._choose(finals.decide(self.trials, until, is_hurried, self._announce))
 
     def _round(self, stop: float) -> float:
         """Try more candidates, compiling none after `stop`. Return how long all but the compiling took."""

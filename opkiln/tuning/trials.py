@@ -1,6 +1,7 @@
 """Timing plans against the defaults inside the whole subject, and finding the candidate at fault when one fails."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 from opkiln.checking.racing import WrongResult
 from opkiln.targets.runners import Timing
 from opkiln.tuning.isolation import Isolation
-from opkiln.tuning.pairs import Pairs
+from opkiln.tuning.pairs import LEAST_PAIRS, Pairs
 from opkiln.tuning.records import UNCOMPILABLE, WRONG
 from opkiln.tuning.search import Pick
 from opkiln.tuning.sites import Plan, Site, knobs_of, sites_of
@@ -26,6 +27,8 @@ Blame = Callable[[Site, Any, Fault], None]
 ROUND_SECONDS = 0.002  # short, so that most rounds escape the other programs of a busy machine
 _PATIENCE = 10  # a job has hung once it takes this many times as long as it should
 _LEAST_TIME_LIMIT = 2.0
+_UNTIMED_TURNS = 2  # in each process: one is checked, and one warms up
+_PROCESSES, _MOST_ROUNDS = 6, 40  # of repeated trials, if time allows
 
 
 @dataclass(frozen=True)
@@ -125,21 +128,25 @@ class Trials:
                     else:
                         plans += [dict(picks[::2]), dict(picks[1::2])]
 
-    def repeat(self, plans: Sequence[Plan], rounds: int, processes: int, profile: bool = True) -> list[Duel | None]:
-        """Pool the rounds of several processes, as each gets pages of its own luck. A plan that fails gets None."""
+    def repeat(self, plans: Sequence[Plan], until: float, profile: bool = True) -> list[Duel]:
+        """Of the plans that do not fail. It pools several processes, as each gets pages of its own luck."""
         if not plans:
             return []
+        devices, answers = self.workshop.runner.concurrency, list[list[tuple[Plan, Duel | Fault]]]()
         with self._experiment(plans, profile) as experiment:
-            job = partial(self._duels, experiment, plans, rounds)
-            answers = list(_at_once([job] * processes, self.workshop.runner.concurrency))
-        pooled: list[Duel | None] = []
+            turns = (until - time.monotonic()) * devices / self.turn_seconds / (len(plans) + 1) / _PROCESSES
+            rounds = min(max(int(turns) - _UNTIMED_TURNS, LEAST_PAIRS // 2), _MOST_ROUNDS)
+            job, is_late = partial(self._duels, experiment, plans, rounds), False
+            while len(answers) < _PROCESSES and not (is_late and len(answers) * rounds >= LEAST_PAIRS):
+                started = time.monotonic()
+                answers += _at_once([job] * devices, devices)
+                is_late = 2 * time.monotonic() - started > until  # another would end after it
+        pooled = []
         for plan, *outcomes in zip(plans, *answers, strict=True):
             duels = [outcome for _, outcome in outcomes if isinstance(outcome, Duel)]
-            if len(duels) < processes:
-                pooled.append(None)
-                continue
-            default, rival = Times.joined([d.default for d in duels]), Times.joined([d.rival for d in duels])
-            pooled.append(Duel(plan, default, rival))
+            if len(duels) == len(answers):
+                default, rival = Times.joined([d.default for d in duels]), Times.joined([d.rival for d in duels])
+                pooled.append(Duel(plan, default, rival))
         return pooled
 
     @contextmanager
@@ -151,7 +158,7 @@ class Trials:
             yield experiment
 
     def _duels(self, experiment: Experiment, plans: Sequence[Plan], rounds: int) -> list[tuple[Plan, Duel | Fault]]:
-        time_limit = self._time_limit((rounds + 2) * (len(plans) + 1))
+        time_limit = self._time_limit((rounds + _UNTIMED_TURNS) * (len(plans) + 1))
         outcomes, each = experiment.run(Timing(rounds, ROUND_SECONDS, ROUND_SECONDS), time_limit), len(self.defaults)
         default = Times.of(list(map(trusted, outcomes[:each])))
 
