@@ -79,8 +79,6 @@ def _tune(options: argparse.Namespace, started: float) -> None:
             source = read_source(options.source, shapes_of(options), notice)
             if isinstance(source, list):
                 chosen_operators(source, None, bool(options.inputs))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            append_records(path, [])
 
             # These import TVM, which takes seconds of the allowance.
             from opkiln.reports.of_tuning import TuningReport, closing_lines
@@ -97,6 +95,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
             if report:
                 report.profile_again()
     if session is None:
+        append_records(path, [])  # a build that follows finds a file, and uses the defaults
         print(f"{options.seconds:g} s ran out before the defaults were built and timed; give more with --seconds")
         return
     for loss in workshop.runner.lost:

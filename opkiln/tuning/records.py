@@ -151,6 +151,7 @@ def _lines(numbers: Sequence[int]) -> str:
 
 def append_records(path: Path, records: Sequence[Record]) -> None:
     """They are on the disk when this returns. Several runs may share a file."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)

@@ -39,6 +39,7 @@ class Session:
         self.processor, self.target = workshop.runner.processor_name, target_key(workshop.machine)
         self.history: list[tuple[Record, Site]] = []  # of earlier runs too
         self.verdict: finals.Verdict | None = None
+        append_records(path, [])  # a file that cannot be written fails now
         announce("Timing the defaults")
         self.trials = Trials(subject, workshop, self._blame)
         self.sites = self.trials.sites

@@ -94,6 +94,7 @@ def test_the_run_ends_when_its_time_is_up_whatever_it_waits_for(model, tmp_path,
     monkeypatch.setattr(subjects.Model, "functions", lambda *_: time.sleep(3000))
     assert main(["tune", str(model), "-o", str(tmp_path / "t.jsonl"), "--seconds", "0.5"]) == 0
     assert "give more with --seconds" in capsys.readouterr().out
+    assert (tmp_path / "t.jsonl").read_bytes() == b""
     assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
