@@ -82,7 +82,7 @@ def _saturating(x: Expr, limit: float, numerator: Sequence[float], denominator: 
     """An odd function that is x * P(x^2) / Q(x^2) up to the limit, and exactly 1 beyond it."""
     square = x * x
     ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
-    return clamped(tirx.Select(square > real(limit**2), x, ratio), real(-1), real(1))
+    return named(tirx.Select(square > real(limit**2), x, ratio), lambda y: clamped(y, real(-1), real(1)))
 
 
 def tanh(x: Expr) -> Expr:
