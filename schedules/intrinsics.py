@@ -63,3 +63,9 @@ def prefetch(load: Expr) -> Expr:
     return tirx.Evaluate(
         tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), read, second_cache, data)
     )
+
+
+def in_order(total: Expr) -> Expr:
+    """Keep LLVM from regrouping a chain of int32 additions, which takes more registers. It costs no instruction."""
+    floats = f"float32x{lanes_of(total)}"
+    return tirx.reinterpret(dtype_of(total), intrinsic("arithmetic.fence", floats, tirx.reinterpret(floats, total)))

@@ -5,7 +5,7 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.schedules.dots.base import Dot, StepOperands, store
-from opkiln.schedules.intrinsics import intrinsic, vector_load
+from opkiln.schedules.intrinsics import in_order, intrinsic, vector_load
 from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 
@@ -46,7 +46,8 @@ class PairDot(WordDot):
         lanes = self.machine.lanes
         name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
         pairs = f"int16x{2 * lanes}"
-        return sums + intrinsic(f"x86.{name}", f"int32x{lanes}", tirx.reinterpret(pairs, word), weights.astype(pairs))
+        products = intrinsic(f"x86.{name}", f"int32x{lanes}", tirx.reinterpret(pairs, word), weights.astype(pairs))
+        return in_order(sums + products)
 
 
 class QuadDot(WordDot):
