@@ -14,6 +14,7 @@ import numpy as np
 from opkiln.arguments import aligned_bytes
 from opkiln.cache import cached_library
 from opkiln.codegen.emit.status import Status, describe_status
+from opkiln.codegen.graph import MAX_ELEMENTS
 from opkiln.codegen.operators import Operator
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.errors import Error, InvalidArgument
@@ -166,4 +167,5 @@ def row_stride(array: np.ndarray) -> int | None:
         return None
     even = all(outer == size * inner for (_, outer), (size, inner) in pairwise(axes))
     stride, misfit = divmod(axes[-1][1], item)
-    return stride if even and not misfit and stride >= channels else None
+    fits = channels <= stride and array.size // channels * stride <= MAX_ELEMENTS
+    return stride if even and fits and not misfit else None

@@ -101,11 +101,10 @@ def is_stored(graph: Rewrite, x: Tensor) -> bool:
     return producer is None or isinstance(producer.op, View | Concat | Lookup | DigitSum)
 
 
-def add_by_digits(graph: Rewrite, node: Node) -> Tensor | None:
+def digit_form(node: Node) -> tuple[DigitSum, list[np.ndarray]] | None:
+    """The operator and its constants for a quantized add, if any give its bits."""
     y = node.output
-    if type(node.op) is not Add or y.quant is None or not all(is_stored(graph, x) for x in node.inputs):
-        return None
-    for_a, for_b, multiplier = node.op.multipliers(node)
+    for_a, for_b, multiplier = Add().multipliers(node)
     bits = -round(np.log2(multiplier))
     shift = bits - _BITS * (_DIGITS - 1)
     if not 1 <= shift <= 13:
@@ -121,5 +120,11 @@ def add_by_digits(graph: Rewrite, node: Node) -> Tensor | None:
             op = DigitSum(y.dtype, shift, has_ties, tuple(map(bool, biases)))
             values = [*digits.flat, *np.array(biases, np.int16)]
             if np.array_equal(evaluate_node(replace(node, op=op), [*pairs, *values]), wanted):
-                return graph.add(op, a, b, *map(constant, values), like=y)
+                return op, [*map(np.asarray, values)]
     return None
+
+
+def add_by_digits(graph: Rewrite, node: Node) -> Tensor | None:
+    suits = type(node.op) is Add and node.output.quant and all(is_stored(graph, x) for x in node.inputs)
+    form = digit_form(node) if suits else None
+    return graph.add(form[0], *node.inputs, *map(constant, form[1]), like=node.output) if form else None

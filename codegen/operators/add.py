@@ -12,15 +12,22 @@ from opkiln.codegen.operators.broadcast import EVERY_KINDS, Broadcast, Kinds, br
 from opkiln.codegen.operators.formulas import Applied, output_constants, requantized_value, uniforms
 from opkiln.codegen.operators.launches import Launch, pointers
 from opkiln.codegen.ops import arithmetic
-from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.base import Elementwise, require
+from opkiln.codegen.ops.quantized import clamped
 from opkiln.codegen.program import Port
 from opkiln.codegen.sizes import Sizes
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sized_problems import Operand, SizedElementwise, SizedWorkload
+from opkiln.targets.machines import Machine
 
 
 def _affine_sum(dtype: str, a: Expr, b: Expr, for_a: Expr, for_b: Expr, bias: Expr, *output: Expr) -> Expr:
     return requantized_value(dtype, a.astype("int32") * for_a + (b.astype("int32") * for_b + bias), *output)
+
+
+def _bounded(op: Elementwise, *values: Expr) -> Expr:
+    *operands, low, high = values
+    return clamped(op.expression(*operands), low, high)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +90,31 @@ class Add(Operator):
         return [*integers, np.array(multiplier, np.float32), *output_constants(node.output, self.bounds)]
 
     def workloads(self) -> list[SizedWorkload]:
-        constants = uniforms(self.constants())
-        return [self._workload(kinds, constants) for kinds in EVERY_KINDS]
-
-    def _workload(self, kinds: Kinds, constants: tuple[Operand, ...]) -> SizedElementwise:
-        operands = (*(Operand(self.dtype, kind) for kind in kinds), *constants)
-        return SizedElementwise(Applied(_affine_sum, (self.dtype,)), operands, self.dtype)
+        constants = self.constants()
+        return [self._workload(self._formula, kinds, constants) for kinds in EVERY_KINDS]
 
     def launches(self) -> list[Launch]:
-        constants, shapes = uniforms(self.constants()), self._broadcast
-        return [Launch(self._workload(shapes.kinds, constants), pointers(2, len(constants)), shapes.sizes)]
+        return [self._launch(self._formula, self.constants())]
+
+    def specialised(self, machine: Machine) -> tuple[list[Launch], list[np.ndarray]]:
+        from opkiln.codegen.lowering.digit_sums import digit_form  # these import TVM
+        from opkiln.schedules.byte_pairs import has_byte_pairs
+
+        node = self.example_node()
+        if not (has_byte_pairs(machine) and (form := digit_form(node))):
+            return super().specialised(machine)
+        bounds = arithmetic.Clamp(*self.bounds).bounds(node.output)
+        constants = [*form[1], *(np.array(bound, self.dtype) for bound in bounds)]
+        return [self._launch(Applied(_bounded, (form[0],)), constants)], constants
+
+    @property
+    def _formula(self) -> Applied:
+        return Applied(_affine_sum, (self.dtype,))
+
+    def _workload(self, formula: Applied, kinds: Kinds, constants: list[np.ndarray]) -> SizedElementwise:
+        operands = (*(Operand(self.dtype, kind) for kind in kinds), *uniforms(constants))
+        return SizedElementwise(formula, operands, self.dtype)
+
+    def _launch(self, formula: Applied, constants: list[np.ndarray]) -> Launch:
+        shapes = self._broadcast
+        return Launch(self._workload(formula, shapes.kinds, constants), pointers(2, len(constants)), shapes.sizes)

@@ -156,12 +156,16 @@ class Operator(ABC):
 
         return to_onnx(self.graph())
 
+    def specialised(self, machine: Machine) -> tuple[list[Launch], list[np.ndarray]]:
+        """The launches and constants of a function that need serve only these keywords."""
+        return self.launches(), self.constants()
+
     def function(self, machine: Machine, knobs_for: KnobsFor | None = None) -> Function:
         """One function for every value of the run-time dimensions, which it checks before it writes anything."""
-        dims = self.dims
-        calls = [launch.call(self.name or self.op, dims, machine, knobs_for) for launch in self.launches()]
+        dims, (launches, constants) = self.dims, self.specialised(machine)
+        calls = [launch.call(self.name or self.op, dims, machine, knobs_for) for launch in launches]
         checks = c_checks(self.limits(), dims)
-        return Function(self.name, self.inputs, self.outputs, [*calls], self.constants(), dims=dims, setup=checks)
+        return Function(self.name, self.inputs, self.outputs, [*calls], constants, dims=dims, setup=checks)
 
     def workloads(self) -> list[SizedWorkload]:
         """Every kernel that this operator launches for its type, at any shape and with any keywords."""

@@ -1,6 +1,6 @@
 """The operators' kernels as formulas over operands, put together from the expressions of the graph's own nodes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,13 +17,13 @@ class Applied:
     """A module-level function as a `Formula`, with its leading arguments fixed."""
 
     function: Callable[..., Expr]
-    arguments: tuple[str, ...] = ()
+    arguments: tuple[Hashable, ...] = ()
 
     def __call__(self, values: Sequence[Expr]) -> Expr:
         return self.function(*self.arguments, *values)
 
     def __repr__(self) -> str:
-        return f"{self.function.__name__}({', '.join(self.arguments)})"  # no address, so that builds are repeatable
+        return f"{self.function.__name__}({', '.join(map(str, self.arguments))})"  # without an address
 
 
 def uniforms(constants: Sequence[np.ndarray]) -> tuple[Operand, ...]:

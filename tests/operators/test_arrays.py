@@ -7,7 +7,7 @@ import pytest
 from support.core_operators import random_array
 
 import opkiln
-from opkiln import ops
+from opkiln import direct, ops
 
 
 def read_only(x):
@@ -112,3 +112,9 @@ def test_threads_do_not_share_a_workspace(rng):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda high: ops.quantized_add(x, x, 0, 1, 0, high)[0], range(1, 200)))
     np.testing.assert_array_equal(found, expected)
+
+
+def test_a_small_view_of_a_vast_array_is_copied():
+    row = np.uint8([[1, 9]])
+    assert direct.row_stride(np.lib.stride_tricks.as_strided(row, (2, 2), (2**29, 1))) == 2**29
+    assert direct.row_stride(np.lib.stride_tricks.as_strided(row, (2, 2), (2**30, 1))) is None

@@ -2,8 +2,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tvm_ffi
 
 import opkiln
+from opkiln.cli import main
 from opkiln.codegen.operators import Clamp, read_list
 
 RELU6 = """\
@@ -37,7 +39,7 @@ def test_a_table_is_an_operators_keywords(read, text):
 def test_a_list_becomes_one_library(tmp_path):
     halves = '[ops."two halves"]\nop = "split"\nshape = ["n"]\naxis = 0\nnum_splits = 2\n'
     (tmp_path / "ops.toml").write_text(RELU6 + POOL + halves, encoding="utf-8")
-    opkiln.build(tmp_path / "ops.toml").save(tmp_path / "out")
+    assert main(["build", str(tmp_path / "ops.toml"), "-o", str(tmp_path / "out"), "--export", "tvm-ffi"]) == 0
     module = opkiln.load(tmp_path / "out")
     assert [(f.symbol, f.dims, f.inputs[0].strides) for f in module.functions] == [
         ("ops_relu6_run", ("batch",), (80, 1)),
@@ -49,6 +51,11 @@ def test_a_list_becomes_one_library(tmp_path):
     np.testing.assert_array_equal(module(x, function="two halves"), x.reshape(2, 12))
     with pytest.raises(opkiln.Error, match="BAD_DIMENSION"):
         module(x[1:], function="two halves")
+    halve = tvm_ffi.load_module(str(tmp_path / "out" / "libops_tvm_ffi.so")).ops_two_halves_run
+    halve(x, *(parts := np.empty((2, 12), np.float32)))
+    np.testing.assert_array_equal(parts.ravel(), x)
+    with pytest.raises(ValueError, match="n/2"):
+        halve(x, *np.empty((2, 11), np.float32))
 
 
 def test_shapes_pin_dimensions(read):

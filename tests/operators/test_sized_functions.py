@@ -12,7 +12,7 @@ from opkiln.codegen.operators import Add, Clamp, GlobalAveragePool, HardSwish, Q
 from opkiln.executors import link_module
 from opkiln.module import files_of, manifest_of
 from opkiln.schedules.native import compile_kernel
-from opkiln.targets.machines import ARM64_NEON, X86_AVX2
+from opkiln.targets.machines import ARM64_NEON, X86_AVX2, X86_SSE2
 from opkiln.targets.runners import open_runner, run_guarded
 from opkiln.targets.runners.jobs import Call
 from opkiln.targets.table import resolve_target
@@ -125,7 +125,8 @@ def innermost_loops(assembly):
         ("split_u8", X86_AVX2, r"vmov\w+\s+%ymm", 4),
         ("pool_f32", X86_AVX2, r"vaddps.*%ymm", 8),
         ("pool_s8", X86_AVX2, r"vpaddw.*%ymm", 8),
-        ("add_s8", X86_AVX2, r"vcvtps2dq.*%ymm", 4),
+        ("add_s8", X86_AVX2, r"vpmaddubsw.*%ymm", 6),
+        ("add_s8", X86_SSE2, r"cvtps2dq", 4),
         ("tf_rows", X86_AVX2, r"vpaddd.*%ymm", 4),
         ("clamp_s8", ARM64_NEON, r"smin\s+v\d+\.16b", 4),
         ("add_u8", ARM64_NEON, r"fcvtns\s+v\d+\.4s", 4),
