@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import threading
 from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -46,17 +47,22 @@ def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
         yield from (compile_kernel(*job) for job in jobs)
         return
     # Forked workers share the loaded TVM, and unlike spawned ones do not run the user's script again.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), start_worker)
-    try:
-        yield from pool.map(compile_kernel, *zip(*jobs, strict=True))
-    except BrokenExecutor as error:
-        raise Error("a process that compiles kernels died; if memory is short, give the build fewer cores") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with tempfile.TemporaryDirectory(prefix="opkiln-") as scratch:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), start_worker, (scratch,))
+        try:
+            yield from pool.map(compile_kernel, *zip(*jobs, strict=True))
+        except BrokenExecutor as error:
+            raise Error("a process that compiles kernels died; if memory is short, use fewer cores") from error
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
-def start_worker() -> None:
-    """A worker ends silently on Ctrl-C, and does not outlive a parent that was killed."""
+def start_worker(scratch: str | None = None) -> None:
+    """A worker ends silently on Ctrl-C, and does not outlive a parent that was killed.
+
+    It cannot tidy up then, so its temporary files go into `scratch`, which the parent removes.
+    """
+    tempfile.tempdir = scratch or tempfile.tempdir
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
