@@ -5,7 +5,10 @@ __device__ __align__(256) char device_constants[CONSTANT_BYTES]; /* if static, i
 typedef int (*ContextId)(void *context, unsigned long long *id); /* cuCtxGetId */
 
 enum { REMEMBERED_CONTEXTS = 64 }; /* one that is forgotten just gets the same bytes again */
-static struct { unsigned long long id; void *constants; } filled[REMEMBERED_CONTEXTS];
+static struct {
+  unsigned long long id;
+  void *constants;
+} filled[REMEMBERED_CONTEXTS];
 static unsigned fill_count;
 static ContextId context_id;
 static pthread_mutex_t filling = PTHREAD_MUTEX_INITIALIZER;

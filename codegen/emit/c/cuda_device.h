@@ -4,7 +4,8 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 
 /* A narrow integer as an int whose origin nvcc cannot see. Its 16-bit arithmetic takes twice the instructions. */
-template <typename T> static __device__ __forceinline__ auto widened(T value) {
+template <typename T>
+static __device__ __forceinline__ auto widened(T value) {
   if constexpr (std::is_integral_v<T> && sizeof(T) < sizeof(int)) {
     int wide = value;
     asm("" : "+r"(wide));
@@ -15,35 +16,53 @@ template <typename T> static __device__ __forceinline__ auto widened(T value) {
 }
 
 /* With both values computed first, this is one instruction and no branch. */
-template <typename A, typename B> static __device__ __forceinline__ auto either(bool first, A a, B b) {
+template <typename A, typename B>
+static __device__ __forceinline__ auto either(bool first, A a, B b) {
   return first ? a : b;
 }
 
 /* These hide CUDA's own, which drop a NaN on either side. The CPU's kernels return the second operand. */
-template <typename A, typename B> static __device__ __forceinline__ auto min(A a, B b) {
+template <typename A, typename B>
+static __device__ __forceinline__ auto min(A a, B b) {
   const auto x = widened(a);
   const auto y = widened(b);
   return either(x < y, x, y);
 }
-template <typename A, typename B> static __device__ __forceinline__ auto max(A a, B b) {
+template <typename A, typename B>
+static __device__ __forceinline__ auto max(A a, B b) {
   const auto x = widened(a);
   const auto y = widened(b);
   return either(x > y, x, y);
 }
 
-template <int bytes> struct Word;
-template <> struct Word<2> { typedef ushort type; };
-template <> struct Word<4> { typedef uint type; };
-template <> struct Word<8> { typedef uint2 type; };
-template <> struct Word<16> { typedef uint4 type; };
+template <int bytes>
+struct Word;
+template <>
+struct Word<2> {
+  typedef ushort type;
+};
+template <>
+struct Word<4> {
+  typedef uint type;
+};
+template <>
+struct Word<8> {
+  typedef uint2 type;
+};
+template <>
+struct Word<16> {
+  typedef uint4 type;
+};
 
 /* One load and one store. Both addresses are multiples of the size. */
-template <int lanes, typename T> static __device__ __forceinline__ void copy(T *to, const T *from) {
+template <int lanes, typename T>
+static __device__ __forceinline__ void copy(T *to, const T *from) {
   typedef typename Word<lanes * sizeof(T)>::type word;
   *(word *)to = *(const word *)from;
 }
 
-template <int lanes, typename T, typename V> static __device__ __forceinline__ void fill(T *to, V value) {
+template <int lanes, typename T, typename V>
+static __device__ __forceinline__ void fill(T *to, V value) {
   alignas(16) T values[lanes];
 #pragma unroll
   for (int lane = 0; lane < lanes; ++lane) values[lane] = value;
@@ -65,14 +84,18 @@ static __device__ __forceinline__ int dot4(const signed char *a, const signed ch
 }
 
 /* Every block is whole warps, and no thread leaves before its last shuffle. */
-template <typename T> static __device__ __forceinline__ T from_lane_xor(T value, int distance) {
+template <typename T>
+static __device__ __forceinline__ T from_lane_xor(T value, int distance) {
   return __shfl_xor_sync(0xffffffffu, value, distance);
 }
 
 /* An untyped address, which becomes whichever pointer a kernel or a set-up takes. */
 struct Address {
   char *bytes;
-  template <typename T> __host__ __device__ __forceinline__ operator T *() const { return (T *)bytes; }
+  template <typename T>
+  __host__ __device__ __forceinline__ operator T *() const {
+    return (T *)bytes;
+  }
 };
 
 static __host__ __device__ __forceinline__ Address at(const void *base, size_t offset = 0) {

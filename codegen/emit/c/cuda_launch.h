@@ -1,8 +1,8 @@
 /* What the generated launcher calls. */
-#define TRY(call)                                 \
-  do {                                            \
-    const int32_t failure = call;                 \
-    if (failure != OPKILN_OK) return failure;     \
+#define TRY(call)                             \
+  do {                                        \
+    const int32_t failure = call;             \
+    if (failure != OPKILN_OK) return failure; \
   } while (0)
 
 static __thread const char *last_error = "";

@@ -1,0 +1,120 @@
+"""The command line with --target cuda, on the fibers."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from support.networks import convolutions
+
+from opkiln.cli import main
+from opkiln.gpu import timing
+from opkiln.gpu.trials import Tensors, read_index, write_index
+
+# As on a server where only numpy is installed.
+WITHOUT_COMPILER = """
+import sys
+sys.modules.update(dict.fromkeys(["tvm", "tvm_ffi", "onnx", "tflite", "flatbuffers", "rich"]))
+from opkiln.cli import main
+sys.exit(main())
+"""
+
+
+@pytest.fixture(scope="module")
+def model(shim, tmp_path_factory):
+    onnx.save(convolutions(size=6), path := tmp_path_factory.mktemp("models") / "my nét.ONNX")
+    return path
+
+
+@pytest.fixture(scope="module")
+def prepared(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("for the server")
+    assert main(["gpu-check", str(folder), "--prepare", str(model.parent)]) == 0
+    return folder
+
+
+def on_server(shim, *arguments, **environment):
+    command = [sys.executable, "-c", WITHOUT_COMPILER, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | shim.environment | environment, capture_output=True, text=True)
+
+
+def test_verify_and_bench(model, capsys):
+    assert main(["verify", str(model), "--target", "cuda"]) == 0
+    assert "ok    kernels for cuda" in capsys.readouterr().out
+    assert main(["bench", str(model), "--target", "cuda", "--arch", "sm_90", "--repeat", "3"]) == 0
+    heading, _, row, *_ = capsys.readouterr().out.splitlines()
+    assert "replayed as a CUDA graph" in heading and row.split()[:2] == ["opkiln", "3"]
+
+
+def test_run_needs_no_compiler(shim, prepared, tmp_path):
+    tensors = Tensors.load(prepared / "operators/clamp_int80.npz")
+    np.savez(tmp_path / "x.npz", **tensors.inputs)
+    files = ["--inputs", tmp_path / "x.npz", "--outputs", tmp_path / "y.npz"]
+    done = on_server(shim, "run", prepared / "operators", "--function", "clamp_int8", *files)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_array_equal(np.load(tmp_path / "y.npz")["y"], tensors.expected["y"])
+
+
+def test_the_check_needs_no_compiler_and_reports_a_sanitizers_finding(shim, prepared, tmp_path):
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\n[ "$2" != racecheck ] || { echo "hazard in $*"; exit 1; }\n')
+    sanitizer.chmod(0o755)
+    done = on_server(shim, "gpu-check", prepared, "--sanitize", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    (failure,) = (line for line in done.stdout.splitlines() if line.startswith("FAIL"))
+    assert failure.startswith("FAIL  racecheck: hazard") and failure.endswith(f"gpu-check {prepared} --no-timing")
+    assert done.returncode == 1 and "ok    my nét: " in done.stdout and "ok    memcheck" in done.stdout
+
+
+def test_speeds_are_set_against_their_targets(prepared, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    folder = shutil.copytree(prepared, tmp_path / "few")
+    trials = [trial for trial in read_index(folder) if trial.function in ("hardswish", None)]
+    write_index(folder, trials)
+    assert main(["gpu-check", str(folder), "--megabytes", "1"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    operator, network = (line for line in lines if line.startswith("time"))
+    assert "of a device copy's (target 0.9: " in operator and "torch is not installed" in network
+    assert any(line.startswith("ok    hardswish 16x1024 repeated to 1 MB") for line in lines)
+
+
+def test_one_wrong_bit_fails_the_check(prepared, tmp_path, capsys):
+    folder = shutil.copytree(prepared, tmp_path / "wrong")
+    write_index(folder, [trial for trial in read_index(folder) if trial.function == "quantized_add"])
+    tensors = Tensors.load(path := folder / "operators/quantized_add1.npz")
+    tensors.expected["z"][0, -1] ^= 1
+    tensors.save(path)
+    assert main(["gpu-check", str(folder)]) == 1
+    assert "FAIL  quantized_add 1x4102: run as a graph, output 'z' has 1 of 4102" in capsys.readouterr().out
+
+
+def test_no_device(shim, prepared):
+    done = on_server(shim, "gpu-check", prepared, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 2 and "finds no GPU" in done.stderr
+
+
+def test_no_driver(model, monkeypatch, capsys):
+    monkeypatch.setattr("opkiln.targets.cuda_driver.LIBRARY", "libno_such_driver.so.1")
+    assert main(["verify", str(model), "--target", "cuda"]) == 2
+    assert "no NVIDIA driver is installed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["build", "{model}", "--target", "cuda", "--arch", "hopper"], "write it like sm_80,sm_90"),
+        (["build", "{model}", "--target", "cuda", "--arch", "sm_52"], "lacks dp4a"),
+        (["build", "{model}", "--target", "cuda", "--arch", "sm_80,sm_999"], "cannot build for sm_999"),
+        (["build", "{model}", "--target", "cuda", "--profile"], "no timers"),
+        (["build", "{model}", "--arch", "sm_90"], "add --target cuda"),
+        (["gpu-check", "."], "no prepared folder"),
+        (["gpu-check", "new", "--prepare", "nothing"], "no .onnx or .tflite model"),
+    ],
+)
+def test_bad_input(model, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert main([word.format(model=model) for word in arguments]) == 2
+    assert message in capsys.readouterr().err and not list(tmp_path.iterdir())

@@ -1,0 +1,51 @@
+"""The hard cases and the tiny models in the folder that OPKILN_SHARED names."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.gpu import build_graphs, run_poisoned
+
+from opkiln.checking.drift import rounds_freely
+from opkiln.codegen.importers import read_model
+
+SHARED = Path(os.environ["OPKILN_SHARED"])
+CASES = sorted(path.parent for pattern in ("cases/*", "models/tiny_*") for path in SHARED.glob(f"{pattern}/case.json"))
+
+
+def facts_of(case):
+    return json.loads((case / "case.json").read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    def read(case):
+        (model,) = [*case.glob("model.onnx"), *case.glob("model.tflite")]
+        return read_model(
+            model, {name: tuple(shape) for name, shape in facts_of(case).get("shapes", {}).items()}, print
+        )
+
+    assert {case.parent.name for case in CASES} == {"cases", "models"}
+    return {case.name: read(case) for case in CASES}
+
+
+@pytest.fixture(scope="module")
+def module(device, graphs):
+    return build_graphs(graphs)
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_outputs_match_and_quantized_ones_have_the_references_bits(module, graphs, case):
+    facts, graph = facts_of(case), graphs[case.name]
+    inputs, expected = (dict(np.load(case / f"{name}.npz")) for name in ("inputs", "expected"))
+
+    outputs = run_poisoned(module, inputs, case.name)
+
+    for name, wanted in expected.items():
+        assert (outputs[name].dtype, outputs[name].shape) == (wanted.dtype, wanted.shape), name
+        np.testing.assert_allclose(outputs[name].astype(float), wanted.astype(float), facts["rtol"], facts["atol"])
+    if not any(map(rounds_freely, graph.nodes)):
+        for name, exact in graph.reference(inputs).items():
+            np.testing.assert_array_equal(outputs[name], exact)

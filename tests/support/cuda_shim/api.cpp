@@ -1,0 +1,174 @@
+// The calls of the CUDA runtime and driver that opkiln makes, defined against NVIDIA's own headers.
+// Work waits in its stream until someone synchronises, so a result that is read too early is wrong.
+#include <cuda.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shim.h"
+
+using Work = std::vector<std::function<void()>>;
+struct CUgraph_st {
+  Work work;
+};
+struct CUgraphExec_st {
+  Work work;
+};
+struct CUstream_st {
+  Work work;
+  CUgraph capture = nullptr;
+};
+struct CUevent_st {
+  CUstream stream;
+  bool reached;
+  std::chrono::steady_clock::time_point time;
+};
+struct CUctx_st {
+  unsigned long long id = 1;
+  std::map<const void *, char *> symbols;
+};
+
+static CUctx_st primary;
+static CUstream_st default_stream;
+static thread_local int contexts_pushed, captures;
+static thread_local bool runtime_has_context;
+static thread_local cudaStreamCaptureMode capture_mode;
+static std::string problem;
+static unsigned long long blocking_calls;
+
+static int fail(const char *why) { return problem = why, 999; }
+static bool has_context() { return contexts_pushed || runtime_has_context; }
+static bool has_device() { return !getenv("CUDA_VISIBLE_DEVICES") || *getenv("CUDA_VISIBLE_DEVICES"); }
+static CUstream_st &queue(CUstream stream) { return stream ? *stream : default_stream; }
+
+// Anything that allocates or waits. A capture forbids it, unless this thread has relaxed the rule.
+static int blocking() {
+  ++blocking_calls;
+  if (!has_context()) return fail("no context is current");
+  return captures && capture_mode != cudaStreamCaptureModeRelaxed ? fail("a blocking call during a capture") : 0;
+}
+
+static int push(CUstream stream, std::function<void()> task) {
+  if (!has_context()) return fail("no context is current");
+  (queue(stream).capture ? queue(stream).capture->work : queue(stream).work).push_back(task);
+  return 0;
+}
+
+static int drain(CUstream stream) {
+  if (int error = queue(stream).capture ? fail("waiting for a stream that is being captured") : blocking())
+    return error;
+  for (auto &task : std::exchange(queue(stream).work, {})) task();
+  const char *fault = shim::take_fault();
+  return fault ? fail(fault) : 0;
+}
+
+static int copy(void *to, const void *from, size_t size, bool to_device, bool from_device, CUstream stream) {
+  if (shim::is_device_range(to, size) != to_device || shim::is_device_range(from, size) != from_device)
+    return fail("a copy's range is not in the memory that it names");
+  return push(stream, [=] {
+    memcpy(to, from, size);
+    if (to_device) shim::mark_written(to, size);
+  });
+}
+
+#define DRIVER(call, ...) \
+  CUresult call { return (CUresult)(__VA_ARGS__); }
+#define RUNTIME(call, ...)                                                                              \
+  cudaError_t call {                                                                                    \
+    return has_device() ? (runtime_has_context = true, (cudaError_t)(__VA_ARGS__)) : cudaErrorNoDevice; \
+  }
+
+static int launch(const cudaLaunchConfig_t &config, void (*call)(void *), std::string closure, char *shared,
+                  char *end) {
+  const dim3 grid = config.gridDim, block = config.blockDim;
+  if (grid.x - 1 >= 0x7FFFFFFF || block.x - 1 >= 1024 || grid.y * grid.z * block.y * block.z != 1 ||
+      closure.size() > 4096)
+    return fail("a launch is outside the device's limits");
+  return push(config.stream, [=] {
+    shim::begin_grid(shared, end);
+    shim::run_grid(grid.x, block.x, call, closure.data(), closure.size());
+  });
+}
+
+static char *symbol_copy(const void *symbol, size_t size) {
+  char *&address = primary.symbols[symbol];
+  return address ? address : address = shim::allocate(size);
+}
+
+RUNTIME(shim::enqueue(const cudaLaunchConfig_t &config, void (*call)(void *), const void *closure, size_t size,
+                      char *shared, char *end),
+        launch(config, call, {(const char *)closure, size}, shared, end))
+RUNTIME(shim::symbol_address(void **address, const void *symbol, size_t size), *address = symbol_copy(symbol, size),
+        blocking())
+
+#undef cuEventElapsedTime  // opkiln calls the version that every driver has
+extern "C" {
+RUNTIME(cudaFuncGetAttributes(cudaFuncAttributes *, const void *), 0)
+RUNTIME(cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned), *stream = new CUstream_st, blocking())
+RUNTIME(cudaStreamDestroy(cudaStream_t stream), delete stream, 0)
+RUNTIME(cudaStreamSynchronize(cudaStream_t stream), drain(stream))
+RUNTIME(cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t stream),
+        copy(to, from, size, kind == cudaMemcpyHostToDevice, kind == cudaMemcpyDeviceToHost, stream))
+RUNTIME(cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode), std::swap(*mode, capture_mode), 0)
+RUNTIME(cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned long long,
+                                         cudaDriverEntryPointQueryResult *),
+        *function = strcmp(name, "cuCtxGetId") ? nullptr : (void *)cuCtxGetId, 0)
+RUNTIME(cudaDriverGetVersion(int *version), *version = CUDA_VERSION, 0)
+RUNTIME(cudaGetLastError(), 0)
+const char *cudaGetErrorString(cudaError_t) { return problem.c_str(); }
+
+DRIVER(cuInit(unsigned), has_device() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE)
+DRIVER(cuGetErrorString(CUresult, const char **text), *text = problem.c_str(), 0)
+DRIVER(cuDeviceGetCount(int *count), *count = 1, 0)
+DRIVER(cuDeviceGet(CUdevice *device, int ordinal), *device = ordinal, 0)
+DRIVER(cuDeviceGetName(char *name, int size, CUdevice), strncpy(name, "fibers on the CPU", size), 0)
+DRIVER(cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice), *context = &primary, 0)
+DRIVER(cuCtxPushCurrent(CUcontext context), context == &primary ? ++contexts_pushed, 0 : fail("no such context"))
+DRIVER(cuCtxPopCurrent(CUcontext *context), *context = &primary, runtime_has_context = false, --contexts_pushed, 0)
+DRIVER(cuCtxGetId(CUcontext, unsigned long long *id), *id = primary.id, has_context() ? 0 : CUDA_ERROR_INVALID_CONTEXT)
+DRIVER(cuMemAlloc(CUdeviceptr *address, size_t size), size ? *address = (CUdeviceptr)shim::allocate(size),
+       blocking() : fail("no bytes"))
+DRIVER(cuMemFree(CUdeviceptr address), shim::release((char *)address) ? blocking() : fail("no such allocation"))
+DRIVER(cuMemcpyHtoDAsync(CUdeviceptr to, const void *from, size_t size, CUstream stream),
+       copy((void *)to, from, size, true, false, stream))
+DRIVER(cuMemcpyDtoHAsync(void *to, CUdeviceptr from, size_t size, CUstream stream),
+       copy(to, (void *)from, size, false, true, stream))
+DRIVER(cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream),
+       copy((void *)to, (void *)from, size, true, true, stream))
+DRIVER(cuMemsetD8Async(CUdeviceptr to, unsigned char byte, size_t size, CUstream stream),
+       shim::is_device_range((void *)to, size)
+           ? push(stream, [=] { shim::mark_written(memset((void *)to, byte, size), size); })
+           : fail("a fill outside device memory"))
+DRIVER(cuStreamCreate(CUstream *stream, unsigned), *stream = new CUstream_st, blocking())
+DRIVER(cuStreamSynchronize(CUstream stream), drain(stream))
+DRIVER(cuStreamDestroy(CUstream stream), delete stream, 0)
+DRIVER(cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode), stream->capture = new CUgraph_st, ++captures, 0)
+DRIVER(cuStreamEndCapture(CUstream stream, CUgraph *graph), *graph = std::exchange(stream->capture, nullptr),
+       --captures, 0)
+DRIVER(cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long),
+       *executable = new CUgraphExec_st{graph->work}, 0)
+DRIVER(cuGraphLaunch(CUgraphExec executable, CUstream stream), push(stream, [work = executable->work] {
+         for (auto &task : work) task();
+       }))
+DRIVER(cuGraphExecDestroy(CUgraphExec executable), delete executable, 0)
+DRIVER(cuGraphDestroy(CUgraph graph), delete graph, 0)
+DRIVER(cuEventCreate(CUevent *event, unsigned), *event = new CUevent_st{}, 0)
+DRIVER(cuEventRecord(CUevent event, CUstream stream), event->stream = stream,
+       push(stream, [=] { event->reached = true, event->time = std::chrono::steady_clock::now(); }))
+DRIVER(cuEventSynchronize(CUevent event), drain(event->stream))
+DRIVER(cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end),
+       *milliseconds = std::chrono::duration<float, std::milli>(end->time - start->time).count(),
+       start->reached && end->reached ? 0 : fail("an event has not been reached"))
+DRIVER(cuEventDestroy(CUevent event), delete event, 0)
+
+// For tests.
+unsigned long long shim_blocking_calls() { return blocking_calls; }
+unsigned long long shim_wide_accesses() { return shim::wide_accesses; }
+void shim_reset_device() { ++primary.id, primary.symbols.clear(); }
+}

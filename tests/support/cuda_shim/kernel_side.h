@@ -1,0 +1,47 @@
+// Included before a generated .cu file, so that g++ compiles it. The runtime's API is declared by its real header.
+#define __shared__ static __attribute__((used, section("shared_memory")))
+#define __launch_bounds__(...)
+#include <cuda_runtime.h>
+#include <string.h>
+#define alignas(bytes) __attribute__((aligned(bytes)))
+
+#include "shim.h"
+
+extern char __start_shared_memory[] __attribute__((weak, visibility("hidden")));
+extern char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));
+
+#define threadIdx shim::thread_index()
+#define blockIdx shim::block_index()
+#define __syncthreads() shim::barrier(__LINE__)
+
+template <typename T>
+static inline T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  unsigned long long bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = shim::shuffle_xor(mask, bits, distance);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+static inline int __dp4a(int a, int b, int sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
+  return sum;
+}
+
+static inline int __float2int_rn(float value) {
+  if (value != value) return 0;
+  return value >= 0x1p31f ? 2147483647 : value <= -0x1p31f ? -2147483647 - 1 : (int)__builtin_nearbyintf(value);
+}
+
+static inline float __int_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline double __longlong_as_double(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
+
+template <typename... Parameters, typename... Arguments>
+static cudaError_t launch_on_fibers(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...),
+                                    Arguments... given) {
+  auto bound = [kernel](Parameters... values) { return [=] { kernel(values...); }; }(given...);
+  auto call = [](void *closure) { (*(decltype(bound) *)closure)(); };
+  return shim::enqueue(*config, call, &bound, sizeof bound, __start_shared_memory, __stop_shared_memory);
+}
+#define cudaLaunchKernelEx launch_on_fibers
+#define cudaGetSymbolAddress(address, symbol) shim::symbol_address(address, symbol, sizeof symbol)

@@ -1,0 +1,19 @@
+#!/bin/sh
+# Stands in for nvcc: it takes the arguments that opkiln gives, and builds for the fibers. It lies beside the built shim.
+set -eu
+here=$(dirname "$0")
+files=
+for argument; do
+  case $argument in
+    --list-gpu-code) echo sm_80 sm_90; exit ;;
+    -shared) linking=yes ;;
+    -o | [!-]*) files="$files $argument" ;;
+  esac
+done
+if [ "${linking:-}" ]; then
+  exec g++ -shared -Wl,-z,defs $files "$here/libshim.so"
+fi
+for file in $files; do
+  case $file in *.cu) sed -i -e "${SHIM_EDIT:-}" "$file" ;; esac  # a test may plant a fault
+done
+exec g++ @"$here/flags" -c -x c++ $files
