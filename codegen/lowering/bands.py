@@ -142,7 +142,8 @@ def in_bands(launches: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | Non
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
         by_rows = consumer.job.reach and _tasks_in_row(producer) and _tasks_in_row(consumer)
-        return bool(whole and private and by_rows and place.buffer.size > machine.l2_bytes // 2)
+        same_rows = producer.job.rows == place.shape[:2]  # the transform out of Winograd tiles counts rows of tiles
+        return bool(whole and private and by_rows and same_rows and place.buffer.size > machine.l2_bytes // 2)
 
     chains: list[list[Launch]] = []
     for launch in launches:
