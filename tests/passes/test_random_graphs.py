@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 from support.compiled import run_compiled
-from support.random_graphs import Sketch, assert_same_outputs, random_graph
+from support.random_graphs import Sketch, assert_same_outputs, random_graph, random_network
 
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.passes import PASSES, optimize
@@ -33,6 +33,12 @@ def test_every_pass_keeps_the_results():
 def test_compiled_graphs_match_the_reference(seed):
     graph, feeds = random_graph(seed)
     assert_same_outputs(run_compiled(graph, feeds), graph.reference(feeds), graph)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_compiled_networks_match_the_reference(seed):
+    graph, feeds = random_network(seed)
+    assert_same_outputs(run_compiled(graph, feeds, threads=1 + seed % 3), graph.reference(feeds), graph)
 
 
 def calls_to_optimize(blocks):

@@ -376,6 +376,25 @@ def random_graph(seed, steps=8):
     return sketch.finish(*sketch.outputs())
 
 
+def random_network(seed):
+    """As `random_graph`, but a few layers on an image so large that they run in bands, or by Winograd's method."""
+    sketch = RandomSketch(("float32", "int8", "float32", "uint8")[seed % 4], seed)
+    sketch.is_nchw, pick, between = False, sketch.pick, sketch.between
+    x = sketch.input(pick([1, 1, 2]), between(30, 90), between(30, 90), pick([3, 8, 16, 20]))
+    for _ in range(between(2, 3)):
+        wide = sketch.conv(x, pick([16, 24, 35, 48, 64]), pick([1, 1, 3]), pad=pick([0, 0, 1]))
+        y, channels, size = sketch.step_activation(wide), wide.shape[3], pick([3, 3, 5])
+        if sketch.chance(0.3):
+            y = pick([sketch.step_pool, sketch.step_conv, sketch.step_padded_window])(y)
+        else:
+            y = sketch.conv(y, channels, size, channels, pick([1, 1, 2]), size // 2)
+        y = sketch.conv(y, x.shape[3] if sketch.chance(0.5) else pick(CHANNELS))
+        x = sketch.compute(Add(), x, y) if y.shape == x.shape else y
+        if min(x.shape[1:3]) < 3:
+            break
+    return sketch.finish(x)
+
+
 def assert_same_outputs(actual, expected, context=""):
     """Integers are equal, and floats differ by no more than the order of their sums can explain."""
     assert list(actual) == list(expected)
