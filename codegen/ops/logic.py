@@ -12,6 +12,7 @@ from opkiln.codegen.ops.arithmetic import Binary, Cast, Mul, widened
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.functions import Reciprocal, Sqrt
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
+from opkiln.schedules.intrinsics import named
 from opkiln.schedules.problems import Expr, dtype_of
 
 Relation = Literal["eq", "ne", "lt", "le", "gt", "ge"]
@@ -180,7 +181,7 @@ class Compare(Elementwise):
         if self.relation in ("eq", "ne") and _is_float(a) and a.same_as(b):  # TVM would fold it, NaN or not
             return tirx.isnan(a) if self.relation == "ne" else tirx.Not(tirx.isnan(a))
         if self.relation == "ne":
-            return tirx.Not(tirx.EQ(a, b))  # TVM's != is false for NaN
+            return named(tirx.EQ(a, b), tirx.Not)  # unnamed, it would become TVM's !=, which is false for NaN
         return getattr(tirx, self.relation.upper())(a, b)
 
 

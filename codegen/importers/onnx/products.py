@@ -38,7 +38,7 @@ def _times(call: Call, x: Tensor, factor: float) -> Tensor:
 
 def gemm(call: Call) -> Tensor:
     a, b = call.input(0), call.input(1)
-    a = call.transpose(a, range(a.rank)[::-1]) if call.get("transA") else a
+    a = call.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2)) if call.get("transA") and a.rank > 1 else a
     b = call.transpose(b, (1, 0)) if call.get("transB") else b
     if a.rank != 2:  # from opset 29 on, every axis but the last counts as rows
         rows = call.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))

@@ -1,0 +1,89 @@
+"""ONNX's own node test cases for the supported operators, as imported graphs with their expected outputs."""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+from onnx.backend.test.case.node import collect_testcases
+
+from opkiln.codegen.graph import Graph
+from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
+from opkiln.errors import UnsupportedModel
+
+# The positions of inputs that shape the computation. Models hold them as constants, and the cases feed them.
+PARAMETERS = {
+    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], (0,)),
+    **dict.fromkeys(["CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot", "Reshape", "ScatterND"], (1,)),
+    **dict.fromkeys(["Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"], (1,)),
+    **{name: (1,) for name in TRANSLATORS if name.startswith("Reduce")},
+    **dict.fromkeys(["DequantizeLinear", "Dropout", "QuantizeLinear"], (1, 2)),
+    **dict.fromkeys(["Pad", "Resize", "Slice"], (1, 2, 3, 4)),
+    **dict.fromkeys(["QLinearConv", "QLinearMatMul"], (1, 2, 4, 5, 6, 7)),
+    "Range": (0, 1, 2),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    operator: str
+    graph: Graph | None
+    refusal: UnsupportedModel | None
+    feeds: dict
+    expected: dict
+    rtol: float
+    atol: float
+
+    def fault(self, outputs):
+        """What is wrong with these outputs, or None."""
+        for name, want in self.expected.items():
+            got = outputs[name]
+            if (got.shape, got.dtype) != (want.shape, want.dtype):
+                return f"{self.name}: {name} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+            close = want.dtype.kind == "f" and np.allclose(got, want, self.rtol, self.atol, equal_nan=True)
+            if not (close or np.array_equal(got, want)):
+                return f"{self.name}: {name} is {got.ravel()[:8]}..., not {want.ravel()[:8]}..."
+        return None
+
+
+def _array(value):
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def _imported(case):
+    model, (node,), ((inputs, outputs), *_) = case.model, case.model.graph.node, case.data_sets
+    feeds = {value.name: _array(data) for value, data in zip(model.graph.input, inputs, strict=True)}
+    expected = {value.name: _array(data) for value, data in zip(model.graph.output, outputs, strict=True)}
+    for position, name in enumerate(node.input):
+        if name and position in PARAMETERS.get(node.op_type, ()):
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
+    try:
+        graph, refusal = read_onnx(model, {}, print), None
+    except UnsupportedModel as error:
+        graph, refusal = None, error
+    return Case(case.name, node.op_type, graph, refusal, feeds, expected, case.rtol, case.atol)
+
+
+@cache
+def conformance_cases():
+    with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose
+        cases = collect_testcases(None)
+    supported = {*TRANSLATORS, *BY_DEFINITION}
+    single = (case for case in cases if len(case.model.graph.node) == 1 and "_expanded" not in case.name)
+    return [_imported(case) for case in single if case.model.graph.node[0].op_type in supported]
+
+
+def side_by_side(parts):
+    """One graph and its feeds from a (graph, feeds) pair for each label. Tensors are named 'LABEL/NAME'."""
+    merged, all_feeds = Graph(), {}
+    for label, (graph, feeds) in parts.items():
+        inputs = {x: replace(x, name=f"{label}/{x.name}") for x in graph.inputs}
+        merged.inputs += inputs.values()
+        merged.nodes += [replace(node, inputs=tuple(inputs.get(x, x) for x in node.inputs)) for node in graph.nodes]
+        merged.outputs |= {f"{label}/{name}": inputs.get(y, y) for name, y in graph.outputs.items()}
+        all_feeds |= {f"{label}/{name}": np.asarray(value) for name, value in feeds.items()}
+    return merged, all_feeds

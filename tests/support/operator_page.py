@@ -1,0 +1,99 @@
+"""docs/operators.md, from the importers' tables and the conformance cases."""
+
+import textwrap
+from collections import Counter
+
+import onnx
+
+from opkiln.codegen.importers.onnx.table import BY_DEFINITION, GROUPS, OLDEST_OPSET
+from opkiln.codegen.importers.tflite import supported_operators
+
+_PAGE = """\
+# Supported operators
+
+[Models](models.md) describes the formats, quantization and limits. This page is generated: after a change to an
+importer, run `pytest tests/importers/test_onnx_conformance.py -k page --refresh-golden`.
+
+## ONNX
+
+Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
+
+| Kind | Operators |
+| --- | --- |
+{onnx_rows}
+
+| Subject | Restriction |
+| --- | --- |
+| Types | float32, bool and integers of 8 to 64 bits. float16 is computed in float32. |
+| float64 | Convolutions, means and most activations refuse it. |
+| Shapes, axes, pads, sizes and counts | They must be constants, or follow from constants and shapes. |
+| Convolution and pooling | 1-D and 2-D, in float32 or quantized. `MaxPool` gives no indices. |
+| `Resize` | Every mode but `tf_crop_and_resize`. |
+| `Gather`, `GatherElements`, `GatherND` | An index outside its axis at run time reads the nearest element. |
+| `ScatterND` | Constant indices and no reduction, as an assignment to a slice exports. |
+| `TopK` | Along at most 4,096 elements. |
+| `Einsum` | No label twice in one operand. |
+| `LSTM`, `GRU`, `RNN` | Unrolled over the sequence. Activations are Sigmoid, Tanh, Relu or the default HardSigmoid. |
+| `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |
+| `Div`, `Mod` | An integer divisor of 0 gives 0. |
+| `Sin`, `Cos`, `Tan`, `Mod` | Floats go through the C library, one at a time. |
+| `Pow` | Likewise, unless the exponent is a constant multiple of 1/2 from -8 to 8. |
+
+`Exp`, `Log`, `Sigmoid`, `Tanh`, `Erf` and `Softplus` are polynomials on vector code, with a relative error below 1e-6.
+Their results below 2e-38 may be 0.
+
+### Conformance
+
+ONNX {version} has {total:,} node test cases for these operators.
+**{passed:,} pass, {refused} are refused by name, and none is wrong.**
+Each is checked with the numpy reference and compiled for the host, at the case's own tolerance. Inputs
+that shape the computation, such as axes and pads, are frozen as constants.
+
+```sh
+pytest tests/importers/test_onnx_conformance.py
+```
+
+Of the refused cases, {typed} have a type such as bfloat16, float8 or int4. The others:
+
+| Operator | Cases that pass | Refused | First reason |
+| --- | ---: | ---: | --- |
+{refused_rows}
+
+## TFLite
+
+{tflite}.
+"""
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names))
+
+
+def has_foreign_type(case):
+    return case.refusal.blockers[0].reason.startswith("the type ")
+
+
+def operator_page(cases):
+    kinds = {kind: [name for name in group if "." not in name] for kind, group in GROUPS.items()}
+    kinds["By the standard's own definition"] = BY_DEFINITION
+    kinds["`com.microsoft`"] = [name.rpartition(".")[2] for group in GROUPS.values() for name in group if "." in name]
+    passed = Counter(case.operator for case in cases if case.graph)
+    refused = sorted((case for case in cases if case.refusal), key=lambda case: case.name)
+    reasons = {}
+    for case in refused:
+        if not has_foreign_type(case):
+            reasons.setdefault(case.operator, []).append(case.refusal.blockers[0].reason)
+    return _PAGE.format(
+        oldest=OLDEST_OPSET,
+        newest=onnx.defs.onnx_opset_version(),
+        onnx_rows="\n".join(f"| {kind} | {_listed(names)} |" for kind, names in kinds.items()),
+        version=onnx.__version__.rpartition(".")[0],
+        total=len(cases),
+        passed=passed.total(),
+        refused=len(refused),
+        typed=sum(map(has_foreign_type, refused)),
+        refused_rows="\n".join(
+            f"| `{name}` | {passed[name]} | {len(each)} | {each[0]} |" for name, each in sorted(reasons.items())
+        ),
+        tflite=textwrap.fill(_listed(supported_operators()), 120),
+    )
