@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opkiln.schedules.crossed import CrossedTiles
 from opkiln.schedules.elementwise import Vectors
 from opkiln.schedules.kernel import Family, Kernel
 from opkiln.schedules.problems import Workload
@@ -14,6 +15,7 @@ from opkiln.schedules.winograd import TileTransforms
 from opkiln.targets.machines import Gpu, Machine
 
 CPU_FAMILIES: tuple[type[Family], ...] = (
+    CrossedTiles,
     ProductTiles,
     WindowTiles,
     TileTransforms,

@@ -48,6 +48,10 @@ class Family(ABC):
     def schedule(self, workload: Any, machine: Any, knobs: Any) -> PrimFunc:
         """The scheduled function. On a CPU it takes the pointers, any run-time scalars, then int64 begin and end."""
 
+    def use_instructions(self, workload: Any, machine: Any, body: Any) -> Any:
+        """Replace the loops that `schedule` marked, now that buffers are flat."""
+        return body
+
 
 @dataclass(frozen=True)
 class Kernel:

@@ -8,17 +8,15 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from opkiln.schedules.dots import dot_for
+from opkiln.schedules.arm import use_neon, with_assembly
 from opkiln.schedules.instructions import (
     skip_empty_terms,
-    use_dot,
     use_vector_instructions,
     vectorizable_calls,
     widen_addresses,
 )
 from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.names import names_to_variables, unmarked
-from opkiln.schedules.problems import Product
 from opkiln.targets.llvm import llvm_target
 
 _VECTORS_IN_FLIGHT = 4  # of an epilogue: about a float operation's latency, and few enough to stay in registers
@@ -39,12 +37,13 @@ def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
     """Loops are unrolled last, so that TVM simplifies each statement once and LLVM does the rest."""
     function = _apply(function, tirx.transform.FlattenBuffer())
     body = vectorizable_calls(skip_empty_terms(function.body))
-    if isinstance(problem := getattr(kernel.workload, "problem", None), Product):
-        body = use_dot(body, dot_for(problem, kernel.machine))
+    body = kernel.family().use_instructions(kernel.workload, kernel.machine, body)
     function = _apply(function.with_body(body), tirx.transform.VectorizeLoop())
-    body = use_vector_instructions(unmarked(function.body), kernel.machine)
+    body = use_vector_instructions(use_neon(unmarked(function.body), kernel.machine), kernel.machine)
     if kernel.machine.architecture != "arm":
         body = widen_addresses(body)
+    if kernel.machine.multiplies_by_lane:
+        body = with_assembly(body)
     function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * kernel.machine.lanes))
     return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
 

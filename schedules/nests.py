@@ -111,7 +111,7 @@ class Nest:
         self._variables.append(tirx.Var(name, dtype))
         return self._variables[-1]
 
-    def _index(self, value: Expr) -> Expr:
+    def index(self, value: Expr) -> Expr:
         return tirx.const(value, self.index_type) if isinstance(value, int) else value
 
     def let(self, name: str, value: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
@@ -125,7 +125,7 @@ class Nest:
         if isinstance(count, int) and count == 1:
             return body(0)
         variable = self._variable(name, self.index_type)
-        return tirx.For(variable, self._index(0), self._index(count), tirx.ForKind.SERIAL, body(variable))
+        return tirx.For(variable, self.index(0), self.index(count), tirx.ForKind.SERIAL, body(variable))
 
     def span(self, name: str, begin: Expr, end: Expr, body: Callable[[Expr], Stmt]) -> Stmt:
         return self.loop(name, end - begin, lambda step: self.let(name, begin + step, body))
@@ -136,7 +136,7 @@ class Nest:
 
         def tile(step: Expr) -> Stmt:
             start = begin + step * size
-            return self.let(name, start if exact else tirx.min(self._index(start), end - size), body)
+            return self.let(name, start if exact else tirx.min(self.index(start), end - size), body)
 
         return self.loop(name, ceil_div(end - begin, size), tile)
 
@@ -156,37 +156,50 @@ class Nest:
         def to_output(node: Stmt) -> Stmt:
             for buffer, store in zip(buffers[len(inputs) :], stores, strict=True):
                 if node.buffer.same_as(buffer):
-                    return tirx.BufferStore(flat, node.value, [self._index(store.address(*node.indices))])
+                    return tirx.BufferStore(flat, node.value, [self.index(store.address(*node.indices))])
             return node
 
         declared = zip([*buffers[: len(inputs)], flat], self._pointers, strict=True)
         body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, to_output))
         return tirx.SeqStmt([*(tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in declared), body])
 
+    def view(self, operand: Tensor, dtype: str) -> tuple[Stmt, Any]:
+        """An operand's memory as a buffer of any type, for use outside a tile, and the statement that declares it."""
+        buffer = tirx.decl_buffer(operand.shape, dtype, operand.op.name)
+        pointer = next(p for each, p in zip(self._operands, self._pointers, strict=True) if each is operand)
+        return tirx.DeclBuffer(buffer, data=pointer), buffer
+
     def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: int) -> Stmt:
         """Fetch a stretch of an operand into the second cache, a little in each pass of the tile's marked loops."""
-        loops: list[Stmt] = []
-        tvm_ffi.structural_walk(
-            tile, (tirx.For, lambda loop: loops.append(loop) if PASS_MARK in loop.annotations else None), order="pre"
-        )
+        loops, dtype = marked_loops(tile), str(operand.dtype)
         extents = [int(loop.extent) for loop in loops]
-        each, line = ceil_div(length, math.prod(extents)), _LINE_BYTES // np.dtype(str(operand.dtype)).itemsize
+        each, line = ceil_div(length, math.prod(extents)), _LINE_BYTES // np.dtype(dtype).itemsize
         first = start + offset([loop.loop_var for loop in loops], dense_strides(extents)) * each
-        buffer = tirx.decl_buffer(operand.shape, operand.dtype, "ahead")
-        fetches = [prefetch(tirx.BufferLoad(buffer, [self._index(first + i)])) for i in range(0, each, line)]
+        declaration, buffer = self.view(operand, dtype)
+        fetches = [prefetch(tirx.BufferLoad(buffer, [self.index(first + i)])) for i in range(0, each, line)]
 
         def with_fetches(loop: Stmt) -> Stmt:
-            if not loop.loop_var.same_as(loops[-1].loop_var):
-                return loop
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.SeqStmt([*fetches, loop.body]))
+            body = tirx.SeqStmt([*fetches, loop.body])
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=loop.annotations)
 
-        pointer = next(p for each, p in zip(self._operands, self._pointers, strict=True) if each is operand)
-        return tirx.SeqStmt(
-            [tirx.DeclBuffer(buffer, data=pointer), tvm_ffi.structural_map(tile, (tirx.For, with_fetches))]
-        )
+        return tirx.SeqStmt([declaration, replace_loop(tile, loops[-1], with_fetches)])
 
     def function(self, body: Stmt) -> PrimFunc:
         return tirx.PrimFunc([*self._pointers, *self._scalars, *self._range], body)
+
+
+def marked_loops(tile: Stmt) -> list[Stmt]:
+    """The loops that carry `PASS_MARK`, outermost first."""
+    loops: list[Stmt] = []
+    tvm_ffi.structural_walk(tile, (tirx.For, loops.append), order="pre")
+    return [loop for loop in loops if PASS_MARK in loop.annotations]
+
+
+def replace_loop(body: Stmt, loop: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    def visit(each: Stmt) -> Stmt:
+        return change(each) if each.loop_var.same_as(loop.loop_var) else each
+
+    return tvm_ffi.structural_map(body, (tirx.For, visit))
 
 
 def unroll_vectors(sch: Schedule, loops: Sequence[Any]) -> None:

@@ -101,6 +101,7 @@ class Product:
     depth: Shape
     w: Access | None  # over (groups, *depth, columns); None for constant weights, which the family packs
     w_dtype: str
+    small: bool = False  # integers so small that any x plus any w fits int16
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import ceil_div, dense_strides, flat_offset, offset
 from opkiln.schedules.dots import dot_for
 from opkiln.schedules.dots.base import Dot
+from opkiln.schedules.instructions import use_dot
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.nests import PASS_MARK, Finish, Nest, Schedule, Stmt, sequence
 from opkiln.schedules.problems import Access, Expr, Product, Workload
@@ -31,21 +32,14 @@ class ProductKnobs:
 
 
 @dataclass(frozen=True)
-class _Sizes:
+class Sizes:
     groups: int
     row_shape: tuple[int, ...]
     columns: int
     problem: Product
     dot: Dot
     lanes: int
-
-    @classmethod
-    def of(cls, workload: Workload, machine: Cpu) -> "_Sizes":
-        assert isinstance(workload.problem, Product)
-        groups, *row_shape, columns = workload.shape
-        # Weights that arrive at run time are read in place, so a vector cannot be wider than they are.
-        lanes = min(machine.lanes, columns) if workload.problem.w else machine.lanes
-        return cls(groups, tuple(row_shape), columns, workload.problem, dot_for(workload.problem, machine), lanes)
+    most_rows_in_block: int = 1 << 30
 
     @property
     def rows(self) -> int:
@@ -72,6 +66,10 @@ class _Sizes:
         """The number of whole panels of columns, and the columns left for a narrower one."""
         return divmod(self.columns, vectors * self.lanes)
 
+    def most_tiles(self, rows: int) -> int:
+        """In one block."""
+        return ceil_div(min(self.rows, self.most_rows_in_block), rows)
+
     def weight_type(self, knobs: ProductKnobs) -> str:
         return self.problem.w_dtype if knobs.narrow or self.problem.w else self.dot.weight_type
 
@@ -90,7 +88,14 @@ class ProductTiles(Family):
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
         return None if isinstance(workload.problem, Product) else "it is no product"
 
-    def _cost(self, sizes: _Sizes, knobs: ProductKnobs) -> float:
+    def sizes(self, workload: Workload, machine: Cpu) -> Sizes:
+        assert isinstance(workload.problem, Product)
+        groups, *row_shape, columns = workload.shape
+        # Weights that arrive at run time are read in place, so a vector cannot be wider than they are.
+        lanes = min(machine.lanes, columns) if workload.problem.w else machine.lanes
+        return Sizes(groups, tuple(row_shape), columns, workload.problem, dot_for(workload.problem, machine), lanes)
+
+    def _cost(self, sizes: Sizes, knobs: ProductKnobs) -> float:
         """Modelled cycles."""
         line = sizes.row_shape[-1] if knobs.by_line else sizes.rows
         tiles = ceil_div(line, knobs.rows) * (sizes.rows // line)
@@ -103,15 +108,15 @@ class ProductTiles(Family):
         whole, rest = sizes.panels(knobs.vectors)
         return whole * panel(knobs.vectors) + (panel(ceil_div(rest, sizes.lanes)) if rest else 0)
 
-    def _with_defaults(self, sizes: _Sizes, machine: Cpu, rows: int, vectors: int, by_line: bool) -> ProductKnobs:
+    def _with_defaults(self, sizes: Sizes, machine: Cpu, rows: int, vectors: int, by_line: bool) -> ProductKnobs:
         depth = math.prod(sizes.problem.depth)
         weight_bytes = depth * sizes.columns * np.dtype(sizes.dot.weight_type).itemsize
         tile_bytes = rows * depth * np.dtype(sizes.problem.x.dtype).itemsize
         # Weights that fit the first cache are swept for each tile of rows. Larger ones are read once for each
         # block of rows that fits the second.
         block = 1 if weight_bytes <= machine.l1_bytes // 2 else max(1, machine.l2_bytes // 2 // tile_bytes)
-        last = sizes.steps[-1]
-        unroll = last if last <= 5 and len(sizes.steps) > 1 else 2 if last % 2 == 0 else 1
+        last, most = sizes.steps[-1], sizes.dot.most_unrolled
+        unroll = last if last <= most and len(sizes.steps) > 1 else min(2, most) if last % 2 == 0 else 1
         narrow = sizes.problem.w_dtype != sizes.dot.weight_type and is_bound_by_weights(
             sizes.rows, depth * sizes.columns
         )
@@ -125,9 +130,9 @@ class ProductTiles(Family):
             block = max(
                 block, min(16, machine.l2_bytes // 4 // sizes.groups // (tile_bytes + rows * sizes.columns * 4))
             )
-        return ProductKnobs(rows, vectors, min(block, ceil_div(sizes.rows, rows)), unroll, by_line, narrow, prefetch)
+        return ProductKnobs(rows, vectors, min(block, sizes.most_tiles(rows)), unroll, by_line, narrow, prefetch)
 
-    def _tiles(self, sizes: _Sizes, machine: Cpu) -> list[ProductKnobs]:
+    def _tiles(self, sizes: Sizes, machine: Cpu) -> list[ProductKnobs]:
         fitting = [
             self._with_defaults(sizes, machine, rows, vectors, by_line)
             for by_line in ([False, True] if len(sizes.row_shape) > 1 else [False])
@@ -139,14 +144,14 @@ class ProductTiles(Family):
         return sorted(fitting, key=lambda knobs: self._cost(sizes, knobs))
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> ProductKnobs:
-        return self._tiles(_Sizes.of(workload, machine), machine)[0]
+        return self._tiles(self.sizes(workload, machine), machine)[0]
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[ProductKnobs]:
-        sizes = _Sizes.of(workload, machine)
+        sizes = self.sizes(workload, machine)
         tiles = self._tiles(sizes, machine)
         yield from tiles[:4]
         for tile in tiles[:4]:
-            most = ceil_div(sizes.rows, tile.rows)
+            most = sizes.most_tiles(tile.rows)
             yield from (replace(tile, block=min(block, most)) for block in (1, 4, 16, 64))
             yield from (replace(tile, unroll=n) for n in (1, 2, 3, 4, 8) if sizes.steps[-1] % n == 0)
             if sizes.problem.w is None:
@@ -156,7 +161,7 @@ class ProductTiles(Family):
         yield from tiles[4:12]
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> Tasks:
-        sizes = _Sizes.of(workload, machine)
+        sizes = self.sizes(workload, machine)
         if sizes.split_by_columns(knobs):
             return Tasks(ceil_div(sizes.columns, knobs.vectors * sizes.lanes))
         if knobs.by_line:
@@ -165,7 +170,7 @@ class ProductTiles(Family):
 
     def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
         """From [groups, *depth, columns] to each group's panels, each [*steps, its columns, the dot's depth]."""
-        sizes = _Sizes.of(workload, machine)
+        sizes = self.sizes(workload, machine)
         padding = [(0, 0)] * (weights.ndim - 2) + [(0, -weights.shape[-2] % sizes.dot.depth)]
         padded = np.pad(weights, [*padding, (0, -sizes.columns % sizes.lanes)]).astype(sizes.weight_type(knobs))
         words = padded.reshape(*padded.shape[:-2], -1, sizes.dot.depth, padded.shape[-1])
@@ -174,24 +179,30 @@ class ProductTiles(Family):
         panels = [sizes.dot.arrange(steps[..., start : start + width]) for start in range(0, sizes.columns, width)]
         return np.concatenate([panel.reshape(sizes.groups, -1) for panel in panels], 1)
 
+    def use_instructions(self, workload: Workload, machine: Cpu, body: Stmt) -> Stmt:
+        return use_dot(body, self.sizes(workload, machine).dot)
+
     def schedule(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> PrimFunc:
-        return _Builder(workload, machine, knobs).function()
+        return Builder(self.sizes(workload, machine), workload, machine, knobs).function()
 
 
-class _Builder:
-    def __init__(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
-        self.sizes = sizes = _Sizes.of(workload, machine)
+class Builder:
+    def __init__(self, sizes: Sizes, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
+        self.sizes = sizes
         self.machine, self.knobs, self.nest = machine, knobs, Nest()
         self.x = self.nest.operand(sizes.problem.x.dtype, "x")
         self.w = self.nest.operand(sizes.weight_type(knobs), "w")
         self.finish = Finish(self.nest, workload.epilogue)
+        tiles_in_line = ceil_div(sizes.row_shape[-1], knobs.rows)
+        self.block_size = (
+            ceil_div(knobs.block, tiles_in_line) if knobs.by_line else knobs.block * knobs.rows
+        )  # in tasks
 
     def function(self) -> PrimFunc:
         nest, sizes, knobs = self.nest, self.sizes, self.knobs
         if sizes.split_by_columns(knobs):
             return nest.function(self._block(0, sizes.rows, (nest.begin, nest.end)))
-        tiles_in_line = ceil_div(sizes.row_shape[-1], knobs.rows)
-        size = ceil_div(knobs.block, tiles_in_line) if knobs.by_line else knobs.block * knobs.rows
+        size = self.block_size
 
         def block(step: Expr) -> Stmt:
             begin = nest.begin + step * size
@@ -204,43 +215,46 @@ class _Builder:
         return nest.function(nest.loop("block", ceil_div(nest.end - nest.begin, size), block))
 
     def _block(self, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
+        return self.nest.loop("group", self.sizes.groups, lambda group: self.group(group, begin, end, panels))
+
+    def group(self, group: Expr, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
+        """One group's rows, or lines, in a range, against a range of panels or all of them."""
         nest, sizes, knobs = self.nest, self.sizes, self.knobs
         whole, rest = sizes.panels(knobs.vectors)
         width = knobs.vectors * sizes.lanes
 
-        def rows(group: Expr, column: Expr, columns: int) -> Stmt:
+        def rows(column: Expr, columns: int) -> Stmt:
             def tiles(line: Expr, begin: Expr, end: Expr) -> Stmt:
                 return nest.cover(
-                    "row", begin, end, knobs.rows, lambda row: self._tile(group, line, row, column, columns)
+                    "row", begin, end, knobs.rows, lambda row: self.tile(group, line, row, column, columns)
                 )
 
             if knobs.by_line:
                 return nest.span("line", begin, end, lambda line: tiles(line, 0, sizes.row_shape[-1]))
             return tiles(None, begin, end)
 
-        def of_group(group: Expr) -> Stmt:
-            first, last = (panels[0], tirx.min(panels[1], whole)) if panels else (0, whole)
-            parts = [nest.span("panel", first, last, lambda panel: rows(group, panel * width, width))] if whole else []
-            if rest:
-                remainder = rows(group, whole * width, rest)
-                parts.append(tirx.IfThenElse(panels[1] > whole, remainder, None) if panels else remainder)
-            return sequence(parts)
+        first, last = (panels[0], tirx.min(panels[1], whole)) if panels else (0, whole)
+        parts = [nest.span("panel", first, last, lambda panel: rows(panel * width, width))] if whole else []
+        if rest:
+            remainder = rows(whole * width, rest)
+            parts.append(tirx.IfThenElse(panels[1] > whole, remainder, None) if panels else remainder)
+        return sequence(parts)
 
-        return nest.loop("group", sizes.groups, of_group)
+    def row_start(self, access: Access, group: Expr, line: Expr, row: Expr) -> Expr:
+        """`row` counts within the line if there is one, and otherwise through all lines."""
+        shape = self.sizes.row_shape
+        by_group, *by_row = access.strides[: 1 + len(shape)]
+        if line is None:
+            return group * by_group + flat_offset(row, shape, by_row)
+        return group * by_group + flat_offset(line, shape[:-1], by_row[:-1]) + row * by_row[-1]
 
-    def _tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
+    def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
         sizes, knobs, problem, dot = self.sizes, self.knobs, self.sizes.problem, self.sizes.dot
         width, rank = ceil_div(columns, sizes.lanes) * sizes.lanes, 1 + len(sizes.row_shape)
         if problem.w and width > columns:
             # Reading in place, the last panel moves back to end with the matrix, or shrinks to one that is narrower.
             width = columns = min(width, sizes.columns)
             column = sizes.columns - width
-
-        def row_start(access: Access, i: Expr) -> Expr:
-            by_group, *by_row = access.strides[:rank]
-            if line is None:
-                return group * by_group + flat_offset(row + i, sizes.row_shape, by_row)
-            return group * by_group + flat_offset(line, sizes.row_shape[:-1], by_row[:-1]) + (row + i) * by_row[-1]
 
         steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(sizes.steps)]
         within = te.reduce_axis((0, dot.depth), "within")
@@ -257,7 +271,7 @@ class _Builder:
             return self.w(panel + step * (width * dot.depth) + dot.position(j, within, width))
 
         def total(i: Expr, j: Expr) -> Expr:
-            x = self.x(row_start(problem.x, i) + offset(depth, problem.x.strides[rank:]))
+            x = self.x(self.row_start(problem.x, group, line, row + i) + offset(depth, problem.x.strides[rank:]))
             return te.sum(x.astype(dot.sum_type) * weight(j).astype(dot.sum_type), axis=[*steps, within])
 
         def order(sch: Schedule) -> None:
@@ -270,7 +284,7 @@ class _Builder:
                 sch.unroll(loop)
             sch.vectorize(sch.get_loops(sch.decompose_reduction(block, [*outer, passes][0]))[-1])
             dot.schedule(sch, i, vector, lane, within)
-            for loop in (*outer, passes) if knobs.prefetch else ():
+            for loop in (*outer, passes):
                 sch.annotate(loop, PASS_MARK, 1)
 
         sums = te.compute((knobs.rows, width), total, "sums")
@@ -279,7 +293,7 @@ class _Builder:
             columns,
             self.machine.vector_bytes,
             sums,
-            lambda access, i, j: row_start(access, i) + (column + j) * access.strides[-1],
+            lambda access, i, j: self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1],
         )
         tile = self.nest.tile(stores, order)
         if not knobs.prefetch:

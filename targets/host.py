@@ -18,6 +18,7 @@ class Processor:
     architecture: Architecture
     name: str  # the same on every machine of one kind, so that it can key tuning records
     features: frozenset[str]
+    one_integer_multiplier: bool = False
 
     def runs(self, cpu: Cpu) -> bool:
         return cpu.architecture == self.architecture and set(cpu.extensions) <= self.features
@@ -39,7 +40,9 @@ def read_processor(machine: str, cpuinfo: str) -> Processor:
     models = {f"{' '.join(text.split())} ({family}:{model})" for text, family, model in described}
     name = "+".join(sorted(parts or models)) or machine
     per_core = [{_LLVM_FEATURES.get(flag, flag) for flag in flags.split()} for flags in values("flags", "Features")]
-    return Processor(_ARCHITECTURES[machine], name, frozenset(set.intersection(*per_core) if per_core else ()))
+    features = frozenset(set.intersection(*per_core) if per_core else ())
+    early_zen = "AuthenticAMD" in values("vendor_id") and "23" in values("cpu family")
+    return Processor(_ARCHITECTURES[machine], name, features, early_zen)
 
 
 @cache

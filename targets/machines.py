@@ -22,6 +22,7 @@ class Cpu:
     multiplies_by_lane: bool = False  # a multiply can take one lane of a register, so nothing is broadcast
     l1_bytes: int = 32 << 10
     l2_bytes: int = 512 << 10
+    one_integer_multiplier: bool = False  # for vectors, beside several adders
     portable: bool = False  # keep the tiles, but replace each special instruction by its description
 
     @property
@@ -67,3 +68,5 @@ ARMV7_NEON = Cpu(
 )
 
 CPUS = (X86_SSE2, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, ARM64_NEON, ARM64_DOTPROD, ARM64_I8MM, ARMV7_NEON)
+
+CORES_WITH_ONE_INTEGER_MULTIPLIER = ("znver1", "znver2")

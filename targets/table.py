@@ -57,7 +57,8 @@ def best_target(processor: host.Processor) -> Target:
     runnable = [cpu for cpu in machines.CPUS if processor.runs(cpu)]
     if not runnable:
         raise Error(f"no target runs on this processor ({processor.name}); name one to cross-compile with --target")
-    return TARGETS[max(runnable, key=lambda cpu: len(cpu.features)).name]
+    best = max(runnable, key=lambda cpu: len(cpu.features))
+    return Target(best.name, (replace(best, one_integer_multiplier=processor.one_integer_multiplier),))
 
 
 def _scheduled_for(target: Target, core: str) -> Target:
@@ -70,4 +71,5 @@ def _scheduled_for(target: Target, core: str) -> Target:
             f"--cpu {core!r} is no {target.architecture} core that LLVM knows; "
             + (f"the nearest names are {', '.join(close)}" if close else f"choose one of {', '.join(known)}")
         )
-    return replace(target, variants=tuple(replace(cpu, core=core) for cpu in target.cpus))
+    slow = core in machines.CORES_WITH_ONE_INTEGER_MULTIPLIER
+    return replace(target, variants=tuple(replace(cpu, core=core, one_integer_multiplier=slow) for cpu in target.cpus))

@@ -99,6 +99,8 @@ class _Planner:
     def __init__(self, graph: Graph) -> None:
         self.jobs: list[Job] = []
         self.wanted = destinations(graph)
+        # Centered values have 9 bits and small tiles add 2, but large tiles take up all 16.
+        self.large = {node.output for node in graph.nodes if isinstance(node.op, ToTiles) and node.op.size > 2}
         self.places = {tensor: Place.dense(tensor, "input", index) for index, tensor in enumerate(graph.inputs)}
 
     def place(self, tensor: Tensor) -> Place:
@@ -260,6 +262,7 @@ class _Planner:
             depth,
             None if known else Access(w.dtype, (by_group[1], *w_depth[0], 1)),
             w.dtype,
+            x.dtype == "int16" and node.inputs[0] not in self.large,
         )
         ends = [(g, *by_row, steps[-1]) for g, by_row, steps in zip(by_group[2:], end_rows, strides, strict=True)]
         job = tail.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))

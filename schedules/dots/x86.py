@@ -5,9 +5,16 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.schedules.dots.base import Dot, StepOperands, store
-from opkiln.schedules.intrinsics import in_order, intrinsic, vector_load
+from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, vector_load
 from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
+
+
+def pair_products(a: Expr, b: Expr) -> Expr:
+    """Of two registers of int16: the sum of each word's two products."""
+    words = lanes_of(a) // 2
+    name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[words]
+    return intrinsic(f"x86.{name}", f"int32x{words}", a, b)
 
 
 class WordDot(Dot):
@@ -31,6 +38,7 @@ class PairDot(WordDot):
     """`pmaddwd`. The byte form would do twice as much, but saturates."""
 
     depth = 2
+    most_unrolled = 1  # with more, LLVM multiplies ahead and spills the products
 
     def __init__(self, problem: Product, machine: Cpu) -> None:
         super().__init__(problem, machine)
@@ -43,11 +51,8 @@ class PairDot(WordDot):
         return max(rows * vectors * 2 / 3, (rows + vectors) / 2) + (rows + vectors) / 8 + 0.25
 
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
-        lanes = self.machine.lanes
-        name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[lanes]
-        pairs = f"int16x{2 * lanes}"
-        products = intrinsic(f"x86.{name}", f"int32x{lanes}", tirx.reinterpret(pairs, word), weights.astype(pairs))
-        return in_order(sums + products)
+        pairs = f"int16x{2 * self.machine.lanes}"
+        return in_order(sums + pair_products(tirx.reinterpret(pairs, word), weights.astype(pairs)))
 
 
 class QuadDot(WordDot):

@@ -1,0 +1,159 @@
+"""Integer products for cores with one vector multiplier, which `pmaddwd` alone keeps busy while three adders idle.
+
+Winograd's inner product trades a multiplication for an addition:
+
+    x0 * w0 + x1 * w1 = (x0 + w1) * (x1 + w0) - x0 * x1 - w0 * w1
+
+The last two terms are summed once for each row, and at build time for each column. All of it is exact. Every other
+vector of a tile is crossed like this, which on a Zen 2 measured a third faster than none and 7% faster than all.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+from tvm import tirx
+
+from opkiln.schedules.addressing import ceil_div, offset
+from opkiln.schedules.dots.base import StepOperands, store
+from opkiln.schedules.dots.x86 import PairDot, pair_products
+from opkiln.schedules.intrinsics import in_order, intrinsic, named, ramp, shuffle, splat, vector_load
+from opkiln.schedules.kernel import PrimFunc
+from opkiln.schedules.nests import Stmt, marked_loops, replace_loop
+from opkiln.schedules.problems import Expr, Product, Workload
+from opkiln.schedules.product import Builder, ProductKnobs, ProductTiles, Sizes
+from opkiln.targets.machines import Cpu
+
+_MOST_ROWS_IN_BLOCK = 1024  # each has a term on the stack
+
+
+class CrossedDot(PairDot):
+    """A step of two words. The sums of crossed vectors must start at minus their row's and column's terms."""
+
+    depth = 4
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + 2 * vectors + 4  # two words of weights and of the row, and two sums of them
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return rows * vectors * 1.5 + (rows + vectors) / 8 + rows * (vectors % 2) / 8 + 0.5
+
+    def arrange(self, panel: np.ndarray) -> np.ndarray:
+        return panel.reshape(*panel.shape[:2], 2, 2, -1).transpose(0, 1, 2, 4, 3)
+
+    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
+        return within // 2 * (2 * columns) + column * 2 + within % 2
+
+    def instructions(self, step: StepOperands) -> list[Any]:
+        lanes, statements = self.machine.lanes, []
+        pairs = f"int16x{2 * lanes}"
+        for row in range(step.rows):
+            words = (tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, i), 2)), lanes) for i in (0, 2))
+            x0, x1 = (tirx.reinterpret(pairs, word) for word in words)
+            for column in range(0, step.columns, lanes):
+                sums = vector_load(step.sums(row, column), lanes)
+                w0, w1 = (vector_load(step.w(column, i), 2 * lanes).astype(pairs) for i in (0, 2))
+                factors = [(x0 + w1, x1 + w0)] if column // lanes % 2 == 0 else [(x0, w0), (x1, w1)]
+                statements += [store(sums, in_order(sums + pair_products(a, b))) for a, b in factors]
+        return statements
+
+
+class CrossedTiles(ProductTiles):
+    name = "crossed_product"
+
+    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
+        problem = workload.problem
+        if not (machine.one_integer_multiplier and machine.integer_dot == "pmaddwd") or machine.portable:
+            return "multiplying is no bottleneck on this core"
+        if not (isinstance(problem, Product) and problem.x.dtype == "int16" and problem.w is None and problem.small):
+            return "its operands cannot be added in 16 bits"
+        if problem.depth[-1] % 8:
+            return "its depth is no whole number of vectors"
+        if min(math.prod(problem.depth), workload.shape[-1]) < 24 or math.prod(workload.shape[1:-1]) < 4:
+            return "it is too small to pay for the extra terms"
+        return None
+
+    def sizes(self, workload: Workload, machine: Cpu) -> Sizes:
+        sizes = super().sizes(workload, machine)
+        return replace(sizes, dot=CrossedDot(sizes.problem, machine), most_rows_in_block=_MOST_ROWS_IN_BLOCK)
+
+    def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
+        """The panels, followed by minus each column's term as int32."""
+        steps = weights.astype(np.int64).reshape(weights.shape[0], -1, 2, 2, weights.shape[-1])
+        terms = np.pad(
+            -(steps[:, :, 0] * steps[:, :, 1]).sum((1, 2)), [(0, 0), (0, -weights.shape[-1] % machine.lanes)]
+        )
+        panels = super().pack(workload, machine, knobs, weights)
+        return np.concatenate([panels.ravel(), terms.astype("<i4").ravel().view(panels.dtype)])
+
+    def schedule(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> PrimFunc:
+        return _CrossedBuilder(self.sizes(workload, machine), workload, machine, knobs).function()
+
+
+class _CrossedBuilder(Builder):
+    _row_terms: Any
+    _first_row: Expr
+
+    def group(self, group: Expr, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
+        nest, sizes, knobs = self.nest, self.sizes, self.knobs
+        line = sizes.row_shape[-1] if knobs.by_line else 1
+        most = sizes.rows if panels else self.block_size * line
+        self._row_terms = tirx.decl_buffer((most,), "int32", "row_terms", scope="local")
+        self._first_row = begin * line if knobs.by_line or panels else tirx.min(begin, end - knobs.rows)
+
+        def of_line(line_number: Expr) -> Stmt:
+            return nest.loop("row", line, lambda row: self._row_term(group, line_number, row))
+
+        if knobs.by_line:
+            terms = nest.span("line", begin, end, of_line)
+        else:
+            terms = nest.span("row", self._first_row, end, lambda row: self._row_term(group, None, row))
+        return tirx.SeqStmt([tirx.AllocBuffer(self._row_terms), terms, super().group(group, begin, end, panels)])
+
+    def _term_of(self, line: Expr, row: Expr) -> Expr:
+        position = row if line is None else line * self.sizes.row_shape[-1] + row
+        return tirx.BufferLoad(self._row_terms, [self.nest.index(position - self._first_row)])
+
+    def _row_term(self, group: Expr, line: Expr, row: Expr) -> Stmt:
+        """Each word times its neighbour. The odd lanes repeat the even ones."""
+        problem = self.sizes.problem
+        words = self.machine.lanes if problem.depth[-1] % (2 * self.machine.lanes) == 0 else 4
+        extents, pairs = (*problem.depth[:-1], problem.depth[-1] // (2 * words)), f"int16x{2 * words}"
+        strides = (*problem.x.strides[-len(extents) : -1], 2 * words)
+        (declaration, x), total = self.nest.view(self.x, "int16"), tirx.decl_buffer((words,), "int32", scope="local")
+        lanes = tirx.BufferLoad(total, [ramp(tirx.const(0, "int32"), words)])
+
+        def add(index: list[Expr]) -> Stmt:
+            if len(index) < len(extents):
+                return self.nest.loop("k", extents[len(index)], lambda k: add([*index, k]))
+            start = self.row_start(problem.x, group, line, row) + offset(index, strides)
+            values = tirx.BufferLoad(x, [ramp(self.nest.index(start), 2 * words)])
+            neighbours = shuffle([tirx.reinterpret(f"int32x{words}", values)], [i ^ 1 for i in range(words)])
+            return store(lanes, lanes + pair_products(values, tirx.reinterpret(pairs, neighbours)))
+
+        summed = named(shuffle([lanes], range(0, words, 2)), lambda even: intrinsic("vector.reduce.add", "int32", even))
+        start = store(lanes, splat(0, "int32", words))
+        return tirx.SeqStmt(
+            [declaration, tirx.AllocBuffer(total), start, add([]), store(self._term_of(line, row), summed)]
+        )
+
+    def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
+        sizes, lanes = self.sizes, self.sizes.lanes
+        padded = ceil_div(sizes.columns, lanes) * lanes
+        panel_bytes = math.prod(sizes.problem.depth) * np.dtype(sizes.weight_type(self.knobs)).itemsize
+        first_term = sizes.groups * padded * panel_bytes // 4 + group * padded + column
+        declaration, words = self.nest.view(self.w, "int32")
+
+        tile, allocations = super().tile(group, line, row, column, columns), list[Stmt]()
+        tvm_ffi.structural_walk(tile, (tirx.AllocBuffer, allocations.append))
+
+        def start(i: int, j: int) -> Stmt:
+            column_terms = tirx.BufferLoad(words, [ramp(self.nest.index(first_term + j), lanes)])
+            terms = column_terms - tirx.Broadcast(self._term_of(line, row + i), lanes)
+            return tirx.BufferStore(allocations[0].buffer, terms, [i, ramp(self.nest.index(j), lanes)])
+
+        starts = [start(i, j) for i in range(self.knobs.rows) for j in range(0, columns, 2 * lanes)]
+        started = replace_loop(tile, marked_loops(tile)[0], lambda depth: tirx.SeqStmt([*starts, depth]))
+        return tirx.SeqStmt([declaration, started])
