@@ -4,8 +4,9 @@ import ctypes
 import platform
 import tempfile
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from opkiln.errors import Error, InvalidArgument
 from opkiln.targets.table import resolve_target
 
 _MODULE = "ops"
-_Workspace = ctypes.c_char * (2 * WORKSPACE_ALIGNMENT)  # holds one aligned line, which is all that a set-up needs
+_at_start_of = (ctypes.c_char * 0).from_buffer  # a fraction of the cost of `array.ctypes`
 _LINE_UP_FROM = 1 << 16  # bytes of output from which stores that straddle cache lines cost more than aligning does
 _libraries: dict[tuple[str, str], ctypes.CDLL] = {}
 
@@ -43,66 +44,67 @@ def _compile(operator: Operator) -> bytes:
         return Path(folder, manifest.library_name).read_bytes()
 
 
-def address(array: Any) -> int:
+def _pointer(array: Any) -> Any:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # a third of the cost of `array.ctypes`
-    except (TypeError, ValueError):  # read-only, strided or empty
-        return array.ctypes.data
+        return _at_start_of(array)
+    except (TypeError, ValueError):  # read-only or strided
+        return ctypes.c_void_p(array.ctypes.data)
 
 
 class Plan:
-    """An operator's C calls, with all but the arrays' addresses worked out."""
+    """An operator's C calls, with all but the arrays worked out. Ready-made ctypes values cost half of `argtypes`."""
 
     def __init__(self, operator: Operator) -> None:
         self.operator, self.outputs = operator, operator.outputs
-        self._constants = operator.constants()
-        self._constant_addresses = [address(constant) for constant in self._constants]
         self._makers = [_maker(port) for port in self.outputs]
-        starts = {"input": 0, "output": len(operator.inputs), "constant": len(operator.inputs) + len(self.outputs)}
+        self._dtypes = [np.dtype(port.dtype) for port in self.outputs]
+        self._constants = operator.constants()
+        self._workspace = ctypes.c_char * (operator.workspace_bytes + WORKSPACE_ALIGNMENT)
+        # A call picks its arguments from one list: the inputs, the outputs, the workspace, then these.
+        self._fixed: list[Any] = [None, *map(_pointer, self._constants)]
+        workspace = len(operator.inputs) + len(self.outputs)
+        starts, context = {"input": 0, "output": len(operator.inputs), "constant": workspace + 2}, workspace + 1
         self._calls = []
         for call in operator.general_calls():
-            function = _library(operator)[f"{_MODULE}_form{call.function}_run"]
-            pointers, dims = [ctypes.c_void_p] * len(call.pointers), [ctypes.c_int64] * len(call.dims)
-            function.argtypes = [*pointers, *dims, ctypes.c_void_p, ctypes.c_void_p]
-            self._calls.append((function, [starts[p.space] + p.index for p in call.pointers], call.dims))
+            pointers = [starts[pointer.space] + pointer.index for pointer in call.pointers]
+            dims = [context + len(self._fixed) + i for i in range(len(call.dims))]
+            self._fixed += [ctypes.c_int64(int(dim)) for dim in call.dims]
+            function = getattr(_library(operator), f"{_MODULE}_form{call.function}_run")
+            self._calls.append((function, itemgetter(*pointers, *dims, workspace, context)))
 
-    def new_output(self, index: int = 0) -> np.ndarray:
-        return self._makers[index]()
+    def run(self, inputs: Sequence[np.ndarray], outs: Sequence[Any] | None, scalars: Sequence[Any] = ()) -> list[Any]:
+        """The inputs have their ports' layouts, and `scalars` point to further ones.
 
-    def call(self, addresses: list[int]) -> None:
-        """On the inputs and then the outputs, each in its port's layout."""
-        addresses, memory = addresses + self._constant_addresses, _Workspace()
-        workspace = -(-ctypes.addressof(memory) // WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
-        for function, places, dims in self._calls:
-            if status := function(*[addresses[place] for place in places], *dims, workspace, None):
-                kind = InvalidArgument if status == Status.BAD_ARGUMENT else Error
-                raise kind(f"{self.operator.op} returned {describe_status(status)}")
-
-    def run(self, inputs: Sequence[np.ndarray], outs: Sequence[Any] | None, scalars: Sequence[int] = ()) -> list[Any]:
-        """`scalars` are the addresses of further inputs. An output that C cannot write in place is copied there."""
+        An output that C cannot write in place is copied there afterwards.
+        """
         if outs is None:
             results = [make() for make in self._makers]
-            self.call([*map(address, inputs), *scalars, *map(address, results)])
-            return results
-        results = [self._destination(i, out, inputs) for i, out in enumerate(outs)]
-        self.call([*map(address, inputs), *scalars, *map(address, results)])
-        for out, result in zip(outs, results, strict=True):
-            if out is not None and out is not result:
-                out[...] = result
-        return [result if out is None else out for out, result in zip(outs, results, strict=True)]
+        else:
+            results = [self._makers[i]() if o is None else self._destination(i, o, inputs) for i, o in enumerate(outs)]
+        workspace = None
+        if self.operator.workspace_bytes:
+            memory = self._workspace()
+            workspace = ctypes.byref(memory, -ctypes.addressof(memory) % WORKSPACE_ALIGNMENT)
+        values = [*map(_pointer, inputs), *scalars, *map(_pointer, results), workspace, *self._fixed]
+        for function, pick in self._calls:
+            if status := function(*pick(values)):
+                kind = InvalidArgument if status == Status.BAD_ARGUMENT else Error
+                raise kind(f"{self.operator.op} returned {describe_status(status)}")
+        for i, out in enumerate(outs or ()):
+            if out is not None and out is not results[i]:
+                out[...], results[i] = results[i], out
+        return results
 
     def _destination(self, index: int, out: Any, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        port = self.outputs[index]
-        if out is None:
-            return self.new_output(index)
-        check_out(out, port.dtype)
+        port, dtype = self.outputs[index], self._dtypes[index]
+        check_out(out, dtype)
         if out.shape != port.shape:
             raise InvalidArgument(f"out has the shape {out.shape}, and must have {port.shape}")
         flags = out.flags
         fits = flags.c_contiguous if port.strides is None else row_stride(out) == port.strides[-2]
-        if fits and flags.aligned and out.dtype.isnative and not any(np.may_share_memory(out, x) for x in inputs):
-            return out
-        return self.new_output(index)
+        for x in inputs:
+            fits = fits and not np.may_share_memory(out, x)
+        return out if fits and flags.aligned and out.dtype == dtype else self._makers[index]()
 
 
 def _maker(port: Port) -> Callable[[], np.ndarray]:
@@ -112,7 +114,7 @@ def _maker(port: Port) -> Callable[[], np.ndarray]:
         return lambda: np.ndarray(shape, dtype, np.zeros(shape[0] * strides[0], np.uint8), strides=strides)
     if (size := int(np.prod(shape)) * dtype.itemsize) >= _LINE_UP_FROM:
         return lambda: np.ndarray(shape, dtype, aligned_bytes(size))
-    return lambda: np.empty(shape, dtype)
+    return partial(np.empty, shape, dtype)
 
 
 def plan(kind: type[Operator], dtype: np.dtype, shape: tuple[int, ...], **keywords: Any) -> Plan:
@@ -133,8 +135,8 @@ def number(value: Any) -> Any:
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
 
 
-def check_out(out: Any, dtype: str) -> None:
-    if not isinstance(out, np.ndarray) or (out.dtype != dtype and out.dtype.name != dtype):
+def check_out(out: Any, dtype: np.dtype | str) -> None:
+    if not isinstance(out, np.ndarray) or (out.dtype != dtype and out.dtype.newbyteorder() != dtype):
         found = out.dtype if isinstance(out, np.ndarray) else type(out).__name__
         raise InvalidArgument(f"out must be a numpy array of {dtype}, not {found}")
     if not out.flags.writeable:

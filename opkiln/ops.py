@@ -44,9 +44,9 @@ def quantized_add(
     except (TypeError, OverflowError):
         given = map(direct.number, (min_x, max_x, min_y, max_y))
         ends = _Ends(*map(single, END_NAMES, given))
-    start = ctypes.addressof(ends)
+    scalars = (ends, ctypes.byref(ends, 4), ctypes.byref(ends, 8), ctypes.byref(ends, 12))
     try:
-        z, min_z, max_z = plan.run((x, y), None if out is None else (out, None, None), range(start, start + 16, 4))
+        z, min_z, max_z = plan.run((x, y), None if out is None else (out, None, None), scalars)
     except InvalidArgument:
         checked_ends(*ends)  # names the cause, where C has only a status
         raise

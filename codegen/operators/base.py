@@ -48,6 +48,7 @@ class Operator(ABC):
 
     op: ClassVar[str]
     dtypes: ClassVar[tuple[str, ...]] = ("float32", "int8", "uint8")
+    workspace_bytes: ClassVar[int] = 0
 
     name: str = ""  # its table's, in a list
     dtype: str = "float32"
@@ -165,7 +166,9 @@ class Operator(ABC):
         dims, (launches, constants) = self.dims, self.specialised(machine)
         calls = [launch.call(self.name or self.op, dims, machine, knobs_for) for launch in launches]
         checks = c_checks(self.limits(), dims)
-        return Function(self.name, self.inputs, self.outputs, [*calls], constants, dims=dims, setup=checks)
+        return Function(
+            self.name, self.inputs, self.outputs, [*calls], constants, self.workspace_bytes, dims=dims, setup=checks
+        )
 
     def workloads(self) -> list[SizedWorkload]:
         """Every kernel that this operator launches for its type, at any shape and with any keywords."""

@@ -58,6 +58,7 @@ def _linear_term(graph: Graph, side: str, q: Tensor, ends: tuple[Tensor, ...]) -
 class QuantizedAdd(Operator):
     op = "quantized_add"
     dtypes = ("uint8",)
+    workspace_bytes = WORKSPACE_ALIGNMENT
 
     dtype: str = "uint8"
     y_shape: Sizes | None = None  # `shape` is x's, and by default y's too
@@ -104,7 +105,7 @@ class QuantizedAdd(Operator):
 
     def function(self, machine: Machine, knobs_for: KnobsFor | None = None) -> Function:
         function = super().function(machine, knobs_for)
-        return replace(function, steps=[*self._setups(), *function.steps], workspace_bytes=WORKSPACE_ALIGNMENT)
+        return replace(function, steps=[*self._setups(), *function.steps])
 
     def _setups(self) -> list[SetupCall]:
         layers, setups = (self.name or self.op,), []
