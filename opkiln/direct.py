@@ -70,7 +70,8 @@ class Plan:
             dims = [context + len(self._fixed) + i for i in range(len(call.dims))]
             self._fixed += [ctypes.c_int64(int(dim)) for dim in call.dims]
             function = getattr(_library(operator), f"{_MODULE}_form{call.function}_run")
-            self._calls.append((function, itemgetter(*pointers, *dims, workspace, context)))
+            places = [*pointers, *dims, workspace, context]
+            self._calls.append((function, itemgetter(*places)))
 
     def run(self, inputs: Sequence[np.ndarray], outs: Sequence[Any] | None, scalars: Sequence[Any] = ()) -> list[Any]:
         """The inputs have their ports' layouts, and `scalars` point to further ones.
