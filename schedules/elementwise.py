@@ -28,11 +28,16 @@ def fitted(extent: int, lanes: int, vectors: int) -> VectorKnobs:
     return VectorKnobs(lanes, min(counts, key=lambda count: -(-extent // (count * lanes)) * (count + 0.25)))
 
 
+def _task_axis(shape: Sequence[int]) -> int:
+    return next((axis for axis, extent in enumerate(shape) if extent > 1), 0)
+
+
 def each_tile(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list[Expr], Expr], Stmt]) -> Stmt:
-    """Loops over a shape, whose first axis is the task range and whose last is covered by tiles."""
+    """Loops over a shape, whose first axis of any length is the task range and whose last is covered by tiles."""
+    split = _task_axis(shape)
 
     def axis(index: list[Expr]) -> Stmt:
-        begin, end = (0, shape[len(index)]) if index else (nest.begin, nest.end)
+        begin, end = (nest.begin, nest.end) if len(index) == split else (0, shape[len(index)])
         if len(index) == len(shape) - 1:
             return nest.cover("start", begin, end, width, lambda start: tile(index, start))
         return nest.span(f"i{len(index)}", begin, end, lambda i: axis([*index, i]))
@@ -58,7 +63,8 @@ def _last_axis_first(nest: Nest, shape: Sequence[int], width: int, tile: Callabl
 
 
 def first_axis_tasks(shape: Sequence[int], width: int) -> Tasks:
-    return Tasks(shape[0], width if len(shape) == 1 else 1, in_row_order=True)
+    axis = _task_axis(shape)
+    return Tasks(shape[axis], width if axis == len(shape) - 1 else 1, in_row_order=True)
 
 
 def _reader(x: Tensor, access: Access) -> Reader:

@@ -99,7 +99,7 @@ class RowReduction(Family):
         return VectorKnobs(machine.lanes, 4 if whole >= 32 or whole % 4 == 0 else 1)
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
-        return Tasks(workload.shape[0])
+        return first_axis_tasks(workload.shape, 1)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
         nest, problem = Nest(), _problem(workload)

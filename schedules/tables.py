@@ -32,7 +32,7 @@ def _by_pshufb(table: Expr, index: Expr, lanes: int) -> Expr:
 
     def look_up(signed: Expr) -> Expr:
         # Nine wrapping steps, then saturating ones that stay negative: row r serves indices 16r to 16r + 127.
-        result, differences = [], []
+        result, differences = [], list[Expr]()
         for r, row in enumerate(rows):
             difference = row if r == 0 else row ^ rows[r - 1]
             differences.append(difference ^ differences[r - 8] if r >= 8 else difference)

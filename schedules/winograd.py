@@ -121,7 +121,10 @@ class TileTransforms(Family):
             top, left = tirx.min(down * size, height - size), tirx.min(across * size, width - size)
 
             def pixel(access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:
-                return offset((image, top + i, left + j, channel + lane), access.strides)
+                # A last tile's rows may repeat another task's, with other rounding. They land on its own first row
+                # instead, which is stored after them.
+                y = top + i if problem.forward or height % size == 0 else tirx.max(top + i, down * size)
+                return offset((image, y, left + j, channel + lane), access.strides)
 
             def point(access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:
                 return offset((image, down, across, (i * points + j) * channels + channel + lane), access.strides)

@@ -15,6 +15,7 @@ from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.schedules.banding import BandedChain, Chain
 from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.problems import Product
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
@@ -95,6 +96,12 @@ def _tasks_in_row(launch: Launch) -> int:
     return each if tasks.in_row_order and not rest and each >= tasks.grain else 0
 
 
+def _fills_rows_in_order(launch: Launch) -> bool:
+    """A batch of matrices has tasks that cut across its leading axes, and Winograd's tasks are rows of tiles."""
+    is_matrices = isinstance(launch.kernel.workload.problem, Product) and launch.job.reach is None
+    return not is_matrices and launch.job.rows == launch.places[-1].shape[:2] and _tasks_in_row(launch) > 0
+
+
 def _rows_by_stage(chain: Sequence[Launch], bands: int) -> tuple[tuple[_Rows, ...], ...]:
     images, height = chain[-1].job.rows
     cuts = [height * band // bands for band in range(bands + 1)]
@@ -141,9 +148,8 @@ def in_bands(launches: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | Non
         place = producer.places[-1]
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
-        by_rows = consumer.job.reach and _tasks_in_row(producer) and _tasks_in_row(consumer)
-        same_rows = producer.job.rows == place.shape[:2]  # the transform out of Winograd tiles counts rows of tiles
-        return bool(whole and private and by_rows and same_rows and place.buffer.size > machine.l2_bytes // 2)
+        by_rows = _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer)
+        return bool(whole and private and by_rows and place.buffer.size > machine.l2_bytes // 2)
 
     chains: list[list[Launch]] = []
     for launch in launches:

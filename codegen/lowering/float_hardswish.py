@@ -23,8 +23,8 @@ _NUDGES = (0, 1, -1, 2, -2, 4, -4)  # units in the last place, to get past an en
 class Gated(Elementwise):
     """(x, slope, start, cap) -> x * clip(x * slope + start, 0, cap)."""
 
-    def reference(self, node: Node, x: np.ndarray, *constants: np.ndarray) -> np.ndarray:
-        return _gated(x, *constants, fused=True)
+    def reference(self, node: Node, x: np.ndarray, slope: np.ndarray, start: np.ndarray, cap: np.ndarray) -> np.ndarray:
+        return _gated(x, slope, start, cap, fused=True)
 
     def expression(self, x: Expr, slope: Expr, start: Expr, cap: Expr) -> Expr:
         return named(

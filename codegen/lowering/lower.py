@@ -65,6 +65,7 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
         b for b in function.blocks if any(step in chains for step in range(b.first_step, b.last_step + 1))
     ]
     function.workspace_bytes = max(memory.extent(beside_scratch), end - function.scratch_bytes)
+    function.blocks += [Block("bands", function.workspace_bytes, c.scratch_bytes, n, n) for n, c in chains.items()]
     return function
 
 

@@ -162,7 +162,7 @@ def _as_table(graph: Graph, node: Node) -> Tensor | None:
     varying = [t for t in node.inputs if t.data is None or t.size != 1]
     if len(varying) != 1 or varying[0].shape != node.output.shape:
         return None
-    values = [every_byte(t.dtype) if t is varying[0] else np.ravel(t.data) for t in node.inputs]
+    values = [every_byte(t.dtype) if t is varying[0] else np.asarray(t.data).ravel() for t in node.inputs]
     flat = tuple(replace(t, shape=value.shape) for t, value in zip(node.inputs, values, strict=True))
     table = constant(evaluate_node(replace(node, inputs=flat), values), name=f"{node.name}/table")
     return graph.add(Lookup(), varying[0], table, like=node.output)

@@ -1,0 +1,76 @@
+import pytest
+from support.lowered import assert_right_on_any_threads, host_with, lowered
+from support.random_graphs import Sketch
+
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
+from opkiln.codegen.ops.pooling import Pool
+from opkiln.codegen.ops.products import MatMul
+from opkiln.codegen.ops.windows import Sliding
+from opkiln.codegen.program import Bands
+from opkiln.schedules.banding import BandedChain, BandKnobs
+
+TINY_CACHE = host_with(l2_bytes=4096)
+
+
+def bottlenecks(s):
+    x = s.input(2, 23, 19, 8)
+    wide = s.conv(s.compute(Clamp(0, 6), s.conv(x, 24)), 24, size=3, groups=24, pad=1)
+    x = s.compute(Add(), s.conv(wide, 8), x)
+    return s.conv(s.conv(s.conv(x, 32), 32, size=5, groups=32, stride=2, pad=2), 12)
+
+
+def skipped_rows(s):
+    return s.conv(
+        s.add(Pool("max", (3, 3), Sliding((2, 2))), s.conv(s.conv(s.input(1, 41, 37, 4), 16), 16, stride=3)), 8
+    )
+
+
+def scaled_channels(s):
+    return s.conv(s.compute(Mul(), s.input(1, 21, 17, 24), s.input(1, 1, 1, 24)), 16)
+
+
+def winograd_then_depthwise(s):
+    return s.conv(s.conv(s.input(2, 22, 18, 24), 24, size=3, pad=1), 24, size=3, groups=24, pad=1)
+
+
+def chains(graph, knobs_for=None):
+    return [step for step in lowered(graph, TINY_CACHE.variants[0], knobs_for).steps if isinstance(step, Bands)]
+
+
+def in_bands_of(count):
+    return lambda kernel: BandKnobs(min(count, kernel.workload.rows)) if kernel.family is BandedChain else None
+
+
+@pytest.mark.parametrize(
+    ("network", "dtype", "bands"),
+    [
+        (bottlenecks, "float32", 100),
+        (bottlenecks, "int8", 5),
+        (skipped_rows, "uint8", 3),
+        (scaled_channels, "float32", 4),
+        (winograd_then_depthwise, "float32", 6),
+    ],
+)
+def test_bands_give_the_same_result_on_any_number_of_threads(network, dtype, bands):
+    sketch = Sketch(dtype)
+    graph, feeds = sketch.finish(network(sketch))
+    assert chains(graph, in_bands_of(bands))
+    assert_right_on_any_threads(graph, feeds, TINY_CACHE, in_bands_of(bands))
+
+
+def test_the_wide_tensor_of_a_bottleneck_never_exists_whole():
+    sketch = Sketch()
+    wide = sketch.conv(sketch.input(1, 96, 96, 8), 96)
+    function = lowered(sketch.finish(sketch.conv(sketch.conv(wide, 96, size=3, groups=96, pad=1), 8))[0])
+    assert function.workspace_bytes + function.scratch_bytes < wide.nbytes / 8
+
+
+def test_a_knob_turns_bands_off():
+    sketch = Sketch()
+    assert not chains(sketch.finish(bottlenecks(sketch))[0], in_bands_of(0))
+
+
+def test_a_batch_of_matrices_is_not_taken_for_rows_of_an_image():
+    sketch = Sketch()
+    image = sketch.compute(MatMul(), sketch.input(1, 4, 64, 8), sketch.input(1, 4, 8, 16))
+    assert not chains(sketch.finish(sketch.conv(image, 8))[0])
