@@ -12,7 +12,6 @@ from opkiln.codegen.ops.arithmetic import Binary, Cast, Mul, widened
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.functions import Reciprocal, Sqrt
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
-from opkiln.schedules.intrinsics import named
 from opkiln.schedules.problems import Expr, dtype_of
 
 Relation = Literal["eq", "ne", "lt", "le", "gt", "ge"]
@@ -180,9 +179,9 @@ class Compare(Elementwise):
             a, b = a.astype("uint8"), b.astype("uint8")
         if self.relation in ("eq", "ne") and _is_float(a) and a.same_as(b):  # TVM would fold it, NaN or not
             return tirx.isnan(a) if self.relation == "ne" else tirx.Not(tirx.isnan(a))
-        if self.relation == "ne":
-            return named(tirx.EQ(a, b), tirx.Not)  # unnamed, it would become TVM's !=, which is false for NaN
-        return getattr(tirx, self.relation.upper())(a, b)
+        # TVM takes a comparison and its opposite to cover all cases, which NaN breaks. It cannot see past a cast.
+        holds = (tirx.EQ if self.relation == "ne" else getattr(tirx, self.relation.upper()))(a, b)
+        return _is(holds.astype("uint8"), int(self.relation != "ne"))
 
 
 @dataclass(frozen=True)
@@ -210,7 +209,7 @@ class Or(Logical):
 @dataclass(frozen=True)
 class Xor(Logical):
     def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.And(tirx.Or(a, b), tirx.Not(tirx.And(a, b)))
+        return tirx.NE(a.astype("uint8"), b.astype("uint8"))
 
 
 @dataclass(frozen=True)

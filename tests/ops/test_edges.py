@@ -34,6 +34,12 @@ def test_comparisons_and_extremes_follow_numpy_on_nan():
     values = np.float32([np.nan, -np.inf, -1, 0, 2, np.inf])
     ops = [logic.Maximum(), logic.Minimum(), *map(logic.Compare, ("eq", "ne", "lt", "le", "gt", "ge"))]
     graph, feeds = on_every_pair(values, ops)
+    # Reversed, they are not merged with the outputs above, and so are fused with the operator after them.
+    less, at_least = (graph.add(logic.Compare(relation), *graph.inputs[::-1]) for relation in ("lt", "ge"))
+    graph.outputs["not less"] = graph.add(
+        logic.Not(), graph.add(logic.Compare("lt"), graph.inputs[0], constant(1, "float32"))
+    )
+    graph.outputs["ordered"] = graph.add(logic.Or(), less, at_least)
     graph.outputs["is NaN"] = graph.add(logic.Compare("ne"), graph.inputs[0], graph.inputs[0])
     graph.outputs |= {end: graph.add(ArgExtreme(end, 0, last=True), graph.inputs[1]) for end in ("max", "min")}
     assert_compiles_to_the_reference(graph, feeds)

@@ -67,7 +67,7 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
 
 def _filtered(call: Call, x: Tensor, index: int, axis: _Axis, coordinates: np.ndarray) -> Tensor:
     """Cubic and antialiased resizing, which blend more than two neighbours."""
-    cubic, narrowing = call.get("mode") == "cubic", min(axis.scale, 1) if call.get("antialias") else 1
+    cubic, narrowing = call.get("mode") == "cubic", min(float(axis.scale), 1) if call.get("antialias") else 1
     reach = int(np.ceil((2 if cubic else 1) / narrowing))
     taps = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
     distance = abs(taps - coordinates) * narrowing
