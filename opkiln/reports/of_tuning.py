@@ -32,7 +32,7 @@ def closing_lines(session: Session) -> Iterator[str]:
     if race := verdict.race:
         yield (
             f"final race: {microseconds(float(np.median(race.default)))} us untuned, {race.ratio - 1:+.1%} tuned, "
-            f"which was the faster in {np.count_nonzero(race.rival < race.default)} of {len(race.default)} rounds"
+            f"which was the faster in {race.won} of {len(race.default)} rounds"
         )
     if verdict.plan:
         rig = session.trials.workshop.rig

@@ -1,5 +1,6 @@
 """The report: one HTML file with no script, which asks for nothing beside itself."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -100,9 +101,9 @@ def _table(table: Table) -> Element:
 
 
 def _engines(race: Engines) -> Iterator[Element]:
-    first, cells = next(iter(race.seconds.values())), []
+    first, cells = next(iter(race.seconds.values())) or math.inf, []  # a model may have no kernel to time
     for engine, seconds in race.seconds.items():
-        colour, width = 0 if engine.startswith("opkiln") else 6, seconds / max(race.seconds.values())
+        colour, width = 0 if engine.startswith("opkiln") else 6, seconds / (max(race.seconds.values()) or 1)
         cells += [
             tag("span", engine),
             tag("span", f"{microseconds(seconds)} us", class_="figure"),

@@ -23,9 +23,9 @@ class Table:
     def lines(self) -> Iterator[str]:
         rows = [self.headings, *self.rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligners = [str.rjust if i < self.figures else str.ljust for i in range(len(widths))]
         for row in rows:
-            yield "  ".join(["", *(align(*cell) for align, *cell in zip(aligners, row, widths, strict=True))]).rstrip()
+            cells = [*map(str.rjust, row[: self.figures], widths), *row[self.figures :]]
+            yield "  ".join(["", *map(str.ljust, cells, widths)]).rstrip()
 
 
 def printable(text: str) -> str:

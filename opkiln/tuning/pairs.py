@@ -22,7 +22,12 @@ class Pairs:
         tick = 1e-9  # a coarse clock can read zero
         return float(np.median((self.rival + tick) / (self.default + tick)))
 
+    @property
+    def won(self) -> int:
+        """In how many rounds the rival was the faster."""
+        return int(np.count_nonzero(self.rival < self.default))
+
     def wins_by(self, margin: float) -> bool:
         """Whether the rival saves that share of the time, and wins more rounds than luck explains."""
-        rounds, won = len(self.default), np.count_nonzero(self.rival < self.default)
-        return self.ratio <= 1 - margin and 2 * won - rounds >= _SURE * math.sqrt(rounds)
+        rounds = len(self.default)
+        return self.ratio <= 1 - margin and 2 * self.won - rounds >= _SURE * math.sqrt(rounds)

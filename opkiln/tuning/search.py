@@ -9,7 +9,7 @@ from opkiln.tuning.sites import Plan, Site
 
 Pick = tuple[Site, Any]
 
-_LEAST_URGENCY = 1 / 4  # of the most urgent kernel's: a round is not filled up with kernels that hardly matter
+_LEAST_URGENCY = 1 / 16  # of the most urgent kernel's: a round is not filled up with kernels that hardly matter
 _NEARNESS = 4  # a measured candidate says this many times less about another for each knob in which they differ
 _RANK_PENALTY = 0.05  # the slowdown that is expected of a family's last candidate, beside its first
 

@@ -15,8 +15,8 @@ from opkiln.tuning.subjects import Subject
 from opkiln.tuning.trials import Trials
 from opkiln.tuning.workshop import Fault, Workshop
 
-_PLANS = 3  # on each device in a round; each costs a lowering, a copy of the weights and a turn
-_PICKS_PER_CORE = 24  # enough that compiling, and not linking or timing, takes most of a round
+_PLANS = 4  # on each device in a round; each costs a lowering, a copy of the weights and a turn
+_PICKS_PER_CORE = 64  # with fewer, linking and timing take most of a round
 _SCREENING_SECONDS = 0.15  # for each plan
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
 _FINALS_SHARE = (0.15, 0.5)  # the least and the most of the time that is kept for the finals
@@ -104,7 +104,7 @@ class Session:
         self.verdict = verdict
 
     def _write(self, entries: Sequence[tuple[Site, Any, str, float | None, str | None]]) -> None:
-        records = [Record.of(site.kernel, self.processor, *rest) for site, *rest in entries]
+        records = [Record.of(entry[0].kernel, self.processor, *entry[1:]) for entry in entries]
         append_records(self.path, records)
         for record, (site, knobs, *_) in zip(records, entries, strict=True):
             site.learn(knobs, record)

@@ -103,7 +103,7 @@ class Trials:
         self.workshop.compile(code, until)
         broken, compiled = self.workshop.broken, list(filter(self.workshop.has, code))
         faults = {kernel: Fault(UNCOMPILABLE, broken[kernel]) for kernel in code if kernel in broken}
-        faults |= self._isolation.faults(compiled, self._time_limit(len(compiled) // len(self.sites) + 1))
+        faults |= self._isolation.faults(compiled, self._time_limit(len(compiled)))
         for kernel, fault in faults.items():
             self._blame(*code[kernel], fault)
         sound = set(compiled) - faults.keys()

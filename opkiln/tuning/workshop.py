@@ -69,12 +69,14 @@ class Experiment:
         suspects = set()
         while alive := [index for index in range(len(self.calls)) if index not in outcomes]:
             try:
-                results = self.runner.run(self.harness, [self.calls[index] for index in alive], timing, time_limit)
+                results = self.runner.run(
+                    self.harness, [self.calls[index] for index in alive], timing, time_limit * (1 + bool(suspects))
+                )
             except runners.CallFailed as failure:
                 if failure.call is None:
                     raise
                 index, timed_out = alive[failure.call], isinstance(failure, runners.TimedOut)
-                if not timed_out or index in suspects:  # once, it may have been the machine that stalled
+                if not timed_out or index in suspects:  # once, the machine may have stalled: try with more patience
                     detail = str(failure).removeprefix(f"{self.calls[index].symbol} ")
                     outcomes[index] = Fault(HUNG if timed_out else CRASHED, detail)
                 suspects.add(index)
