@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import element_type, intrinsic, lanes_of, shuffle, splat
+from opkiln.schedules.intrinsics import constant_of, element_type, intrinsic, lanes_of, named, shuffle, splat
 from opkiln.schedules.problems import Expr
 from opkiln.targets.machines import Cpu, Machine
 
@@ -15,10 +15,6 @@ _NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.
 
 def has_byte_pairs(machine: Machine) -> bool:
     return isinstance(machine, Cpu) and "avx2" in machine.features
-
-
-def _constant(value: Expr) -> int | None:
-    return int(value.value) if isinstance(value, tirx.Broadcast) and isinstance(value.value, tirx.IntImm) else None
 
 
 def _factors(term: Expr) -> tuple[Expr, Expr] | None:
@@ -41,7 +37,7 @@ def _pair_sum(node: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
     if element_type(node) != "int16" or not (isinstance(upper, tirx.Min) and isinstance(upper.a, tirx.Max)):
         return None
     total = upper.a.a
-    if (_constant(upper.a.b), _constant(upper.b)) != (-(2**15), 2**15 - 1) or not isinstance(total, tirx.Add):
+    if (constant_of(upper.a.b), constant_of(upper.b)) != (-(2**15), 2**15 - 1) or not isinstance(total, tirx.Add):
         return None
     first, second = _factors(total.a), _factors(total.b)
     return (*first, *second) if first and second and element_type(total) == "int32" else None
@@ -86,4 +82,6 @@ def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
         return shuffle([intrinsic(_NAMES[width], f"int16x{width // 2}", factors, x) for x in pairs], range(lanes))
 
     order = [lane for part in unpacked for lane in part]
-    return shuffle([tvm_ffi.structural_map(narrowing, (tirx.Cast, instructions))], [*map(order.index, range(lanes))])
+    in_pairs = tvm_ffi.structural_map(narrowing, (tirx.Cast, instructions))
+    stepwise = tvm_ffi.structural_map(in_pairs, (tirx.RShift, lambda shifted: named(shifted, lambda name: name)))
+    return shuffle([stepwise], [*map(order.index, range(lanes))])

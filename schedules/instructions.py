@@ -7,20 +7,26 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.byte_pairs import use_pair_sums
-from opkiln.schedules.dots.base import DOT_MARK, Dot, StepOperands
-from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, named, ramp, shuffle, splat
+from opkiln.schedules.dots.base import DEPTH_MARK, DOT_MARK, Dot, StepOperands
+from opkiln.schedules.intrinsics import (
+    ROUNDING_SHIFT,
+    by_register,
+    element_type,
+    intrinsic,
+    is_call,
+    lanes_of,
+    named,
+    ramp,
+    shuffle,
+    splat,
+)
 from opkiln.schedules.nests import Stmt, sequence
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.tables import table_lookup
 from opkiln.targets.machines import Cpu
 
 Load = tvm.ir.TensorLoad
-_ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the low bits of a float
 _LONGEST_SHUFFLED_STRIDE = 4
-
-
-def _is_call(node: Any, name: str) -> bool:
-    return isinstance(node, tvm.ir.Call) and node.op.name.rpartition(".")[2] == name
 
 
 def _loads(expression: Expr) -> list[Expr]:
@@ -32,7 +38,11 @@ def _loads(expression: Expr) -> list[Expr]:
 def use_dot(body: Stmt, dot: Dot) -> Stmt:
     """Replace each marked step, loops over (row, vector, lane, depth) around one multiply-add, by instructions."""
 
+    steps: list[StepOperands] = []
+
     def replace(outermost: Stmt) -> Stmt:
+        if DEPTH_MARK in outermost.annotations:
+            return sequence([outermost, *dot.afterwards(steps[-1])])
         if DOT_MARK not in outermost.annotations:
             return outermost
         loops, update = [], outermost
@@ -55,6 +65,7 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
             lambda row, within: at(x, row, 0, within),
             lambda column, within: at(w, 0, column, within),
         )
+        steps.append(step)
         return sequence(dot.instructions(step))
 
     return tvm_ffi.structural_map(body, (tirx.For, replace))
@@ -65,7 +76,7 @@ def skip_empty_terms(body: Stmt) -> Stmt:
 
     def guard(update: Stmt) -> Stmt:
         value = update.value
-        if not (isinstance(value, tirx.Add | tirx.Max | tirx.Min) and _is_call(value.b, "if_then_else")):
+        if not (isinstance(value, tirx.Add | tirx.Max | tirx.Min) and is_call(value.b, "if_then_else")):
             return update
         if not (isinstance(value.a, Load) and value.a.source.same_as(update.buffer)):
             return update
@@ -81,9 +92,9 @@ def vectorizable_calls(body: Stmt) -> Stmt:
     """TVM makes a whole loop scalar for these two, and not for their equals. Its `round` takes ties to even."""
 
     def replace(call: Expr) -> Expr:
-        if _is_call(call, "nearbyint"):
+        if is_call(call, "nearbyint"):
             return tirx.round(call.args[0])
-        return named(call.args[0], lambda x: tirx.Not(tirx.EQ(x, x))) if _is_call(call, "isnan") else call
+        return named(call.args[0], lambda x: tirx.Not(tirx.EQ(x, x))) if is_call(call, "isnan") else call
 
     return tvm_ffi.structural_map(body, (tvm.ir.Call, replace))
 
@@ -103,7 +114,7 @@ def _rounded_to_int(value: Expr, machine: Cpu) -> Expr:
         return by_register(value, width, lambda v: intrinsic(name, result, v))
     # The clamp keeps the shift exact, and keeps it from being fused with a multiplication before it.
     limited = tirx.Min(tirx.Max(value, splat(-(2**22), "float32", lanes)), splat(2**22, "float32", lanes))
-    shift = splat(_ROUNDING_SHIFT, "float32", lanes)
+    shift = splat(ROUNDING_SHIFT, "float32", lanes)
     return tirx.reinterpret(integers, limited + shift) - tirx.reinterpret(integers, shift)
 
 
@@ -112,7 +123,7 @@ def use_vector_instructions(body: Stmt, machine: Cpu) -> Stmt:
     tvm_ffi.structural_walk(body, (tirx.AllocBuffer, lambda allocation: registers.add(allocation.buffer)))
 
     def cast(node: Expr) -> Expr:
-        if element_type(node) == "int32" and _is_call(node.value, "round") and element_type(node.value) == "float32":
+        if element_type(node) == "int32" and is_call(node.value, "round") and element_type(node.value) == "float32":
             return _rounded_to_int(node.value.args[0], machine)
         return use_pair_sums(node, machine)
 

@@ -2,9 +2,22 @@
 
 from collections.abc import Callable, Sequence
 
+import tvm
 from tvm import tirx
 
 from opkiln.schedules.problems import Expr, dtype_of
+
+ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the low bits of a float
+
+
+def is_call(node: Expr, name: str) -> bool:
+    return isinstance(node, tvm.ir.Call) and node.op.name.rpartition(".")[2] == name
+
+
+def constant_of(value: Expr) -> float | None:
+    """The number in every lane, if it is known."""
+    scalar = value.value if isinstance(value, tirx.Broadcast) else value
+    return scalar.value if isinstance(scalar, tirx.IntImm | tirx.FloatImm) else None
 
 
 def lanes_of(value: Expr) -> int:
@@ -41,6 +54,11 @@ def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """Compute a value once for several uses. TVM's passes walk an expression again wherever it appears."""
     variable = tirx.Var("v", dtype_of(value))
     return tirx.Let(variable, value, body(variable))
+
+
+def in_steps(value: Expr, *steps: Callable[[Expr], Expr]) -> Expr:
+    """Name each step's result. A kernel takes a named step for several vectors at once, which hides its latency."""
+    return named(value, lambda name: in_steps(steps[0](name), *steps[1:])) if steps else value
 
 
 def by_register(value: Expr, lanes: int, instruction: Callable[[Expr], Expr]) -> Expr:

@@ -15,6 +15,7 @@ from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 
 DOT_MARK = "opkiln_dot"
+DEPTH_MARK = "opkiln_depth"  # on the outermost loop over the depth, for a step that needs `afterwards`
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Dot:
     """The plain step, one element deep: broadcast a value of each row, and multiply it by the columns' vectors."""
 
     depth = 1
+    most_unrolled = 5  # steps in one pass of the inner loop, by default
 
     def __init__(self, problem: Product, machine: Cpu) -> None:
         self.machine = machine
@@ -70,3 +72,7 @@ class Dot:
     def instructions(self, step: StepOperands) -> list[Any]:
         """Statements that equal the marked loops."""
         raise NotImplementedError
+
+    def afterwards(self, step: StepOperands) -> list[Any]:
+        """Statements that put the sums in order once the last step is done."""
+        return []

@@ -1,0 +1,185 @@
+"""NEON's multiply-adds. Each loads a stretch of every row once, and multiplies the weights by its lanes in turn."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.schedules.addressing import ceil_div
+from opkiln.schedules.arm import kept, vmla
+from opkiln.schedules.dots.base import DEPTH_MARK, Dot, StepOperands, store
+from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, vector_load
+from opkiln.schedules.problems import Expr, Product
+from opkiln.targets.machines import Cpu
+
+_LANES = 4
+
+
+def _lane(vector: Expr, index: int) -> Expr:
+    return shuffle([vector], [index] * _LANES)
+
+
+class LaneDot(Dot):
+    """A step is a few terms. The weights of one term lie together, column by column."""
+
+    term: ClassVar[int] = 1  # products that one instruction adds to a sum
+    most_terms = 4  # that one register of a row holds
+
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        super().__init__(problem, machine)
+        self.x_bytes = np.dtype(problem.x.dtype).itemsize
+        self.terms = self._terms(problem)
+        self.depth = self.terms * self.term
+        # In a longer pass LLVM loads the next step's operands too early, and spills.
+        self.most_unrolled = max(1, self.most_terms // self.terms) if machine.vector_registers > 16 else 1
+
+    def _terms(self, problem: Product) -> int:
+        """A longer step loads less often, but may multiply more padding."""
+        needed = ceil_div(problem.depth[-1], self.term)
+        return min(range(self.most_terms, 0, -1), key=lambda terms: ceil_div(needed, terms) * (terms + 0.5))
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + rows + vectors
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        """An in-order core issues loads and multiply-adds in turn, and can add to a sum every fourth cycle."""
+        return self.terms * (max(rows * vectors, 4) + vectors) + rows + 2
+
+    def arrange(self, panel: np.ndarray) -> np.ndarray:
+        groups, steps, _, columns = panel.shape
+        return panel.reshape(groups, steps, self.terms, self.term, columns).swapaxes(3, 4)
+
+    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
+        return (within // self.term * columns + column) * self.term + within % self.term
+
+    def instructions(self, step: StepOperands) -> list[Any]:
+        statements = []
+        for term in range(self.terms):
+            for column in range(0, step.columns, _LANES):
+                weights = self.weights(step, column, term)
+                for row in range(step.rows):
+                    sums = vector_load(step.sums(row, column), _LANES)
+                    statements.append(store(sums, self.add_products(sums, weights, self.row(step, row), term)))
+        return statements
+
+    def row(self, step: StepOperands, row: int) -> Expr:
+        """Half a register, or a whole one."""
+        return vector_load(step.x(row, 0), (8 if self.depth * self.x_bytes <= 8 else 16) // self.x_bytes)
+
+    def weights(self, step: StepOperands, column: int, term: int) -> Expr:
+        return vector_load(step.w(column, term * self.term), _LANES * self.term)
+
+    def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
+        raise NotImplementedError
+
+
+class FloatDot(LaneDot):
+    """`fmla` by lane; `vmla` on armv7."""
+
+    def _terms(self, problem: Product) -> int:
+        # Floats are never read past their end. armv7 takes lanes only from its first eight registers.
+        longest = (4, 2, 1) if self.machine.vector_registers > 16 else (2, 1)
+        return next(n for n in longest if problem.depth[-1] % n == 0) if problem.x.strides[-1] == 1 else 1
+
+    def registers(self, rows: int, vectors: int) -> int:
+        for_rows = rows if self.machine.vector_registers > 16 else ceil_div(rows, 2)  # armv7's registers split in two
+        return rows * vectors + for_rows + vectors
+
+    def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
+        return vmla(sums, weights, x, term) if self.machine.architecture == "arm" else sums + weights * _lane(x, term)
+
+
+class WideningDot(LaneDot):
+    """`smlal` by lane, on int16. Weights that are bytes stay so: widening costs less than loading twice as much."""
+
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        self.most_terms = 8 if machine.vector_registers > 16 else 4
+        super().__init__(problem, machine)
+
+    def registers(self, rows: int, vectors: int) -> int:
+        # Lanes come only from the lower half of the registers, or armv7's first quarter, so rows count double.
+        return rows * vectors + (2 * rows + 2 if self.machine.vector_registers > 16 else rows + vectors + 1)
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return self.terms * (max(rows * vectors, 4) + 2 * ceil_div(vectors, 2)) + rows + 2
+
+    def weights(self, step: StepOperands, column: int, term: int) -> Expr:
+        """Eight columns share a load, and `smlal2` takes its upper half."""
+        first = column - column % 8
+        count = min(8, step.columns - first)
+        loaded = vector_load(step.w(first, term), count).astype(f"int16x{count}")
+        if count == 8 and self.weight_type != "int16":
+            loaded = kept(loaded)  # or LLVM widens each half by itself, in three times the instructions
+        return shuffle([loaded], range(column - first, column - first + _LANES))
+
+    def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
+        # Written as a product of casts, LLVM would widen each operand to 32 bits once and multiply there.
+        name = "aarch64.neon.smull" if self.machine.architecture == "aarch64" else "arm.neon.vmulls"
+        return sums + intrinsic(name, "int32x4", weights, _lane(x, term))
+
+
+class ByteDot(LaneDot):
+    """`sdot` by lane: each 32-bit lane of a row holds four signed bytes."""
+
+    term = 4
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return super().cycles(rows, vectors) + self.terms * (vectors % 2)  # results are narrowed two vectors at a time
+
+    def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
+        words = tirx.reinterpret(f"int32x{lanes_of(x) // 4}", x)
+        return intrinsic("aarch64.neon.sdot", "int32x4", sums, weights, tirx.reinterpret("int8x16", _lane(words, term)))
+
+
+class MatrixDot(LaneDot):
+    """`smmla`: eight bytes of two rows times eight bytes of two columns, into a register of 2x2 sums.
+
+    While the depth is summed, the two vectors of a pair of rows hold the pair's left and right 2x2 blocks.
+    """
+
+    term = 8
+    most_terms = 2
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + 2 * rows + 4 * (rows % 2)  # rows are loaded, and then paired
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        pairs = ceil_div(rows, 2)
+        return self.terms * (max(2 * pairs * vectors, 4) + 2 * vectors + pairs) + rows + 2
+
+    def schedule(self, sch: Any, row: Any, vector: Any, lane: Any, within: Any) -> None:
+        super().schedule(sch, row, vector, lane, within)
+        if not self.machine.portable:
+            sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, 1)
+
+    def instructions(self, step: StepOperands) -> list[Any]:
+        statements = []
+        for term in range(self.terms):
+            for column in range(0, step.columns, _LANES):
+                for half in range(2):
+                    weights = vector_load(step.w(column + 2 * half, term * self.term), 16)
+                    for row in range(0, step.rows, 2):
+                        sums = vector_load(step.sums(min(row + half, step.rows - 1), column), _LANES)
+                        pair = self._pair(step, row, term, half)
+                        statements.append(store(sums, intrinsic("aarch64.neon.smmla", "int32x4", sums, pair, weights)))
+        return statements
+
+    def _pair(self, step: StepOperands, row: int, term: int, half: int) -> Expr:
+        """A row without a partner is paired with zeros, above it or below, so that its sums come out in order."""
+        first = tirx.reinterpret(f"int64x{self.terms}", self.row(step, row))
+        if row + 1 < step.rows:
+            rows = [first, tirx.reinterpret(f"int64x{self.terms}", self.row(step, row + 1))]
+        else:
+            rows = [first, splat(0, "int64", self.terms)][:: -1 if half else 1]
+        return tirx.reinterpret("int8x16", shuffle(rows, [term, self.terms + term]))
+
+    def afterwards(self, step: StepOperands) -> list[Any]:
+        statements = []
+        for row in range(0, step.rows - 1, 2):
+            for column in range(0, step.columns, _LANES):
+                places = [vector_load(step.sums(row + half, column), _LANES) for half in range(2)]
+                blocks = [tirx.Var("block", "int32x4") for _ in places]
+                statements += [tirx.Bind(block, place) for block, place in zip(blocks, places, strict=True)]
+                statements += [store(places[0], shuffle(blocks, [0, 1, 4, 5]))]
+                statements += [store(places[1], shuffle(blocks, [2, 3, 6, 7]))]
+        return statements
