@@ -41,5 +41,8 @@ def _instructions(triple: str, core: str, *attributes: str) -> frozenset[str]:
 
 
 def _description(triple: str, core: str, *attributes: str) -> dict[str, Any]:
+    if triple.split("-")[1] == "linux":
+        # LLVM reads a triple's parts by position. With no vendor it misses the ABI, and miscalls armv7's helpers.
+        triple = triple.replace("-", "-unknown-", 1)
     description = {"kind": "llvm", "mtriple": triple, "mcpu": core, "mattr": list(attributes)}
     return description | ({"mfloat-abi": "hard"} if triple.startswith("arm") else {})
