@@ -83,5 +83,6 @@ def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
 
     order = [lane for part in unpacked for lane in part]
     in_pairs = tvm_ffi.structural_map(narrowing, (tirx.Cast, instructions))
+    # Named, each carry is taken for several vectors at once.
     stepwise = tvm_ffi.structural_map(in_pairs, (tirx.RShift, lambda shifted: named(shifted, lambda name: name)))
     return shuffle([stepwise], [*map(order.index, range(lanes))])

@@ -7,12 +7,13 @@ did, and once loops are vectorised it gets a variable in memory, which LLVM move
 import math
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.addressing import unravel
-from opkiln.schedules.intrinsics import lanes_of
+from opkiln.schedules.intrinsics import element_type, lanes_of
 from opkiln.schedules.problems import Expr, dtype_of
 
 _OPAQUE = "opkiln.opaque"
@@ -40,13 +41,15 @@ def _assignments(store: Any, fixed: dict[Expr, Expr], slot: Expr, slots: int) ->
         callbacks = [(tirx.Let, assign), (tirx.Var, lambda variable: known.get(variable, variable))]
         return tvm_ffi.structural_map(expression, callbacks, order="pre")
 
+    def kept(value: Expr, name: str) -> Expr:
+        arrays.append(tirx.decl_buffer((slots,), dtype_of(value), name, scope="local"))
+        statements.append(tirx.BufferStore(arrays[-1], value, [slot]))
+        return tirx.BufferLoad(arrays[-1], [slot])
+
     def assign(let: Expr) -> Expr:
         while isinstance(let, tirx.Let):
             if let.var not in known:
-                value = visit(let.value)
-                arrays.append(tirx.decl_buffer((slots,), dtype_of(value), let.var.name, scope="local"))
-                statements.append(tirx.BufferStore(arrays[-1], value, [slot]))
-                known[let.var] = tirx.BufferLoad(arrays[-1], [slot])
+                known[let.var] = kept(visit(let.value), let.var.name)
             let = let.body
         return visit(let)
 
@@ -55,10 +58,11 @@ def _assignments(store: Any, fixed: dict[Expr, Expr], slot: Expr, slots: int) ->
     return [tirx.AllocBuffer(array) for array in arrays], statements
 
 
-def _has_names(store: Any) -> bool:
+def _widest_name(store: Any) -> int:
+    """In bytes, or 0 if the store names nothing."""
     found: list[Expr] = []
     tvm_ffi.structural_walk(store.value, (tirx.Let, found.append))
-    return bool(found)
+    return max((np.dtype(element_type(let.value)).itemsize * lanes_of(let.value) for let in found), default=0)
 
 
 def _unrolled(variable: Expr, count: int, body: Any) -> Any:
@@ -81,7 +85,7 @@ def _side_by_side(store: Any, loops: list[Any], together: int) -> Any:
     return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
 
 
-def names_to_variables(body: Any, lanes_in_flight: int) -> Any:
+def names_to_variables(body: Any, bytes_in_flight: int) -> Any:
     """Compute the values that a store names before the store. They must be safe to compute unconditionally."""
 
     def hoist(statement: Any) -> Any:
@@ -89,8 +93,8 @@ def names_to_variables(body: Any, lanes_in_flight: int) -> Any:
         while isinstance(store, tirx.For) and store.kind == tirx.ForKind.UNROLLED:
             loops.append(store)
             store = store.body
-        if not (isinstance(store, tirx.BufferStore) and _has_names(store)):
+        if not (isinstance(store, tirx.BufferStore) and (widest := _widest_name(store))):
             return statement
-        return _side_by_side(store, loops, max(1, lanes_in_flight // lanes_of(store.value)))
+        return _side_by_side(store, loops, max(1, bytes_in_flight // widest))
 
     return tvm_ffi.structural_map(body, ((tirx.For, tirx.BufferStore), hoist), order="pre")

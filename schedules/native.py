@@ -44,7 +44,7 @@ def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
         body = widen_addresses(body)
     if kernel.machine.multiplies_by_lane:
         body = with_assembly(body)
-    function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * kernel.machine.lanes))
+    function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * kernel.machine.vector_bytes))
     return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
 
 

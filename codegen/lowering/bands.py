@@ -19,7 +19,7 @@ from opkiln.schedules.problems import Product
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
-_MOST_BANDS = 4096  # the driver has a table row for each
+MOST_BANDS = 4096  # the driver has a table row for each
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -
     images, rows = chain[-1].job.rows
     workload = Chain(
         tuple(launch.kernel.workload for launch in chain),
-        min(rows, _MOST_BANDS // images),
+        min(rows, MOST_BANDS // images),
         sum(launch.places[-1].buffer.size for launch in chain[:-1]) // images,
         sum(place.buffer.size for launch in chain for place in launch.places if place.buffer.space == "constant"),
     )

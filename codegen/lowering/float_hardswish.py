@@ -13,7 +13,7 @@ from opkiln.codegen.lowering.forms import Rounded
 from opkiln.codegen.ops.arithmetic import Cast, Clip
 from opkiln.codegen.ops.base import Elementwise
 from opkiln.codegen.ops.quantized import BYTE_TYPES, Center, Lookup, Uncenter, clamped, every_byte
-from opkiln.schedules.intrinsics import named
+from opkiln.schedules.intrinsics import in_steps
 from opkiln.schedules.problems import Expr
 
 _NUDGES = (0, 1, -1, 2, -2, 4, -4)  # units in the last place, to get past an entry that lies near a tie
@@ -27,9 +27,7 @@ class Gated(Elementwise):
         return _gated(x, slope, start, cap, fused=True)
 
     def expression(self, x: Expr, slope: Expr, start: Expr, cap: Expr) -> Expr:
-        return named(
-            named(x * slope + start, lambda gate: clamped(gate, tirx.const(0, "float32"), cap)), lambda g: g * x
-        )
+        return in_steps(x * slope + start, lambda line: clamped(line, tirx.const(0, "float32"), cap), lambda g: g * x)
 
 
 def _gated(x: np.ndarray, slope: np.ndarray, start: np.ndarray, cap: np.ndarray, fused: bool) -> np.ndarray:

@@ -10,6 +10,7 @@ from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, KnobsFor, Launch, launches_of
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import Dump, primitive_graph
+from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.ops.base import ScalarSetup, View
 from opkiln.codegen.program import Block, Call, Function, Pointer, Port, SetupCall
 from opkiln.targets.machines import Cpu, Machine
@@ -46,14 +47,16 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
     jobs = jobs_of(primitives)
     setups = [(job, job.work) for job in jobs if isinstance(job.work, ScalarSetup)]
     launches = launches_of(jobs, machine, knobs_for)
-    steps: Sequence[Launch | Banded] = in_bands(launches, machine, knobs_for) if isinstance(machine, Cpu) else launches
+    steps: Sequence[Launch | Banded | Siblings] = launches
+    if isinstance(machine, Cpu):
+        steps = with_siblings(in_bands(launches, machine, knobs_for), machine)
     # Set-ups come first, since they may refuse their arguments before anything is written.
     layout = _Layout([*(job.places for job, _ in setups), *(step.places for step in steps)])
     inputs, outputs = [_port(t.name, t) for t in graph.inputs], [_port(name, t) for name, t in graph.outputs.items()]
     function = Function("", inputs, outputs, [], blocks=list(layout.blocks.values()))
     for job, setup in setups:
         function.steps.append(SetupCall(job.layers, *setup.c_function(), tuple(map(layout.pointer, job.places))))
-    function.steps += [step.step(layout.call) if isinstance(step, Banded) else layout.call(step, {}) for step in steps]
+    function.steps += [layout.call(step, {}) if isinstance(step, Launch) else step.step(layout.call) for step in steps]
     function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
 
     chains = {number: step for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}

@@ -13,6 +13,7 @@ from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.digit_sums import is_stored
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape
 from opkiln.codegen.ops.quantized import BYTE_TYPES, Center, Lookup, Uncenter, clamped, every_byte
+from opkiln.schedules.intrinsics import in_steps
 from opkiln.schedules.problems import Expr
 
 _LARGEST = 2**15 - 1
@@ -40,9 +41,14 @@ class GatedProduct(Elementwise):
 
     def expression(self, x: Expr, slope: Expr, start: Expr, cap: Expr, factor: Expr, bias: Expr) -> Expr:
         zero = tirx.const(0, "int16")
-        gate = clamped(x * slope + start, zero, cap)
-        high = (gate.astype("int32") * (x * factor).astype("int32") >> 16).astype("int16")
-        return Uncenter(self.dtype).expression((high + bias) >> tirx.const(self.shift, "int16"), zero)
+        return in_steps(
+            x * slope,
+            lambda line: line + start,
+            lambda line: clamped(line, zero, cap),
+            lambda gate: (gate.astype("int32") * (x * factor).astype("int32") >> 16).astype("int16"),
+            lambda high: (high + bias) >> tirx.const(self.shift, "int16"),
+            lambda result: Uncenter(self.dtype).expression(result, zero),
+        )
 
 
 def _search(x: np.ndarray, table: np.ndarray, scale: float, y: Tensor) -> tuple[GatedProduct, list[int]] | None:

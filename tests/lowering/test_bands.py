@@ -3,6 +3,7 @@ from support.lowered import assert_right_on_any_threads, host_with, lowered
 from support.random_graphs import Sketch
 
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
+from opkiln.codegen.ops.movement import Slice
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.ops.windows import Sliding
@@ -74,3 +75,11 @@ def test_a_batch_of_matrices_is_not_taken_for_rows_of_an_image():
     sketch = Sketch()
     image = sketch.compute(MatMul(), sketch.input(1, 4, 64, 8), sketch.input(1, 4, 8, 16))
     assert not chains(sketch.finish(sketch.conv(image, 8))[0])
+
+
+def test_the_parts_of_a_split_take_turns_by_bands():
+    sketch = Sketch("int8")
+    x = sketch.input(4099, 51)
+    graph, feeds = sketch.finish(*(sketch.add(Slice(1, start, 17), x) for start in (0, 17, 34)))
+    assert [len(chain.stages) for chain in chains(graph)] == [3]
+    assert_right_on_any_threads(graph, feeds, TINY_CACHE)
