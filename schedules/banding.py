@@ -29,14 +29,17 @@ class BandedChain(Family):
         return None
 
     def default_knobs(self, workload: Chain, machine: Cpu) -> BandKnobs:
+        if workload.bytes_between <= machine.l2_bytes:  # little to gain, and each thread would repeat its border rows
+            return BandKnobs(0)
         # A band shares the second cache with weights, inputs and outputs. Each band reads all the weights again,
         # so it is no smaller than they are.
         budget = max(machine.l2_bytes // 3, workload.weight_bytes)
-        return BandKnobs(min(workload.rows, ceil_div(workload.bytes_between, budget)))
+        bands = ceil_div(workload.bytes_between, budget)
+        return BandKnobs(min(workload.rows, bands + -bands % (4 if bands > 2 else bands)))  # threads share them evenly
 
     def candidate_knobs(self, workload: Chain, machine: Cpu) -> Iterator[BandKnobs]:
         bands = self.default_knobs(workload, machine).bands
-        counts = (bands, ceil_div(bands, 2), bands * 2, 0, ceil_div(bands, 4), bands * 4)
+        counts = (bands, ceil_div(bands, 2), bands * 2, 0, ceil_div(bands, 4), bands * 4) if bands else (0, 2, 4)
         return (BandKnobs(count) for count in dict.fromkeys(min(count, workload.rows) for count in counts))
 
     def tasks(self, workload: Chain, machine: Cpu, knobs: BandKnobs) -> Tasks:
