@@ -12,7 +12,15 @@ from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.resampling import ConvTranspose, Resize
 from opkiln.codegen.passes.rewriting import apply, data_operands, is_pointwise, made_by, rebuilt, relabels
-from opkiln.codegen.passes.views import Order, before_transposes, inverse, moves_data, reshaped, transposed
+from opkiln.codegen.passes.views import (
+    Order,
+    before_transposes,
+    inverse,
+    matching_axes,
+    moves_data,
+    reshaped,
+    transposed,
+)
 
 
 def _in_order(node: Node, order: Order) -> Op | None:
@@ -51,18 +59,10 @@ def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
             wanted.setdefault(node.inputs[0], tuple(node.op.perm[axis] for axis in order))
         elif _in_order(node, order):
             wanted.update({x: order for x in data_operands(node) if x.rank == len(order) and x not in wanted})
-        elif isinstance(node.op, Reshape):
-            _want_before_reshape(wanted, node, order)
+        elif isinstance(node.op, Reshape) and (axes := matching_axes(node.inputs[0].shape, node.output.shape)):
+            units = [axis for axis in range(node.inputs[0].rank) if axis not in axes.values()]
+            wanted.setdefault(node.inputs[0], (*units, *(axes[axis] for axis in order if axis in axes)))
     return wanted
-
-
-def _want_before_reshape(wanted: dict[Tensor, Order], node: Node, order: Order) -> None:
-    """Only a Reshape that adds or drops unit axes, as around a 1-D convolution, hands the wish on."""
-    (x,), y = node.inputs, node.output
-    before, after = ([axis for axis, extent in enumerate(t.shape) if extent != 1] for t in (x, y))
-    if [x.shape[axis] for axis in before] == [y.shape[axis] for axis in after]:
-        units = [axis for axis in range(x.rank) if axis not in before]
-        wanted.setdefault(x, (*units, *(before[after.index(axis)] for axis in order if axis in after)))
 
 
 def _copied_elements(graph: Rewrite, node: Node, order: Order) -> int:

@@ -33,6 +33,13 @@ def moves_data(shape: Shape, order: Sequence[int]) -> bool:
     return long_axes != sorted(long_axes)
 
 
+def matching_axes(before: Shape, after: Shape) -> dict[int, int] | None:
+    """For shapes that differ only in unit axes, where each other axis of `after` is in `before`."""
+    old, new = ([axis for axis, extent in enumerate(shape) if extent != 1] for shape in (before, after))
+    same = [before[axis] for axis in old] == [after[axis] for axis in new]
+    return dict(zip(new, old, strict=True)) if same else None
+
+
 def reshaped(graph: Rewrite, x: Tensor, shape: Sequence[int]) -> Tensor:
     if x.data is not None:
         return with_data(x, x.data.reshape(shape))

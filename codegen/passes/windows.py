@@ -6,12 +6,12 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
 from opkiln.codegen.ops.arithmetic import Clamp
-from opkiln.codegen.ops.movement import Pad
+from opkiln.codegen.ops.movement import Pad, Reshape
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, identity
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.codegen.passes.rewriting import apply, made_by
-from opkiln.codegen.passes.views import before_transposes, transposed
+from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, relabels
+from opkiln.codegen.passes.views import before_transposes, matching_axes, reshaped, transposed
 
 Border = tuple[Pair, Pair]
 
@@ -27,6 +27,17 @@ def _never_wins(graph: Rewrite, pool: Pool, x: Tensor, value: float, border: Bor
     if pool.combiner != "max" or clamp is None or not isinstance(clamp.op, Clamp):
         return False
     return replace(pool.sliding, pads=border).always_sees_image(pool.size) and value <= min(clamp.op.bounds(x))
+
+
+def _padded_after_reshape(graph: Rewrite, node: Node) -> Tensor | None:
+    """A Pad goes past a Reshape that only adds or drops unit axes, as before a 1-D convolution."""
+    pad = made_only_for_this(graph, node.inputs[0], Pad) if isinstance(node.op, Reshape) else None
+    axes = matching_axes(node.inputs[0].shape, node.output.shape) if pad and not relabels(node) else None
+    if pad is None or axes is None or not isinstance(pad.op, Pad) or not pad.inputs[0].size:
+        return None
+    pads = tuple(pad.op.pads[axes[axis]] if axis in axes else (0, 0) for axis in range(node.output.rank))
+    shape = [extent - sum(border) for extent, border in zip(node.output.shape, pads, strict=True)]
+    return graph.add(replace(pad.op, pads=pads), reshaped(graph, pad.inputs[0], shape))
 
 
 def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:
@@ -55,7 +66,7 @@ def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:
 
 def merge_pads(graph: Graph) -> Graph:
     """A Pad with the value that a convolution or a pooling pads with anyway becomes part of it."""
-    return apply(graph, _merged_pad)
+    return apply(graph, _padded_after_reshape, _merged_pad)
 
 
 def average_whole_images(graph: Graph) -> Graph:

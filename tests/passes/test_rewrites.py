@@ -190,6 +190,13 @@ def test_pads_merge_only_with_the_right_value(dtype):
     assert labels(s, s.conv(s.channels_last(planes), 3, 3)) == "Transpose Conv"
 
 
+def test_a_pad_merges_into_a_convolution_along_one_axis():
+    s = Sketch()
+    causal = s.add(Pad(((0, 0), (2, 0), (0, 0))), s.input(1, 9, 4))
+    y = s.add(Conv(), s.add(Reshape((1, 1, 11, 4)), causal), s.constant(5, 1, 3, 4))
+    assert ops(s, y) == [Reshape((1, 1, 9, 4)), Conv(Sliding(pads=((0, 0), (2, 0))))]
+
+
 @every_type
 def test_an_average_of_the_whole_image_is_a_mean(dtype):
     s = Sketch(dtype)
