@@ -39,6 +39,7 @@ class NativeLibrary:
 
     def __init__(self, manifest: Manifest, folder: Path) -> None:
         self._manifest = manifest
+        self._spare_workspace: dict[int, np.ndarray] = {}  # by size
         try:
             self._library = ctypes.CDLL(str(folder / manifest.library_name))
             self._functions = {each.symbol: run_function(self._library, each) for each in manifest.functions}
@@ -63,11 +64,18 @@ class NativeLibrary:
                 "build for host, or for x86-64 or arm64, which choose at run time"
             )
         function = self._functions[signature.symbol]
-        workspace = aligned_bytes(signature.workspace_for(threads))
         tensors = [array.ctypes.data for array in (*arguments.inputs, *arguments.outputs)]
-        with _POOLS.borrowed(threads) as context:
+        with _POOLS.borrowed(threads) as context, self._workspace(signature.workspace_for(threads)) as workspace:
             values = (*tensors, *arguments.dims, workspace.ctypes.data, context)
             yield lambda: function(*values)
+
+    @contextmanager
+    def _workspace(self, size: int) -> Iterator[np.ndarray]:
+        """The last call's if it is free and as large, since fresh pages cost a fault each."""
+        workspace = self._spare_workspace.pop(size, None)
+        workspace = aligned_bytes(size) if workspace is None else workspace
+        yield workspace
+        self._spare_workspace = {size: workspace}
 
     def take_nanoseconds(self) -> np.ndarray:
         """What each of a profiling build's timers has counted since it was last read."""
