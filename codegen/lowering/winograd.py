@@ -61,7 +61,8 @@ class FromTiles(Op):
         points = x.reshape(*x.shape[:3], self.size + 2, self.size + 2, -1)
         rows, columns = _indices(self.image, self.size, self.size)
         y = np.empty(node.output.shape, np.float64 if x.dtype.kind == "f" else np.int64)
-        y[:, rows[:, :, None, None], columns] = np.einsum("ai,nyxijc,bj->nyaxbc", matrix, points, matrix, optimize=True)
+        patches = np.einsum("ai,nyxijc,bj->nyaxbc", matrix, points, matrix, optimize=True)
+        y[:, rows[::-1, :, None, None], columns] = patches[:, ::-1]  # a row in two tiles is the upper one's
         return y
 
 
