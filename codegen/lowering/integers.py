@@ -27,6 +27,12 @@ def made_by(graph: Rewrite, tensor: Tensor, kind: type[Op] | tuple[type[Op], ...
     return node if node and isinstance(node.op, kind) else None
 
 
+def _plain_sum(graph: Rewrite, tensor: Tensor) -> Node | None:
+    """By equality, since a `Sub` is an instance of `Add` too."""
+    node = graph.producer(tensor)
+    return node if node and node.op == Add() else None
+
+
 def _single_value(tensor: Tensor) -> int | None:
     return int(tensor.data.item()) if tensor.data is not None and tensor.rank == 0 else None
 
@@ -129,7 +135,7 @@ def sum_bytes_directly(graph: Rewrite, node: Node) -> Tensor | None:
 
 def merge_offsets(graph: Rewrite, node: Node) -> Tensor | None:
     """Integer constants that are added one after the other."""
-    first = made_by(graph, node.inputs[0], Add) if isinstance(node.op, Add) and node.output.dtype == "int32" else None
+    first = _plain_sum(graph, node.inputs[0]) if node.op == Add() and node.output.dtype == "int32" else None
     if not first or graph.is_shared(first.output) or first.inputs[1].data is None or node.inputs[1].data is None:
         return None
     return graph.add(Add(), first.inputs[0], constant(first.inputs[1].data + node.inputs[1].data), like=node.output)
@@ -140,7 +146,7 @@ def keep_sums_in_float(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(node.op, RoundScaled):
         return None
     total, *scaling = node.inputs
-    biased = made_by(graph, total, Add)
+    biased = _plain_sum(graph, total)
     cast = made_by(graph, biased.inputs[0] if biased else total, Cast)
     if not (cast and made_by(graph, cast.inputs[0], Depthwise)):
         return None

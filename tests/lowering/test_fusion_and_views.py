@@ -1,7 +1,11 @@
+from itertools import product
+
+import numpy as np
 import pytest
 from support.lowered import assert_right_on_any_threads, calls_of, families_of, host_with, lowered
 from support.random_graphs import Sketch
 
+from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Clamp, HardSwish, Mul, Sub
 from opkiln.codegen.ops.functions import Sigmoid
 from opkiln.codegen.ops.movement import Reshape, Slice
@@ -53,3 +57,11 @@ def test_float_arithmetic_is_not_cancelled():
     x, shift = s.input(40), s.input(40)
     graph, feeds = s.finish(s.add(Sub(), s.add(Add(), x, shift), shift))
     assert_right_on_any_threads(graph, feeds | {"x1": feeds["x1"] * 1e8}, host_with())
+
+
+def test_integer_offsets_keep_their_signs():
+    graph = Graph([x := Tensor("x", (5,), "int32")])
+    for first, second in product((Add(), Sub()), repeat=2):
+        y = graph.add(second, graph.add(first, x, constant(len(graph.nodes) + 1, "int32")), constant(100, "int32"))
+        graph.outputs[first.label + second.label] = y
+    assert_right_on_any_threads(graph, {"x": np.arange(5, dtype=np.int32)}, host_with())
