@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -139,11 +140,11 @@ class Graph:
                 kept.append(node)
         return Graph(self.inputs, self.outputs, kept[::-1])
 
-    def rewritten(self, rule: Callable[[Rewrite, Node], Tensor | None]) -> Graph:
-        """A new graph, in which `rule` may answer each node with a tensor that replaces its output."""
+    def rewritten(self, *rules: Rule) -> Graph:
+        """A new graph, in which the first rule that answers a node gives the tensor that replaces its output."""
         new = Rewrite(self)
         for node in self.nodes:
-            new.visit(node, rule)
+            new.visit(node, rules)
         new.outputs = {name: new.replaced.get(tensor, tensor) for name, tensor in self.outputs.items()}
         return new.pruned()
 
@@ -187,17 +188,22 @@ class Rewrite(Graph):
         self._producers[output] = self.nodes[-1]
         return output
 
-    def producer(self, tensor: Tensor) -> Node | None:
-        return self._producers.get(tensor)
+    def producer(self, tensor: Tensor, kind: type | UnionType = object) -> Node | None:
+        """The node that makes the tensor, if its operator is of this kind."""
+        node = self._producers.get(tensor)
+        return node if node and isinstance(node.op, kind) else None
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether more than one node or output of the old graph reads it."""
         return self._readers[tensor] > 1
 
-    def visit(self, old: Node, rule: Callable[[Rewrite, Node], Tensor | None]) -> None:
+    def first_answer(self, node: Node, rules: Sequence[Rule]) -> Tensor | None:
+        return next(filter(None, (rule(self, node) for rule in rules)), None)
+
+    def visit(self, old: Node, rules: Sequence[Rule]) -> None:
         node = replace(old, inputs=tuple(self.replaced.get(tensor, tensor) for tensor in old.inputs))
         self.layer = node.name
-        result = rule(self, node)
+        result = self.first_answer(node, rules)
         if result is None:
             self.nodes.append(node)
             self._producers[node.output] = node
@@ -205,3 +211,6 @@ class Rewrite(Graph):
         assert (result.shape, result.dtype) == (node.output.shape, node.output.dtype), f"{result} for {node.output}"
         self.replaced[node.output] = result
         self._readers[result] += self._readers[node.output]
+
+
+Rule = Callable[[Rewrite, Node], Tensor | None]  # None leaves the node as it is

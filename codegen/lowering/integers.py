@@ -10,7 +10,7 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, Rounded, RoundScaledWide, RoundShrunk, Stored
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clip
-from opkiln.codegen.ops.base import Elementwise, Op, View
+from opkiln.codegen.ops.base import Elementwise, View
 from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.quantized import (
@@ -20,11 +20,6 @@ from opkiln.codegen.ops.quantized import (
     RoundScaled,
     Uncenter,
 )
-
-
-def made_by(graph: Rewrite, tensor: Tensor, kind: type[Op] | tuple[type[Op], ...]) -> Node | None:
-    node = graph.producer(tensor)
-    return node if node and isinstance(node.op, kind) else None
 
 
 def _plain_sum(graph: Rewrite, tensor: Tensor) -> Node | None:
@@ -39,14 +34,14 @@ def _single_value(tensor: Tensor) -> int | None:
 
 def _uncentered(graph: Rewrite, tensor: Tensor) -> tuple[Tensor, int] | None:
     """The centered tensor and the one zero point from which bytes are made."""
-    node = made_by(graph, tensor, Uncenter)
+    node = graph.producer(tensor, Uncenter)
     zero_point = _single_value(node.inputs[1]) if node else None
     return (node.inputs[0], zero_point) if node and zero_point is not None else None
 
 
 def compose_tables(graph: Rewrite, node: Node) -> Tensor | None:
     """A table after a table, or a clamp after one, is one table."""
-    first = made_by(graph, node.inputs[0], Lookup) if isinstance(node.op, Lookup | Clip) else None
+    first = graph.producer(node.inputs[0], Lookup) if isinstance(node.op, Lookup | Clip) else None
     if not first or graph.is_shared(first.output):
         return None
     tables = [first.inputs[1], *node.inputs[1:]]
@@ -59,7 +54,7 @@ def compose_tables(graph: Rewrite, node: Node) -> Tensor | None:
 def narrow_bounds(graph: Rewrite, node: Node) -> Tensor | None:
     """A clamp of a rounded value only narrows the bounds within which it is rounded."""
     source = _uncentered(graph, node.inputs[0]) if isinstance(node.op, Clip) else None
-    rounding = source and made_by(graph, source[0], (RoundScaled, RoundQuotient))
+    rounding = source and graph.producer(source[0], RoundScaled | RoundQuotient)
     if not (source and rounding) or graph.is_shared(node.inputs[0]):
         return None
     low, high = (_single_value(bound) for bound in node.inputs[1:])
@@ -98,7 +93,7 @@ def cancel_centering(graph: Rewrite, node: Node) -> Tensor | None:
 
 def narrow_before_reshaping(graph: Rewrite, node: Node) -> Tensor | None:
     """Where no kernel wanted the centered values after all, the one that makes them can store the bytes."""
-    reshape = made_by(graph, node.inputs[0], Reshape) if isinstance(node.op, Uncenter) else None
+    reshape = graph.producer(node.inputs[0], Reshape) if isinstance(node.op, Uncenter) else None
     if not reshape or node.inputs[1].rank or graph.is_shared(reshape.output):
         return None
     return graph.add(reshape.op, graph.add(node.op, reshape.inputs[0], node.inputs[1]), like=node.output)
@@ -126,7 +121,7 @@ def store_once(graph: Graph) -> Graph:
 def sum_bytes_directly(graph: Rewrite, node: Node) -> Tensor | None:
     """Take the zero point off the sum, once, instead of off each element."""
     summed = isinstance(node.op, Reduce) and node.op.combiner == "sum"
-    center = made_by(graph, node.inputs[0], Center) if summed else None
+    center = graph.producer(node.inputs[0], Center) if summed else None
     if not center or (zero_point := _single_value(center.inputs[1])) is None:
         return None
     total = graph.add(node.op, graph.add(Stored(), center.inputs[0]))
@@ -147,8 +142,8 @@ def keep_sums_in_float(graph: Rewrite, node: Node) -> Tensor | None:
         return None
     total, *scaling = node.inputs
     biased = _plain_sum(graph, total)
-    cast = made_by(graph, biased.inputs[0] if biased else total, Cast)
-    if not (cast and made_by(graph, cast.inputs[0], Depthwise)):
+    cast = graph.producer(biased.inputs[0] if biased else total, Cast)
+    if not (cast and graph.producer(cast.inputs[0], Depthwise)):
         return None
     total = cast.inputs[0]
     if biased:
@@ -165,7 +160,7 @@ def stay_wide(graph: Rewrite, node: Node, floats: bool) -> Tensor | None:
         return None
     dtype = "float32" if isinstance(node.op, RoundScaled) else node.output.dtype
     wanted = floats if dtype == "float32" else dtype == "int32" and isinstance(node.op, Cast)
-    rounding = made_by(graph, node.inputs[0], (RoundScaled, Rounded))
+    rounding = graph.producer(node.inputs[0], RoundScaled | Rounded)
     if not (wanted and rounding) or graph.is_shared(rounding.output):
         return None
     graph.layer = rounding.name

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
+from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, evaluate_node
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
@@ -14,7 +14,6 @@ from opkiln.schedules.byte_pairs import has_byte_pairs
 from opkiln.targets.machines import Cpu, Machine
 
 Dump = Callable[[str, str], None]
-Rule = Callable[[Rewrite, Node], Tensor | None]
 
 
 def _expanded(graph: Graph) -> Graph:
@@ -54,10 +53,7 @@ def _share_conversions(graph: Graph) -> Graph:
 
 
 def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
-    def first_that_applies(graph: Rewrite, node: Node) -> Tensor | None:
-        return next(filter(None, (rule(graph, node) for rule in rules)), None)
-
-    return lambda graph: graph.rewritten(first_that_applies)
+    return lambda graph: graph.rewritten(*rules)
 
 
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:

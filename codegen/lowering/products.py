@@ -54,8 +54,8 @@ def _fits_int8(values: np.ndarray) -> bool:
 
 def _as_bytes(graph: Rewrite, x: Tensor, w: Tensor, machine: Machine) -> tuple[Tensor, int] | None:
     """The activations as the bytes that the machine's dot instruction takes, and their zero point."""
-    dtype, source = dot_input_type(machine), graph.producer(x)
-    if not (dtype and source and isinstance(source.op, Center) and w.data is not None and _fits_int8(w.data)):
+    dtype, source = dot_input_type(machine), graph.producer(x, Center)
+    if not (dtype and source and w.data is not None and _fits_int8(w.data)):
         return None
     q, zero_points = source.inputs
     if zero_points.data is None or zero_points.size != 1:

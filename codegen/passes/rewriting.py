@@ -1,17 +1,14 @@
 """How a rule is applied to a graph, and the questions that rules ask about nodes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from types import UnionType
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
+from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor
 from opkiln.codegen.ops.base import Elementwise, Op
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize, Requantize
-
-Rule = Callable[[Rewrite, Node], Tensor | None]
 
 MOVEMENT = Reshape | Transpose | Slice | Broadcast | Gather | Pad | Concat
 
@@ -19,11 +16,11 @@ MOVEMENT = Reshape | Transpose | Slice | Broadcast | Gather | Pad | Concat
 def apply(graph: Graph, *rules: Rule) -> Graph:
     """Each node is answered by the first rule that accepts it. The answer keeps the node's name and quantization."""
 
-    def first_answer(new: Rewrite, node: Node) -> Tensor | None:
+    def answer(new: Rewrite, node: Node) -> Tensor | None:
         if is_per_axis(node):
             return None
         count = len(new.nodes)
-        result = next((answer for rule in rules if (answer := rule(new, node)) is not None), None)
+        result = new.first_answer(node, rules)
         if result is None:
             return None
         if result.data is not None:
@@ -35,7 +32,7 @@ def apply(graph: Graph, *rules: Rule) -> Graph:
             return new.add(last.op, *last.inputs, like=node.output)
         return result
 
-    return graph.rewritten(first_answer)
+    return graph.rewritten(answer)
 
 
 def data_operands(node: Node) -> tuple[Tensor, ...]:
@@ -69,8 +66,8 @@ def is_pointwise(node: Node) -> bool:
 
 def made_by(graph: Rewrite, tensor: Tensor, kind: type | UnionType) -> Node | None:
     """The tensor's producer, if it is of this kind and does nothing else."""
-    node = graph.producer(tensor)
-    return node if node and isinstance(node.op, kind) and not relabels(node) and not is_per_axis(node) else None
+    node = graph.producer(tensor, kind)
+    return node if node and not relabels(node) and not is_per_axis(node) else None
 
 
 def made_only_for_this(graph: Rewrite, tensor: Tensor, kind: type | UnionType) -> Node | None:
