@@ -20,6 +20,7 @@ Shape = tuple[int, ...]
 
 MAX_RANK = 8
 MAX_ELEMENTS = 2**31 - 1
+MAX_FOLDED_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -170,6 +171,20 @@ class Graph:
 def evaluate_node(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
         return np.asarray(node.op.reference(node, *values)).astype(node.output.dtype, copy=False)
+
+
+def is_known(node: Node) -> bool:
+    """Whether its output is empty, or follows from constants and empty tensors."""
+    return not node.output.size or all(x.data is not None or not x.size for x in node.inputs)
+
+
+def folded(node: Node) -> Tensor:
+    """The output of a node that `is_known`, as a constant."""
+    y = node.output
+    if not y.size:
+        return replace(y, data=np.zeros(y.shape, y.dtype))
+    values = [np.zeros(x.shape, x.dtype) if x.data is None else x.data for x in node.inputs]
+    return replace(y, data=np.asarray(evaluate_node(node, values), order="C"))
 
 
 class Rewrite(Graph):

@@ -3,12 +3,12 @@
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Shape, Tensor, evaluate_node
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Shape, Tensor, folded
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
@@ -16,7 +16,6 @@ from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_NODES = 100_000
-MAX_FOLDED_BYTES = 2**30
 
 Notice = Callable[[str], None]
 
@@ -142,7 +141,7 @@ class Builder(Graph):
         super().__init__()
         self.model = model
         self.blockers: list[Blocker] = []
-        self._dequantized: dict[int, np.ndarray] = {}  # by id, which outlasts a tensor's renaming
+        self._dequantized: dict[int, Tensor] = {}  # by the id of the data, which outlasts a tensor's renaming
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
         output = super().add(op, *inputs, name=name, like=like)
@@ -150,10 +149,10 @@ class Builder(Graph):
             return output
         node = self.nodes.pop()
         check_folded_size(output.nbytes)
-        data = np.asarray(evaluate_node(node, [np.asarray(tensor.data) for tensor in inputs]), order="C")
+        output = folded(node)
         if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
-            self._dequantized[id(data)] = data
-        return replace(output, data=data)
+            self._dequantized[id(output.data)] = output
+        return output
 
     @contextmanager
     def translating(self, op: str, node: str) -> Iterator[None]:

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
-
-from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, evaluate_node
+from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
@@ -25,14 +23,9 @@ def _expanded(graph: Graph) -> Graph:
 
 
 def _fold_known(graph: Rewrite, node: Node) -> Tensor | None:
-    """Constants, and whatever is empty or made from nothing."""
-    y = node.output
-    if y.size == 0:
-        return Tensor(y.name, y.shape, y.dtype, y.quant, np.empty(y.shape, y.dtype))
-    if isinstance(node.op, Broadcast | ScalarSetup) or any(t.data is None and t.size for t in node.inputs):
-        return None
-    values = [np.empty(t.shape, t.dtype) if t.data is None else t.data for t in node.inputs]
-    return Tensor(y.name, y.shape, y.dtype, y.quant, evaluate_node(node, values))
+    """A broadcast is smaller as a view, and a set-up may refuse its values."""
+    stays = isinstance(node.op, Broadcast | ScalarSetup) and node.output.size
+    return folded(node) if is_known(node) and not stays else None
 
 
 def _share_conversions(graph: Graph) -> Graph:

@@ -1,12 +1,10 @@
 """Work that need not be done at run time, or not twice, or not at all."""
 
 from collections.abc import Hashable
-from dataclasses import replace
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, evaluate_node
-from opkiln.codegen.importers.common import MAX_FOLDED_BYTES
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Rewrite, Tensor, folded, is_known
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, broadcast_shape
 from opkiln.codegen.ops.logic import Div
@@ -24,17 +22,14 @@ def fold_constants(graph: Graph) -> Graph:
 
     def rule(new: Rewrite, node: Node) -> Tensor | None:
         y = node.output
-        if not y.size:
-            return replace(y, data=np.zeros(y.shape, y.dtype))
-        if isinstance(node.op, ScalarSetup) or any(x.data is None and x.size for x in node.inputs):
+        if isinstance(node.op, ScalarSetup) or not is_known(node):
             return None
         if y.nbytes > MAX_FOLDED_BYTES:
             raise InvalidArgument(
                 f"{node.op.label} {node.name!r} folds to a constant of {y.nbytes:,} bytes, and the limit is 1 GiB; "
                 "pass that tensor as an input, or make it smaller"
             )
-        values = [np.zeros(x.shape, x.dtype) if x.data is None else x.data for x in node.inputs]
-        return replace(y, data=np.asarray(evaluate_node(node, values), order="C"))
+        return folded(node)
 
     return graph.rewritten(rule)
 

@@ -9,13 +9,8 @@ from typing import Any
 import numpy as np
 import tflite
 
-from opkiln.codegen.graph import Quant, Shape
-from opkiln.codegen.importers.common import (
-    MAX_FOLDED_BYTES,
-    check_node_count,
-    is_tflite,
-    read_model_file,
-)
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Quant, Shape
+from opkiln.codegen.importers.common import check_node_count, is_tflite, read_model_file
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.errors import Error
 
