@@ -99,6 +99,17 @@ class Function:
     setup: str = ""  # C statements that run first, without FMA contraction; they may return a status
     blocks: list["Block"] = field(default_factory=list)
 
+    @property
+    def calls(self) -> list[Call]:
+        """Every kernel call in order, also those within bands."""
+        calls = []
+        for step in self.steps:
+            if isinstance(step, Bands):
+                calls += [stage.call for stage in step.stages]
+            elif isinstance(step, Call):
+                calls.append(step)
+        return calls
+
 
 @dataclass(frozen=True)
 class Block:

@@ -1,27 +1,19 @@
 """The C file of a CPU library: it checks the arguments, picks a variant and calls the kernels."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from opkiln.codegen.emit.dispatch import dispatch_lines
 from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.steps import FunctionWriter, ModuleParts
 from opkiln.codegen.emit.text import braced, c_file, paragraphs
-from opkiln.codegen.program import Bands, Call, Function, Scalar
+from opkiln.codegen.program import Function, Scalar
 from opkiln.targets.machines import Cpu
 
 CpuVariants = Mapping[Cpu, Sequence[Function]]
 
 _FIXED_STACK_BYTES = 4096  # the driver's few nested frames, and the leaf functions of libc and libm that it calls
 _STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, and may be spilled
-
-
-def calls_of(function: Function) -> Iterator[Call]:
-    for step in function.steps:
-        if isinstance(step, Bands):
-            yield from (stage.call for stage in step.stages)
-        elif isinstance(step, Call):
-            yield step
 
 
 def driver_text(interface: Interface, variants: CpuVariants, parts: ModuleParts) -> str:
@@ -53,8 +45,8 @@ def driver_stack_bytes(variants: CpuVariants) -> int:
     """A bound on what the driver adds to a kernel's stack."""
 
     def values(function: Function) -> int:
-        scalars = sum(isinstance(argument, Scalar) for call in calls_of(function) for argument in call.arguments)
-        widest = max((len(call.arguments) for call in calls_of(function)), default=0)
+        scalars = sum(isinstance(argument, Scalar) for call in function.calls for argument in call.arguments)
+        widest = max((len(call.arguments) for call in function.calls), default=0)
         return len(function.inputs) + len(function.outputs) + len(function.dims) + scalars + widest
 
     most = max(values(function) for functions in variants.values() for function in functions)
@@ -63,7 +55,7 @@ def driver_stack_bytes(variants: CpuVariants) -> int:
 
 def _kernel_declarations(variants: CpuVariants, parts: ModuleParts) -> list[str]:
     declarations = {}
-    for call in (call for functions in variants.values() for function in functions for call in calls_of(function)):
+    for call in (call for functions in variants.values() for function in functions for call in function.calls):
         types = [argument.c_type if isinstance(argument, Scalar) else "const void *" for argument in call.arguments]
         symbol = parts.kernels[call.kernel]
         declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.driver import CpuVariants, calls_of, driver_stack_bytes, driver_text
+from opkiln.codegen.emit.driver import CpuVariants, driver_stack_bytes, driver_text
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.interface import Interface
 from opkiln.codegen.emit.manifest import Timer
@@ -30,7 +30,7 @@ def write_cpu_libraries(
 ) -> tuple[Timer, ...] | None:
     """Write all of the module but its manifest into `folder`, and what comes between into `work`."""
     name = interface.name
-    calls = (call for functions in variants.values() for function in functions for call in calls_of(function))
+    calls = (call for functions in variants.values() for function in functions for call in function.calls)
     kernels = dict.fromkeys(call.kernel for call in calls)
     symbols = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(kernels)}
     kernel_objects = _write_objects(compile_kernels(symbols, settings), work)

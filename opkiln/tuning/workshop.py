@@ -14,7 +14,7 @@ from opkiln.arguments import bind
 from opkiln.checking.differences import Arrays
 from opkiln.checking.rig import Rig
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.driver import calls_of, driver_text
+from opkiln.codegen.emit.driver import driver_text
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.interface import Interface
 from opkiln.codegen.emit.manifest import Signature
@@ -50,7 +50,7 @@ class Run:
 
 def timed_calls(functions: Iterable[Function]) -> list[Call]:
     """In the order of their timers."""
-    return [call for function in functions for call in calls_of(function) if call.tasks != 0]
+    return [call for function in functions for call in function.calls if call.tasks != 0]
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Workshop:
     ) -> Iterator[Experiment]:
         """Each function with its own feeds. Equal constants are stored once."""
         named = [replace(function, name=f"f{number}") for number, function in enumerate(functions)]
-        kernels = dict.fromkeys(call.kernel for function in named for call in calls_of(function))
+        kernels = dict.fromkeys(call.kernel for function in named for call in function.calls)
         self.compile(kernels)
         for kernel in kernels.keys() & self.broken.keys():
             raise Error(f"a {kernel.family.name} kernel cannot be compiled: {self.broken[kernel]}")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.lowered import assert_right_on_any_threads, calls_of, families_of, host_with, lowered
+from support.lowered import assert_right_on_any_threads, families_of, host_with, lowered
 from support.random_graphs import Sketch
 
 from opkiln.codegen.graph import Graph, Quant, Tensor, constant
@@ -15,9 +15,7 @@ from opkiln.targets.table import resolve_target
 
 
 def tile_sizes(graph):
-    problems = (
-        call.kernel.workload.problem for call in calls_of(lowered(graph)) if call.kernel.family.name == "winograd"
-    )
+    problems = (call.kernel.workload.problem for call in lowered(graph).calls if call.kernel.family.name == "winograd")
     return {problem.size for problem in problems}
 
 

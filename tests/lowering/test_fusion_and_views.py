@@ -2,7 +2,7 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support.lowered import assert_right_on_any_threads, calls_of, families_of, host_with, lowered
+from support.lowered import assert_right_on_any_threads, families_of, host_with, lowered
 from support.random_graphs import Sketch
 
 from opkiln.codegen.graph import Graph, Tensor, constant
@@ -41,7 +41,7 @@ def test_activations_are_stored_as_their_reader_wants_them(machine, stored):
     s = Sketch("int8")
     wide = s.compute(HardSwish(), s.conv(s.input(1, 6, 6, 8), 32))
     graph, _ = s.finish(s.conv(s.compute(Clamp(0), s.conv(wide, 32, size=3, groups=32, pad=1)), 8))
-    assert [call.kernel.workload.epilogue.output.dtype for call in calls_of(lowered(graph, machine))] == stored
+    assert [call.kernel.workload.epilogue.output.dtype for call in lowered(graph, machine).calls] == stored
 
 
 def test_a_long_chain_of_requantisations_compiles_and_keeps_its_bits():

@@ -7,7 +7,7 @@ import pytest
 from support.functions import add_square_less_one, double_rows, neighbour_sums
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.driver import calls_of, driver_text
+from opkiln.codegen.emit.driver import driver_text
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.interface import Interface
 from opkiln.codegen.emit.manifest import Manifest, Signature, read_manifest
@@ -23,7 +23,7 @@ def texts():
     rows = replace(rows, inputs=[Port("input:0", "uint8", ("rows", 16), (80, 1), 0.5, 128)])
     variants = {ARM64_NEON: [neighbour_sums(ARM64_NEON, bands=3), rows, add_square_less_one(ARM64_NEON)]}
     interface = Interface.of("net", "arm64-neon", variants)
-    calls = [call for function in variants[ARM64_NEON] for call in calls_of(function)]
+    calls = [call for function in variants[ARM64_NEON] for call in function.calls]
     parts = ModuleParts({call.kernel: f"net_kernel{i}" for i, call in enumerate(calls)}, ConstantPool("net"), None)
     functions = tuple(map(Signature.of, interface.entries))
     return {

@@ -7,7 +7,6 @@ from support.random_graphs import assert_same_outputs
 
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.passes import optimize
-from opkiln.codegen.program import Bands
 from opkiln.targets.machines import X86_AVX2
 from opkiln.targets.table import resolve_target
 
@@ -16,14 +15,8 @@ def lowered(graph, machine=X86_AVX2, knobs_for=None):
     return lower(optimize(graph), machine, knobs_for)
 
 
-def calls_of(function):
-    return [
-        c for step in function.steps for c in ([s.call for s in step.stages] if isinstance(step, Bands) else [step])
-    ]
-
-
 def families_of(function):
-    return [call.kernel.family.name for call in calls_of(function)]
+    return [call.kernel.family.name for call in function.calls]
 
 
 def host_with(**facts):
