@@ -13,7 +13,7 @@ from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.emit.tvm_ffi import write_tvm_ffi_library
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.program import Function
-from opkiln.codegen.settings import Settings
+from opkiln.codegen.settings import Dump, Settings
 from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Gpu, Machine
 from opkiln.targets.toolchain import Toolchain
@@ -31,7 +31,7 @@ def graph_program(graph: Graph, settings: Settings) -> Program:
 
     numbers = itertools.count()
 
-    def dump_hook(prefix: str) -> Callable[[str, str], None] | None:
+    def dump_hook(prefix: str) -> Dump | None:
         if settings.dump_folder is None:
             return None
         return lambda stage, text: settings.dump(f"{next(numbers):02}-{prefix}{default_module_name(stage)}.txt", text)

@@ -9,6 +9,7 @@ from opkiln.schedules.kernel import Kernel
 from opkiln.targets.table import Target
 
 KnobsFor = Callable[[Kernel], Any]  # from a kernel with default knobs to other knobs, or None
+Dump = Callable[[str, str], None]  # is given the name of a stage, and the graph's text after it
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
 
 

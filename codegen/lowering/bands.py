@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from opkiln.codegen.lowering.launches import OVERREAD_BYTES, KnobsFor, Launch, tuned
+from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, tuned
 from opkiln.codegen.lowering.memory import aligned
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
+from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.banding import BandedChain, Chain
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Product

@@ -1,20 +1,18 @@
 """Gives each job its kernel, and packs its weights for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.jobs import Job
 from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.base import ScalarSetup
+from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Product, Workload
 from opkiln.targets.machines import Machine
-
-KnobsFor = Callable[[Kernel], Any]
 
 OVERREAD_BYTES = 64  # what an integer product may read past its input
 

@@ -7,12 +7,13 @@ from opkiln.codegen.lowering import memory
 from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.fusion import fuse
 from opkiln.codegen.lowering.jobs import jobs_of
-from opkiln.codegen.lowering.launches import OVERREAD_BYTES, KnobsFor, Launch, launches_of
+from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
 from opkiln.codegen.lowering.places import Buffer, Place
-from opkiln.codegen.lowering.primitives import Dump, primitive_graph
+from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.ops.base import ScalarSetup, View
 from opkiln.codegen.program import Block, Call, Function, Pointer, Port, SetupCall
+from opkiln.codegen.settings import Dump, KnobsFor
 from opkiln.targets.machines import Cpu, Machine
 
 

@@ -8,10 +8,9 @@ from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, produ
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
+from opkiln.codegen.settings import Dump
 from opkiln.schedules.byte_pairs import has_byte_pairs
 from opkiln.targets.machines import Cpu, Machine
-
-Dump = Callable[[str, str], None]
 
 
 def _expanded(graph: Graph) -> Graph:

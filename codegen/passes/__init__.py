@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.passes import channels, cleanup, concats, layout, patterns, scaling, tables, views, windows
+from opkiln.codegen.settings import Dump
 
 PASSES: tuple[Callable[[Graph], Graph], ...] = (
     cleanup.fold_constants,
@@ -41,7 +42,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 )
 
 
-def optimize(graph: Graph, dump: Callable[[str, str], None] | None = None) -> Graph:
+def optimize(graph: Graph, dump: Dump | None = None) -> Graph:
     """The graph after every pass. `dump` is given the name of each, and the graph's text after it."""
     graph = graph.pruned()
     for rewrite in PASSES:

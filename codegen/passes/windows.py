@@ -7,11 +7,12 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.movement import Pad, Reshape
-from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, identity
+from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, relabels
 from opkiln.codegen.passes.views import before_transposes, matching_axes, reshaped, transposed
+from opkiln.schedules.problems import identity
 
 Border = tuple[Pair, Pair]
 

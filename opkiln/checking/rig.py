@@ -1,13 +1,12 @@
 """Building for a target, and running the result here, under QEMU or on a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-import numpy as np
-
 from opkiln.arguments import bind
 from opkiln.building import build_program
+from opkiln.checking.differences import Arrays
 from opkiln.codegen.compiler import Program, graph_program
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
@@ -22,7 +21,6 @@ from opkiln.targets.runners.remote import RemoteRunner
 from opkiln.targets.table import Target
 from opkiln.targets.toolchain import Toolchain
 
-Arrays = Mapping[str, np.ndarray]
 Job = tuple[str | None, Arrays]  # a function's name, and its inputs
 
 _JOBS_AT_ONCE = 16  # all their buffers are in memory together, on what may be a small board
