@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 
+from opkiln.codegen.graph import Graph, Tensor
 from opkiln.schedules.kernel import Kernel
 
 WORKSPACE_ALIGNMENT = 64
@@ -20,6 +21,22 @@ class Port:
     strides: tuple[int | str, ...] | None = None
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
+
+    @classmethod
+    def of(cls, tensor: Tensor, name: str) -> "Port":
+        if (quant := tensor.quant) is None:
+            return cls(name, tensor.dtype, tensor.shape)
+        if quant.axis is None:
+            return cls(name, tensor.dtype, tensor.shape, None, float(quant.scale), quant.zero_point)
+        return cls(name, tensor.dtype, tensor.shape, None, quant.scales, quant.zero_points)
+
+
+def input_ports(graph: Graph) -> list[Port]:
+    return [Port.of(tensor, tensor.name) for tensor in graph.inputs]
+
+
+def output_ports(graph: Graph) -> list[Port]:
+    return [Port.of(tensor, name) for name, tensor in graph.outputs.items()]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opkiln.codegen.graph import Graph, Tensor
+from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering import memory
 from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.fusion import fuse
@@ -12,7 +12,7 @@ from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.ops.base import ScalarSetup, View
-from opkiln.codegen.program import Block, Call, Function, Pointer, Port, SetupCall
+from opkiln.codegen.program import Block, Call, Function, Pointer, SetupCall, input_ports, output_ports
 from opkiln.codegen.settings import Dump, KnobsFor
 from opkiln.targets.machines import Cpu, Machine
 
@@ -36,14 +36,6 @@ def lower_each_kernel(
     return lowered
 
 
-def _port(name: str, tensor: Tensor) -> Port:
-    if (quant := tensor.quant) is None:
-        return Port(name, tensor.dtype, tensor.shape)
-    if quant.axis is None:
-        return Port(name, tensor.dtype, tensor.shape, None, float(quant.scale), quant.zero_point)
-    return Port(name, tensor.dtype, tensor.shape, None, quant.scales, quant.zero_points)
-
-
 def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
     jobs = jobs_of(primitives)
     setups = [(job, job.work) for job in jobs if isinstance(job.work, ScalarSetup)]
@@ -53,8 +45,7 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
         steps = with_siblings(in_bands(launches, machine, knobs_for), machine)
     # Set-ups come first, since they may refuse their arguments before anything is written.
     layout = _Layout([*(job.places for job, _ in setups), *(step.places for step in steps)])
-    inputs, outputs = [_port(t.name, t) for t in graph.inputs], [_port(name, t) for name, t in graph.outputs.items()]
-    function = Function("", inputs, outputs, [], blocks=list(layout.blocks.values()))
+    function = Function("", input_ports(graph), output_ports(graph), [], blocks=list(layout.blocks.values()))
     for job, setup in setups:
         function.steps.append(SetupCall(job.layers, *setup.c_function(), tuple(map(layout.pointer, job.places))))
     function.steps += [layout.call(step, {}) if isinstance(step, Launch) else step.step(layout.call) for step in steps]

@@ -11,12 +11,12 @@ from opkiln.checking.against_peers import check_against_peers, check_outputs
 from opkiln.checking.differences import Arrays, Finding, agreement
 from opkiln.checking.drift import reference_mismatch
 from opkiln.checking.rig import Rig
-from opkiln.checking.samples import model_inputs, model_ports, read_inputs
+from opkiln.checking.samples import model_inputs, read_inputs
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering.lower import lower_each_kernel
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.passes import optimize
-from opkiln.codegen.program import Call, Function
+from opkiln.codegen.program import Call, Function, output_ports
 from opkiln.peers import Peer
 from opkiln.targets.machines import Machine
 from opkiln.targets.runners import CallFailed
@@ -29,8 +29,7 @@ def verify_model(
 ) -> Iterator[Finding]:
     """`graph` is the file at `path` as imported, and `inputs` and `expected` are tensor files."""
     feeds = model_inputs(graph, inputs, seed)
-    ports = model_ports(list(graph.outputs.values()), list(graph.outputs))
-    wanted = read_inputs(expected, ports, "output") if expected else None
+    wanted = read_inputs(expected, output_ports(graph), "output") if expected else None
     variants, optimized = rig.runnable_variants(), optimize(graph)
     kernels_are_right = True
     for machine in rig.toolchain.target.variants:

@@ -11,7 +11,7 @@ from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.graph import Graph, Shape, Tensor
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.operators import Operator, read_list
-from opkiln.codegen.program import Port
+from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.tensor_files import read_tensors
 
@@ -20,15 +20,6 @@ def read_source(path: Path, shapes: Mapping[str, Shape], notice: Callable[[str],
     if path.suffix.lower() not in (".onnx", ".tflite", ".toml"):
         raise InvalidArgument(f"cannot tell the format of {path}; a source's name ends in .onnx, .tflite or .toml")
     return read_list(path, shapes) if path.suffix.lower() == ".toml" else read_model(path, shapes, notice)
-
-
-def model_ports(tensors: Sequence[Tensor], names: Sequence[str] = ()) -> list[Port]:
-    def port(tensor: Tensor, name: str) -> Port:
-        if tensor.quant is None or tensor.quant.axis is not None:
-            return Port(name, tensor.dtype, tensor.shape)
-        return Port(name, tensor.dtype, tensor.shape, None, float(tensor.quant.scale), tensor.quant.zero_point)
-
-    return list(map(port, tensors, names or [tensor.name for tensor in tensors]))
 
 
 def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input") -> dict[str, np.ndarray]:
@@ -42,7 +33,7 @@ def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input"
 
 def model_inputs(graph: Graph, files: Sequence[str], seed: int = 0) -> Arrays:
     if files:
-        return read_inputs(files, model_ports(graph.inputs))
+        return read_inputs(files, input_ports(graph))
     rng = np.random.default_rng(seed)
     return {tensor.name: _random_values(rng, tensor) for tensor in graph.inputs}
 
@@ -51,9 +42,8 @@ def _random_values(rng: np.random.Generator, tensor: Tensor) -> np.ndarray:
     if tensor.dtype.startswith("float"):
         return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
     # Wider integers are token numbers, masks or indices, for all of which 0 and 1 are valid.
-    return np.asarray(rng.integers(0, 256 if tensor.dtype in ("int8", "uint8") else 2, tensor.shape)).astype(
-        tensor.dtype
-    )
+    count = 256 if tensor.dtype in ("int8", "uint8") else 2
+    return np.asarray(rng.integers(0, count, tensor.shape)).astype(tensor.dtype)
 
 
 def operator_sample(operator: Operator, files: Sequence[str], rng: np.random.Generator) -> tuple[Operator, Arrays]:
