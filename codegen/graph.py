@@ -105,6 +105,9 @@ class Node:
     output: Tensor
 
 
+Adjustment = Callable[[Node, np.ndarray], np.ndarray]
+
+
 @dataclass
 class Graph:
     inputs: list[Tensor] = field(default_factory=list)
@@ -149,17 +152,24 @@ class Graph:
         new.outputs = {name: new.replaced.get(tensor, tensor) for name, tensor in self.outputs.items()}
         return new.pruned()
 
-    def evaluate(self, feeds: Mapping[str, np.ndarray]) -> dict[Tensor, np.ndarray]:
-        """Every tensor's value, by the numpy references."""
+    def with_inputs(self, others: Mapping[Tensor, Tensor]) -> Graph:
+        """With these of its inputs replaced, wherever they are read."""
+        nodes = [replace(node, inputs=tuple(others.get(x, x) for x in node.inputs)) for node in self.nodes]
+        outputs = {name: others.get(y, y) for name, y in self.outputs.items()}
+        return Graph([others.get(x, x) for x in self.inputs], outputs, nodes)
+
+    def evaluate(self, feeds: Mapping[str, np.ndarray], adjust: Adjustment | None = None) -> dict[Tensor, np.ndarray]:
+        """Every tensor's value, by the numpy references. Later nodes read what `adjust` makes of each result."""
         values = {tensor: np.asarray(feeds[tensor.name]) for tensor in self.inputs}
         for node in self.nodes:
             values.update({t: t.data for t in node.inputs if t.data is not None})
-            values[node.output] = evaluate_node(node, [values[t] for t in node.inputs])
+            result = evaluate_node(node, [values[t] for t in node.inputs])
+            values[node.output] = adjust(node, result) if adjust else result
         values.update({t: t.data for t in self.outputs.values() if t.data is not None})
         return values
 
-    def reference(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        values = self.evaluate(feeds)
+    def reference(self, feeds: Mapping[str, np.ndarray], adjust: Adjustment | None = None) -> dict[str, np.ndarray]:
+        values = self.evaluate(feeds, adjust)
         return {name: values[tensor] for name, tensor in self.outputs.items()}
 
     def __str__(self) -> str:

@@ -96,7 +96,7 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> dict[Node, str |
         faults[node] = mismatch(values, theirs, _plain_allowance(node.output, theirs))
         return theirs
 
-    drift.adjusted_reference(graph, feeds, take_the_peers)
+    graph.evaluate(feeds, take_the_peers)
     return faults
 
 

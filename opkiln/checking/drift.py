@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from opkiln.checking.differences import Allowance, Arrays, distances, first_mismatch, magnitudes
-from opkiln.codegen.graph import Graph, Node, Tensor, evaluate_node
+from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Cast, Clamp, Clip, Mul
 from opkiln.codegen.ops.base import ScalarSetup, View
 from opkiln.codegen.ops.logic import Div, Maximum, PRelu, Where
@@ -27,26 +27,13 @@ _NEVER_ROUND = (*MOVEMENTS, Cast, Clamp, Clip, Dequantize, Lookup, Maximum, Scal
 # IEEE 754 fixes these results, so a kernel has no freedom. Passes have: they merge factors.
 _ROUND_ONE_WAY = (Mul, Div, PRelu)
 
-Adjustment = Callable[[Node, np.ndarray], np.ndarray]
 Disturbance = Callable[[Node, np.ndarray, np.ndarray], np.ndarray]  # also takes noise, uniform in (-1, 1)
-
-
-def adjusted_reference(graph: Graph, feeds: Arrays, adjust: Adjustment) -> dict[str, np.ndarray]:
-    """The reference's outputs when later nodes read what `adjust` makes of each node's result."""
-    values: dict[Tensor, np.ndarray] = {tensor: feeds[tensor.name] for tensor in graph.inputs}
-
-    def value_of(tensor: Tensor) -> np.ndarray:
-        return values[tensor] if tensor.data is None else tensor.data
-
-    for node in graph.nodes:
-        values[node.output] = adjust(node, evaluate_node(node, [value_of(tensor) for tensor in node.inputs]))
-    return {name: value_of(tensor) for name, tensor in graph.outputs.items()}
 
 
 def disturbed_references(graph: Graph, feeds: Arrays, disturb: Disturbance) -> list[Arrays]:
     def probe(seed: int, sign: int) -> Arrays:
         rng = np.random.default_rng(seed)
-        return adjusted_reference(graph, feeds, lambda node, y: disturb(node, y, sign * rng.uniform(-1, 1, y.shape)))
+        return graph.reference(feeds, lambda node, y: disturb(node, y, sign * rng.uniform(-1, 1, y.shape)))
 
     return [probe(*each) for each in _PROBES]
 

@@ -92,9 +92,7 @@ def _numbered(function: Function, number: int) -> Function:
 
 
 def _with_input_names(graph: Graph, names: Sequence[str]) -> Graph:
-    renamed = {tensor: replace(tensor, name=name) for tensor, name in zip(graph.inputs, names, strict=True)}
-    nodes = [replace(node, inputs=tuple(renamed.get(x, x) for x in node.inputs)) for node in graph.nodes]
-    return Graph(list(renamed.values()), graph.outputs, nodes)
+    return graph.with_inputs({x: replace(x, name=name) for x, name in zip(graph.inputs, names, strict=True)})
 
 
 def _described(part: Graph, function: Function) -> str:

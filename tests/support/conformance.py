@@ -81,9 +81,9 @@ def side_by_side(parts):
     """One graph and its feeds from a (graph, feeds) pair for each label. Tensors are named 'LABEL/NAME'."""
     merged, all_feeds = Graph(), {}
     for label, (graph, feeds) in parts.items():
-        inputs = {x: replace(x, name=f"{label}/{x.name}") for x in graph.inputs}
-        merged.inputs += inputs.values()
-        merged.nodes += [replace(node, inputs=tuple(inputs.get(x, x) for x in node.inputs)) for node in graph.nodes]
-        merged.outputs |= {f"{label}/{name}": inputs.get(y, y) for name, y in graph.outputs.items()}
+        part = graph.with_inputs({x: replace(x, name=f"{label}/{x.name}") for x in graph.inputs})
+        merged.inputs += part.inputs
+        merged.nodes += part.nodes
+        merged.outputs |= {f"{label}/{name}": y for name, y in part.outputs.items()}
         all_feeds |= {f"{label}/{name}": np.asarray(value) for name, value in feeds.items()}
     return merged, all_feeds

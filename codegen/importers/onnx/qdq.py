@@ -41,9 +41,7 @@ def _with_quantized_inputs(graph: Graph) -> Graph:
             labels[x].add(node.output.quant if node.op == Cast(x.dtype) else None)
     only = {x: quant for x in graph.inputs if len(labels[x]) == 1 and (quant := labels[x].pop())}
     inputs = {x: replace(x, quant=quant) for x, quant in only.items()}
-    graph = graph.rewritten(lambda _, node: inputs.get(node.inputs[0]))
-    outputs = {name: inputs.get(x, x) for name, x in graph.outputs.items()}
-    return Graph([inputs.get(x, x) for x in graph.inputs], outputs, graph.nodes)
+    return graph.rewritten(lambda _, node: inputs.get(node.inputs[0])).with_inputs(inputs)
 
 
 def _selects(op: Op) -> bool:
