@@ -63,6 +63,16 @@ def plain_allowances(expected: Arrays, share: float) -> Mapping[str, Allowance]:
     return {name: share * magnitudes(y) if y.dtype.kind == "f" else 0.0 for name, y in expected.items()}
 
 
+def drift_allowances(graph: Graph, feeds: Arrays, center: Arrays, in_one_kernel: bool = False) -> dict[str, Allowance]:
+    """For each output, a few times as far as the reference moves from `center` when its roundings are disturbed."""
+
+    def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return with_rounding_errors(node, values, noise) if rounds_freely(node, in_one_kernel) else values
+
+    probes = disturbed_references(graph, feeds, disturb)
+    return {name: MARGIN * spread(y, center[name], [p[name] for p in probes]) for name, y in graph.outputs.items()}
+
+
 def reference_mismatch(
     graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False
 ) -> str | None:
@@ -75,11 +85,5 @@ def reference_mismatch(
     allowed = {name: plain[name] if tensor in inexact else 0.0 for name, tensor in graph.outputs.items()}
     if (fault := first_mismatch(actual, expected, allowed)) is None or not inexact:
         return fault
-
-    def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        return with_rounding_errors(node, values, noise) if rounds_freely(node, in_one_kernel) else values
-
-    probes = disturbed_references(graph, feeds, disturb)
-    for name, tensor in graph.outputs.items():
-        allowed[name] = allowed[name] + MARGIN * spread(tensor, expected[name], [probe[name] for probe in probes])
-    return first_mismatch(actual, expected, allowed)
+    drifts = drift_allowances(graph, feeds, expected, in_one_kernel)
+    return first_mismatch(actual, expected, {name: allowed[name] + drifts[name] for name in allowed})

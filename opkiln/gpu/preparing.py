@@ -12,7 +12,7 @@ from opkiln.building import build_program, build_source
 from opkiln.checking import drift
 from opkiln.checking.samples import model_inputs
 from opkiln.codegen.emit.text import Identifiers
-from opkiln.codegen.graph import Graph, Node
+from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.operators import Operator
 from opkiln.codegen.operators.clamp import Clamp
@@ -101,12 +101,6 @@ def _allowed(graph: Graph, feeds: Arrays, expected: Arrays) -> Arrays:
     """Nothing without float arithmetic. With it, as far as the reference moves when its roundings are disturbed."""
     if not any(map(drift.rounds_freely, graph.nodes)):
         return {name: np.zeros(()) for name in expected}
-
-    def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
-        return drift.with_rounding_errors(node, values, noise) if drift.rounds_freely(node) else values
-
-    probes, plain = drift.disturbed_references(graph, feeds, disturb), drift.plain_allowances(expected, drift.ROUNDING)
-    return {
-        name: np.asarray(plain[name] + drift.MARGIN * drift.spread(y, probes[0][name], [p[name] for p in probes]))
-        for name, y in graph.outputs.items()
-    }
+    plain = drift.plain_allowances(expected, drift.ROUNDING)
+    drifts = drift.drift_allowances(graph, feeds, graph.reference(feeds))
+    return {name: np.asarray(plain[name] + drifts[name]) for name in expected}
