@@ -15,13 +15,14 @@ from opkiln.schedules import native
 from opkiln.schedules.kernel import Kernel
 
 COMPILE_SECONDS = 30.0  # a hundred times what a kernel usually takes
+_TICK = 0.1
 
 
 @dataclass
 class _Worker:
     process: Any
     job: int = -1
-    started: float = 0.0
+    waited: float = 0.0  # counted in ticks, so that Ctrl-Z or a laptop's sleep is not blamed on the kernel
 
 
 def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple[Kernel, bytes | str], None, None]:
@@ -30,7 +31,7 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
     waiting, cores = deque(range(len(jobs))), len(os.sched_getaffinity(0))
 
     def give_work(pipe: Connection) -> None:
-        workers[pipe].job, workers[pipe].started = waiting.popleft(), time.monotonic()
+        workers[pipe].job, workers[pipe].waited = waiting.popleft(), 0.0
         pipe.send(workers[pipe].job)
 
     def dismiss(pipe: Connection) -> None:
@@ -48,9 +49,11 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
                 theirs.close()
                 workers[ours] = _Worker(process)
                 give_work(ours)
-            ready = wait(list(workers), 0.1)
+            ready = wait(list(workers), _TICK)
+            tick = 0 if ready else _TICK
             for pipe, worker in list(workers.items()):
-                if pipe not in ready and time.monotonic() < worker.started + COMPILE_SECONDS:
+                worker.waited += tick
+                if pipe not in ready and worker.waited < COMPILE_SECONDS:
                     continue
                 result = _receive(pipe) if pipe in ready else f"the compiler took over {COMPILE_SECONDS:g} s"
                 kernel = jobs[worker.job][0]
