@@ -137,3 +137,4 @@ class Block:
     size: int
     first_step: int
     last_step: int
+    is_scratch: bool = False  # of a chain of bands; each further thread has one more

@@ -50,18 +50,22 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
         function.steps.append(SetupCall(job.layers, *setup.c_function(), tuple(map(layout.pointer, job.places))))
     function.steps += [layout.call(step, {}) if isinstance(step, Launch) else step.step(layout.call) for step in steps]
     function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
-
-    chains = {number: step for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}
-    function.scratch_bytes = max((chain.scratch_bytes for chain in chains.values()), default=0)
-    read_past = (layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads)
+    read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
     end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
-    # Scratch is used only during chains, so it may cover the blocks that are dead then.
-    beside_scratch = [
-        b for b in function.blocks if any(step in chains for step in range(b.first_step, b.last_step + 1))
-    ]
-    function.workspace_bytes = max(memory.extent(beside_scratch), end - function.scratch_bytes)
-    function.blocks += [Block("bands", function.workspace_bytes, c.scratch_bytes, n, n) for n, c in chains.items()]
+    chains = {number: step.scratch_bytes for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}
+    _size_workspace(function, end, chains)
     return function
+
+
+def _size_workspace(function: Function, end: int, chains: Mapping[int, int]) -> None:
+    """`end` is how far kernels reach into the blocks, and `chains` has the scratch that each such step needs."""
+    function.scratch_bytes = max(chains.values(), default=0)
+    # Scratch is used only during chains, so it may cover the blocks that are dead then.
+    beside = [b for b in function.blocks if any(b.first_step <= step <= b.last_step for step in chains)]
+    function.workspace_bytes = max(memory.extent(beside), end - function.scratch_bytes)
+    function.blocks += [
+        Block("bands", function.workspace_bytes, size, step, step, is_scratch=True) for step, size in chains.items()
+    ]
 
 
 class _Layout:

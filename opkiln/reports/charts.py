@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
-from opkiln.codegen.program import Bands, Function
+from opkiln.codegen.program import Function
 from opkiln.reports.markup import Axis, Plot, tag
 from opkiln.reports.profile import Profile, Row
 from opkiln.reports.tables import layer_names, microseconds, printable
@@ -77,20 +77,17 @@ def layer_times(profile: Profile) -> Element:
 
 def workspace_map(function: Function) -> Element:
     """Tensors from their first step to their last, and the scratch that chains of bands keep for each thread."""
-    shared, total = function.workspace_bytes / 1024, (function.workspace_bytes + function.scratch_bytes) / 1024
+    total = (function.workspace_bytes + function.scratch_bytes) / 1024
     plot = Plot(Axis.linear("step", 0, len(function.steps), finest=1), Axis.linear("KiB", 0, total))
     boxes = [
         plot.box(
             (block.first_step, block.last_step + 1),
             (block.offset / 1024, (block.offset + block.size) / 1024),
-            f"colour{number % 2 * 2}",
+            "scratch" if block.is_scratch else f"colour{number % 2 * 2}",
             f"{printable(block.name)}\n{block.size:,} bytes at {block.offset:,}",
         )
         for number, block in enumerate(function.blocks)
     ]
-    hint = f"scratch of a chain of bands\nup to {function.scratch_bytes:,} bytes for each thread"
-    chains = (number for number, step in enumerate(function.steps) if isinstance(step, Bands))
-    boxes += [plot.box((number, number + 1), (shared, total), "scratch", hint) for number in chains]
     return plot.svg("Where each tensor lies in the workspace, and when", boxes)
 
 

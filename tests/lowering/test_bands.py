@@ -8,6 +8,7 @@ from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import Bands
+from opkiln.reports.charts import workspace_map
 from opkiln.schedules.banding import BandedChain, BandKnobs
 
 TINY_CACHE = host_with(l2_bytes=4096)
@@ -83,3 +84,11 @@ def test_the_parts_of_a_split_take_turns_by_bands():
     graph, feeds = sketch.finish(*(sketch.add(Slice(1, start, 17), x) for start in (0, 17, 34)))
     assert [len(chain.stages) for chain in chains(graph)] == [3]
     assert_right_on_any_threads(graph, feeds, TINY_CACHE)
+
+
+def test_the_map_of_the_workspace_shows_each_chain_of_bands_once():
+    sketch = Sketch()
+    function = lowered(sketch.finish(bottlenecks(sketch))[0], TINY_CACHE.variants[0])
+    styles = [box.get("class") for box in workspace_map(function).iter("rect")]
+    assert len(styles) == len(function.blocks)
+    assert styles.count("scratch") == sum(isinstance(step, Bands) for step in function.steps) > 0
