@@ -14,6 +14,7 @@ from opkiln.checking.timing import Times
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.operators import Operator
+from opkiln.columns import in_columns
 from opkiln.targets.cuda_driver import open_device
 
 Columns = Mapping[str, Callable[[Times], str]]  # by heading
@@ -75,6 +76,4 @@ def table(race: Race, rates: Columns) -> Iterator[str]:
     columns = {**_TIMES, **rates, "relative": lambda times: f"{times.median / ours:.2f}x" if ours else "-"}
     rows = [["engine", *columns]]
     rows += [[engine, *(cell(times) for cell in columns.values())] for engine, times in race.times.items()]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        yield "  ".join(["", name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+    return in_columns(rows, range(1, len(rows[0])), indent="  ")

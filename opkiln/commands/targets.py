@@ -2,6 +2,7 @@
 
 import argparse
 
+from opkiln.columns import in_columns
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import Cpu
 from opkiln.targets.table import TARGETS, Target, resolve_target
@@ -14,9 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     rows = [("TARGET", "RUNS HERE", "INSTRUCTIONS"), ("host", "natively", f"the same as {resolve_target('host').name}")]
     rows += [(target.name, _how_it_runs(target), _description(target)) for target in TARGETS.values()]
-    widths = [max(len(row[column]) for row in rows) for column in range(2)]
-    for name, runs, description in rows:
-        print(f"{name:{widths[0]}}  {runs:{widths[1]}}  {description}")
+    print(*in_columns(rows), sep="\n")
     return 0
 
 

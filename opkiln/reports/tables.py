@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from opkiln.columns import in_columns
 from opkiln.reports.peaks import Peaks
 from opkiln.reports.profile import Profile
 from opkiln.tuning.finals import Verdict
@@ -21,11 +22,7 @@ class Table:
     figures: int  # how many columns hold them
 
     def lines(self) -> Iterator[str]:
-        rows = [self.headings, *self.rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        for row in rows:
-            cells = [*map(str.rjust, row[: self.figures], widths), *row[self.figures :]]
-            yield "  ".join(["", *map(str.ljust, cells, widths)]).rstrip()
+        return in_columns([self.headings, *self.rows], range(self.figures), indent="  ")
 
 
 def printable(text: str) -> str:
