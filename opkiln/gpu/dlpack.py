@@ -13,8 +13,9 @@ import numpy as np
 from opkiln.arguments import bind, check_names
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.errors import InvalidArgument
-from opkiln.gpu.library import StagedCall, library_of, span
+from opkiln.gpu.library import StagedCall, library_of
 from opkiln.module import Module
+from opkiln.targets.runners.jobs import byte_span
 
 _CUDA_MEMORY = (2, 13)  # plain and managed
 _TYPE_NAMES = {0: "int", 1: "uint", 2: "float"}
@@ -135,6 +136,6 @@ def run_in_place(
 def _check_overlap(borrowed: Mapping[int, _Borrowed], labels: list[str], first_output: int) -> None:
     for earlier, later in itertools.combinations(sorted(borrowed), 2):
         pair = borrowed[earlier], borrowed[later]
-        start, end = max(t.address for t in pair), min(t.address + span(t.layout) for t in pair)
+        start, end = max(t.address for t in pair), min(t.address + byte_span(t.layout) for t in pair)
         if later >= first_output and start < end:
             raise InvalidArgument(f"{labels[later]} overlaps {labels[earlier]}; each output needs memory of its own")

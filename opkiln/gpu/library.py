@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from opkiln.arguments import Arguments
 from opkiln.codegen.emit.manifest import Manifest, Signature
@@ -17,14 +16,9 @@ from opkiln.errors import Error
 from opkiln.module import Module, check_status, executor_of
 from opkiln.native import Context, run_function
 from opkiln.targets.cuda_driver import Stream, open_device
+from opkiln.targets.runners.jobs import byte_span
 
 _POISON = 0xFF  # makes floats NaN
-
-
-def span(array: np.ndarray) -> int:
-    """The bytes from the first element to the end of the last."""
-    low, high = byte_bounds(array)
-    return high - low if array.size else 0
 
 
 class GpuLibrary:
@@ -83,9 +77,9 @@ class StagedCall:
         for number, array in enumerate([*arguments.inputs, *arguments.outputs]):
             if number not in addresses:
                 skipped = shift * array.itemsize
-                addresses[number] = stream.buffer(number, skipped + span(array)) + skipped
+                addresses[number] = stream.buffer(number, skipped + byte_span(array)) + skipped
                 if number < len(arguments.inputs):
-                    stream.upload(addresses[number], array.ctypes.data, span(array))
+                    stream.upload(addresses[number], array.ctypes.data, byte_span(array))
                 else:
                     self._outputs.append((addresses[number], array))
         self._workspace = stream.buffer("workspace", signature.workspace_bytes)
@@ -97,7 +91,7 @@ class StagedCall:
         """Fill outputs and workspace, so that a missed write cannot pass on the last call's results."""
         self._stream.fill(self._workspace, _POISON, self._signature.workspace_bytes)
         for address, array in self._outputs:
-            self._stream.fill(address, _POISON, span(array))
+            self._stream.fill(address, _POISON, byte_span(array))
 
     def enqueue(self) -> None:
         self._check(self._run(*self._values, self._context))
@@ -108,7 +102,7 @@ class StagedCall:
         self._check(wait(ctypes.c_void_p(self._workspace), ctypes.byref(self._context)))
         for address, array in self._outputs:
             if array.size:  # through a buffer of our own, as the gaps between strided rows are the caller's
-                data = self._stream.download(address, span(array))
+                data = self._stream.download(address, byte_span(array))
                 array[...] = np.ndarray(array.shape, array.dtype, data, strides=array.strides)
 
     def run(self) -> None:

@@ -63,7 +63,7 @@ def encode_job(calls: Sequence[Call], symbols: Sequence[str], timing: Timing | N
             memory = _poisoned(array, call.poison)
             _view(memory, array)[...] = array
             parts += [_words(len(memory), array.itemsize), bytes(memory)]
-        parts += [_words(_span(array), array.itemsize) for array in call.outputs]
+        parts += [_words(byte_span(array), array.itemsize) for array in call.outputs]
     return b"".join(parts)
 
 
@@ -71,10 +71,10 @@ def decode_answer(answer: bytes, calls: Sequence[Call], timing: Timing | None, t
     """One result for each call, or None if the answer is not whole. A login script may print before it."""
     rounds, words = timing.rounds if timing else 0, 2 + timers
     _, found, body = answer.partition(_ANSWER)
-    if not found or len(body) < sum(8 + sum(map(_span, call.outputs)) + 8 * words * rounds for call in calls):
+    if not found or len(body) < sum(8 + sum(map(byte_span, call.outputs)) + 8 * words * rounds for call in calls):
         return None
     stream = BytesIO(body)
-    runs = [(_read_words(stream, 1)[0], [bytearray(stream.read(_span(a))) for a in call.outputs]) for call in calls]
+    runs = [(_read_words(stream, 1)[0], [bytearray(stream.read(byte_span(a))) for a in call.outputs]) for call in calls]
     times = np.reshape(_read_words(stream, rounds * len(calls) * words), (rounds, len(calls), words))
     seconds = (times / times[..., 1:2] / 1e9).swapaxes(0, 1)
     results = []
@@ -93,14 +93,14 @@ def _gaps_untouched(memory: bytearray, output: np.ndarray, poison: int) -> bool:
     return expected == memory
 
 
-def _span(array: np.ndarray) -> int:
+def byte_span(array: np.ndarray) -> int:
     """The bytes from the first element to the end of the last."""
     reach = sum((size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True))
     return reach + array.itemsize if array.size else 0
 
 
 def _poisoned(pattern: np.ndarray, poison: int) -> bytearray:
-    return bytearray([poison]) * _span(pattern)
+    return bytearray([poison]) * byte_span(pattern)
 
 
 def _view(memory: bytearray, pattern: np.ndarray) -> np.ndarray:
