@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Shape, Tensor, folded
-from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
@@ -184,6 +184,12 @@ def check_folded_size(nbytes: int) -> None:
             f"it folds to a constant of {nbytes:,} bytes, and the limit is 1 GiB",
             "pass that tensor as an input, or make it smaller",
         )
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """A negative one counts from the end."""
+    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
+    return axis % rank
 
 
 def constant_value(tensor: Tensor, role: str) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import AfterBlocker, Unsupported, constant_value
+from opkiln.codegen.importers.common import AfterBlocker, Unsupported, checked_axis, constant_value
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, require
@@ -16,11 +16,6 @@ from opkiln.codegen.ops.movement import Concat, Reshape, Slice, Transpose
 BLOCKED = Tensor("blocked", (), "float32")  # stands for a tensor of which nothing is known, after a blocker
 
 Translator = Callable[["Call"], Tensor | Sequence[Tensor]]
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
-    return axis % rank
 
 
 def checked_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:

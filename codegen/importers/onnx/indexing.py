@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_folded_size, constant_value
-from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axis
+from opkiln.codegen.importers.common import Unsupported, check_folded_size, checked_axis, constant_value
+from opkiln.codegen.importers.onnx.call import Call, Translator
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.logic import And, Compare, Or, Where

@@ -78,15 +78,14 @@ def _arranged(call: Call, x: Tensor, labels: str, *groups: str) -> Tensor:
 
 def _contracted(call: Call, a: Tensor, in_a: str, b: Tensor, in_b: str, needed: str) -> tuple[Tensor, str]:
     """Two operands as one batched matrix product, and the labels of its axes."""
-    batch = [label for label in in_a if label in in_b and label in needed]
+    batch = "".join(label for label in in_a if label in in_b and label in needed)
     depth = "".join(label for label in in_a if label in in_b and label not in needed)
     rows = "".join(label for label in in_a if label not in in_b and label in needed)
     columns = "".join(label for label in in_b if label not in in_a and label in needed)
     y = _product(call, _arranged(call, a, in_a, *batch, rows, depth), _arranged(call, b, in_b, *batch, depth, columns))
     extents = dict(zip(in_a + in_b, a.shape + b.shape, strict=True))
-    return call.reshape(y, (*y.shape[:-2], *(extents[label] for label in rows + columns))), "".join(
-        batch
-    ) + rows + columns
+    shape = (*y.shape[:-2], *(extents[label] for label in rows + columns))
+    return call.reshape(y, shape), batch + rows + columns
 
 
 def _einsum(call: Call) -> Tensor:

@@ -6,8 +6,9 @@ from functools import partial
 import numpy as np
 
 from opkiln.codegen.graph import Quant, Tensor, constant
+from opkiln.codegen.importers.common import checked_axis
 from opkiln.codegen.importers.onnx import elementwise, products, reductions, shapes, windows
-from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axis
+from opkiln.codegen.importers.onnx.call import Call, Translator
 from opkiln.codegen.importers.onnx.files import dtype_name
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import require

@@ -8,8 +8,8 @@ from typing import Literal
 import numpy as np
 
 from opkiln.codegen.graph import Tensor
-from opkiln.codegen.importers.common import Unsupported
-from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes, checked_axis
+from opkiln.codegen.importers.common import Unsupported, checked_axis
+from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
 from opkiln.codegen.importers.onnx.indexing import positions
 from opkiln.codegen.importers.onnx.shapes import flatten
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub

@@ -6,8 +6,8 @@ from itertools import accumulate
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_folded_size
-from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes, checked_axis
+from opkiln.codegen.importers.common import Unsupported, check_folded_size, checked_axis
+from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
 from opkiln.codegen.importers.onnx.files import dtype_name
 from opkiln.codegen.ops.base import broadcast_shape, require
 from opkiln.codegen.ops.movement import Broadcast, Pad

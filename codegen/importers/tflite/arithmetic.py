@@ -8,8 +8,8 @@ from functools import reduce
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import check_folded_size
-from opkiln.codegen.importers.tflite.layer import Layer, axis_of, require_image, translates
+from opkiln.codegen.importers.common import check_folded_size, checked_axis
+from opkiln.codegen.importers.tflite.layer import Layer, require_image, translates
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op, require
@@ -146,7 +146,7 @@ def select(layer: Layer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 @translates("ONE_HOT")
 def one_hot(layer: Layer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
-    axis, count = axis_of(layer.option("Axis"), indices.rank + 1), layer.integer(depth, "depth")
+    axis, count = checked_axis(layer.option("Axis"), indices.rank + 1), layer.integer(depth, "depth")
     check_folded_size(count * np.dtype(indices.dtype).itemsize)
     classes = constant(np.arange(count, dtype=indices.dtype).reshape(count, *[1] * (indices.rank - axis)))
     spread = layer.reshaped(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
@@ -172,7 +172,7 @@ def dequantize(layer: Layer, x: Tensor) -> Tensor:
 
 @translates("MEAN", *_COMBINERS)
 def reduction(layer: Layer, x: Tensor, axes_tensor: Tensor) -> Tensor:
-    axes = tuple(sorted({axis_of(axis, x.rank) for axis in layer.integers(axes_tensor, "list of axes")}))
+    axes = tuple(sorted({checked_axis(axis, x.rank) for axis in layer.integers(axes_tensor, "list of axes")}))
     if not axes:
         return layer.rescaled(x)
     if layer.kind == "MEAN":
@@ -190,7 +190,7 @@ def reduction(layer: Layer, x: Tensor, axes_tensor: Tensor) -> Tensor:
 
 @translates("ARG_MAX", "ARG_MIN")
 def arg_extreme(layer: Layer, x: Tensor, axis_tensor: Tensor) -> Tensor:
-    axis = axis_of(layer.integer(axis_tensor, "axis"), x.rank)
+    axis = checked_axis(layer.integer(axis_tensor, "axis"), x.rank)
     index = layer.without(layer.add(ArgExtreme("max" if layer.kind == "ARG_MAX" else "min", axis), x), [axis])
     return index if layer.output.dtype == "int64" else layer.add(Cast("int32"), index)
 

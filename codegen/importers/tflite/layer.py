@@ -110,11 +110,6 @@ class Layer:
         return self.add(Lookup(), x, constant(every_byte(y.dtype), quant=y.quant))
 
 
-def axis_of(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
-    return axis % rank
-
-
 def require_image(*tensors: Tensor) -> None:
     for x in tensors:
         require(x.rank == 4, f"{x.name!r} has the shape {list(x.shape)}, where four dimensions are needed")

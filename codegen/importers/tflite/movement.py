@@ -7,8 +7,8 @@ import numpy as np
 from tflite import MirrorPadMode
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_folded_size
-from opkiln.codegen.importers.tflite.layer import Layer, axis_of, require_image, translates
+from opkiln.codegen.importers.common import Unsupported, check_folded_size, checked_axis
+from opkiln.codegen.importers.tflite.layer import Layer, require_image, translates
 from opkiln.codegen.ops.arithmetic import Add, Mul
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
@@ -28,7 +28,7 @@ def reshape(layer: Layer, x: Tensor, shape: Tensor | None = None) -> Tensor:
 
 @translates("SQUEEZE")
 def squeeze(layer: Layer, x: Tensor) -> Tensor:
-    axes = [axis_of(axis, x.rank) for axis in layer.option("SqueezeDims", ())]
+    axes = [checked_axis(axis, x.rank) for axis in layer.option("SqueezeDims", ())]
     return layer.without(x, axes or [axis for axis, extent in enumerate(x.shape) if extent == 1])
 
 
@@ -38,41 +38,41 @@ def _with_axis(layer: Layer, x: Tensor, axis: int) -> Tensor:
 
 @translates("EXPAND_DIMS")
 def expand_dims(layer: Layer, x: Tensor, axis: Tensor) -> Tensor:
-    return _with_axis(layer, x, axis_of(layer.integer(axis, "axis"), x.rank + 1))
+    return _with_axis(layer, x, checked_axis(layer.integer(axis, "axis"), x.rank + 1))
 
 
 @translates("TRANSPOSE")
 def transpose(layer: Layer, x: Tensor, perm: Tensor) -> Tensor:
-    return layer.add(Transpose(tuple(axis_of(axis, x.rank) for axis in layer.integers(perm, "permutation"))), x)
+    return layer.add(Transpose(tuple(checked_axis(axis, x.rank) for axis in layer.integers(perm, "permutation"))), x)
 
 
 @translates("CONCATENATION")
 def concatenation(layer: Layer, first: Tensor, *others: Tensor) -> Tensor:
-    axis = axis_of(layer.option("Axis"), first.rank)
+    axis = checked_axis(layer.option("Axis"), first.rank)
     return layer.activated(layer.add(Concat(axis), *map(layer.rescaled, (first, *others))))
 
 
 @translates("PACK")
 def pack(layer: Layer, first: Tensor, *others: Tensor) -> Tensor:
-    axis = axis_of(layer.option("Axis"), first.rank + 1)
+    axis = checked_axis(layer.option("Axis"), first.rank + 1)
     return layer.add(Concat(axis), *(_with_axis(layer, layer.rescaled(x), axis) for x in (first, *others)))
 
 
 @translates("UNPACK")
 def unpack(layer: Layer, x: Tensor) -> list[Tensor]:
-    axis = axis_of(layer.option("Axis"), x.rank)
+    axis = checked_axis(layer.option("Axis"), x.rank)
     return [layer.without(part, [axis]) for part in _parts(layer, x, axis, [1] * len(layer.outputs))]
 
 
 @translates("SPLIT")
 def split(layer: Layer, axis_tensor: Tensor, x: Tensor) -> list[Tensor]:
-    axis, count = axis_of(layer.integer(axis_tensor, "axis"), x.rank), len(layer.outputs)
+    axis, count = checked_axis(layer.integer(axis_tensor, "axis"), x.rank), len(layer.outputs)
     return _parts(layer, x, axis, [x.shape[axis] // count] * count)
 
 
 @translates("SPLIT_V")
 def split_v(layer: Layer, x: Tensor, size_tensor: Tensor, axis_tensor: Tensor) -> list[Tensor]:
-    axis, sizes = axis_of(layer.integer(axis_tensor, "axis"), x.rank), layer.integers(size_tensor, "list of sizes")
+    axis, sizes = checked_axis(layer.integer(axis_tensor, "axis"), x.rank), layer.integers(size_tensor, "list of sizes")
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
     return _parts(layer, x, axis, [rest if size == -1 else size for size in sizes])
 
@@ -126,7 +126,7 @@ def strided_slice(layer: Layer, x: Tensor, begin: Tensor, end: Tensor, strides: 
 
 @translates("REVERSE_V2")
 def reverse(layer: Layer, x: Tensor, axes: Tensor) -> Tensor:
-    for axis in (axis_of(axis, x.rank) for axis in layer.integers(axes, "axis")):
+    for axis in (checked_axis(axis, x.rank) for axis in layer.integers(axes, "axis")):
         x = _taken(layer, x, axis, range(x.shape[axis])[::-1])
     return x
 
@@ -154,7 +154,7 @@ def mirror_pad(layer: Layer, x: Tensor, pads: Tensor) -> Tensor:
 
 @translates("GATHER")
 def gather(layer: Layer, x: Tensor, indices: Tensor) -> Tensor:
-    axis, batch_dims = axis_of(layer.option("Axis"), x.rank), layer.option("BatchDims")
+    axis, batch_dims = checked_axis(layer.option("Axis"), x.rank), layer.option("BatchDims")
     batch_dims += indices.rank if batch_dims < 0 else 0
     if not batch_dims:
         return layer.add(Gather(axis), x, indices)
