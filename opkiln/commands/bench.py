@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from opkiln.commands.options import add_report, check_outputs, tuning_of
+from opkiln.commands.options import add_report, check_writable, tuning_of
 from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
 from opkiln.errors import InvalidArgument
 
@@ -19,7 +19,7 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.checking.racing import Race, WrongResult
     from opkiln.codegen.graph import Graph
 
-    check_outputs([options.source, options.tuning], [options.report])
+    check_writable([options.source, options.tuning], [options.report])
     races: dict[str, Race] = {}
     trial = (options.inputs, options.seed, repeat_of(options), races.__setitem__)
     with open_rig(options, tuning := tuning_of(options)) as rig:

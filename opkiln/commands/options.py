@@ -55,6 +55,13 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--key", metavar="KEY", help="which of the tracker's devices")
 
 
+def add_tensor_files(parser: argparse.ArgumentParser, flag: str, purpose: str, required: bool = False) -> None:
+    text = f"{purpose}: a .npz by tensor name, or a .npy or raw .bin file for each tensor"
+    parser.add_argument(
+        flag, nargs="+", action="extend", default=[], required=required, metavar="[NAME=]FILE", help=text
+    )
+
+
 def add_tuning(parser: argparse.ArgumentParser) -> None:
     """--tuning; read it with `tuning_of`."""
     parser.add_argument("--tuning", type=Path, metavar="FILE", help="take the knobs that `opkiln tune` chose")
@@ -75,7 +82,7 @@ def tuning_of(options: argparse.Namespace) -> "Tuning | None":
     return Tuning(options.tuning, resolve_target(options.target, options.cpu), runs_here, warning)
 
 
-def check_outputs(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
+def check_writable(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
     """Say before a long run what would stop it from writing these files, or what they would destroy."""
     from opkiln.folders import check_destination
 

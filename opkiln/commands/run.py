@@ -3,22 +3,14 @@
 import argparse
 from pathlib import Path
 
-from opkiln.commands.options import add_compiler, add_device, add_threads, device_of
+from opkiln.commands.options import add_compiler, add_device, add_tensor_files, add_threads, device_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a module's folder, or its manifest")
     parser.add_argument("--function", metavar="F", help="which function of an operator list")
-    for flag, required in (("--inputs", False), ("--outputs", True)):
-        parser.add_argument(
-            flag,
-            nargs="+",
-            action="extend",
-            default=[],
-            required=required,
-            metavar="[NAME=]FILE",
-            help="a .npz by tensor name, or a .npy or raw .bin file for each tensor",
-        )
+    add_tensor_files(parser, "--inputs", "what to run on")
+    add_tensor_files(parser, "--outputs", "where the results go", required=True)
     add_threads(parser)
     add_device(parser)
     add_compiler(parser)

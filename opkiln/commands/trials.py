@@ -12,6 +12,7 @@ from opkiln.commands.options import (
     add_device,
     add_source,
     add_target,
+    add_tensor_files,
     add_threads,
     add_tuning,
     device_of,
@@ -37,11 +38,6 @@ def add_trial(parser: argparse.ArgumentParser, repeat_help: str) -> None:
     parser.add_argument("--repeat", type=positive_integer, metavar="N", help=f"{repeat_help} (default: $REPEAT)")
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="of the random inputs (default: 0)")
     add_tensor_files(parser, "--inputs", "in place of random inputs")
-
-
-def add_tensor_files(parser: argparse.ArgumentParser, flag: str, purpose: str) -> None:
-    text = f"{purpose}: a .npz by tensor name, or a .npy or raw .bin file for each tensor"
-    parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="[NAME=]FILE", help=text)
 
 
 def _seed(text: str) -> int:

@@ -10,8 +10,16 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from opkiln.commands.options import add_device, add_report, add_source, add_target, check_outputs, device_of, shapes_of
-from opkiln.commands.trials import add_tensor_files
+from opkiln.commands.options import (
+    add_device,
+    add_report,
+    add_source,
+    add_target,
+    add_tensor_files,
+    check_writable,
+    device_of,
+    shapes_of,
+)
 from opkiln.errors import InvalidArgument
 
 _MOST_SECONDS = 10**6
@@ -67,7 +75,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     path, target = options.output, resolve_target(options.target, options.cpu)
     if not target.cpus:
         raise InvalidArgument(f"tune measures CPU targets only; a build for {target.name} uses its default knobs")
-    check_outputs([options.source], [path, options.report])
+    check_writable([options.source], [path, options.report])
     records = read_records(path, warning) if path.exists() else []
     session = report = None
     with ExitStack() as stack:

@@ -6,8 +6,8 @@ operator list is checked against numpy, each operator's ONNX graph, and LiteRT.
 
 import argparse
 
-from opkiln.commands.options import tuning_of
-from opkiln.commands.trials import add_tensor_files, add_trial, open_rig, read_trial_source, repeat_of
+from opkiln.commands.options import add_tensor_files, tuning_of
+from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
