@@ -9,20 +9,11 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
-from opkiln.errors import Error
+from opkiln.errors import Error, WrongResult
 
-COMMANDS = (
-    "build",
-    "run",
-    "inspect",
-    "verify",
-    "bench",
-    "tune",
-    "gpu-check",
-    "targets",
-    "rpc",
-)  # files of opkiln/commands/
-BAD_INPUT = 2
+# Each is a file of opkiln/commands/.
+COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "gpu-check", "targets", "rpc")
+WRONG_RESULT, BAD_INPUT = 1, 2
 
 
 class _PrintCmakeFolder(argparse.Action):
@@ -58,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
         print(f"opkiln: {error}", file=sys.stderr)
-        return BAD_INPUT
+        return WRONG_RESULT if isinstance(error, WrongResult) else BAD_INPUT
     except KeyboardInterrupt:
         print("opkiln: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT

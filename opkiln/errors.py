@@ -16,6 +16,10 @@ class MissingTool(Error):
     """A program that is needed is not installed."""
 
 
+class WrongResult(Error):
+    """The code that was to be timed computes something else."""
+
+
 @dataclass(frozen=True)
 class Blocker:
     """One reason why a model cannot be compiled, in the model's own names."""

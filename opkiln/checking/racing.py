@@ -15,7 +15,7 @@ from opkiln.checking.rig import Rig
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times, take_turns
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.operators import Operator
-from opkiln.errors import Error
+from opkiln.errors import WrongResult
 from opkiln.executors import harness_call
 from opkiln.gpu.library import StagedCall, library_of
 from opkiln.gpu.timing import time_replay
@@ -25,10 +25,6 @@ from opkiln.peers import Peer
 from opkiln.targets.runners import Timing
 
 OURS = "opkiln"
-
-
-class WrongResult(Error):
-    """The code that was to be timed computes something else."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Build a source, check its result, and time it beside numpy and the engines that are installed."""
 
 import argparse
-import sys
 
 from opkiln.commands.options import add_report, check_writable, tuning_of
 from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
@@ -16,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from opkiln.checking.benchmark import bench_model, bench_operators
-    from opkiln.checking.racing import Race, WrongResult
+    from opkiln.checking.racing import Race
     from opkiln.codegen.graph import Graph
 
     check_writable([options.source, options.tuning], [options.report])
@@ -33,21 +32,17 @@ def run(options: argparse.Namespace) -> int:
             lines = bench_model(options.source, source, rig, *trial)
         else:
             lines = bench_operators(source, rig, *trial)
-        try:
-            for line in lines:
-                print(line, flush=True)
-            if tuning:
-                print(tuning.summary())
-            if options.profile or options.report:
-                from opkiln.reports.of_bench import bench_report
-                from opkiln.reports.tables import profile_lines
+        for line in lines:
+            print(line, flush=True)
+        if tuning:
+            print(tuning.summary())
+        if options.profile or options.report:
+            from opkiln.reports.of_bench import bench_report
+            from opkiln.reports.tables import profile_lines
 
-                report = bench_report(options.source.name, source, rig, options.inputs, options.seed, races, tuning)
-                if options.profile:
-                    print("", *profile_lines(report.profile), sep="\n")
-                if options.report:
-                    report.write(options.report)
-        except WrongResult as error:
-            print(f"opkiln: {error}", file=sys.stderr)
-            return 1
+            report = bench_report(options.source.name, source, rig, options.inputs, options.seed, races, tuning)
+            if options.profile:
+                print("", *profile_lines(report.profile), sep="\n")
+            if options.report:
+                report.write(options.report)
     return 0

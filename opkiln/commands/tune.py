@@ -47,14 +47,8 @@ def _seconds(text: str) -> float:
 
 
 def run(options: argparse.Namespace) -> int:
-    started = time.monotonic()
-    from opkiln.checking.racing import WrongResult
-
     try:
-        _tune(options, started)
-    except WrongResult as error:
-        print(f"opkiln: {error}", file=sys.stderr)
-        return 1
+        _tune(options, time.monotonic())
     except KeyboardInterrupt:
         print(f"opkiln: every finished trial is in {options.output}; the same command goes on", file=sys.stderr)
         raise

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.checking.differences import Arrays
-from opkiln.checking.racing import WrongResult
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import KnobsFor
+from opkiln.errors import WrongResult
 from opkiln.reports.peaks import Peaks
 from opkiln.schedules.problems import Product
 from opkiln.targets.runners import Timing

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opkiln.checking.racing import WrongResult
+from opkiln.errors import WrongResult
 from opkiln.targets.runners import Timing
 from opkiln.tuning.isolation import Isolation
 from opkiln.tuning.pairs import LEAST_PAIRS, Pairs
