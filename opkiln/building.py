@@ -12,6 +12,7 @@ from opkiln.codegen import graph as internal
 from opkiln.codegen.compiler import BUILD_LOCK, Program, compile_program, graph_program
 from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.operators import Operator, read_list
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.folders import check_destination
@@ -66,7 +67,9 @@ def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callab
         check_destination(settings.dump_folder)
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
-        return build_program(_program(source, shapes, settings, notice), settings)
+        read = _read(source, shapes, notice)
+        program = list_program(read, settings) if isinstance(read, list) else graph_program(read, settings)
+        return build_program(program, settings)
 
 
 def build_program(program: Program, settings: Settings) -> Module:
@@ -74,26 +77,31 @@ def build_program(program: Program, settings: Settings) -> Module:
     return Module(lambda folder: compile_program(program, settings, folder), settings.cc)
 
 
-def _program(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[str], None]) -> Program:
-    if isinstance(source, Graph):
-        source = internal_graph(source)
+def read_source(path: Path, shapes: Shapes, notice: Callable[[str], None]) -> internal.Graph | list[Operator]:
+    """A model as imported, or the operators of a list."""
+    if path.suffix.lower() not in (".onnx", ".tflite", ".toml"):
+        raise InvalidArgument(f"cannot tell the format of {path}; a source's name ends in .onnx, .tflite or .toml")
+    return read_list(path, shapes) if path.suffix.lower() == ".toml" else read_model(path, shapes, notice)
+
+
+def list_program(operators: Sequence[Operator], settings: Settings) -> Program:
+    return lambda machine: [operator.function(machine, settings.knobs_for) for operator in operators]
+
+
+def _read(source: Any, shapes: Shapes, notice: Callable[[str], None]) -> internal.Graph | list[Operator]:
     if isinstance(source, internal.Graph):
-        return graph_program(source, settings)
-    if not isinstance(source, str | os.PathLike):
-        from onnx import ModelProto
+        return source
+    if isinstance(source, Graph):
+        return internal_graph(source)
+    if isinstance(source, str | os.PathLike):
+        return read_source(Path(source), shapes, notice)
+    from onnx import ModelProto
 
-        if not isinstance(source, ModelProto):
-            raise InvalidArgument(
-                f"cannot build a {type(source).__name__}; give a file's path, an onnx.ModelProto or an opkiln.Graph"
-            )
-    elif (suffix := Path(source).suffix.lower()) == ".toml":
-        from opkiln.codegen.operators import read_list
-
-        operators = read_list(Path(source), shapes)
-        return lambda machine: [operator.function(machine, settings.knobs_for) for operator in operators]
-    elif suffix not in (".onnx", ".tflite"):
-        raise InvalidArgument(f"cannot tell the format of {source}; a source's name ends in .onnx, .tflite or .toml")
-    return graph_program(read_model(source, shapes, notice), settings)
+    if not isinstance(source, ModelProto):
+        raise InvalidArgument(
+            f"cannot build a {type(source).__name__}; give a file's path, an onnx.ModelProto or an opkiln.Graph"
+        )
+    return read_model(source, shapes, notice)
 
 
 def _checked_shapes(shapes: Mapping[str, Sequence[int]]) -> Shapes:

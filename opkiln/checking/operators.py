@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln import peers
+from opkiln.building import list_program
 from opkiln.checking.differences import Allowance, Arrays, Finding, agreement, first_mismatch
 from opkiln.checking.rig import Rig
 from opkiln.checking.samples import operator_sample, read_inputs
@@ -25,7 +26,7 @@ class _Trial:
 
 
 def build_list(operators: Sequence[Operator], rig: Rig) -> Module:
-    return rig.build(lambda machine: [operator.function(machine, rig.settings.knobs_for) for operator in operators])
+    return rig.build(list_program(operators, rig.settings))
 
 
 def allowances(operator: Operator, feeds: Arrays, for_peer: bool = False) -> Mapping[str, Allowance]:

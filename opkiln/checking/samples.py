@@ -1,25 +1,17 @@
 """The inputs that models and operators are checked and timed on: the user's files, or seeded random ones."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
 from opkiln.arguments import Sizes, bind, check_names, match_shape
 from opkiln.checking.differences import Arrays
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.graph import Graph, Shape, Tensor
-from opkiln.codegen.importers import read_model
-from opkiln.codegen.operators import Operator, read_list
+from opkiln.codegen.graph import Graph, Tensor
+from opkiln.codegen.operators import Operator
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.tensor_files import read_tensors
-
-
-def read_source(path: Path, shapes: Mapping[str, Shape], notice: Callable[[str], None]) -> Graph | list[Operator]:
-    if path.suffix.lower() not in (".onnx", ".tflite", ".toml"):
-        raise InvalidArgument(f"cannot tell the format of {path}; a source's name ends in .onnx, .tflite or .toml")
-    return read_list(path, shapes) if path.suffix.lower() == ".toml" else read_model(path, shapes, notice)
 
 
 def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input") -> dict[str, np.ndarray]:

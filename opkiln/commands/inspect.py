@@ -11,8 +11,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from opkiln.building import read_source
     from opkiln.checking.inspection import describe_model, describe_operators
-    from opkiln.checking.samples import read_source
     from opkiln.codegen.graph import Graph
     from opkiln.progress import notice
     from opkiln.targets.table import resolve_target

@@ -72,7 +72,8 @@ def open_rig(options: argparse.Namespace, tuning: Tuning | None) -> Iterator[Rig
 
 def read_trial_source(options: argparse.Namespace) -> Graph | Sequence[Operator]:
     """A model as imported, or those operators of a list that are to be tried."""
-    from opkiln.checking.samples import chosen_operators, read_source
+    from opkiln.building import read_source
+    from opkiln.checking.samples import chosen_operators
     from opkiln.progress import notice
 
     source = read_source(options.source, shapes_of(options), notice)

@@ -56,9 +56,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _tune(options: argparse.Namespace, started: float) -> None:
-    from opkiln.building import source_name
+    from opkiln.building import read_source, source_name
     from opkiln.checking.rig import Rig
-    from opkiln.checking.samples import chosen_operators, read_source
+    from opkiln.checking.samples import chosen_operators
     from opkiln.codegen.settings import Settings
     from opkiln.progress import notice, warning
     from opkiln.targets.table import resolve_target

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.building import build_program, build_source
+from opkiln.building import build_program, build_source, list_program
 from opkiln.checking import drift
 from opkiln.checking.samples import model_inputs
 from opkiln.codegen.emit.text import Identifiers
@@ -68,9 +68,7 @@ def _for_host(settings: Settings) -> Settings:
 
 
 def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
-    def program(machine: Any) -> list[Any]:
-        return [operator.function(machine) for operator, _ in _OPERATORS]
-
+    program = list_program([operator for operator, _ in _OPERATORS], settings)
     build_program(program, settings).save(folder / settings.name)
     host, rng = build_program(program, _for_host(settings)), np.random.default_rng(0)
     for operator, sizes in _OPERATORS:

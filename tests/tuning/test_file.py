@@ -128,7 +128,7 @@ def test_keys_tell_kernels_apart_and_do_not_depend_on_the_process(model, tmp_pat
     )
     script = f"""
 from pathlib import Path
-from opkiln.checking.samples import read_source
+from opkiln.building import read_source
 from opkiln.targets.table import resolve_target
 from opkiln.tuning import records, sites, subjects
 for path in ({str(model)!r}, {str(ops)!r}):
