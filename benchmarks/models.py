@@ -20,7 +20,7 @@ import numpy as np
 from opkiln import Error
 from opkiln.checking.racing import OURS, race_model
 from opkiln.checking.rig import Rig
-from opkiln.checking.samples import model_inputs
+from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.settings import Settings, ignore
@@ -63,7 +63,7 @@ def measure(source: Path, rig: Rig) -> Result:
         facts = json.loads((source / "case.json").read_text(encoding="utf-8-sig"))
         files, expected = [str(source / "inputs.npz")], dict(np.load(source / "expected.npz"))
     start = time.perf_counter()
-    graph = read_model(model, {name: tuple(shape) for name, shape in facts.get("shapes", {}).items()}, ignore)
+    graph = read_model(model, case_shapes(model), ignore)
     module = rig.build_graph(graph)
     build_seconds = time.perf_counter() - start
     race = race_model(model, graph, module, model_inputs(graph, files), rig)

@@ -1,17 +1,31 @@
 """The inputs that models and operators are checked and timed on: the user's files, or seeded random ones."""
 
+import json
 from collections.abc import Sequence
+from operator import index
+from pathlib import Path
 
 import numpy as np
 
 from opkiln.arguments import Sizes, bind, check_names, match_shape
 from opkiln.checking.differences import Arrays
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.graph import Graph, Tensor
+from opkiln.codegen.graph import Graph, Shape, Tensor
 from opkiln.codegen.operators import Operator
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.tensor_files import read_tensors
+
+
+def case_shapes(model: Path) -> dict[str, Shape]:
+    """The `shapes` of a case.json that lies beside the model."""
+    path = model.with_name("case.json")
+    try:
+        shapes = json.loads(path.read_text(encoding="utf-8-sig")).get("shapes", {}) if path.exists() else {}
+        return {name: tuple(map(index, shape)) for name, shape in shapes.items()}
+    except (ValueError, TypeError, AttributeError) as error:
+        example = '{"shapes": {"image": [1, 3, 224, 224]}}'
+        raise InvalidArgument(f"cannot read the shapes in {path} ({error}); write them as {example}") from None
 
 
 def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input") -> dict[str, np.ndarray]:

@@ -1,6 +1,5 @@
 """Building what `opkiln gpu-check` runs, on a machine that has TVM and nvcc and need not have a GPU."""
 
-import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +9,7 @@ import numpy as np
 
 from opkiln.building import build_program, build_source, list_program
 from opkiln.checking import drift
-from opkiln.checking.samples import model_inputs
+from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.codegen.emit.text import Identifiers
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
@@ -84,9 +83,7 @@ def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
 
 def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notice: Callable[[str], None]) -> Trial:
     """An inputs.npz beside the model replaces random inputs, and a case.json may give `shapes`."""
-    inputs, facts = path.with_name("inputs.npz"), path.with_name("case.json")
-    shapes = json.loads(facts.read_text(encoding="utf-8-sig")).get("shapes", {}) if facts.exists() else {}
-    graph = read_model(path, {name: tuple(shape) for name, shape in shapes.items()}, notice)
+    graph, inputs = read_model(path, case_shapes(path), notice), path.with_name("inputs.npz")
     feeds = dict(model_inputs(graph, [str(inputs)] if inputs.exists() else []))
     build_source(graph, {}, settings, notice).save(folder / settings.name)
     expected = build_source(graph, {}, _for_host(settings), notice).run(feeds)
