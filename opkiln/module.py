@@ -73,7 +73,9 @@ class Module:
             if any_on_gpu(inputs, out):
                 return run_in_place(self, signature, inputs, out or {})
         arguments = bind(signature, inputs, out)
-        execute(self, signature, arguments, threads)
+        if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
+            raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
+        check_status(signature, executor_of(self).call(signature, arguments, int(threads)))
         return {port.name: array for port, array in zip(signature.outputs, arguments.outputs, strict=True)}
 
     def __call__(self, *inputs: Any, threads: int = 1, function: str | None = None) -> Any:
@@ -135,12 +137,6 @@ def executor_of(module: Module) -> Executor:
         if module._executor is None:
             module._executor = open_executor(module._manifest, module._folder, module._cc, module._device)
         return module._executor
-
-
-def execute(module: Module, signature: Signature, arguments: Arguments, threads: int = 1) -> None:
-    if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
-        raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
-    check_status(signature, executor_of(module).call(signature, arguments, int(threads)))
 
 
 def check_status(signature: Signature, status: int) -> None:

@@ -77,14 +77,6 @@ class NativeLibrary:
         yield workspace
         self._spare_workspace = {size: workspace}
 
-    def take_nanoseconds(self) -> np.ndarray:
-        """What each of a profiling build's timers has counted since it was last read."""
-        counters = ctypes.c_int64 * len(self._manifest.timers or ())
-        live = np.ctypeslib.as_array(counters.in_dll(self._library, f"{self._manifest.name}_nanoseconds"))
-        counted = live.copy()
-        live[...] = 0
-        return counted
-
 
 def run_function(library: ctypes.CDLL, signature: Signature) -> Callable[..., int]:
     function = library[signature.symbol]

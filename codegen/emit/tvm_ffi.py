@@ -24,14 +24,14 @@ _LONGEST_DESCRIPTION = 400
 def write_tvm_ffi_library(interface: Interface, toolchain: Toolchain, work: Path, folder: Path) -> Path:
     """Wrap the header and the static library that `folder` already holds."""
     source = work / "tvm_ffi.c"
-    source.write_text(wrapper_text(interface), encoding="ascii")
+    source.write_text(_wrapper_text(interface), encoding="ascii")
     flags = [*ffi_include_flags(), "-iquote", str(folder.absolute())]
     inputs = [toolchain.compile(source, work / "tvm_ffi.o", flags), folder / f"lib{interface.name}.a"]
     # Its own copy of the module stays hidden, so that it cannot be mistaken for another build of the same name.
     return toolchain.link_shared(inputs, folder / f"lib{interface.name}_tvm_ffi.so", ["-Wl,--exclude-libs,ALL"])
 
 
-def wrapper_text(interface: Interface) -> str:
+def _wrapper_text(interface: Interface) -> str:
     """Each function is exported under its C symbol, and a module's only one also as `main`."""
     cases = [f"case {status.c_name}: return {_string(describe_status(status))};" for status in Status]
     workspace_bytes = max(entry.workspace_bytes for entry in interface.entries)

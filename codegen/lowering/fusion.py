@@ -77,7 +77,7 @@ class Group:
         return Fused(tuple(steps), tuple(i for i, tensor in enumerate(operands) if tensor.dtype == "bool"))
 
 
-def is_kernel(node: Node) -> bool:
+def _is_kernel(node: Node) -> bool:
     return not isinstance(node.op, View | Concat | Pad | ScalarSetup)
 
 
@@ -85,7 +85,7 @@ def _roots(graph: Graph, readers: dict[Tensor, list[Node]]) -> dict[Tensor, Node
     """For each tensor, the latest anchor whose epilogue could end in it."""
     order = {node: i for i, node in enumerate(graph.nodes)}
     outputs, roots = set(graph.outputs.values()), dict[Tensor, Node]()
-    for node in filter(is_kernel, graph.nodes):
+    for node in filter(_is_kernel, graph.nodes):
         if not isinstance(node.op, Elementwise):
             roots[node.output] = node
             continue
@@ -105,7 +105,7 @@ def fuse(graph: Graph) -> list[Group]:
 
     def joinable(node: Node) -> Group | None:
         y = node.output
-        if not is_kernel(node) or y in outputs or not all(isinstance(r.op, Elementwise) for r in readers[y]):
+        if not _is_kernel(node) or y in outputs or not all(isinstance(r.op, Elementwise) for r in readers[y]):
             return None
         group, *others = {group_of[reader] for reader in readers[y]}
         if others or group.nodes[0].output.shape != y.shape or len(group.nodes) >= _MOST_FUSED:

@@ -27,7 +27,7 @@ def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
     yield _row("multiply-adds", f"{sum(map(multiply_adds, graph.nodes)):,}")
     yield _row("weights", f"{sum(t.nbytes for t in constants):,} bytes; {_constant_bytes(function):,} as packed")
     yield _workspace(function, machine)
-    parts = float_parts(graph, optimized)
+    parts = _float_parts(graph, optimized)
     if not parts and is_quantized(graph):
         yield _row("in float", "nothing")
     for reason, layers in parts.items():
@@ -76,7 +76,7 @@ def multiply_adds(node: Node) -> int:
     return image.shape[0] * image.shape[1] * image.shape[2] * w.size
 
 
-def float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
+def _float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
     """The layers of a quantized model that compute in float once the passes have run, grouped by the reason."""
     parts: dict[str, dict[str, None]] = defaultdict(dict)
     weight_only = imported.weight_only if isinstance(imported, ImportedGraph) else ()

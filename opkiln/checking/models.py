@@ -36,7 +36,7 @@ def verify_model(
         if machine not in variants:
             yield Finding("skip", f"kernels for {machine.name}", "the processor lacks their instructions")
             continue
-        finding = check_kernels(primitive_graph(optimized, machine), feeds, rig, machine)
+        finding = _check_kernels(primitive_graph(optimized, machine), feeds, rig, machine)
         kernels_are_right &= finding.verdict == "ok"
         yield finding
 
@@ -58,7 +58,7 @@ def verify_model(
     yield from check_against_peers(path, graph, feeds, actual)
 
 
-def check_kernels(primitives: Graph, feeds: Arrays, rig: Rig, machine: Machine) -> Finding:
+def _check_kernels(primitives: Graph, feeds: Arrays, rig: Rig, machine: Machine) -> Finding:
     """Each kernel reads the reference's own values, so a fault shows where it arises and nowhere after."""
     check, values = f"kernels for {machine.name}", primitives.evaluate(feeds)
     parts = lower_each_kernel(primitives, machine, rig.settings.knobs_for)

@@ -34,7 +34,7 @@ def layer_names(layers: Sequence[str]) -> str:
     return printable(", ".join(layers))
 
 
-def first_layer(layers: Sequence[str]) -> str:
+def _first_layer(layers: Sequence[str]) -> str:
     """Short enough for one line. Converters join the names of all that they have fused."""
     name, rest = printable(layers[0]), len(layers) - 1
     return (name if len(name) <= _NAME_WIDTH else f"{name[: _NAME_WIDTH - 3]}...") + f" and {rest} more" * (rest > 0)
@@ -89,7 +89,7 @@ def tuning_table(sites: Sequence[Site], verdict: Verdict) -> Table:
             f"{site.tried}/{site.tried + len(site.untried)}",
             site.kernel.family.name,
             _changes(site.kernel.knobs, verdict.plan.get(site)),
-            first_layer(site.layers),
+            _first_layer(site.layers),
         ]
         for site in sorted(sites, key=lambda site: -site.seconds)
     ]

@@ -11,7 +11,7 @@ from support.functions import LARGE, build_functions, every_kind_of_step, ramp
 import opkiln
 from opkiln.arguments import aligned_bytes
 from opkiln.codegen.emit.status import Status
-from opkiln.module import executor_of, manifest_of
+from opkiln.module import files_of, manifest_of
 from opkiln.native import Context
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)
@@ -153,8 +153,8 @@ def test_a_small_step_is_not_handed_out(library):
 
 def test_a_profiling_build_counts_time_only_for_the_calls_that_ran():
     module = build_functions(every_kind_of_step, profile=True)
-    timers, library = manifest_of(module).timers, executor_of(module)
+    timers, library = manifest_of(module).timers, next(path for path in files_of(module) if path.suffix == ".so")
+    nanoseconds = (ctypes.c_int64 * len(timers)).in_dll(ctypes.CDLL(str(library)), "net_nanoseconds")
     module(np.ones((29, 16), np.float32), function="bands")
-    counted = [timer.layers for timer, time in zip(timers, library.take_nanoseconds(), strict=True) if time > 0]
+    counted = [timer.layers for timer, time in zip(timers, nanoseconds, strict=True) if time > 0]
     assert counted == [("double",), ("add rows",)]
-    assert not library.take_nanoseconds().any()

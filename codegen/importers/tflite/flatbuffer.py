@@ -36,7 +36,7 @@ def read_file(path: Path) -> FileModel:
 
 
 @cache
-def enum_names(enum: type) -> dict[int, str]:
+def _enum_names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
@@ -76,7 +76,7 @@ def _kind(code: Any) -> tuple[str, bool]:
     number = max(wide, code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
         return (code.CustomCode() or b"CUSTOM").decode(errors="replace"), True
-    return enum_names(tflite.BuiltinOperator).get(number, f"builtin operator {number}"), False
+    return _enum_names(tflite.BuiltinOperator).get(number, f"builtin operator {number}"), False
 
 
 def _operator(operator: Any, kinds: list[tuple[str, bool]]) -> FileOperator:
@@ -84,7 +84,7 @@ def _operator(operator: Any, kinds: list[tuple[str, bool]]) -> FileOperator:
     inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
     if is_custom:
         return FileOperator(kind, inputs, outputs, custom_options=bytes(_vector(operator, "CustomOptions")))
-    table_name = enum_names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
+    table_name = _enum_names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
     union = operator.BuiltinOptions()
     if table_name == "NONE" or union is None:
         return FileOperator(kind, inputs, outputs)
@@ -92,13 +92,13 @@ def _operator(operator: Any, kinds: list[tuple[str, bool]]) -> FileOperator:
     table.Init(union.Bytes, union.Pos)
     options = {
         name: _vector(table, name) if is_vector else getattr(table, name)()
-        for name, is_vector in option_fields(table_name).items()
+        for name, is_vector in _option_fields(table_name).items()
     }
     return FileOperator(kind, inputs, outputs, table_name, options)
 
 
 @cache
-def option_fields(table_name: str) -> dict[str, bool]:
+def _option_fields(table_name: str) -> dict[str, bool]:
     """The fields of an options table, each with whether it is a vector."""
     getters = vars(getattr(tflite, table_name))
     return {name: f"{name}AsNumpy" in getters for name in getters if hasattr(tflite, f"{table_name}Add{name}")}
@@ -106,7 +106,7 @@ def option_fields(table_name: str) -> dict[str, bool]:
 
 def _tensor(content: bytes, model: Any, tensor: Any, index: int) -> FileTensor:
     name = (tensor.Name() or b"").decode(errors="replace") or f"tensor_{index}"
-    dtype = enum_names(tflite.TensorType).get(tensor.Type(), f"type {tensor.Type()}").lower()
+    dtype = _enum_names(tflite.TensorType).get(tensor.Type(), f"type {tensor.Type()}").lower()
     shape, signature = _vector(tensor, "Shape"), _vector(tensor, "ShapeSignature")
     stored, data = _stored_bytes(content, model, tensor.Buffer()), None
     if stored.size and dtype == "int4":
@@ -178,7 +178,7 @@ def _densified(name: str, values: np.ndarray, shape: Shape, sparsity: Any) -> np
 
 
 def _sparse_indices(kind: int, union: Any) -> np.ndarray:
-    name = enum_names(tflite.SparseIndexVector).get(kind, "NONE")
+    name = _enum_names(tflite.SparseIndexVector).get(kind, "NONE")
     if name == "NONE" or union is None:
         raise Damage("a sparse tensor lacks its indices")
     table = getattr(tflite, name)()
