@@ -1,6 +1,7 @@
 """The elementwise arithmetic that has an integer form of its own, and the base of operators that become tables."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -168,6 +169,14 @@ def _as_table(graph: Graph, node: Node) -> Tensor | None:
     return graph.add(Lookup(), varying[0], table, like=node.output)
 
 
+def scaled_terms(graph: Graph, node: Node, factors: Sequence[int]) -> list[Tensor]:
+    """Each quantized input less its zero point, times its factor, in int32."""
+    return [
+        graph.add(Mul(), graph.add(Cast("int32"), centered(graph, x)), constant(factor, "int32"))
+        for x, factor in zip(node.inputs, factors, strict=True)
+    ]
+
+
 @dataclass(frozen=True)
 class Add(Binary):
     """Quantized, both inputs are scaled by 21-bit integers, summed exactly and rounded once."""
@@ -190,10 +199,7 @@ class Add(Binary):
         if table := _as_table(graph, node):
             return table
         *factors, multiplier = self.multipliers(node)
-        terms = [
-            graph.add(Mul(), graph.add(Cast("int32"), centered(graph, x)), constant(factor, "int32"))
-            for x, factor in zip(node.inputs, factors, strict=True)
-        ]
+        terms = scaled_terms(graph, node, factors)
         return requantized(graph, graph.add(Add(), *terms), multiplier, node.output)
 
     def expression(self, a: Expr, b: Expr) -> Expr:

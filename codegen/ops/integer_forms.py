@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Tensor, constant
-from opkiln.codegen.ops.arithmetic import Cast, Mul, Sub
+from opkiln.codegen.graph import Graph, Node, Tensor
+from opkiln.codegen.ops.arithmetic import Cast, Mul, Sub, scaled_terms
 from opkiln.codegen.ops.base import Op, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.pooling import Mean, Reduce
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
@@ -33,10 +33,7 @@ class QuantizedSquaredDifference(Op):
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         factors, multiplier = self.multipliers(node)
-        terms = [
-            graph.add(Mul(), graph.add(Cast("int32"), centered(graph, x)), constant(factor, "int32"))
-            for x, factor in zip(node.inputs, factors, strict=True)
-        ]
+        terms = scaled_terms(graph, node, factors)
         difference = graph.add(Cast("float32"), graph.add(Sub(), *terms))
         return requantized(graph, graph.add(Mul(), difference, difference), multiplier, node.output)
 
