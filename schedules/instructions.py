@@ -19,6 +19,7 @@ from opkiln.schedules.intrinsics import (
     ramp,
     shuffle,
     splat,
+    substituted,
 )
 from opkiln.schedules.nests import Stmt, sequence
 from opkiln.schedules.problems import Expr
@@ -55,8 +56,7 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
         def at(load: Expr, row: int, column: int, within: int) -> Expr:
             values = (row, *divmod(column, lanes), within)
             fixed = {loop.loop_var: tirx.const(value, "int32") for loop, value in zip(loops, values, strict=True)}
-            index = tvm_ffi.structural_map(load.indices[0], (tirx.Var, lambda variable: fixed.get(variable, variable)))
-            return tirx.BufferLoad(load.source, [index])
+            return tirx.BufferLoad(load.source, [substituted(load.indices[0], fixed)])
 
         step = StepOperands(
             rows,

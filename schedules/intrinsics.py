@@ -1,8 +1,10 @@
 """Small pieces for writing vector instructions in TIR."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.problems import Expr, dtype_of
@@ -12,6 +14,11 @@ ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the
 
 def is_call(node: Expr, name: str) -> bool:
     return isinstance(node, tvm.ir.Call) and node.op.name.rpartition(".")[2] == name
+
+
+def substituted(node: Any, values: Mapping[Expr, Expr]) -> Any:
+    """An expression or a statement with these values in place of its variables."""
+    return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: values.get(variable, variable)))
 
 
 def constant_of(value: Expr) -> float | None:

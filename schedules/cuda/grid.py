@@ -16,6 +16,7 @@ from tvm import ir, s_tir, te, tirx
 
 from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.cuda.family import MULTIPROCESSORS
+from opkiln.schedules.intrinsics import substituted
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.problems import Expr, Reader, Shape
 
@@ -44,10 +45,6 @@ class _Stage:
     pitch: tuple[int, int] | None = None  # a row's stride modulo the first is the second
     dot4: bool = False
     target: Any = None  # a store's pointer
-
-
-def substituted(node: Any, values: dict[Expr, Expr]) -> Any:
-    return tvm_ffi.structural_map(node, (ir.Var, lambda variable: values.get(variable, variable)))
 
 
 class Grid:

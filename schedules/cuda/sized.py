@@ -64,9 +64,8 @@ class SizedStreams(GpuFamily, SizedFamily):
 
         def row_of(item: Expr) -> Expr:
             vector, _ = number(item)
-            return tirx.if_then_else(
-                sizes["rows"] == 1, 0, tirx.truncdiv(vector, per_row)
-            )  # dense data divides nothing
+            # Dense data is one row, and divides nothing.
+            return tirx.if_then_else(sizes["rows"] == 1, 0, tirx.truncdiv(vector, per_row))
 
         row = grid.registers("row", (knobs.items,), row_of)
 

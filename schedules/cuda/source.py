@@ -1,7 +1,6 @@
 """From a scheduled kernel to CUDA C. The functions that it calls are in codegen/emit/c/cuda_device.h."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
@@ -9,7 +8,8 @@ import tvm_ffi
 from tvm import ir, s_tir, tirx
 from tvm.tirx.buffer import buffer_data_pointer_type
 
-from opkiln.schedules.cuda.grid import DOT4, substituted
+from opkiln.schedules.cuda.grid import DOT4
+from opkiln.schedules.intrinsics import is_call, substituted
 from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.nests import Stmt
 from opkiln.schedules.problems import Expr, dtype_of
@@ -71,10 +71,6 @@ def _with_pointers(function: PrimFunc) -> PrimFunc:
     return tirx.PrimFunc([pointers.get(p, p) for p in function.params], body, attrs=function.attrs)
 
 
-def _is_call(node: Any, name: str) -> bool:
-    return isinstance(node, ir.Call) and node.op.name.rpartition(".")[2] == name
-
-
 def _with_instructions(body: Stmt) -> Stmt:
     rules = [
         (tirx.For, _whole_loop),
@@ -101,7 +97,7 @@ def _whole_loop(loop: Stmt) -> Stmt:
 
 def _moved(store: Stmt, lanes: int) -> Stmt:
     value, target = store.value, tirx.address_of(tirx.BufferLoad(store.buffer, store.indices))
-    if _is_call(value, "if_then_else"):
+    if is_call(value, "if_then_else"):
         inside, load, fill = value.args
         call = tirx.call_extern("void", f"copy_if<{lanes}>", target, tirx.address_of(load), inside, fill)
     elif isinstance(value, ir.TensorLoad):
@@ -123,7 +119,7 @@ def _fused(store: Stmt) -> Stmt:
 
 
 def _rounded(cast: Expr) -> Expr:
-    if dtype_of(cast) == "int32" and _is_call(cast.value, "nearbyint") and dtype_of(cast.value) == "float32":
+    if dtype_of(cast) == "int32" and is_call(cast.value, "nearbyint") and dtype_of(cast.value) == "float32":
         return tirx.call_pure_extern("int32", "__float2int_rn", cast.value.args[0])
     return cast
 
