@@ -92,3 +92,15 @@ def test_random_resizes_agree_with_onnx_runtime(transform, mode):
     for height, width, *size in rng.integers(1, 30, (15, 4)).tolist():
         body = f'y = Resize<{mode}, coordinate_transformation_mode="{transform}">(x, , , size)'
         assert_agrees(model_of(f"(float[1,2,{height},{width}] x) => (y) {{ {body} }}", 19, size=[1, 2, *size]))
+
+
+@pytest.mark.parametrize("height", [1, 2])
+def test_an_if_on_a_shape_becomes_the_branch_that_is_taken(height):
+    """Only the branches read `late`."""
+    text = f"""(float[3,{height},4] x) => (y) {{
+        shape = Shape(x)  extent = Gather(shape, one)  is_unit = Equal(extent, one)  late = Relu(x)
+        chosen = If(is_unit) <
+            then_branch = t () => (float[] p) <int64[1] flat = {{-1}}> {{ p = Reshape(late, flat) }},
+            else_branch = e () => (float[] q) {{ q = Identity(late) }}>
+        y = Neg(chosen) }}"""
+    assert_agrees(model_of(text, one=[1]))

@@ -97,6 +97,17 @@ def node_name(node: NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)
 
 
+def names_read(node: NodeProto) -> list[str]:
+    """A node's inputs, and what its branches take from the graph around them."""
+    names = list(filter(None, node.input))
+    for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        own = {value.name for value in (*branch.input, *branch.initializer)}
+        own.update(name for step in branch.node for name in step.output)
+        read = [*(name for step in branch.node for name in names_read(step)), *(y.name for y in branch.output)]
+        names += [name for name in read if name not in own]
+    return names
+
+
 def running_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: Iterable[str]) -> list[NodeProto]:
     """The nodes that the wanted tensors need. Each comes after those it reads, in the file's order if that will do."""
     makers: dict[str, int] = {}
@@ -104,7 +115,7 @@ def running_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: It
         for name in filter(None, node.output):
             if makers.setdefault(name, index) != index:
                 raise Error(f"more than one node writes the tensor {name!r}; export the model again")
-    needs = {index: [makers[name] for name in node.input if name in makers] for index, node in enumerate(nodes)}
+    needs = {index: [makers[name] for name in names_read(node) if name in makers] for index, node in enumerate(nodes)}
     order = list(needs)
     if any(earlier >= index for index in needs for earlier in needs[index]):
         try:
@@ -115,7 +126,7 @@ def running_order(nodes: Sequence[NodeProto], given: Collection[str], wanted: It
     needed, kept = set(wanted), []
     for node in (nodes[index] for index in reversed(order)):
         if needed.intersection(node.output):
-            needed.update(filter(None, node.input))
+            needed.update(names_read(node))
             kept.append(node)
     if missing := sorted(name for name in needed if name not in makers and name not in given):
         raise Error(

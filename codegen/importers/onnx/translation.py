@@ -15,7 +15,14 @@ from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_node_count
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.importers.onnx.call import BLOCKED, Call
-from opkiln.codegen.importers.onnx.files import declared_shape, dtype_name, node_name, running_order, tensor_values
+from opkiln.codegen.importers.onnx.files import (
+    declared_shape,
+    dtype_name,
+    names_read,
+    node_name,
+    running_order,
+    tensor_values,
+)
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, OLDEST_OPSET, TRANSLATORS, refusal
 from opkiln.errors import Error, InvalidArgument
 
@@ -97,7 +104,7 @@ class Scope:
 
     def run(self, nodes: Sequence[NodeProto], wanted: Sequence[str]) -> list[Tensor]:
         ordered = running_order(nodes, self.values, wanted)
-        used = {*wanted, *(name for node in ordered for name in node.input)} - {""}
+        used = {*wanted, *(name for node in ordered for name in names_read(node))}
         for node in ordered:
             first_node, results = len(self.graph.nodes), {}
             with self.graph.translating(_operator(node), "/".join([*self.callers, node_name(node)])):
@@ -111,6 +118,8 @@ class Scope:
 
     def _translate(self, node: NodeProto) -> Sequence[Tensor]:
         operator, schema = _operator(node), _schema(node, self.opset)
+        if operator == "If" and (branch := self._known_branch(node)) is not None:
+            return self._by_branch(node, branch)
         key = (node.domain, node.op_type, node.overload)
         function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
         if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
@@ -134,6 +143,21 @@ class Scope:
             function = _definition(schema, node, self.opset, operands)
         assert function is not None
         return self._by_body(function, node, attributes, operands)
+
+    def _known_branch(self, node: NodeProto) -> onnx.GraphProto | None:
+        """Tracing leaves an If wherever code looks at a shape, as `squeeze` does. Fixed shapes decide it."""
+        condition = self.values.get(node.input[0], BLOCKED) if node.input else BLOCKED
+        if condition is BLOCKED or condition.data is None or condition.size != 1:
+            return None
+        name = "then_branch" if condition.data.item() else "else_branch"
+        return next((attribute.g for attribute in node.attribute if attribute.name == name), None)
+
+    def _by_branch(self, node: NodeProto, branch: onnx.GraphProto) -> Sequence[Tensor]:
+        visible = {name: self.values[name] for name in names_read(node)}
+        inner = replace(self, values=visible, callers=(*self.callers, node_name(node)))
+        for tensor in branch.initializer:
+            inner.store(tensor.name, tensor)
+        return inner.run(branch.node, [value.name for value in branch.output])
 
     def _check(self, node: NodeProto) -> None:
         if node.domain or node.op_type == "Constant":  # the checker would look for external data in the wrong folder
