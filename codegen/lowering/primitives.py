@@ -5,6 +5,7 @@ from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
@@ -60,6 +61,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": winograd.use_where_it_pays if isinstance(machine, Cpu) else None,
+        "spread_taps": _in_turn(partial(spread_taps, lanes=machine.lanes)) if isinstance(machine, Cpu) else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
         "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * wide),
         "narrow_before_reshaping": _in_turn(integers.narrow_before_reshaping),
