@@ -104,10 +104,12 @@ class Normalize(Op):
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs
-        deviation = graph.add(Sub(), x, graph.add(Mean(self.axes), x))
+        mean = graph.add(Mean(self.axes), x)
+        deviation = graph.add(Sub(), x, mean)
         variance = graph.add(Mean(self.axes), graph.add(Mul(), deviation, deviation))
         factor = graph.add(Rsqrt(), graph.add(Add(), variance, constant(self.epsilon, "float32")))
-        return graph.add(Mul(), deviation, factor, like=node.output)
+        # Subtracting again is cheaper than storing the deviations.
+        return graph.add(Mul(), graph.add(Sub(), x, mean), factor, like=node.output)
 
 
 @dataclass(frozen=True)
