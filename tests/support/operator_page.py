@@ -40,7 +40,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | `Pow` | Likewise, unless the exponent is a constant multiple of 1/2 from -8 to 8. |
 
 `Exp`, `Log`, `Sigmoid`, `Tanh`, `Erf` and `Softplus` are polynomials on vector code, with a relative error below 1e-6.
-Their results below 2e-38 may be 0.
+Their results below 2e-38 may be 0, and `armv7-neon` also reads such inputs as 0.
 
 ### Conformance
 
