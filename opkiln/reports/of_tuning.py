@@ -73,8 +73,9 @@ class TuningReport:
     def page(self) -> Report:
         session, verdict = self._session, self._session.verdict or Verdict()
         race = verdict.race if verdict.plan else None
-        untuned = float(race.default.min()) if race else self._profile.seconds
-        ours = {"opkiln, tuned": untuned * race.ratio, "opkiln, untuned": untuned} if race else {"opkiln": untuned}
+        ours = {"opkiln (the sum of its kernels' medians)": self._profile.seconds}
+        if race:
+            ours = {"opkiln, tuned": float(race.rival.min()), "opkiln, untuned": float(race.default.min())}
         summary = [*closing_lines(session), f"the charts show the {'tuned' if self._is_tuned else 'default'} knobs"]
         table = tuning_table(session.sites, verdict)
         search = Search(session.sites, session.history, race.ratio if race else None, table)

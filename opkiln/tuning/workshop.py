@@ -66,7 +66,7 @@ class Experiment:
     def run(self, timing: runners.Timing | None, time_limit: float) -> list[Run | Fault]:
         """The functions take turns in one process. One that crashes or hangs is left out, and the rest start again."""
         outcomes: dict[int, Run | Fault] = {}
-        suspects = set()
+        suspects: set[int] = set()
         while alive := [index for index in range(len(self.calls)) if index not in outcomes]:
             try:
                 results = self.runner.run(
