@@ -63,7 +63,10 @@ class HardSwish(Unary):
         return x * np.clip(x / (1 / self.alpha) + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        return x * HardSigmoid(self.alpha, self.beta).expression(x)
+        # Clamping between the product and the sum rules out FMA. Quantizers often leave this operator in float, and
+        # the integers after it then keep their bits on every target.
+        alpha, beta, low, high = (tirx.const(v, "float32") for v in (self.alpha, self.beta, -self.beta, 1 - self.beta))
+        return x * (clamped(x * alpha, low, high) + beta)
 
 
 @dataclass(frozen=True)
