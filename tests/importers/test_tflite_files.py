@@ -94,7 +94,8 @@ def test_four_bit_weights_are_unpacked(read):
     assert read(packed(model)).reference({})["y"].tolist() == [-3.5, 3.5, -0.5]
 
 
-def test_sparse_weights_are_unpacked(read):
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_sparse_weights_are_unpacked(read, dtype):
     def level(size=0, segments=None, indices=None):
         if segments is None:
             return schema.DimensionMetadataT(denseSize=size)
@@ -104,7 +105,9 @@ def test_sparse_weights_are_unpacked(read):
         )
 
     file = TfliteFile()
-    dense = file.add("DENSIFY", [file.constant(np.arange(1, 13), "float32")], shape=(4, 4))
+    dense = file.add("DENSIFY", [file.constant(np.arange(1, 13), dtype)], shape=(4, 4), dtype=dtype)
+    if dtype == "float16":
+        dense = file.add("DEQUANTIZE", [dense], shape=(4, 4), dtype="float32")
     file.add("ADD", [file.input((4, 4), name="x"), dense], "AddOptions", name="y")
     model = unpacked(file)
     sparse = model.subgraphs[0].tensors[0]

@@ -82,7 +82,10 @@ class _Reader:
         inputs = [None if index == OMITTED else self._value(index) for index in operator.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
-        outputs = [_tensor(replace(self.model.tensors[index], shape=(), data=None)) for index in operator.outputs]
+        declared = [replace(self.model.tensors[index], shape=(), data=None) for index in operator.outputs]
+        if all(x is None or x.data is not None for x in inputs):  # still weights, as after DENSIFY
+            declared = [replace(y, dtype="float32") if y.dtype == "float16" else y for y in declared]
+        outputs = list(map(_tensor, declared))
         layer = Layer(
             self.graph, operator.kind, outputs, operator.options, operator.custom_options or b"", follows_blocker
         )
