@@ -100,6 +100,8 @@ def _known(values: Iterable[int | str], sizes: Sizes) -> list[int]:
 
 def _input_array(port: Port, value: Any) -> np.ndarray:
     """Arrays must have the port's type. Python's numbers and lists have none, and take it if they fit."""
+    if isinstance(value, np.ndarray) and not value.shape and value.dtype in (float, int):
+        value = value.item()  # as np.savez stores a Python number
     try:
         array = np.asarray(value)
         if isinstance(value, int | float | list | tuple) and array.dtype.kind in (

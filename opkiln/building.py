@@ -8,6 +8,8 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from opkiln.codegen import graph as internal
 from opkiln.codegen.compiler import BUILD_LOCK, Program, compile_program, graph_program
 from opkiln.codegen.emit.text import check_module_name, default_module_name
@@ -15,7 +17,7 @@ from opkiln.codegen.importers import read_model
 from opkiln.codegen.operators import Operator, read_list
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.folders import check_destination
+from opkiln.folders import check_destination, checked_path
 from opkiln.graph import Graph, internal_graph
 from opkiln.module import Module
 from opkiln.targets.table import resolve_target
@@ -44,8 +46,11 @@ def build(
     a folder for each stage's text.
     """
     name = source_name(source) if name is None else name
-    settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=None if dump is None else Path(dump))
-    choices = None if tuning is None else Tuning(Path(tuning), settings.target, target == "host", warnings.warn)
+    dump_folder = None if dump is None else checked_path("dump", dump)
+    settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=dump_folder)
+    choices = None
+    if tuning is not None:
+        choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
     settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
     module = build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
     if choices:
@@ -92,9 +97,11 @@ def _read(source: Any, shapes: Shapes, notice: Callable[[str], None]) -> interna
     if isinstance(source, internal.Graph):
         return source
     if isinstance(source, Graph):
+        if shapes:
+            raise InvalidArgument("a Graph's inputs have their shapes already; leave shapes out")
         return internal_graph(source)
     if isinstance(source, str | os.PathLike):
-        return read_source(Path(source), shapes, notice)
+        return read_source(checked_path("source", source), shapes, notice)
     from onnx import ModelProto
 
     if not isinstance(source, ModelProto):
@@ -108,6 +115,7 @@ def _checked_shapes(shapes: Mapping[str, Sequence[int]]) -> Shapes:
     if not isinstance(shapes, Mapping):
         raise InvalidArgument("shapes must be a dict by input name, such as {'image': (1, 3, 224, 224)}")
     for name, shape in shapes.items():
-        if not isinstance(shape, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in shape):
+        sizes = shape.tolist() if isinstance(shape, np.ndarray) else shape
+        if not isinstance(sizes, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in sizes):
             raise InvalidArgument(f"shapes[{name!r}] is {shape!r}; give whole numbers, such as (1, 3, 224, 224)")
     return {name: tuple(map(int, shape)) for name, shape in shapes.items()}

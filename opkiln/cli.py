@@ -1,6 +1,7 @@
 """The `opkiln` command."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -39,6 +40,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         options = make_parser().parse_args(arguments)
         status = options.command(options)

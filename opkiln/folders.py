@@ -13,6 +13,12 @@ from opkiln.errors import Error, InvalidArgument
 _MAKE_ONE = "`opkiln build SOURCE -o DIR` writes one"
 
 
+def checked_path(keyword: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InvalidArgument(f"{keyword} must be a path, not {value!r}")
+    return Path(value)
+
+
 def find_manifest(path: Path) -> Path:
     """The manifest that `path` is, or that of the only module in the folder that it is."""
     if path.is_file():

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +14,7 @@ from opkiln.arguments import Arguments, bind
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.errors import Error, InvalidArgument
-from opkiln.folders import copy_checked, find_manifest, replacing
+from opkiln.folders import checked_path, copy_checked, find_manifest, replacing
 
 MOST_THREADS = 1024
 Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were given; none means this machine
@@ -75,12 +75,14 @@ class Module:
         arguments = bind(signature, inputs, out)
         if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
             raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
-        check_status(signature, executor_of(self).call(signature, arguments, int(threads)))
+        check_status(signature, executor_of(self).call(signature, arguments, int(threads)), arguments.dims)
         return {port.name: array for port, array in zip(signature.outputs, arguments.outputs, strict=True)}
 
     def __call__(self, *inputs: Any, threads: int = 1, function: str | None = None) -> Any:
         """`run` on inputs in their order. It returns the only output, or a tuple of them."""
         names = [port.name for port in self._manifest.function(function).inputs]
+        if any(isinstance(value, Mapping) for value in inputs):
+            raise InvalidArgument("a call takes the inputs in their order; give a dict by name to module.run()")
         if len(inputs) != len(names):
             raise InvalidArgument(f"{len(inputs)} inputs were given, and {self.name} takes {len(names)}: {names}")
         outputs = tuple(self.run(dict(zip(names, inputs, strict=True)), None, threads, function).values())
@@ -89,7 +91,7 @@ class Module:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write header, libraries and manifest into the folder. Its other files stay, and a failure changes nothing."""
         files = files_of(self)
-        with replacing([Path(folder, file.name) for file in files]) as drafts:
+        with replacing([checked_path("folder", folder) / file.name for file in files]) as drafts:
             for file, draft in zip(files, drafts, strict=True):
                 shutil.copy(file, draft)
 
@@ -112,7 +114,7 @@ def load(
     """
     device = {name: value for name, value in (("ssh", ssh), ("tracker", tracker), ("key", key)) if value is not None}
     try:
-        return Module(lambda folder: copy_checked(find_manifest(Path(path)), folder), cc, device)
+        return Module(lambda folder: copy_checked(find_manifest(checked_path("path", path)), folder), cc, device)
     except OSError as error:
         raise Error(f"cannot load the module in {path}: {error}") from error
 
@@ -139,10 +141,12 @@ def executor_of(module: Module) -> Executor:
         return module._executor
 
 
-def check_status(signature: Signature, status: int) -> None:
+def check_status(signature: Signature, status: int, dims: Sequence[int] = ()) -> None:
     if status:
         kind = InvalidArgument if status in (Status.BAD_DIMENSION, Status.BAD_ARGUMENT) else Error
-        raise kind(f"{signature.symbol} returned {describe_status(status)}")
+        sizes = ", ".join(f"{name}={size}" for name, size in zip(signature.dims, dims, strict=False))
+        cause = f" for {sizes}" if sizes and status == Status.BAD_DIMENSION else ""
+        raise kind(f"{signature.symbol} returned {describe_status(status)}{cause}")
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from opkiln.arguments import Arguments, aligned_bytes
 from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.errors import Error
+from opkiln.errors import Error, MissingTool
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
@@ -123,8 +123,12 @@ def _new_context(threads: int) -> Context:
 @cache
 def _pool_library() -> ctypes.CDLL:
     """The pool that C programs use. No module holds it, so it is compiled on first use."""
+    try:
+        toolchain = Toolchain.find(resolve_target("host"))
+    except MissingTool as error:
+        raise MissingTool(f"run on one thread, or let opkiln compile its thread pool: {error}") from None
     with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
-        folder, toolchain = Path(name), Toolchain.find(resolve_target("host"))
+        folder = Path(name)
         path = toolchain.link_shared([write_pool(folder)], folder / "libopkiln_pool.so", ["-O2", "-pthread"])
         library = ctypes.CDLL(str(path))
     library.opkiln_pool_create.restype = ctypes.c_void_p

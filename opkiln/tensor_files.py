@@ -16,7 +16,7 @@ from opkiln.folders import replacing
 Placed = list[tuple[Path, list[Port]]]  # each file, and the ports that it is for
 
 
-def _place_files(arguments: Sequence[str], ports: Sequence[Port], role: str) -> Placed:
+def place_files(arguments: Sequence[str], ports: Sequence[Port], role: str) -> Placed:
     """Match FILE and NAME=FILE arguments with ports. A .npz is for all, and other bare files go in the ports' order."""
     named = [_split(argument, ports) for argument in arguments]
     unclaimed = [port for port in ports if all(port is not claimed for claimed, _ in named)]
@@ -39,7 +39,7 @@ def _place_files(arguments: Sequence[str], ports: Sequence[Port], role: str) -> 
 def read_tensors(arguments: Sequence[str], ports: Sequence[Port], role: str = "input") -> dict[str, np.ndarray]:
     """What the files hold, by name. Names, shapes and types are the caller's to check."""
     tensors: dict[str, np.ndarray] = {}
-    for path, file_ports in _place_files(arguments, ports, role):
+    for path, file_ports in place_files(arguments, ports, role):
         for name, array in _read(path, file_ports).items():
             if tensors.setdefault(name, array) is not array:
                 raise InvalidArgument(f"the {role} {name!r} is given twice, the second time in {path}; give it once")
@@ -47,14 +47,12 @@ def read_tensors(arguments: Sequence[str], ports: Sequence[Port], role: str = "i
 
 
 def place_outputs(arguments: Sequence[str], ports: Sequence[Port]) -> Placed:
-    """As `_place_files`, but an output is left out only by naming the others."""
-    placed = _place_files(arguments, ports, "output")
+    """As `place_files`, but an output is left out only by naming the others."""
+    placed = place_files(arguments, ports, "output")
     covered = {port.name for _, file_ports in placed for port in file_ports}
     if len(covered) < len(ports) and any(_split(argument, ports)[0] is None for argument in arguments):
         names = ", ".join(repr(port.name) for port in ports)
         raise InvalidArgument(f"there are {len(ports)} outputs ({names}); give a .npz, a file for each, or NAME=FILE")
-    if len({path.resolve() for path, _ in placed}) < len(placed):
-        raise InvalidArgument("two outputs would go to the same file; give each its own, or one .npz for all")
     return placed
 
 

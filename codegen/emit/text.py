@@ -87,9 +87,9 @@ def check_module_name(name: str) -> None:
     if not _is_module_name(name):
         raise InvalidArgument(
             f"the name {name!r} cannot start C symbols: use up to 200 letters, digits and underscores, a letter first, "
-            f"and not opkiln_pool; for example {default_module_name(name)!r}"
+            f"and not opkiln_pool; for example {default_module_name(str(name))!r}"
         )
 
 
 def _is_module_name(name: str) -> bool:
-    return bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,199}", name)) and name != "opkiln_pool"
+    return isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z][A-Za-z0-9_]{0,199}", name)) and name != "opkiln_pool"

@@ -17,6 +17,7 @@ from opkiln.codegen.operators.pooling import GlobalAveragePool
 from opkiln.codegen.operators.quantized_add import QuantizedAdd
 from opkiln.codegen.operators.split import Split
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.ranges import END_NAMES
 from opkiln.codegen.sizes import pinned
 from opkiln.errors import Error, InvalidArgument
 
@@ -85,6 +86,8 @@ def _operator(name: str, table: Any) -> Operator:
     require(isinstance(op, str) and op in OPERATORS, unknown("op", op, list(OPERATORS)))
     keys = {field.name: field for field in fields(OPERATORS[op]) if field.name != "name"}
     for key in given:
+        is_end = OPERATORS[op] is QuantizedAdd and key in END_NAMES
+        require(not is_end, f"{key} is an input of the built function; leave it out here, and pass it in each call")
         require(key in keys, f"{op} has the {unknown('key', key, list(keys))}")
     missing = [key for key, field in keys.items() if field.default is MISSING and key not in given]
     require(not missing, f"{op} needs {' and '.join(map(repr, missing))}")

@@ -31,10 +31,10 @@ def checked_ends(*ends: Any) -> list[np.float32]:
     with np.errstate(over="ignore"):
         values = [np.float32(np.asarray(end).item()) for end in ends]
     for name, value in zip(END_NAMES, values, strict=True):
-        require(abs(value) <= LARGEST_END, f"{name} must be a number within +-1e30, not {value}")
+        require(abs(value) <= LARGEST_END, f"{name} must be a number within +-1e30, not {value!s}")
     for side, (low, high) in zip("xy", (values[:2], values[2:]), strict=True):
         require(
-            high - low >= NARROWEST_RANGE, f"max_{side} ({high}) must be above min_{side} ({low}), by 1e-30 or more"
+            high - low >= NARROWEST_RANGE, f"max_{side} ({high!s}) must be above min_{side} ({low!s}), by 1e-30 or more"
         )
     return values
 

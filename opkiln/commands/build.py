@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from opkiln.commands.options import add_source, add_target, add_tuning, shapes_of, tuning_of
+from opkiln.commands.options import add_source, add_target, add_tuning, check_writable, shapes_of, tuning_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,8 +33,8 @@ def run(options: argparse.Namespace) -> int:
 
     name = source_name(options.source) if options.name is None else options.name
     folder = options.output or Path("build", name)
-    for destination in filter(None, (folder, options.depfile and options.depfile.parent)):
-        check_destination(destination)
+    check_destination(folder)
+    check_writable([options.source, options.tuning], [options.depfile])
     tuning = tuning_of(options)
     with terminal_progress() as progress:
         settings = Settings(

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from opkiln.commands.options import add_compiler, add_device, add_tensor_files, add_threads, device_of
+from opkiln.commands.options import add_compiler, add_device, add_tensor_files, add_threads, check_writable, device_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from opkiln.module import load, manifest_of
-    from opkiln.tensor_files import place_outputs, read_tensors, write_tensors
+    from opkiln.tensor_files import place_files, place_outputs, read_tensors, write_tensors
 
     module = load(options.folder, cc=options.cc, **device_of(options))
     signature = manifest_of(module).function(options.function)
     destinations = place_outputs(options.outputs, signature.outputs)
+    sources = place_files(options.inputs, signature.inputs, "input")
+    check_writable([path for path, _ in sources], [path for path, _ in destinations])
     inputs = read_tensors(options.inputs, signature.inputs)
     write_tensors(destinations, module.run(inputs, threads=options.threads, function=options.function))
     return 0

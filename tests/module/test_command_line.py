@@ -76,6 +76,16 @@ def test_run_takes_a_file_for_each_tensor_in_order_or_by_name(built):
     np.testing.assert_array_equal(np.load("only.npy"), A * B)
 
 
+def test_without_a_compiler_a_module_runs_on_one_thread(built, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    command = [*OPKILN, "run", built, "--inputs", "a.npy", "b.BIN", "--outputs", "out.npz"]
+    subprocess.run(command, check=True)
+    refused = subprocess.run([*command, "--threads", "2"], capture_output=True, text=True)
+    assert refused.returncode == 2
+    assert "run on one thread, or let opkiln compile its thread pool" in refused.stderr
+
+
 def test_a_raw_files_size_gives_a_run_time_dimension(steps_folder, capsys):
     command = ["run", steps_folder, "--function", "rows", "--inputs", "x.bin", "--outputs", "y.npy"]
     ramp(48).tofile("x.bin")
@@ -100,7 +110,8 @@ def test_a_raw_files_size_gives_a_run_time_dimension(steps_folder, capsys):
         ("--inputs a.npy objects.npy --outputs out.npz", "cannot read objects.npy"),
         ("--inputs a.npy b.csv --outputs out.npz", "ends in .npz, .npy or .bin"),
         ("--inputs a.npy b.BIN --outputs out.npy", "there are 2 outputs"),
-        ("--inputs a.npy b.BIN --outputs out.npy out.npy", "the same file"),
+        ("--inputs a.npy b.BIN --outputs out.npy out.npy", "out.npy is named twice"),
+        ("--inputs a.npy b.BIN --outputs out.npy ./a.npy", "a.npy is named twice, and would be written over"),
         ("--inputs a.npy b.BIN --outputs a.npy/out.npz", "a.npy is not a folder"),
         ("--inputs a.npy b.BIN --outputs out.npz --threads 0", "at least 1"),
         ("--inputs a.npy b.BIN --outputs out.npz --function f", "no function 'f'"),
@@ -129,7 +140,8 @@ def test_run_explains_bad_input_and_writes_nothing(built, capsys, arguments, mes
         ("net.onnx --cc no-such-compiler", "was not found"),
         ("net.onnx --dump a.npy", "a.npy is not a folder"),
         ("net.onnx -o a.npy", "a.npy is not a folder"),
-        ("net.onnx --depfile out", "a folder has that name"),
+        ("net.onnx --depfile out", "it is a folder"),
+        ("net.onnx --depfile net.onnx", "net.onnx is named twice"),
     ],
 )
 def test_build_explains_bad_input_and_leaves_the_folder_as_it_was(capsys, arguments, message):
@@ -202,6 +214,14 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_the_build_cleanly(monkeypatch
 def allow_interrupts():
     """A shell starts background jobs with the signal ignored."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):
+    onnx.save(sum_and_product(a="größe"), "net.onnx")
+    with monkeypatch.context() as patch, open("log", "w", encoding="ascii") as log:
+        patch.setattr(sys, "stdout", log)
+        assert opkiln("inspect", "net.onnx") == 0
+    assert r"'gr\xf6\xdfe'" in Path("log").read_text()
 
 
 def test_targets_lists_every_name(capsys):

@@ -15,8 +15,10 @@ from support.functions import LARGE, add_ramp_twice, build_functions, ramp
 from support.networks import sum_and_product
 
 import opkiln
+from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.status import Status
 from opkiln.codegen.kernels import compile_kernels
-from opkiln.module import files_of, manifest_of
+from opkiln.module import check_status, files_of, manifest_of
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = A + 10
@@ -126,6 +128,25 @@ def test_a_wrong_argument_is_named(module, arguments, message):
 def test_a_call_counts_its_inputs(module):
     with pytest.raises(opkiln.Error, match="takes 2"):
         module(A)
+    with pytest.raises(opkiln.Error, match=r"give a dict by name to module\.run"):
+        module({"a": A, "b": B})
+
+
+def test_a_path_of_another_type_is_named(module):
+    for takes_a_path in (opkiln.load, module.save):
+        with pytest.raises(opkiln.Error, match="must be a path, not None"):
+            takes_a_path(None)
+
+
+def test_a_number_that_numpy_stored_takes_the_inputs_type(steps_module):
+    for number in (np.array(3.0), np.array(3)):
+        np.testing.assert_array_equal(steps_module(ramp(16), number, function="setup"), ramp(16) + 8)
+
+
+def test_a_refused_dimension_is_shown():
+    function = Signature("halves", "net_halves_run", 0, 0, ("rows", "length"), (), ())
+    with pytest.raises(opkiln.Error, match=r"OPKILN_BAD_DIMENSION .* for rows=2, length=7"):
+        check_status(function, Status.BAD_DIMENSION, [2, 7])
 
 
 def test_functions_are_chosen_by_name_and_dimensions_come_from_the_inputs(steps_module):
@@ -280,6 +301,11 @@ def test_a_manifest_may_gain_keys_and_be_saved_by_any_editor(saved):
         ({"name": "my-net"}, "for example 'my_net'"),
         ({"shapes": {"a": "2x3"}}, "give whole numbers"),
         ({"shapes": (2, 3)}, "must be a dict"),
+        ({"shapes": {"a": np.array([2, 4])}}, "a=2x4 does not fit"),
+        ({"source": opkiln.Graph(), "shapes": {"a": (2, 3)}}, "leave shapes out"),
+        ({"source": "net\0.onnx"}, "source must be a path"),
+        ({"tuning": 5}, "tuning must be a path"),
+        ({"name": 5}, "for example 'model_5'"),
     ],
 )
 def test_build_names_a_wrong_argument(arguments, message):

@@ -119,6 +119,11 @@ def test_mistakes_are_named(read, old, new, message):
         read(RELU6.replace(old, new))
 
 
+def test_a_range_end_is_no_key(read):
+    with pytest.raises(opkiln.Error, match="min_x is an input of the built function"):
+        read('format = 1\n[ops.sum]\nop = "quantized_add"\nshape = [4]\nmin_x = 0.0')
+
+
 def test_every_bad_table_is_reported_at_once(read):
     with pytest.raises(opkiln.Error, match=r"(?s)\[ops.relu6\].*\[ops.pool\]"):
         read((RELU6 + POOL).replace("input_stride", "stride"))
