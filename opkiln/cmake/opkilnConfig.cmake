@@ -125,6 +125,6 @@ function(opkiln_add_module name)
   if(arg_TARGET STREQUAL "cuda")
     target_link_libraries(${name} INTERFACE "${folder}/lib${name}.so")  # it holds the CUDA runtime
   else()
-    target_link_libraries(${name} INTERFACE "${folder}/lib${name}.a" m)
+    target_link_libraries(${name} INTERFACE "${folder}/lib${name}.a" -lm)  # a bare m could be a target
   endif()
 endfunction()

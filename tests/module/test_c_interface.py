@@ -73,8 +73,9 @@ def test_headers_are_clean_together_whatever_the_names(compiler, awkward, steps_
     source = tmp_path / "user"
     includes = "".join(f'#include "{name}.h"\n' for name in ("awkward", "net", "awkward", "opkiln_pool"))
     source.write_text(includes + "int main(void) { return awkward_supported() + net_supported() - 2 + OPKILN_OK; }\n")
-    libraries = ["-xnone", awkward / "libawkward.a", steps_folder / "libnet.a", "-lm"]
-    output_of(*compiler, *STRICT, "-I", awkward, "-I", steps_folder, source, *libraries, "-o", tmp_path / "program")
+    sources = [source, steps_folder / "opkiln_pool.c"]
+    libraries = ["-xnone", awkward / "libawkward.a", steps_folder / "libnet.a", "-lm", "-pthread"]
+    output_of(*compiler, *STRICT, "-I", awkward, "-I", steps_folder, *sources, *libraries, "-o", tmp_path / "program")
     output_of(tmp_path / "program")
 
 

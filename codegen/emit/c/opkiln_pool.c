@@ -32,8 +32,8 @@ struct opkiln_pool {
 
   pthread_mutex_t turn, sleep;
   pthread_cond_t wake;
-  int32_t started;       /* counts the caller, which is worker 0 */
-  pool_worker workers[];
+  int32_t started;      /* counts the caller, which is worker 0 */
+  pool_worker *workers; /* they follow this structure; C++ has no flexible array member */
 };
 
 static void relax(int32_t spin) {
@@ -79,7 +79,7 @@ static void wake_sleepers(opkiln_pool *pool) {
 }
 
 static void *work(void *argument) {
-  pool_worker *self = argument;
+  pool_worker *self = (pool_worker *)argument;
   opkiln_pool *pool = self->pool;
   while (!LOAD(pool->stopping)) {
     run_tasks(pool, (int32_t)(self - pool->workers));
@@ -89,7 +89,7 @@ static void *work(void *argument) {
 }
 
 void opkiln_pool_parallel_for(void *opaque, void (*task)(void *, int32_t, int32_t), void *arg, int32_t count) {
-  opkiln_pool *pool = opaque;
+  opkiln_pool *pool = (opkiln_pool *)opaque;
   if (count < 1) return;
   pthread_mutex_lock(&pool->turn);
   pool->task = task;
@@ -107,8 +107,9 @@ void opkiln_pool_parallel_for(void *opaque, void (*task)(void *, int32_t, int32_
 
 opkiln_pool *opkiln_pool_create(int32_t threads) {
   if (threads < 1 || (size_t)threads > SIZE_MAX / 2 / sizeof(pool_worker)) return NULL;
-  opkiln_pool *pool = calloc(1, sizeof *pool + (size_t)threads * sizeof(pool_worker));
+  opkiln_pool *pool = (opkiln_pool *)calloc(1, sizeof *pool + (size_t)threads * sizeof(pool_worker));
   if (!pool) return NULL;
+  pool->workers = (pool_worker *)(pool + 1);
   pthread_mutex_init(&pool->turn, NULL);
   pthread_mutex_init(&pool->sleep, NULL);
   pthread_cond_init(&pool->wake, NULL);
