@@ -44,7 +44,8 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
     if isinstance(machine, Cpu):
         steps = with_siblings(in_bands(launches, machine, knobs_for), machine)
     # Set-ups come first, since they may refuse their arguments before anything is written.
-    layout = _Layout([*(job.places for job, _ in setups), *(step.places for step in steps)])
+    chains = {number: step.scratch_bytes for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}
+    layout = _Layout([*(job.places for job, _ in setups), *(step.places for step in steps)], chains)
     function = Function("", input_ports(graph), output_ports(graph), [], blocks=list(layout.blocks.values()))
     for job, setup in setups:
         function.steps.append(SetupCall(job.layers, *setup.c_function(), tuple(map(layout.pointer, job.places))))
@@ -52,7 +53,6 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
     function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
     read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
     end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
-    chains = {number: step.scratch_bytes for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}
     _size_workspace(function, end, chains)
     return function
 
@@ -61,7 +61,7 @@ def _size_workspace(function: Function, end: int, chains: Mapping[int, int]) -> 
     """`end` is how far kernels reach into the blocks, and `chains` has the scratch that each such step needs."""
     function.scratch_bytes = max(chains.values(), default=0)
     # Scratch is used only during chains, so it may cover the blocks that are dead then.
-    beside = [b for b in function.blocks if any(b.first_step <= step <= b.last_step for step in chains)]
+    beside = memory.alive_in(function.blocks, chains)
     function.workspace_bytes = max(memory.extent(beside), end - function.scratch_bytes)
     function.blocks += [
         Block("bands", function.workspace_bytes, size, step, step, is_scratch=True) for step, size in chains.items()
@@ -71,13 +71,13 @@ def _size_workspace(function: Function, end: int, chains: Mapping[int, int]) -> 
 class _Layout:
     """Turns places into pointers, given the places that each step touches."""
 
-    def __init__(self, uses: Sequence[Sequence[Place]]) -> None:
+    def __init__(self, uses: Sequence[Sequence[Place]], scratch: Mapping[int, int]) -> None:
         blocks: dict[Buffer, Block] = {}
         for step, places in enumerate(uses):
             for buffer in (place.buffer for place in places if place.buffer.space == "workspace"):
                 first = blocks[buffer].first_step if buffer in blocks else step
                 blocks[buffer] = Block(buffer.name, 0, memory.aligned(buffer.size), first, step)
-        self.blocks = dict(zip(blocks, memory.plan(list(blocks.values())), strict=True))
+        self.blocks = dict(zip(blocks, memory.plan(list(blocks.values()), scratch), strict=True))
         self.constants: dict[Buffer, int] = {}
 
     def pointer(self, place: Place) -> Pointer:

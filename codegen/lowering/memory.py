@@ -1,10 +1,12 @@
 """Plans one workspace: buffers that are never alive together share their bytes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Block
+
+Priority = Callable[[Block], tuple[int, ...]]  # the least is placed first
 
 
 def aligned(size: int) -> int:
@@ -28,7 +30,7 @@ def most_alive(blocks: Sequence[Block]) -> int:
     return most
 
 
-def _first_fit(blocks: Sequence[Block], priority: Callable[[Block], tuple[int, ...]]) -> list[Block]:
+def _first_fit(blocks: Sequence[Block], priority: Priority) -> list[Block]:
     placed: dict[int, Block] = {}
     alive_at: dict[int, list[int]] = defaultdict(list)
     for number in sorted(range(len(blocks)), key=lambda number: priority(blocks[number])):
@@ -45,7 +47,7 @@ def _first_fit(blocks: Sequence[Block], priority: Callable[[Block], tuple[int, .
     return [placed[number] for number in range(len(blocks))]
 
 
-_PRIORITIES: tuple[Callable[[Block], tuple[int, ...]], ...] = (
+_PRIORITIES: tuple[Priority, ...] = (
     lambda block: (-block.size, block.first_step),
     lambda block: (-block.size * (block.last_step - block.first_step + 1),),
     lambda block: (block.first_step - block.last_step, -block.size),
@@ -55,11 +57,27 @@ _PRIORITIES: tuple[Callable[[Block], tuple[int, ...]], ...] = (
 )
 
 
-def plan(blocks: Sequence[Block]) -> list[Block]:
-    """The same blocks with offsets. No one order of placing is best, so orders are tried until one wastes little."""
-    plans, floor = [], most_alive(blocks)
-    for priority in _PRIORITIES:
+def alive_in(blocks: Sequence[Block], steps: Collection[int]) -> list[Block]:
+    return [block for block in blocks if any(block.first_step <= step <= block.last_step for step in steps)]
+
+
+def plan(blocks: Sequence[Block], scratch: Mapping[int, int] | None = None) -> list[Block]:
+    """The same blocks with offsets. No one order of placing is best, so orders are tried until one wastes little.
+
+    `scratch` has the bytes that some steps need besides. They lie above every block that is alive in any such step.
+    """
+    scratch = scratch or {}
+    beside, most_scratch = set(alive_in(blocks, scratch)), max(scratch.values(), default=0)
+
+    def size(placed: Sequence[Block]) -> int:
+        return max(extent(placed), extent(alive_in(placed, scratch)) + most_scratch)
+
+    def beside_first(priority: Priority) -> Priority:
+        return lambda block: (block not in beside, *priority(block))
+
+    plans, floor = [], max(most_alive(blocks), most_alive(list(beside)) + most_scratch)
+    for priority in (*_PRIORITIES, *map(beside_first, _PRIORITIES if beside else ())):
         plans.append(_first_fit(blocks, priority))
-        if extent(plans[-1]) <= 1.02 * floor:
+        if size(plans[-1]) <= 1.02 * floor:
             break
-    return min(plans, key=extent)
+    return min(plans, key=size)
