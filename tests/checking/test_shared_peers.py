@@ -1,13 +1,12 @@
 """On real models, the comparison with the peers raises no false alarm. The reference stands in for compiled code."""
 
-import json
 import os
 from pathlib import Path
 
 import pytest
 
 from opkiln.checking.against_peers import check_against_peers
-from opkiln.checking.samples import model_inputs
+from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.codegen.importers import read_model
 
 MODELS = sorted(Path(os.environ["OPKILN_SHARED"]).glob("*/*/model.*"))
@@ -17,8 +16,7 @@ MODELS = sorted(Path(os.environ["OPKILN_SHARED"]).glob("*/*/model.*"))
     "path", [path for path in MODELS if path.suffix in (".onnx", ".tflite")], ids=lambda path: path.parent.name
 )
 def test_the_reference_agrees_with_a_peer_on_random_inputs(path):
-    shapes = json.loads(path.with_name("case.json").read_text(encoding="utf-8")).get("shapes", {})
-    graph = read_model(path, shapes, print)
+    graph = read_model(path, case_shapes(path), print)
     feeds = model_inputs(graph, [], seed=1)
     findings = list(check_against_peers(path, graph, feeds, graph.reference(feeds)))
     assert {finding.verdict for finding in findings} == {"ok"}, findings

@@ -9,6 +9,7 @@ import pytest
 from support.gpu import build_graphs, run_poisoned
 
 from opkiln.checking.drift import rounds_freely
+from opkiln.checking.samples import case_shapes
 from opkiln.codegen.importers import read_model
 
 SHARED = Path(os.environ["OPKILN_SHARED"])
@@ -23,9 +24,7 @@ def facts_of(case):
 def graphs():
     def read(case):
         (model,) = [*case.glob("model.onnx"), *case.glob("model.tflite")]
-        return read_model(
-            model, {name: tuple(shape) for name, shape in facts_of(case).get("shapes", {}).items()}, print
-        )
+        return read_model(model, case_shapes(model), print)
 
     assert {case.parent.name for case in CASES} == {"cases", "models"}
     return {case.name: read(case) for case in CASES}
