@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opkiln.commands.options import (
     add_device,
@@ -21,6 +22,10 @@ from opkiln.commands.options import (
     shapes_of,
 )
 from opkiln.errors import InvalidArgument
+
+if TYPE_CHECKING:
+    from opkiln.reports.of_tuning import TuningReport
+    from opkiln.tuning.session import Session
 
 _MOST_SECONDS = 10**6
 _OVERTIME = 1.05  # the search plans to end on time, and is cut off here whatever it is doing
@@ -83,8 +88,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
                 chosen_operators(source, None, bool(options.inputs))
 
             # These import TVM, which takes seconds of the allowance.
-            from opkiln.reports.of_tuning import TuningReport, closing_lines
-            from opkiln.reports.tables import tuning_table
+            from opkiln.reports.of_tuning import TuningReport
             from opkiln.tuning.session import Session
             from opkiln.tuning.subjects import subject_of
             from opkiln.tuning.workshop import open_workshop
@@ -99,8 +103,16 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     if session is None:
         append_records(path, [])  # a build that follows finds a file, and uses the defaults
         print(f"{options.seconds:g} s ran out before the defaults were built and timed; give more with --seconds")
-        return
-    for loss in workshop.runner.lost:
+    else:
+        _show_outcome(session, report, options)
+
+
+def _show_outcome(session: "Session", report: "TuningReport | None", options: argparse.Namespace) -> None:
+    from opkiln.progress import warning
+    from opkiln.reports.of_tuning import closing_lines
+    from opkiln.reports.tables import tuning_table
+
+    for loss in session.trials.workshop.runner.lost:
         warning(f"{loss}; its trials were run again")
     if session.verdict:
         print(*tuning_table(session.sites, session.verdict).lines(), sep="\n")
