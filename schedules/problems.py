@@ -8,7 +8,7 @@ epilogue's operands, the output. Strides count elements, so views and channel st
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
 
@@ -142,6 +142,7 @@ class TileTransform:
 
 
 Problem = Elementwise | Indexed | Reduction | Product | Window | TileTransform
+Kind = TypeVar("Kind", bound=Problem)
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,11 @@ class Workload:
     shape: Shape
     problem: Problem
     epilogue: Epilogue
+
+    def problem_of(self, kind: type[Kind]) -> Kind:
+        """For a family that has accepted the workload."""
+        assert isinstance(self.problem, kind)
+        return self.problem
 
     @property
     def steps(self) -> int:

@@ -14,11 +14,6 @@ from opkiln.schedules.problems import Access, Expr, Reduction, Workload
 from opkiln.targets.machines import Cpu
 
 
-def _problem(workload: Workload) -> Reduction:
-    assert isinstance(workload.problem, Reduction)
-    return workload.problem
-
-
 def _partial_type(problem: Reduction) -> str:
     """Up to 256 bytes add up in 16 bits, which halves the work."""
     if problem.combiner == "sum" and problem.x.dtype in ("int8", "uint8") and math.prod(problem.extents) <= 256:
@@ -46,7 +41,9 @@ class ColumnReduction(Family):
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
         # Eight sums in flight cover the latency of a float addition on two pipes.
-        return fitted(workload.shape[-1], widest_run([_partial_type(_problem(workload))], machine.vector_bytes), 8)
+        return fitted(
+            workload.shape[-1], widest_run([_partial_type(workload.problem_of(Reduction))], machine.vector_bytes), 8
+        )
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:
         yield (default := self.default_knobs(workload, machine))
@@ -57,7 +54,7 @@ class ColumnReduction(Family):
         return first_axis_tasks(workload.shape, knobs.width)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
-        nest, problem = Nest(), _problem(workload)
+        nest, problem = Nest(), workload.problem_of(Reduction)
         x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
 
         def tile(outer: list[Expr], start: Expr) -> Stmt:
@@ -95,14 +92,14 @@ class RowReduction(Family):
         return None
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
-        whole = _problem(workload).extents[-1] // machine.lanes
+        whole = workload.problem_of(Reduction).extents[-1] // machine.lanes
         return VectorKnobs(machine.lanes, 4 if whole >= 32 or whole % 4 == 0 else 1)
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
         return first_axis_tasks(workload.shape, 1)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
-        nest, problem = Nest(), _problem(workload)
+        nest, problem = Nest(), workload.problem_of(Reduction)
         x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
         passes, left_over = divmod(problem.extents[-1], knobs.width)
         combined = reducer(problem.combiner)

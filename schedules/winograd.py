@@ -87,13 +87,8 @@ class TransformKnobs:
     lanes: int
 
 
-def _problem(workload: Workload) -> TileTransform:
-    assert isinstance(workload.problem, TileTransform)
-    return workload.problem
-
-
 def _channels(workload: Workload) -> int:
-    problem = _problem(workload)
+    problem = workload.problem_of(TileTransform)
     return workload.shape[3] // (problem.size + 2) ** 2 if problem.forward else workload.shape[3]
 
 
@@ -104,14 +99,16 @@ class TileTransforms(Family):
         return None if isinstance(workload.problem, TileTransform) else "it is no Winograd transform"
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> TransformKnobs:
-        return TransformKnobs(min(widest_run([_problem(workload).x.dtype], machine.vector_bytes), _channels(workload)))
+        return TransformKnobs(
+            min(widest_run([workload.problem_of(TileTransform).x.dtype], machine.vector_bytes), _channels(workload))
+        )
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> Tasks:
-        problem = _problem(workload)
+        problem = workload.problem_of(TileTransform)
         return Tasks(workload.shape[0] * ceil_div(problem.image[0], problem.size), in_row_order=True)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> PrimFunc:
-        nest, problem, channels = Nest(), _problem(workload), _channels(workload)
+        nest, problem, channels = Nest(), workload.problem_of(TileTransform), _channels(workload)
         x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
         size, (height, width) = problem.size, problem.image
         matrix = basis(size, problem.x.dtype).inputs if problem.forward else basis(size, problem.x.dtype).outputs

@@ -22,11 +22,6 @@ from opkiln.targets.machines import Gpu
 _CANDIDATES = 24
 
 
-def _problem(workload: Workload) -> Product:
-    assert isinstance(workload.problem, Product)
-    return workload.problem
-
-
 def _word(problem: Product) -> int:
     """Elements that one instruction multiplies."""
     return 4 if problem.x.dtype == problem.w_dtype == "int8" else 1
@@ -34,14 +29,14 @@ def _word(problem: Product) -> int:
 
 def _x_width(workload: Workload) -> int:
     """A vector of x is aligned, and lies within one contiguous run of the depth and within one chunk."""
-    problem = _problem(workload)
+    problem = workload.problem_of(Product)
     *others, last = zip((*workload.shape[:-1], *problem.depth), problem.x.strides, strict=True)
     strides = (stride for extent, stride in others if extent > 1)
     return math.gcd(WORDS * _word(problem), last[0], *strides) if last[1] == 1 else 1
 
 
 def _sizes(workload: Workload) -> Sizes:
-    problem, (groups, *rows, columns) = _problem(workload), workload.shape
+    problem, (groups, *rows, columns) = workload.problem_of(Product), workload.shape
     words = ceil_div(math.prod(problem.depth), _word(problem))
     loads_per_chunk = WORDS * _word(problem) // _x_width(workload)
     return Sizes(groups, math.prod(rows), columns, words, loads_per_chunk, problem.w is None)
@@ -64,7 +59,7 @@ class SharedTiles(GpuFamily):
 
     def pack(self, workload: Workload, machine: Gpu, knobs: TileKnobs, weights: np.ndarray) -> np.ndarray:
         """As [group, tile of columns, word of the depth, column, element of the word]: a step reads one run."""
-        problem, sizes = _problem(workload), _sizes(workload)
+        problem, sizes = workload.problem_of(Product), _sizes(workload)
         word, tiles = _word(problem), ceil_div(sizes.columns, knobs.width)
         matrices = weights.reshape(sizes.groups, -1, sizes.columns)
         padded = np.zeros((sizes.groups, sizes.steps(knobs) * knobs.words * word, tiles * knobs.width), problem.w_dtype)
@@ -79,7 +74,12 @@ class _Block:
     """The work of one thread block. A thread's rows are `row_threads` apart, and its columns are neighbours."""
 
     def __init__(self, workload: Workload, knobs: TileKnobs) -> None:
-        self.workload, self.knobs, self.problem, self.sizes = workload, knobs, _problem(workload), _sizes(workload)
+        self.workload, self.knobs, self.problem, self.sizes = (
+            workload,
+            knobs,
+            workload.problem_of(Product),
+            _sizes(workload),
+        )
         self.word, self.depth = _word(self.problem), math.prod(self.problem.depth)
         self.steps = self.sizes.steps(knobs)
         self.grid = Grid(self.sizes.blocks(knobs), knobs.threads)

@@ -29,11 +29,6 @@ from opkiln.targets.machines import Gpu
 LOADS_IN_FLIGHT = 8  # for each thread
 
 
-def _problem(workload: Workload) -> Reduction:
-    assert isinstance(workload.problem, Reduction)
-    return workload.problem
-
-
 def _is_sequential(problem: Reduction) -> bool:
     return problem.ordered and problem.accumulator.startswith("float")
 
@@ -83,7 +78,7 @@ class RowTeams(GpuFamily):
         return None
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> TeamKnobs:
-        problem = _problem(workload)
+        problem = workload.problem_of(Reduction)
         lanes = math.gcd(vector_lanes(problem.x.dtype), problem.extents[-1])
         vectors = math.prod(problem.extents) // lanes
         to_fill_device = power_of_two(FULL_DEVICE // math.prod(workload.shape))
@@ -97,7 +92,7 @@ class RowTeams(GpuFamily):
         return Tasks(ceil_div(math.prod(workload.shape), knobs.threads // knobs.team))
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: TeamKnobs) -> PrimFunc:
-        problem, team, lanes = _problem(workload), knobs.team, knobs.lanes
+        problem, team, lanes = workload.problem_of(Reduction), knobs.team, knobs.lanes
         grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads)
         x = Operand.of(grid, "x", problem.x, (*workload.shape, *problem.extents))
         count, member = math.prod(workload.shape), grid.thread % team
@@ -218,7 +213,7 @@ class ColumnSlices(GpuFamily):
         return None if isinstance(getattr(workload, "problem", None), Reduction) else "it is no reduction of fixed size"
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> ColumnKnobs:
-        problem, count = _problem(workload), math.prod(workload.shape)
+        problem, count = workload.problem_of(Reduction), math.prod(workload.shape)
         contiguous = problem.x.strides[len(workload.shape) - 1] == 1
         lanes = math.gcd(vector_lanes(problem.x.dtype), workload.shape[-1]) if contiguous else 1
         if count // lanes >= FULL_DEVICE // 4:
@@ -233,14 +228,14 @@ class ColumnSlices(GpuFamily):
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[ColumnKnobs]:
         yield (default := self.default_knobs(workload, machine))
-        for slices in (1,) if _is_sequential(_problem(workload)) else (1, 4, 8, 16, 32, 64):
+        for slices in (1,) if _is_sequential(workload.problem_of(Reduction)) else (1, 4, 8, 16, 32, 64):
             yield from (ColumnKnobs(default.lanes, slices, threads) for threads in (64, 128, 256))
 
     def tasks(self, workload: Workload, machine: Gpu, knobs: ColumnKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(workload.shape) // knobs.lanes, knobs.across))
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: ColumnKnobs) -> PrimFunc:
-        problem, grid = _problem(workload), Grid(self.tasks(workload, machine, knobs).count, knobs.threads)
+        problem, grid = workload.problem_of(Reduction), Grid(self.tasks(workload, machine, knobs).count, knobs.threads)
         x = Operand.of(grid, "x", problem.x, (*workload.shape, *problem.extents))
         columns = Columns(x, workload.shape, problem.extents, problem.combiner, problem.accumulator)
         columns.compute(Results.of(grid, workload), knobs)

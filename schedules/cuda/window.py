@@ -29,11 +29,6 @@ class PatchKnobs:
     threads: int
 
 
-def _problem(workload: Workload) -> Window:
-    assert isinstance(workload.problem, Window)
-    return workload.problem
-
-
 def _shares_columns(problem: Window) -> bool:
     """Whether neighbouring pixels read the same columns, and a row of those fits in registers."""
     return problem.dilations[1] == 1 and problem.strides[1] < problem.size[1] <= _LONGEST_UNROLLED_SIDE
@@ -55,18 +50,20 @@ class Patches(GpuFamily):
         vectors = math.prod(workload.shape) // lanes
         # More pixels save loads, but only once there are threads enough to hide the wait for them.
         pixels = 4 if vectors >= FULL_DEVICE else 2 if vectors >= FULL_DEVICE // 4 else 1
-        return PatchKnobs(lanes, pixels if _shares_columns(_problem(workload)) else 1, 128 if vectors > 16384 else 64)
+        return PatchKnobs(
+            lanes, pixels if _shares_columns(workload.problem_of(Window)) else 1, 128 if vectors > 16384 else 64
+        )
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[PatchKnobs]:
         yield (default := self.default_knobs(workload, machine))
-        for pixels in (1, 2, 4) if _shares_columns(_problem(workload)) else (1,):
+        for pixels in (1, 2, 4) if _shares_columns(workload.problem_of(Window)) else (1,):
             yield from (PatchKnobs(default.lanes, pixels, threads) for threads in (64, 128, 256))
 
     def tasks(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(_patches(workload, knobs)) // knobs.lanes, knobs.threads))
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> PrimFunc:
-        problem, (batch, _, width, channels) = _problem(workload), workload.shape
+        problem, (batch, _, width, channels) = workload.problem_of(Window), workload.shape
         grid, patches = Grid(self.tasks(workload, machine, knobs).count, knobs.threads), _patches(workload, knobs)
         x, w = Operand.of(grid, "x", problem.x, (batch, *problem.image, channels)), None
         if problem.weighted:
