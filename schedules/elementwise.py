@@ -88,6 +88,9 @@ class Vectors(Family):
         # Four vectors in a pass hide a loop's overhead, and a long formula's latency. Gathering them is code enough.
         contiguous = all(side.strides[-1] in (0, 1) for side in workload.epilogue.operands)
         plain = isinstance(workload.problem, Elementwise) and contiguous
+        floats = any(side.dtype == "float32" and side.strides[-1] for side in workload.epilogue.operands)
+        if floats and lanes == 4 * machine.lanes:  # one vector of bytes is four of floats already
+            return fitted(workload.shape[-1], lanes, 1)
         return fitted(workload.shape[-1], lanes, 4 if plain else max(1, 2 * machine.lanes // lanes))
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:

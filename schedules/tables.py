@@ -46,14 +46,17 @@ def _by_pshufb(table: Expr, index: Expr, lanes: int) -> Expr:
 
 
 def _by_tbl(table: Expr, index: Expr) -> Expr:
-    """Each instruction covers 64 entries, and leaves lanes whose index is beyond them as they were."""
-    rows = _rows(table, "uint8x16")
+    """Each instruction covers four registers of entries, and leaves lanes whose index is beyond them as they were."""
+    lanes = lanes_of(index)
+    dtype, rows = f"uint8x{lanes}", _rows(table, "uint8x16")
+    first, later = ("aarch64.neon.tbl4", "aarch64.neon.tbx4") if lanes == 16 else ("arm.neon.vtbl4", "arm.neon.vtbx4")
+    registers = [shuffle([row], range(start, start + lanes)) for row in rows for start in range(0, 16, lanes)]
 
     def look_up(unsigned: Expr) -> Expr:
-        result = intrinsic("aarch64.neon.tbl4", "uint8x16", *rows[:4], unsigned)
-        for quarter in range(1, 4):
-            moved = unsigned - splat(64 * quarter, "uint8", 16)
-            result = intrinsic("aarch64.neon.tbx4", "uint8x16", result, *rows[4 * quarter : 4 * quarter + 4], moved)
+        result = intrinsic(first, dtype, *registers[:4], unsigned)
+        for start in range(4, len(registers), 4):
+            moved = unsigned - splat(lanes * start, "uint8", lanes)
+            result = intrinsic(later, dtype, result, *registers[start : start + 4], moved)
         return result
 
     return named(index, look_up)
@@ -64,8 +67,10 @@ def table_lookup(load: Expr, machine: Cpu) -> Expr:
     index, lanes = _byte_index(load.indices[0]), lanes_of(load)
     if index is None or element_type(load) not in ("int8", "uint8") or lanes < 16 or machine.portable:
         return load
-    if machine.architecture == "aarch64":
-        found = by_register(index, 16, lambda part: _by_tbl(load.source, part))
+    if machine.architecture != "x86_64":
+        found = by_register(
+            index, 16 if machine.architecture == "aarch64" else 8, lambda part: _by_tbl(load.source, part)
+        )
     elif "avx2" in machine.features:
         width = min(machine.vector_bytes, 1 << (lanes.bit_length() - 1))
         found = by_register(index, width, lambda part: _by_pshufb(load.source, part, width))

@@ -92,6 +92,8 @@ class WindowTiles(Family):
         problem, (_, _, width, channels) = _problem(workload), workload.shape
         # Beside the sums stand one input vector, a spare, and one row of weights.
         free = max(4, machine.vector_registers - 2 - (problem.size[1] if problem.weighted else 0))
+        if machine.architecture == "arm":  # LLVM loads further ahead for its in-order cores
+            free = min(free, 8)
         fitting = [
             WindowKnobs(pixels, vectors)
             for vectors in (1, 2, 4)

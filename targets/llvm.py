@@ -8,6 +8,8 @@ from opkiln.targets.machines import CPUS, Cpu
 
 # LLVM lists what a core does well among its features. One that is not matched here counts as an instruction.
 _TUNING = re.compile(r"fast|slow|fuse|fusion|false-deps|no-bypass|postra|balance-fp|select|vmlx-|^a\d+$")
+# In LLVM's own model of this core, a load of two vectors stalls for longer than two loads of one.
+_HINTS = {("aarch64", "cortex-a55"): ("+slow-paired-128",)}
 
 
 def llvm_target(cpu: Cpu) -> dict[str, Any]:
@@ -19,7 +21,7 @@ def llvm_target(cpu: Cpu) -> dict[str, Any]:
         allowed = _instructions(cpu.triple, plain_core, *attributes)
         extra = _instructions(cpu.triple, cpu.core) - allowed
         attributes = [*(f"-{feature}" for feature in sorted(extra)), *(f"+{feature}" for feature in sorted(allowed))]
-    return _description(cpu.triple, cpu.core, *attributes)
+    return _description(cpu.triple, cpu.core, *attributes, *_HINTS.get((cpu.architecture, cpu.core), ()))
 
 
 def core_names(cpu: Cpu) -> list[str]:

@@ -44,6 +44,8 @@ class Dot:
         self.machine = machine
         self.sum_type = "float32" if problem.x.dtype == "float32" else "int32"
         self.weight_type = problem.w_dtype
+        if "sse2" in machine.features:  # with no FMA, LLVM multiplies ahead and spills the products
+            self.most_unrolled = 1
 
     def registers(self, rows: int, vectors: int) -> int:
         # The sums, one step's weights and one broadcast. A single row takes its weights straight from memory.
