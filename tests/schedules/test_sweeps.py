@@ -1,0 +1,125 @@
+"""Every family on every machine, against numpy: between guard pages, and with its tasks split among threads."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+from support.avx512 import described_call, on_host
+from support.compiled import run_all_fenced, settings_for
+from support.functions import MUCH_WORK
+from support.layers import layer
+from support.sweeps import SWEEPS, feeds_for, knobs_of, seeded
+from tvm import tirx
+
+from opkiln.building import build_program
+from opkiln.codegen.graph import Graph, Quant, Tensor, constant
+from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.ops.normalization import Softmax
+from opkiln.codegen.ops.products import Conv, MatMul
+from opkiln.codegen.program import Call, Function
+from opkiln.schedules.families import CPU_FAMILIES
+from opkiln.targets.host import host_processor
+from opkiln.targets.machines import CPUS, X86_AVX2, X86_AVX512, X86_AVX512_VNNI
+from opkiln.targets.table import Target
+
+HOST = host_processor()
+# QEMU runs any other architecture, but has no AVX-512.
+MACHINES = {
+    cpu.name: cpu for cpu in CPUS if HOST.runs(cpu) or (cpu.architecture != "x86_64" or cpu.name == "x86-sse2")
+} | {f"portable-{cpu.name}": on_host(cpu, portable=True) for cpu in (X86_AVX512, X86_AVX512_VNNI)}
+if HOST.runs(X86_AVX2) and not HOST.runs(X86_AVX512_VNNI):
+    MACHINES["described-x86-avx512-vnni"] = on_host(X86_AVX512_VNNI, X86_AVX2)
+THREADS = (1, 3)
+
+
+@dataclass
+class Trial:
+    topic: str
+    graph: Graph
+    feeds: dict
+    function: Function
+    kernels: list  # of the family that is swept
+    outputs: list = None
+
+    def faults(self):
+        expected = self.graph.evaluate(self.feeds)[self.graph.outputs["y"]]
+        shapes = ", ".join(str(tensor) for tensor in self.graph.nodes[-1].inputs)
+        for threads, outputs in zip(THREADS, self.outputs, strict=True):
+            if len(wrong := np.argwhere(outputs["y"] != expected)):
+                at = tuple(wrong[0].tolist())
+                yield (
+                    f"{self.function.name} of {shapes}, with {[kernel.knobs for kernel in self.kernels]} on {threads} "
+                    f"threads: {len(wrong)} wrong, first {outputs['y'][at]} for {expected[at]} at {at}"
+                )
+
+
+def extremes():
+    """The same on every machine: the largest products of either sign, which a sum in 16 bits would not hold."""
+    x = np.array([[255] * 50, [0] * 50, [255, 0] * 25], np.uint8)
+    weights = np.array([[-128, 127, -128, 127, 0], [-128, 127, 127, -128, -1]] * 25, np.int8)
+    sums = Tensor("y", (), "int32")
+    for x_zero, w_zero in ((0, 0), (255, 0), (0, 127), (255, -128)):
+        q, quant = Tensor("x", x.shape, "uint8", Quant.of(1, x_zero)), Quant.of(1, w_zero)
+        yield layer(MatMul(), q, constant(weights, quant=quant), like=sums), {"x": x}
+    image = np.tile(x[:, :3], (6, 1)).T.reshape(1, 3, 3, 6).repeat(3, 3)
+    taps = constant(np.resize(np.int8([-128, 127]), (9, 18)).T.reshape(18, 3, 3, 1), quant=Quant.of(1, 127))
+    yield layer(Conv(groups=18), Tensor("x", image.shape, "uint8", Quant.of(1, 0)), taps, like=sums), {"x": image}
+    logits = np.int8([[127] * 12, [-128] * 11 + [127], range(0, 120, 10)])  # their sums need 64 bits
+    yield layer(Softmax(1), Tensor("x", logits.shape, "int8", Quant.of(0.05, 0))), {"x": logits}
+
+
+def trials_for(name, machine):
+    for family, sweep in SWEEPS.items():
+        rng = seeded(name, family.name)
+        for case in sweep(rng, machine):
+            kernels = []
+
+            def choose(kernel, family=family, case=case, rng=rng, kernels=kernels):
+                if kernel.family is not family:
+                    return None
+                kernels.append(replace(kernel, knobs=knobs_of(case, kernel, rng)))
+                return kernels[-1].knobs
+
+            function = lower(case.graph, replace(machine, **case.facts), choose)
+            yield Trial(family.name, case.graph, feeds_for(rng, case.graph), function, kernels)
+    for graph, feeds in extremes():
+        yield Trial("extremes", graph, feeds, lower(graph, machine), [])
+
+
+@pytest.fixture(scope="module", params=MACHINES)
+def trials(request):
+    """One library and one process for each machine."""
+    machine = MACHINES[request.param]
+    trials, target = list(trials_for(request.param, machine)), Target(machine.name, (machine,))
+    for number, trial in enumerate(trials):
+        trial.function.name = f"{trial.topic}{number}"
+        trial.function.steps = [replace(s, steps=MUCH_WORK) if isinstance(s, Call) else s for s in trial.function.steps]
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param.startswith("described"):
+            patch.setattr(tirx, "call_llvm_pure_intrin", described_call)
+        module = build_program(lambda _: [trial.function for trial in trials], settings_for(target))
+    calls = [(trial.function.name, trial.feeds) for trial in trials]
+    runs = [run_all_fenced(module, calls, threads, target=target) for threads in THREADS]
+    for trial, *outputs in zip(trials, *runs, strict=True):
+        trial.outputs = outputs
+    return trials
+
+
+def test_every_family_has_a_sweep():
+    assert set(SWEEPS) == set(CPU_FAMILIES)
+    for family, sweep in SWEEPS.items():
+        assert list(sweep(seeded(), X86_AVX2)), family.name
+
+
+def test_each_case_reaches_its_family(trials):
+    assert [trial.function.name for trial in trials if trial.topic != "extremes" and not trial.kernels] == []
+
+
+def test_tasks_are_really_split(trials):
+    swept = {trial.topic for trial in trials if trial.kernels}
+    assert swept == {t.topic for t in trials if any(k.tasks.count >= 2 * k.tasks.grain for k in t.kernels)}
+
+
+def test_kernels_equal_numpy(trials):
+    faults = [fault for trial in trials for fault in trial.faults()]
+    assert not faults, "\n".join(faults)

@@ -1,0 +1,158 @@
+"""For each CPU family, layers whose sizes lie below, on and past its tile, and on multiples of it."""
+
+from dataclasses import dataclass, field, replace
+from itertools import cycle
+
+import numpy as np
+from support.layers import (
+    BYTES,
+    FLOATS,
+    WIDE_WEIGHTS,
+    activations,
+    convolution,
+    kernel_of,
+    layer,
+    matrix_product,
+    values,
+)
+
+from opkiln.codegen.graph import Graph, Tensor, constant
+from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
+from opkiln.codegen.ops.arithmetic import Add, Clamp
+from opkiln.codegen.ops.movement import Slice, Transpose
+from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
+from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
+from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.crossed import CrossedTiles
+from opkiln.schedules.dots import dot_for
+from opkiln.schedules.elementwise import Vectors
+from opkiln.schedules.product import ProductTiles
+from opkiln.schedules.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.window import WindowTiles
+from opkiln.schedules.winograd import TileTransforms
+
+
+@dataclass(frozen=True)
+class Case:
+    graph: Graph
+    tile: dict = field(default_factory=dict)  # knobs to force; without any, a candidate is drawn
+    facts: dict = field(default_factory=dict)  # of the machine, if the family needs them
+
+
+def around(tile):
+    return [max(tile - 1, 1), tile, tile + 1, 2 * tile, 3 * tile + 2]
+
+
+def _rotated(sizes, steps):
+    return sizes[steps:] + sizes[:steps]
+
+
+def _matrix_products(rng, machine, family, numbers, depths, least_rows=1, least_columns=1):
+    """Each size of each axis once, all on the tile that a large product gets."""
+    large = kernel_of(matrix_product(rng, 840, 192, 768, numbers), machine, family)
+    rows, vectors = large.knobs.rows, large.knobs.vectors
+    depths = depths(dot_for(large.workload.problem, machine).depth)
+    for m, k, n in zip(around(rows), _rotated(depths, 1), _rotated(around(vectors * machine.lanes), 3), strict=True):
+        m, n = max(m, least_rows), n + least_columns // machine.lanes // vectors * vectors * machine.lanes
+        n = max(n, least_columns)
+        tile = {"rows": min(rows, m), "vectors": min(vectors, -(-n // machine.lanes))}
+        yield Case(matrix_product(rng, m, k, n, numbers), tile)
+
+
+def products(rng, machine):
+    lanes = machine.lanes
+    for numbers in (FLOATS, BYTES, WIDE_WEIGHTS):
+        yield from _matrix_products(rng, machine, ProductTiles, numbers, around)
+    yield Case(matrix_product(rng, 1, 70, 9 * lanes + 1, BYTES))
+    yield Case(matrix_product(rng, 5, 7, 2 * lanes + 1, FLOATS, known=False))
+    yield Case(matrix_product(rng, 3, 5, lanes - 1, BYTES, known=False))
+    yield Case(convolution(rng, (9, 11), 3, lanes + 1, BYTES, size=3, stride=2))
+    yield Case(convolution(rng, (5, 7), 12, 6 * lanes, FLOATS, size=3, dilation=2, groups=2))
+
+
+def crossed_products(rng, machine):
+    if machine.integer_dot == "pmaddwd" and not machine.portable:
+        facts = {"one_integer_multiplier": True}
+        cases = _matrix_products(
+            rng, replace(machine, **facts), CrossedTiles, BYTES, lambda _: [24, 32, 40, 64, 72], 4, 24
+        )
+        yield from (replace(case, facts=facts) for case in cases)
+        yield Case(convolution(rng, (7, 9), 8, 3 * machine.lanes + 17, WIDE_WEIGHTS, size=3, stride=2), facts=facts)
+
+
+def windows(rng, machine):
+    pixels = kernel_of(convolution(rng, (4, 56), 64, 64, FLOATS, 3, groups=64), machine, WindowTiles).knobs.pixels
+    shapes = [{"size": 3}, {"size": 3, "stride": 2}, {"size": 5}, {"size": 3, "dilation": 2}, {"size": 2}]
+    sizes = zip(around(pixels), _rotated(around(machine.lanes), 2), shapes, cycle([BYTES, FLOATS, WIDE_WEIGHTS]))
+    for width, channels, shape, numbers in sizes:
+        yield Case(convolution(rng, (5, width), channels, channels, numbers, groups=channels, **shape))
+    padded = Sliding((2, 2), pads=((1, 1), (1, 1)))
+    yield Case(layer(Pool("max", (3, 3), padded), activations((2, 5, 9, machine.vector_bytes + 1), BYTES)))
+    yield Case(layer(AveragePool((3, 3), padded), activations((1, 6, 7, 2 * machine.lanes - 1), WIDE_WEIGHTS)))
+
+
+def winograd_transforms(rng, machine):
+    for size, dtype, image, channels in [
+        (2, "float32", (2, 5), machine.lanes - 1),
+        (4, "float32", (9, 4), machine.lanes + 1),
+        (2, "int16", (5, 4), 4 * machine.lanes),
+    ]:
+        padded = Tensor("x", (1, image[0] + 2, image[1] + 2, channels), dtype)
+        forward = layer(ToTiles(size, image), padded)
+        points = Tensor("x", forward.outputs["y"].shape, "int32" if dtype == "int16" else dtype)
+        yield from (Case(forward), Case(layer(FromTiles(size, image), points)))
+
+
+def row_reductions(rng, machine):
+    ops = [(Reduce("sum", (1,)), FLOATS), (Reduce("max", (1,)), BYTES), (Mean((1,)), WIDE_WEIGHTS)]
+    for length, (op, numbers) in zip([machine.lanes, *around(4 * machine.lanes)[:4]], cycle(ops)):
+        yield Case(layer(op, activations((3, length), numbers)))
+
+
+def column_reductions(rng, machine):
+    ops = [(Reduce("sum", (1,)), FLOATS), (Mean((1,)), BYTES), (Reduce("min", (1,)), WIDE_WEIGHTS)]
+    counts = [5, 256, 3, 2, 257]  # up to 256 bytes are summed in 16 bits
+    for columns, count, (op, numbers) in zip(around(8 * machine.lanes), counts, cycle(ops)):
+        yield Case(layer(op, activations((2, count, columns), numbers)))
+
+
+def vectors(rng, machine):
+    floats, stored = around(4 * machine.lanes), around(machine.vector_bytes)
+    table = constant(values(rng, 256, "int8"), quant=BYTES.quant(1))
+    for length in (1, floats[0], floats[2]):
+        yield Case(layer(Clamp(-3, 5), activations((length,), FLOATS)))
+    for length in stored[::2]:
+        yield Case(layer(Lookup(), activations((length,), BYTES), table))
+    for length, numbers in zip(stored[1::2], (BYTES, WIDE_WEIGHTS), strict=True):
+        terms = activations((3, length), numbers), activations((length,), numbers, "other")
+        yield Case(layer(Add(), *terms, like=Tensor("y", (), numbers.dtype, numbers.quant(0.9))))
+    yield Case(layer(Quantize("int8", BYTES.quant(2)), activations((stored[4],), FLOATS)))  # odd numbers are ties
+    yield Case(layer(Dequantize(), activations((stored[2],), WIDE_WEIGHTS)))
+    yield Case(layer(Slice(0, 1, floats[1], 3), activations((3 * floats[1] - 1,), FLOATS)))
+    yield Case(layer(Transpose((1, 0)), activations((67, 5), BYTES)))
+
+
+SWEEPS = {
+    CrossedTiles: crossed_products,
+    ProductTiles: products,
+    WindowTiles: windows,
+    TileTransforms: winograd_transforms,
+    RowReduction: row_reductions,
+    ColumnReduction: column_reductions,
+    Vectors: vectors,
+}
+
+
+def feeds_for(rng, graph):
+    return {x.name: values(rng, x.shape, x.dtype) for x in graph.inputs}
+
+
+def knobs_of(case, kernel, rng):
+    if case.tile:
+        return replace(kernel.knobs, **case.tile)
+    candidates = list(kernel.family().candidate_knobs(kernel.workload, kernel.machine))
+    return candidates[rng.integers(len(candidates))]
+
+
+def seeded(*words):
+    return np.random.default_rng(list("/".join(words).encode()))
