@@ -133,11 +133,13 @@ class ProductTiles(Family):
         return ProductKnobs(rows, vectors, min(block, sizes.most_tiles(rows)), unroll, by_line, narrow, prefetch)
 
     def _tiles(self, sizes: Sizes, machine: Cpu) -> list[ProductKnobs]:
+        # Weights that are read in place have no padding, so a panel is no wider than they are.
+        widest = sizes.columns // sizes.lanes if sizes.problem.w else ceil_div(sizes.columns, sizes.lanes)
         fitting = [
             self._with_defaults(sizes, machine, rows, vectors, by_line)
             for by_line in ([False, True] if len(sizes.row_shape) > 1 else [False])
             for rows in range(1, min(14, sizes.row_shape[-1] if by_line else sizes.rows) + 1)
-            for vectors in range(1, min(8, ceil_div(sizes.columns, sizes.lanes)) + 1)
+            for vectors in range(1, min(8, widest) + 1)
             if sizes.dot.registers(rows, vectors) <= machine.vector_registers
             and (rows <= 8 or by_line or len(sizes.row_shape) == 1)  # uneven rows take a general register each
         ]
@@ -252,9 +254,8 @@ class Builder:
         sizes, knobs, problem, dot = self.sizes, self.knobs, self.sizes.problem, self.sizes.dot
         width, rank = ceil_div(columns, sizes.lanes) * sizes.lanes, 1 + len(sizes.row_shape)
         if problem.w and width > columns:
-            # Reading in place, the last panel moves back to end with the matrix, or shrinks to one that is narrower.
-            width = columns = min(width, sizes.columns)
-            column = sizes.columns - width
+            # Reading in place, the last panel moves back to end with the matrix.
+            columns, column = width, sizes.columns - width
 
         steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(sizes.steps)]
         within = te.reduce_axis((0, dot.depth), "within")

@@ -11,10 +11,11 @@ from opkiln.codegen.lowering.fusion import Fused, Group, fuse, stored_type
 from opkiln.codegen.lowering.places import Place, borders, destinations, parts
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
-from opkiln.codegen.ops.movement import Broadcast, Concat, Pad
+from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.quantized import Lookup
+from opkiln.codegen.ops.resampling import Interpolate
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access, Epilogue, Workload
@@ -167,9 +168,11 @@ class _Planner:
         assert isinstance(op, Indexed), f"{op.label} is neither a primitive nor expands"
         operands = [self.place(tensor) for tensor in node.inputs]
         shape, strides = tail.shape or (1,), [steps or (1,) for steps in tail.strides]
-        if isinstance(op, Lookup):  # elementwise in its first operand, so its axes can be merged too
-            shape, (steps, *strides) = coalesced(tail.shape, x.strides, *tail.strides)
-            operands[0] = replace(x, shape=shape, strides=steps)
+        if carried := _carried_axes(op, len(x.shape)):  # merged, so that few channels still fill vectors
+            run, merged = coalesced(shape[-carried:], *(steps[-carried:] for steps in (x.strides, *strides)))
+            steps, *strides = ((*old[:-carried], *new) for old, new in zip((x.strides, *strides), merged, strict=True))
+            operands[0] = replace(x, shape=(*x.shape[:-carried], *run), strides=steps)
+            shape = (*shape[:-carried], *run)
         problem = problems.Indexed(op, tuple(p.access for p in operands), tuple(p.shape for p in operands))
         return tail.job(shape, strides, problem, *operands)
 
@@ -267,6 +270,13 @@ class _Planner:
         ends = [(g, *by_row, steps[-1]) for g, by_row, steps in zip(by_group[2:], end_rows, strides, strict=True)]
         job = tail.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))
         return replace(job, weights=w.values().reshape(groups, *depth, columns)) if known else job
+
+
+def _carried_axes(op: Indexed, rank: int) -> int:
+    """How many of its first operand's last axes are also the last of its output, index for index."""
+    if isinstance(op, Gather | Interpolate):
+        return rank - 1 - op.axis
+    return rank if isinstance(op, Lookup) else 0
 
 
 def _elementwise(tail: _Tail) -> Job:

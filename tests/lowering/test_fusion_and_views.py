@@ -9,6 +9,8 @@ from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Clamp, HardSwish, Mul, Sub
 from opkiln.codegen.ops.functions import Sigmoid
 from opkiln.codegen.ops.movement import Reshape, Slice
+from opkiln.codegen.ops.products import MatMul
+from opkiln.codegen.ops.resampling import Resize, Sampling
 from opkiln.targets.machines import ARM64_DOTPROD, X86_AVX2
 
 
@@ -65,3 +67,19 @@ def test_integer_offsets_keep_their_signs():
         y = graph.add(second, graph.add(first, x, constant(len(graph.nodes) + 1, "int32")), constant(100, "int32"))
         graph.outputs[first.label + second.label] = y
     assert_right_on_any_threads(graph, {"x": np.arange(5, dtype=np.int32)}, host_with())
+
+
+@pytest.mark.parametrize("linear", [False, True])
+def test_resizing_few_channels_runs_along_whole_rows(linear):
+    s = Sketch()
+    sampling = Sampling.of(np.arange(10) / 2 if linear else np.arange(10) // 2, linear)
+    graph, feeds = s.finish(s.add(Sigmoid(), s.add(Resize((None, sampling, sampling, None)), s.input(2, 5, 5, 2))))
+    assert lowered(graph).calls[-1].kernel.workload.shape == (2, 10, 20)
+    assert_right_on_any_threads(graph, feeds, host_with())
+
+
+def test_attention_heads_of_an_odd_width_are_covered_by_whole_vectors():
+    s = Sketch()
+    graph, feeds = s.finish(s.add(MatMul(), s.input(2, 9, 9), s.input(2, 9, 15)))
+    assert [call.kernel.knobs.vectors for call in lowered(graph, X86_AVX2).calls] == [1]
+    assert_right_on_any_threads(graph, feeds, host_with())
