@@ -26,6 +26,7 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     concats.compute_before_joining,
     tables.make_tables,
     windows.merge_pads,
+    windows.drop_blind_taps,
     patterns.merge_clamps,
     patterns.find_activations,
     patterns.find_normalizations,

@@ -82,6 +82,11 @@ def _loses_contiguous_rows(op: Op, order: Order) -> bool:
     return len(order) - 1 in axes and order[-1] not in axes
 
 
+def _is_cheaper_before(node: Node) -> bool:
+    """Whether the node enlarges so much, as a segmenter's last one does, that its input is the place to transpose."""
+    return isinstance(node.op, Resize) and node.output.size >= 16 * node.inputs[0].size
+
+
 def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:
     rank = node.output.rank
     transposes = [t for x in data_operands(node) if x.rank == rank and (t := made_by(graph, x, Transpose))]
@@ -92,6 +97,8 @@ def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> 
     order = inverse(largest.op.perm)
     op = _in_order(node, order)
     if op is None or (order != wanted and _loses_contiguous_rows(node.op, order)):
+        return None
+    if wanted is None and _is_cheaper_before(node):
         return None
     copied, copied_now = _copied_elements(graph, node, order), _copied_elements(graph, node, tuple(range(rank)))
     # A tie, such as a transformer's residual sum, stays as it is unless a convolution further on gains.

@@ -10,7 +10,7 @@ from opkiln.codegen.ops.movement import Pad, Reshape
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, relabels
+from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, relabels, with_data
 from opkiln.codegen.passes.views import before_transposes, matching_axes, reshaped, transposed
 from opkiln.schedules.problems import identity
 
@@ -68,6 +68,29 @@ def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:
 def merge_pads(graph: Graph) -> Graph:
     """A Pad with the value that a convolution or a pooling pads with anyway becomes part of it."""
     return apply(graph, _padded_after_reshape, _merged_pad)
+
+
+def _without_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
+    if not isinstance(op := node.op, Conv) or (w := node.inputs[1]).data is None:
+        return None
+    kept, pads = [], []
+    for i, (before, after) in enumerate(op.sliding.pads):
+        taps, gap, extent = w.shape[1 + i], op.sliding.dilations[i], node.inputs[0].shape[1 + i]
+        last_start = (node.output.shape[1 + i] - 1) * op.sliding.strides[i] - before
+        first = max(0, -(last_start // gap))
+        past = min(taps, (extent - 1 + before) // gap + 1)
+        kept.append(slice(first, past))
+        pads.append((before - first * gap, after - (taps - past) * gap))
+    weights = w.data[:, kept[0], kept[1]]
+    if weights.size in (0, w.size) or np.min(pads) < 0:
+        return None
+    op = replace(op, sliding=replace(op.sliding, pads=(pads[0], pads[1])))
+    return graph.add(op, node.inputs[0], with_data(w, weights), *node.inputs[2:], like=node.output)
+
+
+def drop_blind_taps(graph: Graph) -> Graph:
+    """A convolution loses the taps that only ever meet padding, as on a line of text or a detector's last images."""
+    return apply(graph, _without_blind_taps)
 
 
 def average_whole_images(graph: Graph) -> Graph:

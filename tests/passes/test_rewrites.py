@@ -389,3 +389,23 @@ def test_split_and_shuffle_blocks_copy_only_unbroken_runs(split):
     assert {node.op.label for node in nodes} == {"Conv", "Clamp", "Slice", "Concat"}
     assert {node.op.step for node in slices} == {1}
     assert sum(node.op.count for node in slices) == 5 * 8  # each channel is copied once, for the layer that reads it
+
+
+@every_type
+@pytest.mark.parametrize(
+    ("image", "stride", "dilation", "kept"),
+    [((1, 6), 1, 1, (1, 3)), ((2, 1), 2, 1, (2, 1)), ((4, 5), 1, 4, (1, 3)), ((2, 2), 1, 1, (3, 3))],
+)
+def test_taps_that_meet_only_padding_are_dropped(dtype, image, stride, dilation, kept):
+    s = Sketch(dtype)
+    x, op = s.input(1, *image, 4), Conv(Sliding((stride,) * 2, (dilation,) * 2, ((dilation,) * 2,) * 2))
+    (node,) = optimized(s, s.compute(op, x, *s.parameters(x, (5, 3, 3, 4)))).nodes
+    assert node.inputs[1].shape[1:3] == kept
+
+
+@pytest.mark.parametrize(("factor", "order"), [(2, "Resize Transpose"), (4, "Transpose Resize")])
+def test_a_last_large_enlargement_comes_after_the_transpose(factor, order):
+    s = Sketch()
+    sampling = Sampling.of(np.arange(3 * factor) / factor, linear=True)
+    y = s.add(Resize((None, None, sampling, sampling)), s.channels_first(s.conv(s.input(1, 3, 3, 4), 5)))
+    assert labels(s, y) == f"Conv {order}"
