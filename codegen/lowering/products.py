@@ -1,15 +1,17 @@
 """Brings each bare product into the form that a machine's kernels take."""
 
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, Stored
 from opkiln.codegen.ops.arithmetic import Add, Cast
-from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
+from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
+from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.dots import byte_input_type
 from opkiln.targets.machines import Cpu, Machine
 
@@ -32,6 +34,8 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     x, w = node.inputs
     if isinstance(op, Conv) and op.groups > 1 and w.shape[3] == 1:
         return _depthwise(graph, op, x, w, machine)
+    if isinstance(op, MatMul) and sums_integers_as_floats(machine) and _are_centered_activations(graph, x, w):
+        return _product_in_floats(graph, x, w)
     zero_point = 0
     if as_bytes := _as_bytes(graph, x, w, machine):
         x, zero_point = as_bytes
@@ -46,6 +50,22 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     assert w.data is not None
     sums = w.data.sum((1, 2, 3), np.int64) if isinstance(op, Conv) else w.data.sum(-2, np.int64, keepdims=True)
     return graph.add(Add(), total, constant((-zero_point * sums).astype(np.int32)))
+
+
+def _are_centered_activations(graph: Rewrite, *tensors: Tensor) -> bool:
+    return all((node := graph.producer(x)) and isinstance(node.op, Center) for x in tensors)
+
+
+def _product_in_floats(graph: Rewrite, x: Tensor, w: Tensor) -> Tensor:
+    """Attention's operands are not packed for a dot instruction. The depth is cut into parts whose sums are exact."""
+    x, w = (graph.add(Cast("float32"), operand) for operand in (x, w))
+    depth, totals = x.shape[-1], []
+    length = ceil_div(depth, ceil_div(depth, _EXACT_IN_FLOAT // LARGEST_CENTERED**2))
+    for start in range(0, depth, length):
+        count = min(length, depth - start)
+        parts = graph.add(Slice(x.rank - 1, start, count), x), graph.add(Slice(w.rank - 2, start, count), w)
+        totals.append(graph.add(Cast("int32"), graph.add(MatMul(), *parts)))
+    return reduce(lambda total, part: graph.add(Add(), total, part), totals)
 
 
 def _fits_int8(values: np.ndarray) -> bool:
