@@ -15,6 +15,7 @@ from opkiln.schedules.intrinsics import (
     intrinsic,
     is_call,
     lanes_of,
+    named,
     splat,
 )
 from opkiln.schedules.problems import Expr, dtype_of
@@ -116,6 +117,15 @@ def _rounded_on_armv7(value: Expr) -> Expr:
     return intrinsic("ssub.sat", integers, tirx.reinterpret(integers, value + shift), tirx.reinterpret(integers, shift))
 
 
+def _rounded_to_odd(double: Expr) -> Expr:
+    """The float32 that rounds to the same float16. LLVM would call a helper for that which armv7's libgcc lacks."""
+    floats, words = (dtype_of(double).replace("float64", name) for name in ("float32", "int32"))
+    nearest = double.astype(floats)
+    back, bits = nearest.astype(dtype_of(double)), tirx.reinterpret(words, nearest)
+    toward_zero = bits - (tirx.abs(back) > tirx.abs(double)).astype(words)
+    return tirx.reinterpret(floats, toward_zero | tirx.Not(tirx.EQ(back, double)).astype(words))
+
+
 def use_neon(body: Any, machine: Cpu) -> Any:
     """Float clamps become `fmax` and `fmin`, which keep NaN, and saturating casts become `sqxtn`."""
     armv7 = machine.architecture == "arm"
@@ -131,6 +141,8 @@ def use_neon(body: Any, machine: Cpu) -> Any:
         return raised if high is None else intrinsic("minimum", dtype_of(node), raised, visit(high))
 
     def cast(node: Expr) -> Expr:
+        if armv7 and (element_type(node.value), element_type(node)) == ("float64", "float16"):
+            return named(visit(node.value), _rounded_to_odd).astype(dtype_of(node))
         if armv7 and (lanes := _widened_lanes(node)):
             # Merged with its widening, a load that may be unaligned is copied to the stack first.
             return by_register(visit(node.value), lanes, kept).astype(dtype_of(node))
