@@ -40,7 +40,7 @@ class Job:
     layers: tuple[str, ...]
     work: Workload | ScalarSetup
     places: tuple[Place, ...]  # in argument order, so the output is last
-    weights: np.ndarray | None = None  # to be packed, and passed second
+    weights: Place | None = None  # over (groups, *depth, columns); to be packed, and passed second
     reach: RowReach | None = None
 
     @property
@@ -269,7 +269,7 @@ class _Planner:
         )
         ends = [(g, *by_row, steps[-1]) for g, by_row, steps in zip(by_group[2:], end_rows, strides, strict=True)]
         job = tail.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))
-        return replace(job, weights=w.values().reshape(groups, *depth, columns)) if known else job
+        return replace(job, weights=w) if known else job
 
 
 def _carried_axes(op: Indexed, rank: int) -> int:

@@ -41,10 +41,16 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
     def kernel_of(workload: Workload) -> Kernel:
         return tuned(kernel_for(workload, machine), knobs_for)
 
+    @cache  # every step of a recurrent layer has the same weights
+    def packed(kernel: Kernel, weights: Place) -> Place:
+        groups, *_, columns = weights.shape
+        values = weights.values().reshape(groups, *kernel.workload.problem.depth, columns)
+        return Place.dense(constant(kernel.pack(values)), "constant")
+
     def launch(job: Job) -> Launch:
         kernel, (x, *others) = kernel_of(job.work), job.places
         if job.weights is not None:
-            others.insert(0, Place.dense(constant(kernel.pack(job.weights)), "constant"))
+            others.insert(0, packed(kernel, job.weights))
         return Launch(job, kernel, (x, *others))
 
     return [launch(job) for job in jobs if not isinstance(job.work, ScalarSetup)]

@@ -83,3 +83,11 @@ def test_attention_heads_of_an_odd_width_are_covered_by_whole_vectors():
     graph, feeds = s.finish(s.add(MatMul(), s.input(2, 9, 9), s.input(2, 9, 15)))
     assert [call.kernel.knobs.vectors for call in lowered(graph, X86_AVX2).calls] == [1]
     assert_right_on_any_threads(graph, feeds, host_with())
+
+
+def test_weights_that_many_steps_share_are_packed_once():
+    s = Sketch()
+    y, w = s.input(1, 16), s.constant(16, 16)
+    for _ in range(5):
+        y = s.add(MatMul(), y, w)
+    assert [array.size for array in lowered(s.finish(y)[0]).constants] == [w.size]
