@@ -35,11 +35,6 @@ class _Stretch:
     count: int
 
 
-def _problem(workload: Workload) -> Window:
-    assert isinstance(workload.problem, Window)
-    return workload.problem
-
-
 def _span(problem: Window, pixels: int) -> int:
     """How many input columns a tile reaches over."""
     return (pixels - 1) * problem.strides[1] + (problem.size[1] - 1) * problem.dilations[1] + 1
@@ -61,7 +56,7 @@ def _stretches(problem: Window, width: int, most: int) -> list[_Stretch]:
 
 
 def _lanes(workload: Workload, machine: Cpu) -> int:
-    problem = _problem(workload)
+    problem = workload.problem_of(Window)
     narrow = {"int8": 4, "uint8": 4, "int16": 2}.get(problem.accumulator, 1)
     channels, lanes = workload.shape[3], machine.lanes * narrow
     return lanes if channels >= lanes else channels if channels <= 8 else 1 << (channels.bit_length() - 1)
@@ -75,7 +70,7 @@ class WindowTiles(Family):
 
     def _cost(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> float:
         """Modelled cycles for a row: two multiply-adds or two loads a cycle, and at least one's latency a tap."""
-        problem, (_, _, width, channels) = _problem(workload), workload.shape
+        problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
         taps, cycles = problem.size[1], 0.0
         for stretch in _stretches(problem, width, knobs.pixels):
             loads = min(_span(problem, stretch.pixels), stretch.pixels * taps) + taps
@@ -89,7 +84,7 @@ class WindowTiles(Family):
         return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[WindowKnobs]:
-        problem, (_, _, width, channels) = _problem(workload), workload.shape
+        problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
         # Beside the sums stand one input vector, a spare, and one row of weights.
         free = max(4, machine.vector_registers - 2 - (problem.size[1] if problem.weighted else 0))
         if machine.architecture == "arm":  # LLVM loads further ahead for its in-order cores
@@ -114,7 +109,7 @@ class WindowTiles(Family):
 
 class _Builder:
     def __init__(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> None:
-        self.shape, self.problem, self.machine, self.knobs = workload.shape, _problem(workload), machine, knobs
+        self.shape, self.problem, self.machine, self.knobs = workload.shape, workload.problem_of(Window), machine, knobs
         self.lanes = _lanes(workload, machine)
         self.nest = nest = Nest()
         self.x = nest.operand(self.problem.x.dtype, "x")
