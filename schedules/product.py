@@ -297,12 +297,14 @@ class Builder:
             lambda access, i, j: self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1],
         )
         tile = self.nest.tile(stores, order)
-        if not knobs.prefetch:
-            return tile
+        return self._prefetching(tile, line, row, panel, panel_depth * width) if knobs.prefetch else tile
+
+    def _prefetching(self, tile: Stmt, line: Expr, row: Expr, panel: Expr, size: int) -> Stmt:
+        """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
+        sizes, knobs = self.sizes, self.knobs
         in_block = min(knobs.block, ceil_div(sizes.rows, knobs.rows))
         first_row = row if line is None else line * sizes.row_shape[-1] + row
         turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block) if in_block > 1 else 0
-        size = panel_depth * width
         share = ceil_div(size, in_block)
         return self.nest.prefetching(
             tile, self.w, panel + (size if in_block > 1 else min(size, _STREAM_AHEAD)) + turn * share, share
