@@ -129,7 +129,7 @@ def _pool_library() -> ctypes.CDLL:
         raise MissingTool(f"run on one thread, or let opkiln compile its thread pool: {error}") from None
     with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
         folder = Path(name)
-        path = toolchain.link_shared([write_pool(folder)], folder / "libopkiln_pool.so", ["-O2", "-pthread"])
+        path = toolchain.link_shared([write_pool(folder)], folder / "libopkiln_pool.so", ["-pthread"])
         library = ctypes.CDLL(str(path))
     library.opkiln_pool_create.restype = ctypes.c_void_p
     return library

@@ -44,6 +44,9 @@ _FAMILIES: dict[Architecture, _Family] = {
     ),
 }
 
+# These follow the user's flags, which must not change a result, hide the interface or fail on a warning.
+_OWN_FLAGS = ("-O2", "-fPIC", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=default", "-Wno-error")
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -67,14 +70,14 @@ class Toolchain:
 
         The compiler runs in the source's folder: `.incbin` finds files there, and the object records no path.
         """
-        options = ["-std=c99", "-O2", "-fPIC", "-ffp-contract=off"] if source.suffix == ".c" else []
-        run_tool([*self.command, *options, *flags, "-c", f"./{source.name}", "-o", output.absolute()], source.parent)
+        options = ["-std=c99"] if source.suffix == ".c" else []
+        self._run([*options, *flags, "-c", f"./{source.name}", "-o", output.absolute()], source.parent)
         return output
 
     def combine(self, objects: Sequence[Path], output: Path, exported: Sequence[str]) -> Path:
         """Link objects into one that holds only what the exported symbols need, and in which all others are local."""
         keep = ["-Wl,--gc-sections", *(f"-Wl,-u,{symbol}" for symbol in exported)]
-        run_tool([*self.command, "-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *keep, *objects, "-o", output])
+        self._run(["-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *keep, *objects, "-o", output])
         globals_ = [f"--keep-global-symbol={symbol}" for symbol in exported]
         run_tool([self._binary_tool("objcopy"), "--strip-debug", *globals_, output])
         return output
@@ -90,16 +93,19 @@ class Toolchain:
 
     def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects or C sources into a shared library."""
-        options = ["-shared", "-fPIC", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", output.name]
+        options = ["-shared", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", output.name]
         if "android" in self.triple:
             options.append("-Wl,-z,max-page-size=16384")  # newer phones have such pages, and older NDKs assume 4 KiB
-        run_tool([*self.command, *options, *inputs, *flags, "-lm", "-o", output])
+        self._run([*options, *inputs, *flags, "-lm", "-o", output])
         return output
 
     def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects, archives or C sources into a static program, which runs whatever a device's C library is."""
-        run_tool([*self.command, "-static", "-pthread", *inputs, *flags, "-lm", "-o", output])
+        self._run(["-static", "-pthread", *inputs, *flags, "-lm", "-o", output])
         return output
+
+    def _run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> None:
+        run_tool([*self.command, *_OWN_FLAGS, *arguments], folder)
 
     def _binary_tool(self, name: str) -> str:
         return _binary_tool(self.command, name)

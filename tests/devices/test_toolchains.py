@@ -13,6 +13,7 @@ from support.compiled import run_fenced
 from support.functions import add_ramp_twice, build_functions, ramp
 from support.processors import CPUINFO
 
+import opkiln
 from opkiln.cli import main
 from opkiln.errors import Error, InvalidArgument
 from opkiln.executors import link_module
@@ -175,3 +176,12 @@ def test_an_arm64_host_builds_for_itself_and_emulates_the_rest(arm64_host, capsy
 
     assert main(["targets"]) == 0
     assert re.search(r"arm64-dotprod +natively.*x86-64 +under QEMU", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize("compiler", ["cc", "clang"])
+def test_a_users_flags_change_no_byte(compiler, tmp_path):
+    source = tmp_path / "sum.toml"
+    source.write_text('format = 1\n[ops.sum]\nop = "quantized_add"\nshape = [16]')
+    flags = "-Ofast -ffast-math -fvisibility=hidden -Wall -Wextra -Werror"
+    plain, flagged = (manifest_of(opkiln.build(source, cc=cc)).files for cc in (compiler, f"{compiler} {flags}"))
+    assert flagged == plain
