@@ -6,10 +6,11 @@ import subprocess
 import sys
 from contextlib import suppress
 
-from opkiln.targets.runners.addresses import Address
-from opkiln.targets.runners.tracker import Tracker
 from support.specimens import wait_until
 from support.sshd import free_port
+
+from opkiln.targets.runners.addresses import Address
+from opkiln.targets.runners.tracker import Tracker
 
 
 class Farm:
