@@ -43,8 +43,9 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
 
     @cache  # every step of a recurrent layer has the same weights
     def packed(kernel: Kernel, weights: Place) -> Place:
-        groups, *_, columns = weights.shape
-        values = weights.values().reshape(groups, *kernel.workload.problem.depth, columns)
+        problem = kernel.workload.problem
+        assert isinstance(problem, Product)
+        values = weights.values().reshape(weights.shape[0], *problem.depth, weights.shape[-1])
         return Place.dense(constant(kernel.pack(values)), "constant")
 
     def launch(job: Job) -> Launch:

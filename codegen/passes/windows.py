@@ -71,11 +71,14 @@ def merge_pads(graph: Graph) -> Graph:
 
 
 def _without_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
-    if not isinstance(op := node.op, Conv) or (w := node.inputs[1]).data is None:
+    if not isinstance(op := node.op, Conv):
+        return None
+    x, w, *bias = node.inputs
+    if w.data is None:
         return None
     kept, pads = [], []
     for i, (before, after) in enumerate(op.sliding.pads):
-        taps, gap, extent = w.shape[1 + i], op.sliding.dilations[i], node.inputs[0].shape[1 + i]
+        taps, gap, extent = w.shape[1 + i], op.sliding.dilations[i], x.shape[1 + i]
         last_start = (node.output.shape[1 + i] - 1) * op.sliding.strides[i] - before
         first = max(0, -(last_start // gap))
         past = min(taps, (extent - 1 + before) // gap + 1)
@@ -85,7 +88,7 @@ def _without_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
     if weights.size in (0, w.size) or np.min(pads) < 0:
         return None
     op = replace(op, sliding=replace(op.sliding, pads=(pads[0], pads[1])))
-    return graph.add(op, node.inputs[0], with_data(w, weights), *node.inputs[2:], like=node.output)
+    return graph.add(op, x, with_data(w, weights), *bias, like=node.output)
 
 
 def drop_blind_taps(graph: Graph) -> Graph:
