@@ -23,7 +23,8 @@ from opkiln.schedules.intrinsics import in_order, intrinsic, named, ramp, shuffl
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.nests import Stmt, marked_loops, replace_loop
 from opkiln.schedules.problems import Expr, Product, Workload
-from opkiln.schedules.product import Builder, ProductKnobs, ProductTiles, Sizes
+from opkiln.schedules.product import ProductTiles
+from opkiln.schedules.product_nest import Builder, ProductKnobs, Sizes
 from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_IN_BLOCK = 1024  # each has a term on the stack

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from opkiln.codegen.graph import constant
-from opkiln.codegen.lowering.jobs import Job
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.base import ScalarSetup
 from opkiln.codegen.settings import KnobsFor

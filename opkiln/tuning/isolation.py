@@ -9,8 +9,8 @@ import numpy as np
 
 from opkiln.checking.differences import Arrays, mismatch
 from opkiln.checking.drift import ROUNDING, plain_allowances
-from opkiln.codegen.lowering.jobs import Job
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Call, Function, Pointer, Port
 from opkiln.schedules.kernel import Kernel

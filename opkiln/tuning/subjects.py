@@ -10,8 +10,9 @@ from opkiln.checking.drift import ROUNDING, plain_allowances, reference_mismatch
 from opkiln.checking.operators import allowances
 from opkiln.checking.samples import model_inputs, operator_sample
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.lowering.jobs import Job, jobs_of
+from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.operators import Operator
 from opkiln.codegen.passes import optimize
