@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -7,6 +8,9 @@ import pytest
 from opkiln.errors import MissingTool
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before onnxruntime is imported
+
+# A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # These tests read files from outside the project.
 collect_ignore_glob = [] if os.environ.get("OPKILN_SHARED") else ["*test_shared_*.py"]

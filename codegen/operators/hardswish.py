@@ -20,10 +20,6 @@ from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sized_problems import Operand, SizedElementwise
 
 
-def _hardswish(x: Expr, alpha: Expr, beta: Expr) -> Expr:
-    return x * arithmetic.hard_sigmoid(x, alpha, beta)
-
-
 def _looked_up(q: Expr, table: Reader) -> Expr:
     return Lookup().element((lambda: q, table), (), ())
 
@@ -69,7 +65,7 @@ class HardSwish(Operator):
     def launches(self) -> list[Launch]:
         x = Operand(self.dtype, "rows")
         if self.dtype == "float32":
-            workload = SizedElementwise(Applied(_hardswish), (x, *uniforms(self.constants())), self.dtype)
+            workload = SizedElementwise(Applied(arithmetic.hard_swish), (x, *uniforms(self.constants())), self.dtype)
         else:
             workload = SizedElementwise(Applied(_looked_up), (x, Operand(self.dtype, "table")), self.dtype)
         return [Launch(workload, pointers(1, len(workload.operands) - 1), (1, product(self.shape), 0, 0, 0))]

@@ -63,10 +63,16 @@ class HardSwish(Unary):
         return x * np.clip(x / (1 / self.alpha) + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        # Clamping between the product and the sum rules out FMA. Quantizers often leave this operator in float, and
-        # the integers after it then keep their bits on every target.
-        alpha, beta, low, high = (tirx.const(v, "float32") for v in (self.alpha, self.beta, -self.beta, 1 - self.beta))
-        return x * (clamped(x * alpha, low, high) + beta)
+        return hard_swish(x, *(tirx.const(float(np.float32(value)), "float32") for value in (self.alpha, self.beta)))
+
+
+def hard_swish(x: Expr, alpha: Expr, beta: Expr) -> Expr:
+    """Clamping between the product and the sum rules out FMA.
+
+    Quantizers often leave this operator in float, and the integers after it then keep their bits on every target.
+    """
+    low, high = (tirx.const(bound, "float32") - beta for bound in (0, 1))
+    return x * (clamped(x * alpha, low, high) + beta)
 
 
 @dataclass(frozen=True)
@@ -78,11 +84,8 @@ class HardSigmoid(Unary):
         return np.clip(x * self.alpha + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        return hard_sigmoid(x, tirx.const(self.alpha, "float32"), tirx.const(self.beta, "float32"))
-
-
-def hard_sigmoid(x: Expr, alpha: Expr, beta: Expr) -> Expr:
-    return clamped(x * alpha + beta, tirx.const(0, "float32"), tirx.const(1, "float32"))
+        alpha, beta, zero, one = (tirx.const(value, "float32") for value in (self.alpha, self.beta, 0, 1))
+        return clamped(x * alpha + beta, zero, one)
 
 
 @dataclass(frozen=True)
