@@ -16,6 +16,7 @@ from opkiln.schedules.product_nest import Builder, ProductKnobs, Sizes
 from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024
+_SECOND_CACHE_BYTES_A_CYCLE = 20
 
 
 def is_bound_by_weights(rows: int, weights: int) -> bool:
@@ -36,7 +37,7 @@ class ProductTiles(Family):
         lanes = min(machine.lanes, columns) if workload.problem.w else machine.lanes
         return Sizes(groups, tuple(row_shape), columns, workload.problem, dot_for(workload.problem, machine), lanes)
 
-    def _cost(self, sizes: Sizes, knobs: ProductKnobs) -> float:
+    def _cost(self, sizes: Sizes, machine: Cpu, knobs: ProductKnobs) -> float:
         """Modelled cycles."""
         line = sizes.row_shape[-1] if knobs.by_line else sizes.rows
         tiles = ceil_div(line, knobs.rows) * (sizes.rows // line)
@@ -44,6 +45,9 @@ class ProductTiles(Family):
 
         def panel(vectors: int) -> float:
             step = sizes.dot.cycles(knobs.rows, vectors)
+            step_bytes = vectors * sizes.lanes * sizes.dot.depth * np.dtype(sizes.weight_type(knobs)).itemsize
+            if tiles > 1 and step_bytes * math.prod(sizes.steps) > machine.l1_bytes:
+                step = max(step, step_bytes / _SECOND_CACHE_BYTES_A_CYCLE)
             return tiles * (math.prod(sizes.steps) * step + 2 * knobs.rows * vectors + divisions + 8)
 
         whole, rest = sizes.panels(knobs.vectors)
@@ -57,6 +61,8 @@ class ProductTiles(Family):
         # block of rows that fits the second.
         block = 1 if weight_bytes <= machine.l1_bytes // 2 else max(1, machine.l2_bytes // 2 // tile_bytes)
         last, most = sizes.steps[-1], sizes.dot.most_unrolled
+        if rows > 12 and sizes.dot.registers(rows, vectors) == machine.vector_registers:
+            most = 1  # LLVM loads the next step's rows early, and spills
         unroll = last if last <= most and len(sizes.steps) > 1 else min(2, most) if last % 2 == 0 else 1
         narrow = sizes.problem.w_dtype != sizes.dot.weight_type and is_bound_by_weights(
             sizes.rows, depth * sizes.columns
@@ -84,7 +90,7 @@ class ProductTiles(Family):
             if sizes.dot.registers(rows, vectors) <= machine.vector_registers
             and (rows <= 8 or by_line or len(sizes.row_shape) == 1)  # uneven rows take a general register each
         ]
-        return sorted(fitting, key=lambda knobs: self._cost(sizes, knobs))
+        return sorted(fitting, key=lambda knobs: self._cost(sizes, machine, knobs))
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> ProductKnobs:
         return self._tiles(self.sizes(workload, machine), machine)[0]

@@ -89,6 +89,8 @@ class WindowTiles(Family):
         free = max(4, machine.vector_registers - 2 - (problem.size[1] if problem.weighted else 0))
         if machine.architecture == "arm":  # LLVM loads further ahead for its in-order cores
             free = min(free, 8)
+        if not problem.weighted:  # a tap is one load and one quick instruction, and wider tiles measured slower
+            free = min(free, 4)
         fitting = [
             WindowKnobs(pixels, vectors)
             for vectors in (1, 2, 4)
