@@ -82,12 +82,10 @@ def by_register(value: Expr, lanes: int, instruction: Callable[[Expr], Expr]) ->
     return named(value, pieces)
 
 
-def prefetch(load: Expr) -> Expr:
-    """A statement that starts to fetch a load's cache line into the second cache. It never faults."""
-    read, second_cache, data = (tirx.const(value, "int32") for value in (0, 2, 1))
-    return tirx.Evaluate(
-        tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), read, second_cache, data)
-    )
+def prefetch(load: Expr, cache: int) -> Expr:
+    """A statement that starts to fetch a load's line into the first or the second cache. It never faults."""
+    read, locality, data = (tirx.const(value, "int32") for value in (0, 4 - cache, 1))
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", tirx.address_of(load), read, locality, data))
 
 
 def in_order(total: Expr) -> Expr:

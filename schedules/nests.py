@@ -169,14 +169,14 @@ class Nest:
         pointer = next(p for each, p in zip(self._operands, self._pointers, strict=True) if each is operand)
         return tirx.DeclBuffer(buffer, data=pointer), buffer
 
-    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: int) -> Stmt:
-        """Fetch a stretch of an operand into the second cache, a little in each pass of the tile's marked loops."""
+    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: int, cache: int) -> Stmt:
+        """Fetch a stretch of an operand into that level of cache, a little in each pass of the tile's marked loops."""
         loops, dtype = marked_loops(tile), str(operand.dtype)
         extents = [int(loop.extent) for loop in loops]
         each, line = ceil_div(length, math.prod(extents)), _LINE_BYTES // np.dtype(dtype).itemsize
         first = start + offset([loop.loop_var for loop in loops], dense_strides(extents)) * each
         declaration, buffer = self.view(operand, dtype)
-        fetches = [prefetch(tirx.BufferLoad(buffer, [self.index(first + i)])) for i in range(0, each, line)]
+        fetches = [prefetch(tirx.BufferLoad(buffer, [self.index(first + i)]), cache) for i in range(0, each, line)]
 
         def with_fetches(loop: Stmt) -> Stmt:
             body = tirx.SeqStmt([*fetches, loop.body])

@@ -187,9 +187,9 @@ class Builder:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
         sizes, knobs = self.sizes, self.knobs
         in_block = min(knobs.block, ceil_div(sizes.rows, knobs.rows))
+        if in_block == 1:  # it needs them at once, and on Intel a stop in the second cache costs more than it saves
+            return self.nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
         first_row = row if line is None else line * sizes.row_shape[-1] + row
-        turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block) if in_block > 1 else 0
+        turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block)
         share = ceil_div(size, in_block)
-        return self.nest.prefetching(
-            tile, self.w, panel + (size if in_block > 1 else min(size, _STREAM_AHEAD)) + turn * share, share
-        )
+        return self.nest.prefetching(tile, self.w, panel + size + turn * share, share, cache=2)
