@@ -6,7 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import constant_of, element_type, intrinsic, lanes_of, named, shuffle, splat
+from opkiln.schedules.intrinsics import element_type, in_order, intrinsic, lanes_of, named, saturated, shuffle, splat
 from opkiln.schedules.problems import Expr
 from opkiln.targets.machines import Cpu, Machine
 
@@ -15,6 +15,13 @@ _NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.
 
 def has_byte_pairs(machine: Machine) -> bool:
     return isinstance(machine, Cpu) and "avx2" in machine.features
+
+
+def _in_register(byte: Expr, lanes: int) -> Expr:
+    """A broadcast that LLVM cannot see through. It would interleave a known one in two instructions, and not one."""
+    return tirx.reinterpret(
+        f"int8x{lanes}", in_order(tirx.reinterpret(f"int32x{lanes // 4}", tirx.Broadcast(byte, lanes)))
+    )
 
 
 def _factors(term: Expr) -> tuple[Expr, Expr] | None:
@@ -28,16 +35,13 @@ def _factors(term: Expr) -> tuple[Expr, Expr] | None:
     data, factor = (cast.value for cast in casts)
     if (element_type(data), element_type(factor), lanes_of(factor)) != ("int8", "uint8", 1):
         return None
-    return data if lanes_of(data) > 1 else tirx.Broadcast(data, lanes_of(term)), factor
+    return data if lanes_of(data) > 1 else _in_register(data, lanes_of(term)), factor
 
 
 def _pair_sum(node: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
     """The factors of `int16(min(max(a * x + b * y, -2^15), 2^15 - 1))`."""
-    upper = node.value
-    if element_type(node) != "int16" or not (isinstance(upper, tirx.Min) and isinstance(upper.a, tirx.Max)):
-        return None
-    total = upper.a.a
-    if (constant_of(upper.a.b), constant_of(upper.b)) != (-(2**15), 2**15 - 1) or not isinstance(total, tirx.Add):
+    total = saturated(node) if element_type(node) == "int16" else None
+    if not isinstance(total, tirx.Add):
         return None
     first, second = _factors(total.a), _factors(total.b)
     return (*first, *second) if first and second and element_type(total) == "int32" else None

@@ -22,6 +22,7 @@ from opkiln.schedules.intrinsics import (
     substituted,
 )
 from opkiln.schedules.nests import Stmt, sequence
+from opkiln.schedules.packs import use_packs
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.tables import table_lookup
 from opkiln.targets.machines import Cpu
@@ -147,7 +148,9 @@ def use_vector_instructions(body: Stmt, machine: Cpu) -> Stmt:
             return shuffle([tirx.BufferLoad(node.source, [ramp(index.base + s, lanes)]) for s in starts], picks)
         return node
 
-    return tvm_ffi.structural_map(body, [(tirx.Cast, cast), (Load, load)])
+    body = tvm_ffi.structural_map(body, [(tirx.Cast, cast), (Load, load)])
+    # Afterwards, since a sum of byte pairs is written as a saturating cast too.
+    return tvm_ffi.structural_map(body, (tirx.Cast, lambda node: use_packs(node, machine)))
 
 
 def _widened(index: Expr) -> Expr:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -33,6 +34,14 @@ def lanes_of(value: Expr) -> int:
 
 def element_type(value: Expr) -> str:
     return dtype_of(value).partition("x")[0]
+
+
+def saturated(cast: Expr) -> Expr | None:
+    """The value that a cast narrows, if it is first clamped to exactly the narrow type's range."""
+    upper, limits = cast.value, np.iinfo(element_type(cast))
+    if not (isinstance(upper, tirx.Min) and isinstance(upper.a, tirx.Max)):
+        return None
+    return upper.a.a if (constant_of(upper.a.b), constant_of(upper.b)) == (limits.min, limits.max) else None
 
 
 def intrinsic(name: str, dtype: str, *arguments: Expr) -> Expr:

@@ -145,6 +145,12 @@ def test_arm_requantizes_with_saturating_narrowing(target):
     assert re.search(r"\b(sqxtn|vqmovn)", compiled(target, "int8 product").assembly)
 
 
+@pytest.mark.parametrize("target", ["x86-avx2", "x86-avx512"])
+def test_x86_requantizes_with_packs(target):
+    assembly = compiled(target, "int8 product").assembly
+    assert "vpackssdw" in assembly and "vpmovsdw" not in assembly
+
+
 def test_armv7_quantizes_by_a_true_division():
     assembly = compiled("armv7-neon", "quantize").assembly
     assert "vdiv.f32" in assembly and not re.search(r"vrecp|\tblx?\t", assembly)

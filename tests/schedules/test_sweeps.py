@@ -27,7 +27,7 @@ HOST = host_processor()
 MACHINES = {
     cpu.name: cpu for cpu in CPUS if HOST.runs(cpu) or (cpu.architecture != "x86_64" or cpu.name == "x86-sse2")
 } | {f"portable-{cpu.name}": on_host(cpu, portable=True) for cpu in (X86_AVX512, X86_AVX512_VNNI)}
-if HOST.runs(X86_AVX2) and not HOST.runs(X86_AVX512_VNNI):
+if HOST.runs(X86_AVX2):
     MACHINES["described-x86-avx512-vnni"] = on_host(X86_AVX512_VNNI, X86_AVX2)
 THREADS = (1, 3)
 

@@ -14,6 +14,9 @@ _HALVES = {
     "llvm.x86.avx512.pmaddw.d.512": ("llvm.x86.avx2.pmadd.wd", 2),
     "llvm.x86.avx512.pmaddubs.w.512": ("llvm.x86.avx2.pmadd.ub.sw", 2),
     "llvm.x86.avx512.pshuf.b.512": ("llvm.x86.avx2.pshuf.b", 2),
+    "llvm.x86.avx512.packssdw.512": ("llvm.x86.avx2.packssdw", 2),
+    "llvm.x86.avx512.packsswb.512": ("llvm.x86.avx2.packsswb", 2),
+    "llvm.x86.avx512.packuswb.512": ("llvm.x86.avx2.packuswb", 2),
     "llvm.x86.avx512.mask.cvtps2dq.512": ("llvm.x86.avx.cvt.ps2dq.256", 1),
 }
 
