@@ -16,6 +16,8 @@ from opkiln.codegen.passes.views import before_transposes, transposed
 # Folding a shift makes the product sum terms of this size, which then cancel against the bias. Up to here that costs
 # a float32 result of order 1 less than 1e-5.
 _LARGEST_CANCELLATION = 64
+# Weights below the first give subnormal products, and beside one above the second they change no digit of a sum.
+_VANISHING, _ORDINARY = 2.0**-100, 2.0**-30
 
 
 class Affine(NamedTuple):
@@ -150,5 +152,22 @@ def merge_factors(graph: Graph) -> Graph:
             return None
         factor = constant(scale, "float32", f"{node.name}/factor")
         return x if np.all(factor.data == 1) else new.add(Mul(), x, factor)
+
+    return apply(graph, rule)
+
+
+def zero_vanishing_weights(graph: Graph) -> Graph:
+    """Weight decay leaves subnormal weights, and Intel's cores take a hundred times as long to multiply by one."""
+
+    def rule(new: Rewrite, node: Node) -> Tensor | None:
+        if not (isinstance(node.op, Product) and _has_float_constants(node)):
+            return None
+        x, *constants = node.inputs
+        values = [np.asarray(t.data) for t in constants]
+        cleared = [np.where(np.abs(each) < _VANISHING, 0, each) for each in values]
+        changed = sum(map(np.count_nonzero, cleared)) < sum(map(np.count_nonzero, values))
+        if not (changed and np.any(np.abs(values[0]) > _ORDINARY)):
+            return None
+        return new.add(node.op, x, *map(with_data, constants, cleared), like=node.output)
 
     return apply(graph, rule)

@@ -409,3 +409,12 @@ def test_a_last_large_enlargement_comes_after_the_transpose(factor, order):
     sampling = Sampling.of(np.arange(3 * factor) / factor, linear=True)
     y = s.add(Resize((None, None, sampling, sampling)), s.channels_first(s.conv(s.input(1, 3, 3, 4), 5)))
     assert labels(s, y) == f"Conv {order}"
+
+
+@pytest.mark.parametrize(("largest", "kept"), [(0.5, 0), (1e-20, 1e-40)])
+def test_subnormal_weights_become_zero_beside_ordinary_ones(largest, kept):
+    s = Sketch()
+    weights, bias = number([[largest, 1e-40], [-1e-40, 1e-25]]), number([1e-40, 1e-25])
+    (node,) = optimized(s, s.add(MatMul(), s.input(3, 2), weights, bias)).nodes
+    assert node.inputs[1].data.tolist() == np.float32([[largest, kept], [-kept, 1e-25]]).tolist()
+    assert node.inputs[2].data.tolist() == np.float32([kept, 1e-25]).tolist()
