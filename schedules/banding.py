@@ -8,6 +8,10 @@ from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.problems import Workload
 from opkiln.targets.machines import Cpu
 
+# Below it there is little to gain, and each thread would repeat its border rows. Above it, bands win on Skylake even
+# where the tensors fit the second cache, since they push the weights out.
+_MOST_BYTES_LEFT_WHOLE = 512 << 10
+
 
 @dataclass(frozen=True)
 class Chain:
@@ -29,7 +33,7 @@ class BandedChain(Family):
         return None
 
     def default_knobs(self, workload: Chain, machine: Cpu) -> BandKnobs:
-        if workload.bytes_between <= machine.l2_bytes:  # little to gain, and each thread would repeat its border rows
+        if workload.bytes_between <= min(machine.l2_bytes, _MOST_BYTES_LEFT_WHOLE):
             return BandKnobs(0)
         # A band shares the second cache with weights, inputs and outputs. Each band reads all the weights again,
         # so it is no smaller than they are.
