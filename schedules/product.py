@@ -72,6 +72,8 @@ class ProductTiles(Family):
             sizes.problem.w is None
             and sizes.groups * weight_bytes > machine.l1_bytes
             and sizes.rows <= _MOST_ROWS_TO_PREFETCH_FOR
+            # A lone tile that loads whole cache lines would double its loads, for a stream that the core foresees.
+            and not (sizes.rows == rows and machine.vector_bytes == 64)
         )
         if prefetch and sizes.groups > 1:  # all groups' weights do not fit the first cache, though one group's do
             block = max(
