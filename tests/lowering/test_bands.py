@@ -32,7 +32,8 @@ def scaled_channels(s):
 
 
 def winograd_then_depthwise(s):
-    return s.conv(s.conv(s.input(2, 22, 18, 24), 24, size=3, pad=1), 24, size=3, groups=24, pad=1)
+    """A row of Winograd's tiles must fill the tallest product tile of any machine."""
+    return s.conv(s.conv(s.input(2, 22, 58, 24), 24, size=3, pad=1), 24, size=3, groups=24, pad=1)
 
 
 def chains(graph, knobs_for=None):
