@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from opkiln.errors import Error, WrongResult
+from opkiln.interrupts import repeating_dropped_interrupts
 
 # Each is a file of opkiln/commands/.
 COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "gpu-check", "targets", "rpc")
@@ -44,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         options = make_parser().parse_args(arguments)
-        status = options.command(options)
+        with repeating_dropped_interrupts():
+            status = options.command(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # as in `opkiln targets | head -1`; Python would flush again at exit

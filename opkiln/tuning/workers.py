@@ -45,7 +45,7 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
             while waiting and len(workers) < cores:
                 ours, theirs = multiprocessing.Pipe()
                 process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, jobs), daemon=True)
-                process.start()
+                _start_deaf_to_ctrl_c(process)
                 theirs.close()
                 workers[ours] = _Worker(process)
                 give_work(ours)
@@ -64,6 +64,15 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
             dismiss(pipe)
 
 
+def _start_deaf_to_ctrl_c(process: Any) -> None:
+    """The parent ends its workers, and must not take Ctrl-C for a kernel's crash. A child inherits the mask."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        process.start()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _receive(pipe: Connection) -> bytes | str:
     try:
         return pipe.recv()
@@ -73,7 +82,6 @@ def _receive(pipe: Connection) -> bytes | str:
 
 def _serve(pipe: Connection, jobs: list[tuple[Kernel, str]]) -> None:
     start_worker()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us, and must not take Ctrl-C for a kernel's crash
     while True:
         kernel, symbol = jobs[pipe.recv()]
         try:

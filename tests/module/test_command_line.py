@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -196,7 +197,7 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_the_build_cleanly(monkeypatch
     monkeypatch.setenv("TERM", "xterm")
     screen, terminal = pty.openpty()
     command = [*OPKILN, "build", "net.onnx", "--target", "host", "-o", "out"]
-    with subprocess.Popen(command, stderr=terminal, process_group=0, preexec_fn=allow_interrupts) as build:
+    with subprocess.Popen(command, stderr=terminal, process_group=0) as build:
         os.close(terminal)
         shown = b""
         while shown.count(b"Compiling kernels") < 2:
@@ -211,9 +212,19 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_the_build_cleanly(monkeypatch
     assert not Path("out").exists() and not os.listdir("temporary")
 
 
-def allow_interrupts():
-    """A shell starts background jobs with the signal ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+def test_ctrl_c_counts_when_it_lands_in_a_finalizer(monkeypatch, capsys):
+    class Interrupted:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def long_command(_):
+        Interrupted()
+        time.sleep(10)
+        return 0
+
+    monkeypatch.setattr("opkiln.commands.targets.run", long_command)
+    assert main(["targets"]) == 130
+    assert capsys.readouterr().err == "opkiln: interrupted\n"
 
 
 def test_a_name_that_the_locale_cannot_spell_is_escaped(monkeypatch):

@@ -109,7 +109,7 @@ def test_a_kill_and_ctrl_c_lose_nothing_and_a_rerun_tries_nothing_twice(model, t
             seen = lines_of(path)
             os.killpg(process.pid, stop)
             _, errors = process.communicate()
-        assert process.returncode == status and "Traceback" not in errors
+        assert process.returncode == status and "Traceback" not in errors, errors
         assert seen[: len(kept)] == kept
         kept = lines_of(path)
         assert kept[: len(seen)] == seen
