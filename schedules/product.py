@@ -17,6 +17,7 @@ from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024
 _SECOND_CACHE_BYTES_A_CYCLE = 20
+_MOST_SUMS_FINISHED_IN_SHADOW = 18  # a longer epilogue no longer overlaps the next tile's products
 
 
 def is_bound_by_weights(rows: int, weights: int) -> bool:
@@ -48,7 +49,9 @@ class ProductTiles(Family):
             step_bytes = vectors * sizes.lanes * sizes.dot.depth * np.dtype(sizes.weight_type(knobs)).itemsize
             if tiles > 1 and step_bytes * math.prod(sizes.steps) > machine.l1_bytes:
                 step = max(step, step_bytes / _SECOND_CACHE_BYTES_A_CYCLE)
-            return tiles * (math.prod(sizes.steps) * step + 2 * knobs.rows * vectors + divisions + 8)
+            sums = knobs.rows * vectors
+            finish = 3 if machine.architecture == "x86_64" and sums > _MOST_SUMS_FINISHED_IN_SHADOW else 2
+            return tiles * (math.prod(sizes.steps) * step + finish * sums + divisions + 8)
 
         whole, rest = sizes.panels(knobs.vectors)
         return whole * panel(knobs.vectors) + (panel(ceil_div(rest, sizes.lanes)) if rest else 0)
