@@ -12,6 +12,8 @@ from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access
 
+_LONG_LINE = 14  # pixels, which fill the tallest tile
+
 
 def _rows_for_product(placer: Placer, node: Node, is_contiguous: bool) -> Place:
     """Integer kernels read whole words, which may reach past a row's end. Only the workspace allows that."""
@@ -68,6 +70,13 @@ def matrix_product(placer: Placer, node: Node, tail: Tail) -> Job:
     return jobs[-1]
 
 
+def _merged_rows(rows: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]:
+    """Images that lie apart keep their lines, or a task would be a whole image and could not run by bands."""
+    shape, merged = coalesced(rows, *strides)
+    keeps_lines = len(rows) == 3 and shape == (rows[0], rows[1] * rows[2]) and rows[1] > 1 and rows[2] >= _LONG_LINE
+    return (rows, strides) if keeps_lines else (shape, merged)
+
+
 def _product(
     placer: Placer, node: Node, tail: Tail, shape: Shape, strides: list[Shape], x: Place, x_strides: Shape, w: Place
 ) -> Job:
@@ -76,7 +85,7 @@ def _product(
     rank, known = 1 + len(rows), w.buffer.data is not None
     if not known and not (has_unit_stride(w) and (len(w.shape) == 3 or w.is_dense)):
         w = placer.dense_copy(node, w)
-    row_shape, (x_rows, *end_rows) = coalesced(rows, x_strides[1:rank], *(steps[1:rank] for steps in strides))
+    row_shape, (x_rows, *end_rows) = _merged_rows(tuple(rows), [steps[1:rank] for steps in (x_strides, *strides)])
     depth, (x_depth, *w_depth) = coalesced(w.shape[1:-1], x_strides[rank:], *([] if known else [w.strides[1:-1]]))
     if x.dtype != "float32" and x_depth[-1] != 1:  # one channel of a strided image: each tap is a run of its own
         depth, x_depth, w_depth = (*depth, 1), (*x_depth, 1), [(*steps, 0) for steps in w_depth]

@@ -3,7 +3,7 @@ from support.lowered import assert_right_on_any_threads, host_with, lowered
 from support.random_graphs import Sketch
 
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
-from opkiln.codegen.ops.movement import Slice
+from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.ops.windows import Sliding
@@ -36,6 +36,11 @@ def winograd_then_depthwise(s):
     return s.conv(s.conv(s.input(2, 22, 58, 24), 24, size=3, pad=1), 24, size=3, groups=24, pad=1)
 
 
+def batch_of_planes(s):
+    x = s.add(Transpose((0, 2, 3, 1)), s.input(3, 8, 19, 17))
+    return s.compute(Add(), s.conv(s.conv(s.conv(x, 48), 48, size=3, groups=48, pad=1), 8), x)
+
+
 def chains(graph, knobs_for=None):
     return [step for step in lowered(graph, TINY_CACHE.variants[0], knobs_for).steps if isinstance(step, Bands)]
 
@@ -52,6 +57,7 @@ def in_bands_of(count):
         (skipped_rows, "uint8", 3),
         (scaled_channels, "float32", 4),
         (winograd_then_depthwise, "float32", 6),
+        (batch_of_planes, "float32", 3),
     ],
 )
 def test_bands_give_the_same_result_on_any_number_of_threads(network, dtype, bands):
