@@ -64,7 +64,7 @@ def _product_in_floats(graph: Rewrite, x: Tensor, w: Tensor) -> Tensor:
     for start in range(0, depth, length):
         count = min(length, depth - start)
         parts = graph.add(Slice(x.rank - 1, start, count), x), graph.add(Slice(w.rank - 2, start, count), w)
-        totals.append(graph.add(Cast("int32"), graph.add(MatMul(), *parts)))
+        totals.append(graph.add(Cast("int32", fits=True), graph.add(MatMul(), *parts)))
     return reduce(lambda total, part: graph.add(Add(), total, part), totals)
 
 
@@ -101,7 +101,7 @@ def _depthwise(graph: Rewrite, op: Conv, x: Tensor, w: Tensor, machine: Machine)
         return graph.add(Depthwise(op.sliding, "float32"), x, w)
     if sums_integers_as_floats(machine) and height * width * LARGEST_CENTERED**2 < _EXACT_IN_FLOAT:
         total = graph.add(Depthwise(op.sliding, "float32"), x, graph.add(Cast("float32"), w))
-        return graph.add(Cast("int32"), total)
+        return graph.add(Cast("int32", fits=True), total)
     return graph.add(Depthwise(op.sliding, "int32"), x, w)
 
 

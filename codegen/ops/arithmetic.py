@@ -143,18 +143,36 @@ class Clip(Elementwise):
 
 @dataclass(frozen=True)
 class Cast(Elementwise):
-    """Converts the stored numbers as C does, and drops any quantization."""
+    """Converts the stored numbers as C does, and drops any quantization.
+
+    A float that the integer type cannot hold gives the nearest limit, and NaN the largest, as in LiteRT.
+    """
 
     dtype: str
+    fits: bool = False  # every value is known to be in range, so none is checked
 
     def infer(self, x: Tensor) -> Type:
         return Type(x.shape, self.dtype)
 
+    def _saturates(self, source: str) -> bool:
+        return source.startswith("float") and "int" in self.dtype and not self.fits
+
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        return x.astype(self.dtype)
+        if not self._saturates(x.dtype.name):
+            return x.astype(self.dtype)
+        limits, x = np.iinfo(self.dtype), widened(x)
+        below = x < float(limits.max + 1)  # a power of two, so exact
+        return np.where(below, np.where(below, np.maximum(x, limits.min), 0).astype(self.dtype), limits.max)
 
     def expression(self, x: Expr) -> Expr:
-        return tirx.Not(tirx.EQ(x, tirx.const(0, dtype_of(x)))) if self.dtype == "bool" else x.astype(self.dtype)
+        if self.dtype == "bool":
+            return tirx.Not(tirx.EQ(x, tirx.const(0, dtype_of(x))))
+        if not self._saturates(dtype_of(x)):
+            return x.astype(self.dtype)
+        limits, x = np.iinfo(self.dtype), x.astype("float32") if dtype_of(x) == "float16" else x
+        low, end = (tirx.const(float(bound), dtype_of(x)) for bound in (limits.min, limits.max + 1))
+        held = tirx.Select(x < end, tirx.Select(x < low, low, x), low)
+        return tirx.Select(x < end, held.astype(self.dtype), tirx.max_value(self.dtype))
 
 
 @dataclass(frozen=True)
