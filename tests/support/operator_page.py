@@ -33,7 +33,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | `ScatterND` | Constant indices and no reduction, as an assignment to a slice exports. |
 | `TopK` | Along at most 4,096 elements. |
 | `Einsum` | No label twice in one operand. |
-| `LSTM`, `GRU`, `RNN` | Unrolled over the sequence. Activations are Sigmoid, Tanh, Relu or the default HardSigmoid. |
+| `LSTM`, `GRU`, `RNN` | Unrolled over the sequence. |
 | `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |
 | `Div`, `Mod` | An integer divisor of 0 gives 0. |
 | `Sin`, `Cos`, `Tan`, `Mod` | Floats go through the C library, one at a time. |

@@ -1,10 +1,11 @@
 """One ONNX node as its translator sees it, with short ways to add the commonest operators."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, checked_axis, constant_value
@@ -31,11 +32,14 @@ class Call:
     attributes: Mapping[str, Any]  # with the defaults of this opset
     operands: Sequence[Tensor | None]  # None where an optional input is left out
     output_count: int
+    has_extra_outputs: bool = False  # whether it names any but the first
+    consulted: set[str | Tensor] = field(default_factory=set)  # the attributes and inputs that were asked for
 
     def optional(self, index: int) -> Tensor | None:
         operand = self.operands[index] if index < len(self.operands) else None
         if operand is BLOCKED:
             raise AfterBlocker
+        self.consulted.update([operand] if operand else [])
         return operand
 
     def input(self, index: int = 0) -> Tensor:
@@ -53,6 +57,7 @@ class Call:
         return replace(self, operands=operands, attributes={**self.attributes, **attributes})
 
     def get(self, name: str, default: Any = None) -> Any:
+        self.consulted.add(name)
         return self.attributes.get(name, default)
 
     def choice(self, name: str, supported: Collection[Any], default: Any = None) -> Any:
@@ -62,10 +67,14 @@ class Call:
             raise Unsupported(f"{name} {value!r} is not supported", f"export the model with {name} {options}")
         return value
 
+    def precision(self, name: str) -> None:
+        """Checks an attribute that names the type to compute in, which is float32 whatever narrower one it names."""
+        self.choice(name, (0, TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16), 0)
+
     def parameter(self, name: str, index: int) -> list[Any] | None:
         """Numbers that older opsets give as an attribute, and newer ones as an input, which must be constant."""
         if name in self.attributes:
-            return np.ravel(self.attributes[name]).tolist()
+            return np.ravel(self.get(name)).tolist()
         operand = self.optional(index)
         return None if operand is None else constant_value(operand, name).ravel().tolist()
 

@@ -23,7 +23,8 @@ def _direct(make: Callable[..., Op], *attributes: str) -> Translator:
 
 def _binary(op: Op, call: Call) -> Tensor:
     a, b = call.input(0), call.input(1)
-    if call.get("broadcast") and call.get("axis") is not None:  # before opset 7, b lines up with an axis of a
+    broadcast, axis = call.get("broadcast"), call.get("axis")
+    if broadcast and axis is not None:  # before opset 7, b lines up with an axis of a
         b = call.along(b, call.axis(a), a.rank)
     return call.add(op, a, b)
 
@@ -32,9 +33,18 @@ def _variadic(op: Op, call: Call) -> Tensor:
     return reduce(partial(call.add, op), call.inputs)
 
 
+def _holds(dtype: str, values: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        return bool(values.astype(dtype).tolist() == values.tolist())
+
+
 def _power(call: Call) -> Tensor:
     base, exponent = call.inputs
-    common = exponent.dtype if exponent.dtype.startswith("float") and "int" in base.dtype else base.dtype
+    common = "int64" if "int" in base.dtype and "int" in exponent.dtype else "float64"
+    if exponent.dtype == base.dtype or (exponent.data is not None and _holds(base.dtype, exponent.data)):
+        common = base.dtype
+    elif (common, exponent.dtype) == ("int64", "uint64"):  # of so large a power, only the parity matters
+        exponent = call.add(Minimum(), exponent, call.add(Add(), call.add(logic.Mod(), exponent, 2), 2**62))
     power = _binary(logic.Pow(), call.on(call.cast(base, common), call.cast(exponent, common)))
     return call.cast(power, base.dtype)
 
@@ -73,10 +83,11 @@ def _is_infinite(call: Call) -> Tensor:
 
 
 def _dropout(call: Call) -> list[Tensor]:
-    if any(call.parameter("training_mode", 2) or []) and any(call.parameter("ratio", 1) or [0.5]):
+    training = not call.get("is_test", 1) or any(call.parameter("training_mode", 2) or [])
+    if training and any(call.parameter("ratio", 1) or [0.5]):
         raise Unsupported("it drops values at random", "export the model in evaluation mode")
     x = call.input()
-    return [x, constant(np.broadcast_to(True, x.shape))]
+    return [x, constant(np.broadcast_to(np.ones((), "bool" if call.opset >= 10 else x.dtype), x.shape))]
 
 
 def _fused_gelu(approximate: bool, call: Call) -> Tensor:

@@ -2,8 +2,11 @@
 
 import math
 from collections import Counter
+from functools import partial, reduce
 
-from opkiln.codegen.graph import Tensor
+import numpy as np
+
+from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.onnx.call import Call, Translator
 from opkiln.codegen.ops.arithmetic import Add, Mul
@@ -11,6 +14,7 @@ from opkiln.codegen.ops.base import broadcast_shape, require
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.products import MatMul
+from opkiln.errors import InvalidArgument
 
 
 def _product(call: Call, a: Tensor, b: Tensor) -> Tensor:
@@ -33,24 +37,41 @@ def matmul(call: Call) -> Tensor:
 def _times(call: Call, x: Tensor, factor: float) -> Tensor:
     if factor == 1:
         return x
-    return call.graph.scaled(x, factor) if x.data is not None and factor > 0 else call.add(Mul(), x, factor)
+    if x.dtype == "float32" and x.data is not None and factor > 0:
+        return call.graph.scaled(x, factor)
+    return call.add(Mul(), x, call.cast(constant(int(factor), "int64"), x.dtype) if "int" in x.dtype else factor)
+
+
+def _can_take(weights: Tensor, factor: float) -> bool:
+    """Whether they are constants that the factor leaves with all their digits."""
+    if weights.data is None or weights.dtype != "float32":
+        return False
+    scaled, limits = np.abs(weights.data[weights.data != 0], dtype=np.float64) * abs(factor), np.finfo(np.float32)
+    return bool(np.all((limits.tiny <= scaled) & (scaled <= limits.max)))
 
 
 def gemm(call: Call) -> Tensor:
-    a, b = call.input(0), call.input(1)
+    a, b, bias = call.input(0), call.input(1), call.optional(2)
+    alpha, beta = call.get("alpha", 1), call.get("beta", 1)
     a = call.transpose(a, (*range(a.rank - 2), a.rank - 1, a.rank - 2)) if call.get("transA") and a.rank > 1 else a
     b = call.transpose(b, (1, 0)) if call.get("transB") else b
     if a.rank != 2:  # from opset 29 on, every axis but the last counts as rows
         rows = call.reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
-        if (bias := call.optional(2)) and bias.rank > 1:
+        if bias and bias.rank > 1:
             bias = call.reshape(call.add(Broadcast((*a.shape[:-1], b.shape[1])), bias), (rows.shape[0], b.shape[1]))
         return call.reshape(gemm(call.on(rows, b, bias, transA=0, transB=0)), (*a.shape[:-1], b.shape[1]))
-    b, bias = _times(call, b, call.get("alpha", 1)), call.optional(2)
-    if bias is None or call.get("beta", 1) == 0:
-        return _product(call, a, b)
-    bias, shape = _times(call, bias, call.get("beta", 1)), (a.shape[0], b.shape[1])
-    require(broadcast_shape(bias, Tensor("y", shape, a.dtype)) == shape, f"the bias {bias.shape} does not fit {shape}")
-    return call.add(MatMul(), a, b, bias) if a.dtype == "float32" else call.add(Add(), _product(call, a, b), bias)
+    bias, shape = bias if beta else None, (a.shape[0], b.shape[1])
+    if bias and broadcast_shape(bias, Tensor("y", shape, a.dtype)) != shape:
+        raise InvalidArgument(f"the bias {bias.shape} does not fit {shape}")
+    if alpha != 1 and _can_take(b, alpha):
+        b, alpha = _times(call, b, alpha), 1
+    if bias and alpha == 1 and a.dtype == "float32":
+        return call.add(MatMul(), a, b, _times(call, bias, beta))
+    terms = [(_product(call, a, b), alpha), *([(bias, beta)] if bias else [])]
+    # Integers take a fraction in float64, and only the sum is cut to a whole number.
+    dtype = "float64" if "int" in a.dtype and any(factor % 1 for _, factor in terms) else a.dtype
+    scaled = [_times(call, call.cast(term, dtype), factor) for term, factor in terms]
+    return call.cast(reduce(partial(call.add, Add()), scaled), a.dtype)
 
 
 def _subscripts(equation: str, operands: list[Tensor]) -> tuple[list[str], str]:

@@ -19,10 +19,19 @@ from opkiln.codegen.ops.movement import Concat, Gather, Pad
 from opkiln.codegen.ops.normalization import ArgExtreme, Softmax
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import MatMul, Product
-from opkiln.codegen.ops.quantized import BYTE_TYPES, Dequantize, Quantize, Requantize, Scaled, quantized_bound
+from opkiln.codegen.ops.quantized import (
+    BYTE_TYPES,
+    Dequantize,
+    Quantize,
+    Requantize,
+    Scaled,
+    quantized_bound,
+    requantized,
+)
 from opkiln.codegen.ops.resampling import Resize
 
 _RESCALING = (Add, Mul, Maximum, PRelu, Unary, Clamp, Softmax, Mean, AveragePool, Resize)
+_NEGLIGIBLE_STEPS = 1 / 32  # of the output, by which rounding may move a bias
 
 
 def fold_quantization(graph: Graph, integers: Mapping[Tensor, Tensor]) -> Graph:
@@ -71,6 +80,15 @@ def _targets(graph: Graph) -> dict[Tensor, Quantize]:
 
 def _requantized(graph: Graph, q: Tensor, y: Tensor) -> Tensor:
     return q if (q.dtype, q.quant) == (y.dtype, y.quant) else graph.add(Requantize(), q, like=y)
+
+
+def _in_steps(bias: Tensor, scales: np.ndarray) -> np.ndarray | None:
+    """At the scale of the sums, if it is a constant that float32 holds there."""
+    if bias.data is None:
+        return None
+    with np.errstate(all="ignore"):
+        steps = bias.data / scales.astype(np.float64)
+    return steps if np.all(abs(steps) <= np.finfo(np.float32).max) else None
 
 
 class _Folder:
@@ -130,22 +148,26 @@ class _Folder:
         if x is None or w is None:
             return None
         scales = x.affine.scale * np.squeeze(np.array(w.affine.scales, np.float32))
-        bias = [q for real in real_bias if (q := self._bias(real, scales))]
+        bias = [q for real in real_bias if like and (q := self._bias(real, scales, like))]
         if like and len(bias) == len(real_bias):
             return graph.add(node.op, x, w, *bias, like=like)
         # The sums are still exact integers when the model wants them as floats.
         sums = graph.add(node.op, x, w, like=Tensor(f"{node.name}/sums", (), "int32"))
+        if like and (steps := _in_steps(real_bias[0], scales)) is not None:
+            # Adding before scaling leaves nothing for an FMA to fuse, so every target still gives the same bits.
+            total = graph.add(Add(), graph.add(Cast("float32"), sums), constant(steps, "float32", real_bias[0].name))
+            return requantized(graph, total, scales / like.affine.scale, like)
         real = graph.add(Scaled(), sums, constant(scales), name="" if real_bias else node.output.name)
         return graph.add(Add(), real, *real_bias, like=node.output) if real_bias else real
 
-    def _bias(self, real: Tensor, scales: np.ndarray) -> Tensor | None:
-        """As int32 at the scale of the sums, if it is a constant that fits."""
-        if real.data is None:
-            return None
+    def _bias(self, real: Tensor, scales: np.ndarray, y: Tensor) -> Tensor | None:
+        """As int32 at the scale of the sums, if it is a constant that fits and that loses nothing by it."""
         q = self.sources.get(real)
         plain = q and q.dtype == "int32" and q.affine.axis in (None, q.rank - 1) and not any(q.affine.zero_points)
         if q and plain and np.allclose(q.affine.scales, scales, rtol=1e-6, atol=0):
             return replace(q, quant=None)  # as stored, since float32 does not hold every int32
-        with np.errstate(all="ignore"):
-            steps = np.rint(real.data / scales.astype(np.float64))
-        return constant(steps, "int32", real.name) if np.all(abs(steps) < 2**30) else None
+        steps = _in_steps(real, scales)
+        if steps is None or np.any(abs(steps) >= 2**30):
+            return None
+        lost = abs(np.rint(steps) - steps) * scales / y.affine.scale
+        return constant(np.rint(steps), "int32", real.name) if np.all(lost <= _NEGLIGIBLE_STEPS) else None

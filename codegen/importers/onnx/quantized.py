@@ -75,7 +75,10 @@ def _result(call: Call, y: Tensor, first: int, like: int = 0) -> Tensor:
 
 
 def _quantize_linear(call: Call) -> Tensor:
-    zero_point = call.optional(2) or constant(0, dtype_name(code) if (code := call.get("output_dtype")) else "uint8")
+    call.precision("precision")
+    stated = dtype_name(code) if (code := call.get("output_dtype")) else None
+    zero_point = call.optional(2) or constant(0, stated or "uint8")
+    require(stated in (None, zero_point.dtype), f"its output is {stated}, and its zero point is {zero_point.dtype}")
     return _quantized(call, call.input(0), call.input(1), zero_point, call.get("axis", 1))
 
 
@@ -149,6 +152,7 @@ def _qlinear_where(call: Call) -> Tensor:
 
 
 def _dequantize_linear(call: Call) -> Tensor:
+    call.precision("output_dtype")
     return _operand(call, 0, call.get("axis", 1))
 
 

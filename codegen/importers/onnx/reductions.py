@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from opkiln.codegen.graph import Tensor
-from opkiln.codegen.importers.common import Unsupported, checked_axis
+from opkiln.codegen.importers.common import checked_axis
 from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
 from opkiln.codegen.importers.onnx.indexing import positions
 from opkiln.codegen.importers.onnx.shapes import flatten
@@ -63,8 +63,8 @@ def _log_sum_exp(call: Call, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _reduction(reducer: Reducer, call: Call) -> Tensor:
-    stated, x = call.parameter("axes", 1), call.input()
-    axes = tuple(sorted(checked_axes(stated or ([] if call.get("noop_with_empty_axes") else range(x.rank)), x.rank)))
+    stated, x, none_by_default = call.parameter("axes", 1), call.input(), call.get("noop_with_empty_axes")
+    axes = tuple(sorted(checked_axes(stated or ([] if none_by_default else range(x.rank)), x.rank)))
     return call.without_axes(reducer(call, x, axes), [] if call.get("keepdims", 1) else axes)
 
 
@@ -120,13 +120,31 @@ def _affine(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor
     return scaled if bias is None else call.add(Add(), scaled, bias)
 
 
-def _batch_normalization(call: Call) -> Tensor:
-    if call.get("training_mode"):
-        raise Unsupported("it is in training mode", "export the model in evaluation mode")
-    x, *statistics = call.inputs
-    scale, bias, mean, variance = (call.along(call.cast(t, "float32"), 1, x.rank) for t in statistics)
-    factor = call.add(Mul(), scale, call.add(Rsqrt(), call.add(Add(), variance, call.get("epsilon"))))
-    return _affine(call, x, factor, call.add(Sub(), bias, call.add(Mul(), mean, factor)))
+def _moments(call: Call, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+    """The mean and the variance."""
+    mean = _mean(call, x, axes)
+    deviation = call.add(Sub(), x, mean)
+    return mean, _mean(call, call.add(Mul(), deviation, deviation), axes)
+
+
+def _batch_normalization(call: Call) -> list[Tensor]:
+    """In training, which opsets 7 to 13 show only by more outputs, it takes the statistics of the batch itself."""
+    (x, *statistics), momentum, spatial = call.inputs, call.get("momentum"), call.get("spatial", 1)
+    scale, bias, mean, variance = (call.along(call.cast(t, x.dtype), 1, x.rank) for t in statistics)
+
+    def factor(variance: Tensor) -> Tensor:
+        return call.add(Mul(), scale, call.add(Rsqrt(), call.add(Add(), variance, call.get("epsilon"))))
+
+    def running(old: Tensor, new: Tensor) -> Tensor:
+        new = call.reshape(call.cast(new, old.dtype), old.shape)
+        return call.add(Add(), call.add(Mul(), old, momentum), call.add(Mul(), new, 1 - momentum))
+
+    if not call.get("training_mode", not call.get("is_test", not call.has_extra_outputs)):
+        fixed = factor(variance)
+        return [_affine(call, x, fixed, call.add(Sub(), bias, call.add(Mul(), mean, fixed)))]
+    mean, variance = _moments(call, x, (0, *range(2, x.rank if spatial else 0)))
+    y = _affine(call, call.add(Sub(), x, mean), factor(variance), bias)
+    return [y, running(statistics[2], mean), running(statistics[3], variance)]
 
 
 def _instance_normalization(call: Call) -> Tensor:
@@ -136,6 +154,7 @@ def _instance_normalization(call: Call) -> Tensor:
 
 
 def _group_normalization(call: Call) -> Tensor:
+    call.precision("stash_type")
     x, scale, bias = call.inputs
     normal = call.add(Normalize((2,), call.get("epsilon")), call.reshape(x, (x.shape[0], call.get("num_groups"), -1)))
     # Opset 18 has a scale for each group, and opset 21 one for each channel.
@@ -144,12 +163,11 @@ def _group_normalization(call: Call) -> Tensor:
 
 
 def _layer_normalization(call: Call) -> list[Tensor]:
+    call.precision("stash_type")
     x, epsilon = call.input(), call.get("epsilon", 1e-5)
     axes = tuple(range(call.axis(x, -1), x.rank))
     y = _affine(call, call.add(Normalize(axes, epsilon), x), call.input(1), call.optional(2))
-    mean = call.add(Mean(axes), x)
-    deviation = call.add(Sub(), x, mean)
-    variance = call.add(Mean(axes), call.add(Mul(), deviation, deviation))
+    mean, variance = _moments(call, x, axes)
     return [y, mean, call.add(Rsqrt(), call.add(Add(), variance, epsilon))]
 
 

@@ -14,10 +14,10 @@ from opkiln.codegen.ops.movement import Broadcast, Pad
 
 
 def _constant(call: Call) -> Tensor:
-    ((name, value),) = call.attributes.items()
+    (name,) = call.attributes
     if name.startswith("value_string"):
         raise Unsupported("strings are not supported")
-    return constant(value, {"value_float": "float32", "value_int": "int64"}.get(name.removesuffix("s")))
+    return constant(call.get(name), {"value_float": "float32", "value_int": "int64"}.get(name.removesuffix("s")))
 
 
 def _constant_of_shape(call: Call) -> Tensor:
@@ -80,6 +80,7 @@ def _slice(call: Call) -> Tensor:
 def _split(call: Call) -> list[Tensor]:
     sizes, x = call.parameter("split", 1), call.input()
     axis = call.axis(x)
+    require(call.get("num_outputs", call.output_count) == call.output_count, "num_outputs is not its number of outputs")
     if not sizes:
         size = -(-x.shape[axis] // call.output_count)
         sizes = [len(range(x.shape[axis])[part * size :][:size]) for part in range(call.output_count)]

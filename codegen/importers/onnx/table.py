@@ -47,6 +47,30 @@ BY_DEFINITION = (
     "ThresholdedRelu",
 )
 
+# A node is refused if it states an attribute or input that its translator did not read, except for these.
+HARMLESS: dict[str, tuple[str | int, ...]] = {
+    # Only for 8-bit floats, which are refused.
+    **dict.fromkeys(["Cast", "CastLike"], ("saturate", "round_mode")),
+    # The axis is only for more than one scale.
+    **dict.fromkeys(["DequantizeLinear", "QuantizeLinear"], ("saturate", "axis", "block_size")),
+    # Only for training, in which Dropout is refused.
+    "Dropout": ("seed", "ratio", 1),
+    # The bias must fit the result in any case.
+    "Gemm": ("broadcast",),
+    # Only for the indices, which are refused.
+    "MaxPool": ("storage_order",),
+    # Each is for one mode, in which it is read; the region of interest is for tf_crop_and_resize, which is refused.
+    "Resize": (
+        *("antialias", "cubic_coeff_a", "exclude_outside", "keep_aspect_ratio_policy", "nearest_mode"),
+        *("extrapolation_value", 1),
+    ),
+    # It is computed in the widest type there is.
+    "Range": ("stash_type",),
+    # Any order is right where none is asked for, and so is a whole output where it is optional.
+    "TopK": ("sorted",),
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], ("output_sequence",)),
+}
+
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 _DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 

@@ -23,7 +23,7 @@ from opkiln.codegen.importers.onnx.files import (
     running_order,
     tensor_values,
 )
-from opkiln.codegen.importers.onnx.table import BY_DEFINITION, OLDEST_OPSET, TRANSLATORS, refusal
+from opkiln.codegen.importers.onnx.table import BY_DEFINITION, HARMLESS, OLDEST_OPSET, TRANSLATORS, refusal
 from opkiln.errors import Error, InvalidArgument
 
 _DEEPEST_CALL = 64
@@ -72,7 +72,26 @@ def _bound(node: NodeProto, arguments: Mapping[str, AttributeProto], omitted: se
         if given := arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
             bound.attribute.append(given)
             bound.attribute[-1].name = attribute.name
+            for step in [] if attribute.ref_attr_name else bound.attribute[-1].g.node:
+                step.CopyFrom(_bound(step, arguments, omitted))
     return bound
+
+
+def _refuse_unread(node: NodeProto, schema: OpSchema | None, call: Call) -> None:
+    """What a translator has not looked at may change the result, as a newer opset's attribute would."""
+    harmless = HARMLESS.get(_operator(node), ())
+    defaults = (
+        {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type} if schema else {}
+    )
+    for attribute in node.attribute:
+        name = attribute.name
+        if name in call.consulted or name in harmless:
+            continue
+        if name not in defaults or helper.get_attribute_value(attribute) != helper.get_attribute_value(defaults[name]):
+            raise Unsupported(f"its attribute {name!r} is not supported", "export the model without it")
+    for index, x in enumerate(call.operands):
+        if x and x.size and x is not BLOCKED and x not in call.consulted and index not in harmless:
+            raise Unsupported(f"its input {node.input[index]!r} is not supported", "export the model without it")
 
 
 @dataclass
@@ -174,14 +193,16 @@ class Scope:
         self, node: NodeProto, attributes: Mapping[str, AttributeProto], operands: Sequence[Tensor | None]
     ) -> Sequence[Tensor]:
         values = {name: self._value(attribute) for name, attribute in attributes.items()}
+        call = Call(self.graph, self.opset, values, operands, len(node.output), any(node.output[1:]))
         try:
-            results = TRANSLATORS[_operator(node)](Call(self.graph, self.opset, values, operands, len(node.output)))
+            results = TRANSLATORS[_operator(node)](call)
         except InvalidArgument:
             raise
         except (ArithmeticError, IndexError, TypeError, ValueError) as error:
             # The checker knows the types of attributes, but not which lengths and values go together.
             shapes = ", ".join(str(x) for x in operands if x)
             raise InvalidArgument(f"its attributes do not fit its inputs {shapes} ({error})") from error
+        _refuse_unread(node, _schema(node, self.opset), call)
         return [self._widened(x) for x in ([results] if isinstance(results, Tensor) else results)]
 
     def _value(self, attribute: AttributeProto) -> Any:

@@ -34,7 +34,8 @@ def _pair(values: Sequence[int] | None, neutral: int) -> Pair:
 
 
 def _stated_sliding(call: Call) -> Sliding:
-    pads = call.get("pads", []) if _auto_pad(call) == "NOTSET" else []
+    stated = call.get("pads", [])
+    pads = stated if _auto_pad(call) == "NOTSET" else []
     (top, left), (bottom, right) = _pair(pads[: len(pads) // 2], 0), _pair(pads[len(pads) // 2 :], 0)
     return Sliding(_pair(call.get("strides"), 1), _pair(call.get("dilations"), 1), ((top, bottom), (left, right)))
 
@@ -74,8 +75,14 @@ def _rounded_up(call: Call, sliding: Sliding, image: Tensor, size: Pair) -> Slid
     return replace(sliding, pads=(pads[0], pads[1]))
 
 
+def _check_kernel_shape(call: Call, w: Tensor) -> None:
+    stated = tuple(call.get("kernel_shape") or w.shape[2:])
+    require(stated == w.shape[2:], f"its kernel_shape {stated} is not that of its weights {w.shape}")
+
+
 def conv(call: Call) -> Tensor:
     x, w, *bias = call.inputs
+    _check_kernel_shape(call, w)
     image, weights = _channels_last(call, x), _channels_last(call, w)
     op = Conv(_sliding(call, image, weights.shape[1:3]), call.get("group", 1))
     return _channels_first(call, call.add(op, image, weights, *bias))
@@ -83,6 +90,7 @@ def conv(call: Call) -> Tensor:
 
 def _conv_transpose(call: Call) -> Tensor:
     (x, w, *bias), groups = call.inputs, call.get("group", 1)
+    _check_kernel_shape(call, w)
     image, size = _channels_last(call, x), _pair(w.shape[2:], 1)
     by_group = call.transpose(call.reshape(w, (groups, -1, w.shape[1], *size)), (0, 2, 3, 4, 1))
     weights = call.reshape(by_group, (groups * w.shape[1], *size, -1))
