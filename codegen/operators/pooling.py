@@ -14,7 +14,6 @@ from opkiln.codegen.operators.launches import Launch, pointers
 from opkiln.codegen.operators.rows import RowOperator
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.deferred import tirx
 from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.quantized import clamped
@@ -27,7 +26,7 @@ MAX_WIDTH = 2**23 - 1  # so that a sum of bytes fits int32
 
 
 def _float_mean(total: Expr, width: Expr, low: Expr, high: Expr) -> Expr:
-    return clamped(total * (tirx.const(1, "float32") / width.astype("float32")), low, high)
+    return clamped(total / width.astype("float32"), low, high)
 
 
 def _quantized_mean(

@@ -8,6 +8,7 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Mul, widened
 from opkiln.codegen.ops.base import Op, Type, require, same_elements
+from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.problems import Combiner, identity
@@ -49,13 +50,15 @@ def _mean_multiplier(node: Node, count: np.ndarray | int) -> np.ndarray:
 def _divided(graph: Graph, node: Node, total: Tensor, count: np.ndarray | int) -> Tensor:
     if node.output.quant:
         return requantized(graph, total, _mean_multiplier(node, count), node.output)
-    with np.errstate(divide="ignore"):
-        return graph.add(Mul(), total, constant(np.float32(1) / np.asarray(count, np.float32)), like=node.output)
+    divisor = np.asarray(count, np.float32)
+    if (np.frexp(divisor)[0] == 0.5).all():  # only a power of two has an exact reciprocal
+        return graph.add(Mul(), total, constant(1 / divisor, "float32"), like=node.output)
+    return graph.add(Div(), total, constant(divisor), like=node.output)
 
 
 @dataclass(frozen=True)
 class Mean(Op):
-    """Of float32 or quantized values. In float32 it is the sum times the float32 reciprocal of the count."""
+    """Of float32 or quantized values."""
 
     axes: tuple[int, ...]
     ordered: bool = False

@@ -49,8 +49,13 @@ def test_buffers_with_every_channel_count(rng, dtype, batch, input_factor, outpu
 def test_floats_are_summed_in_pixel_order(rng):
     x = random_array(rng, (2, 1000, 150), "float32", -1e3, 1e3)
     y = ops.global_average_pool(x)
-    np.testing.assert_array_equal(y, x.cumsum(1, np.float32)[:, -1] * (np.float32(1) / np.float32(1000)))
+    np.testing.assert_array_equal(y, x.cumsum(1, np.float32)[:, -1] / np.float32(1000))
     check(x, y, {})
+
+
+def test_the_mean_of_ones_is_one():
+    for width in range(1, 128):
+        assert (ops.global_average_pool(np.ones((1, width, 3), np.float32)) == 1).all(), width
 
 
 def test_small_positive_images_are_within_a_millionth(rng):
