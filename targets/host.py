@@ -10,7 +10,8 @@ from opkiln.targets.machines import Architecture, Cpu
 
 CPUINFO = Path("/proc/cpuinfo")
 _ARCHITECTURES: dict[str, Architecture] = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7l": "arm", "armv8l": "arm"}
-_LLVM_FEATURES = {"avx512_vnni": "avx512vnni", "asimd": "neon", "asimddp": "dotprod"}  # where Linux's name differs
+# Where Linux's name differs.
+_LLVM_FEATURES = {"abm": "lzcnt", "bmi1": "bmi", "avx512_vnni": "avx512vnni", "asimd": "neon", "asimddp": "dotprod"}
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ class Gpu:
 
 Machine = Cpu | Gpu
 
-_AVX2 = ("avx2", "fma", "bmi2")
+_AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")  # what x86-64-v3 adds to x86-64-v2
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 X86_SSE2 = Cpu("x86-sse2", "x86_64", ("sse2",), 16, 16, "pmaddwd", "x86_64-linux-gnu", "x86-64")

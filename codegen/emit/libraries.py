@@ -1,6 +1,6 @@
 """Compile and link a CPU module's header and libraries."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,6 @@ from opkiln.codegen.emit.steps import ModuleParts
 from opkiln.codegen.emit.text import c_file
 from opkiln.codegen.kernels import compile_kernels
 from opkiln.codegen.settings import Settings
-from opkiln.schedules.kernel import Kernel
 from opkiln.targets.toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -33,7 +32,11 @@ def write_cpu_libraries(
     calls = (call for functions in variants.values() for function in functions for call in function.calls)
     kernels = dict.fromkeys(call.kernel for call in calls)
     symbols = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(kernels)}
-    kernel_objects = _write_objects(compile_kernels(symbols, settings), work)
+    compiled = compile_kernels(symbols, settings)
+    # Each object has weak copies of TVM's float16 helpers, in its own variant's instructions. The linker keeps the
+    # first, so the least variant leads.
+    least_first = sorted(kernels, key=lambda kernel: len(kernel.machine.features))
+    kernel_objects = _write_objects([compiled[kernel] for kernel in least_first], work)
 
     timer_symbol = f"{name}_nanoseconds" if settings.profile else None
     parts = ModuleParts(symbols, ConstantPool(name), timer_symbol)
@@ -67,8 +70,8 @@ def write_pool(folder: Path) -> Path:
     return folder / "opkiln_pool.c"
 
 
-def _write_objects(compiled: Mapping[Kernel, "Compiled"], work: Path) -> list[Path]:
+def _write_objects(compiled: Sequence["Compiled"], work: Path) -> list[Path]:
     paths = [work / f"kernel{number}.o" for number in range(len(compiled))]
-    for path, kernel in zip(paths, compiled.values(), strict=True):
+    for path, kernel in zip(paths, compiled, strict=True):
         path.write_bytes(kernel.object)
     return paths

@@ -4,19 +4,29 @@ import ctypes
 
 import numpy as np
 import pytest
-from support.compiled import run_fenced
+from onnx.reference import ReferenceEvaluator
+from support.compiled import compile_graph, run_fenced
 from support.functions import add_ramp_twice, build_functions, ramp
+from support.onnx_models import model_of, weights
 
 import opkiln
 from opkiln.arguments import aligned_bytes
 from opkiln.codegen.emit.status import Status
 from opkiln.targets.host import host_processor
-from opkiln.targets.machines import CPUS
+from opkiln.targets.llvm import _instructions
+from opkiln.targets.machines import CPUS, X86_AVX2, X86_SSE2
 from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import resolve_target
 
 NAMES = [cpu.name for cpu in CPUS]
 ZEROS = {"x": np.zeros(64, np.float32)}
+# What the AVX2 variant may use beyond SSE2, by LLVM's name and QEMU's.
+AVX2_FLAGS = {"bmi": "bmi1", "lzcnt": "abm", "sahf": "lahf-lm", "sse3": "pni", "crc32": "sse4.2"} | {
+    name: name
+    for name in ("avx", "avx2", "bmi2", "cx16", "f16c", "fma", "movbe", "popcnt", "sse4.1", "sse4.2", "ssse3", "xsave")
+}
+LEAST_SSE2 = "qemu64,-pni,-cx16,-lahf-lm"
+LEAST_AVX2 = ",+".join(["qemu64", *AVX2_FLAGS.values()])
 
 
 def telltale(machine):
@@ -40,8 +50,8 @@ def variant_of(outputs):
                 "Nehalem": "x86-sse2",
                 "IvyBridge": "x86-sse2",  # AVX, but no AVX2
                 "Haswell": "x86-avx2",
-                "Haswell,-fma": "x86-sse2",
-                "Haswell,-xsave": "x86-sse2",  # the system does not save the wide registers
+                LEAST_AVX2: "x86-avx2",
+                **{f"Haswell,-{flag}": "x86-sse2" for flag in AVX2_FLAGS.values()},
             },
         ),
         ("arm64", {"cortex-a53": "arm64-neon", "cortex-a76": "arm64-dotprod", "max": "arm64-i8mm"}),
@@ -50,6 +60,43 @@ def variant_of(outputs):
 def test_the_best_variant_that_the_processor_runs_is_chosen(target, choices):
     module = build_functions(telltale, target)
     assert {model: variant_of(run_fenced(module, ZEROS, runner=QemuRunner(model))) for model in choices} == choices
+
+
+@pytest.mark.parametrize("cpu", resolve_target("x86-64").cpus, ids=lambda cpu: cpu.name)
+def test_llvm_may_use_only_what_is_checked_for(cpu):
+    """QEMU has no AVX-512 to try. The test above hides each of `AVX2_FLAGS` in turn."""
+    baseline = _instructions(X86_SSE2.triple, X86_SSE2.core)
+    allowed = _instructions(cpu.triple, cpu.core, *(f"+{feature}" for feature in cpu.features))
+    checked = {*cpu.extensions, *(AVX2_FLAGS if set(X86_AVX2.extensions) <= set(cpu.extensions) else ())}
+    assert allowed - baseline - checked <= {"allow-light-256-bit"}  # a preference, and no instruction
+
+
+@pytest.mark.parametrize(
+    ("target", "processors"),
+    [
+        ("x86-64", [LEAST_SSE2, "Nehalem", "Haswell,-f16c", LEAST_AVX2]),
+        ("arm64", ["cortex-a53", "cortex-a76", "max,sve=off"]),
+        ("armv7-neon", ["cortex-a8"]),
+    ],
+)
+def test_each_variant_runs_on_the_least_processor_that_accepts_it(target, processors):
+    text = """(float[5,37] x, float16[5,37] h, int8[5,37] q) => (float16[5,37] half, float[5,37] full,
+              float[5,24] product, int32[5,24] sums, float[5,37] whole) {
+        half = Cast<to=10>(x)
+        full = Cast<to=1>(h)
+        product = MatMul(x, w)
+        sums = MatMulInteger(q, bytes)
+        whole = Floor(x)
+    }"""
+    model = model_of(text, w=weights(37, 24), bytes=(weights(37, 24) * 30).astype(np.int8))
+    x = weights(5, 37) * 9
+    feeds = {"x": x, "h": x.astype(np.float16), "q": x.astype(np.int8)}
+    module, expected = compile_graph(model, target), ReferenceEvaluator(model).run(None, feeds)
+    for processor in processors:
+        for output, right in zip(
+            run_fenced(module, feeds, runner=QemuRunner(processor)).values(), expected, strict=True
+        ):
+            np.testing.assert_allclose(output, right, rtol=0, atol=1e-4, err_msg=processor)
 
 
 def test_this_processor_gets_the_variant_that_host_names():

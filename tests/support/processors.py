@@ -11,7 +11,7 @@ def _arm(machine, *cores):
     return machine, "".join(lines)
 
 
-_AVX2 = "avx avx2 fma bmi1 bmi2"
+_AVX2 = "avx avx2 fma bmi1 bmi2 f16c abm movbe"
 _AVX512 = f"{_AVX2} avx512f avx512dq avx512bw avx512vl"
 
 CPUINFO = {

@@ -1,20 +1,28 @@
 #include <cpuid.h>
 
 typedef struct {
-  int sse2, avx2, fma, bmi2, avx512f, avx512bw, avx512dq, avx512vl, avx512vnni;
+  int sse2, avx2, fma, bmi, bmi2, f16c, lzcnt, movbe, avx512f, avx512bw, avx512dq, avx512vl, avx512vnni;
 } features;
 
 static features read_features(void) {
   features has = {0};
-  unsigned a, b, c, d, basic = 0, saved = 0;
+  unsigned a, b, c, d, basic = 0, extended = 0, saved = 0;
   has.sse2 = 1;
   __get_cpuid(1, &a, &b, &basic, &d);
+  __get_cpuid(0x80000001, &a, &b, &extended, &d);
+  /* Every variant above SSE2 builds on x86-64-v2. A virtual machine can hide any one of its parts. */
+  const unsigned v2 = bit_SSE3 | bit_SSSE3 | bit_SSE4_1 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B;
+  if ((basic & v2) != v2 || !(extended & bit_LAHF_LM)) return has;
   /* Wide registers are usable only if the system saves them, which XCR0 tells. */
   if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!(basic & bit_AVX) || (saved & 0x06) != 0x06 || !__get_cpuid_count(7, 0, &a, &b, &c, &d)) return has;
   has.avx2 = (b & bit_AVX2) != 0;
   has.fma = (basic & bit_FMA) != 0;
-  has.bmi2 = (b & bit_BMI) && (b & bit_BMI2);
+  has.bmi = (b & bit_BMI) != 0;
+  has.bmi2 = (b & bit_BMI2) != 0;
+  has.f16c = (basic & bit_F16C) != 0;
+  has.lzcnt = (extended & bit_LZCNT) != 0;
+  has.movbe = (basic & bit_MOVBE) != 0;
   if ((saved & 0xe0) != 0xe0) return has;
   has.avx512f = (b & bit_AVX512F) != 0;
   has.avx512bw = (b & bit_AVX512BW) != 0;
