@@ -14,6 +14,8 @@ import opkiln
 from opkiln.codegen.emit.text import Identifiers, c_file, comment, default_module_name
 from opkiln.codegen.program import Function, Port
 from opkiln.module import files_of
+from opkiln.targets.table import resolve_target
+from opkiln.targets.toolchain import Toolchain
 
 HERE = Path(__file__).parent
 STRICT = ["-Wall", "-Wextra", "-pedantic", "-Werror"]
@@ -146,3 +148,20 @@ def test_chunks_cover_a_step_evenly_and_respect_its_grain(tmp_path):
         (tmp_path / name).write_text(c_file(name))
     output_of("cc", "-std=c99", *STRICT, "-I", tmp_path, HERE / "chunks_user.c", "-o", tmp_path / "user")
     assert output_of(tmp_path / "user") == "0 faults in 10800 cases\n"
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(target, marks=pytest.mark.needs(f"qemu-{resolve_target(target).architecture}"))
+        for target in ("x86-sse2", "arm64-neon", "armv7-neon")
+    ],
+)
+def test_workers_compute_in_the_callers_floating_point_modes(target, tmp_path):
+    for name in ("context.h", "share.c", "opkiln_pool.h", "opkiln_pool.c"):
+        (tmp_path / name).write_text(c_file(name))
+    toolchain = Toolchain.find(resolve_target(target))
+    sources = [HERE / "float_mode_user.c", tmp_path / "opkiln_pool.c"]
+    program = toolchain.link_program(sources, tmp_path / "user", ["-I", str(tmp_path)])
+    printed = output_of(f"qemu-{toolchain.target.architecture}", program)
+    assert printed == "step 11 11, then 11 0\nstep 0 0, then 0 11\n"

@@ -117,18 +117,18 @@ def test_a_step_is_cut_into_even_chunks_that_share_no_output(library, threads, c
     assert np.ptp([len(part) for part in last_step]) < 256
 
 
-def test_each_worker_keeps_to_its_own_scratch(library):
-    x, y, workspace = np.ones((29, 16), np.float32), unset(28, 16), aligned_bytes(library.net_bands_workspace_bytes(3))
+def test_each_chunk_keeps_to_its_own_scratch_however_large_the_pool(library):
+    x, y, workspace = np.ones((29, 16), np.float32), unset(28, 16), aligned_bytes(library.net_bands_workspace_bytes(8))
     touched = []
 
     def parallel_for(pool, task, argument, count):
         for index in range(count):
             workspace[...] = 0xFF
-            task(argument, index, count - 1 - index)
+            task(argument, index, 7 - index)
             touched.append({(place - 64) // 320 for place in np.flatnonzero(workspace != 0xFF)})
 
     assert library.net_bands_run(address(x), address(y), address(workspace), context_of(3, parallel_for)) == 0
-    assert touched == [{2}, {1}, {0}]
+    assert touched == [{0}, {1}, {2}]
     assert (y == 4).all()
 
 

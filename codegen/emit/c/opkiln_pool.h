@@ -22,7 +22,7 @@ opkiln_pool *opkiln_pool_create(int32_t threads);
 /* No call may be using the pool. NULL is ignored. */
 void opkiln_pool_destroy(opkiln_pool *pool);
 
-/* For a context whose `threads` is the pool's. */
+/* For a context's parallel_for. A call uses the smaller of the context's threads and the pool's. */
 void opkiln_pool_parallel_for(void *pool, void (*task)(void *arg, int32_t index, int32_t worker), void *arg,
                               int32_t count);
 
