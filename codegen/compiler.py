@@ -25,7 +25,7 @@ BUILD_LOCK = threading.RLock()
 
 
 def graph_program(graph: Graph, settings: Settings) -> Program:
-    """A model's one function. The passes run once, and lowering once for each variant."""
+    """A model's functions. The passes run once, and lowering once for each variant."""
     from opkiln.codegen.lowering.lower import lower
     from opkiln.codegen.passes import optimize
 
@@ -37,10 +37,15 @@ def graph_program(graph: Graph, settings: Settings) -> Program:
         return lambda stage, text: settings.dump(f"{next(numbers):02}-{prefix}{default_module_name(stage)}.txt", text)
 
     settings.progress("Optimising", 0, 1)
-    if dump := dump_hook(""):
-        dump("imported", str(graph))
-    optimized = optimize(graph, dump)
-    return lambda machine: [lower(optimized, machine, settings.knobs_for, dump_hook(f"{machine.name}-"))]
+    versions = []
+    for imported in graph.functions:
+        if dump := dump_hook(""):
+            dump("imported", str(imported))
+        versions.append((imported, optimize(imported, dump)))
+    return lambda machine: [
+        lower(optimized, machine, settings.knobs_for, dump_hook(f"{machine.name}-")).named_after(imported)
+        for imported, optimized in versions
+    ]
 
 
 def compile_program(program: Program, settings: Settings, folder: Path) -> Manifest:

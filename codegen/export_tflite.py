@@ -25,23 +25,18 @@ def one_operator(
     return FileModel(tensors, [FileOperator(kind, read, written, table, options)], fed, written)
 
 
-def to_bytes(model: FileModel) -> bytes:
+def to_bytes(*models: FileModel) -> bytes:
+    """Each is a subgraph, and has a signature if it has a key."""
     writer = _Writer()
-    kinds = list(dict.fromkeys((op.kind, op.custom_options is not None) for op in model.operators))
-    graph = writer.table(
-        "SubGraph",
-        Tensors=writer.tables([writer.tensor(tensor) for tensor in model.tensors]),
-        Operators=writer.tables(
-            [writer.operator(op, kinds.index((op.kind, op.custom_options is not None))) for op in model.operators]
-        ),
-        Inputs=writer.vector(model.inputs),
-        Outputs=writer.vector(model.outputs),
-    )
+    kinds = list(dict.fromkeys((op.kind, op.custom_options is not None) for model in models for op in model.operators))
+    graphs = [writer.subgraph(model, kinds) for model in models]
+    signatures = [writer.signature(model, place) for place, model in enumerate(models) if model.key]
     root = writer.table(
         "Model",
         Version=_SCHEMA_VERSION,
         OperatorCodes=writer.tables([writer.operator_code(*kind) for kind in kinds]),
-        Subgraphs=writer.tables([graph]),
+        Subgraphs=writer.tables(graphs),
+        SignatureDefs=writer.tables(signatures) if signatures else None,
         Buffers=writer.tables(writer.buffers),
     )
     writer.builder.Finish(root, b"TFL3")
@@ -70,6 +65,25 @@ class _Writer:
         for offset in reversed(offsets):
             self.builder.PrependUOffsetTRelative(offset)
         return self.builder.EndVector()
+
+    def subgraph(self, model: FileModel, kinds: list[tuple[str, bool]]) -> int:
+        operators = [self.operator(op, kinds.index((op.kind, op.custom_options is not None))) for op in model.operators]
+        return self.table(
+            "SubGraph",
+            Tensors=self.tables([self.tensor(tensor) for tensor in model.tensors]),
+            Operators=self.tables(operators),
+            Inputs=self.vector(model.inputs),
+            Outputs=self.vector(model.outputs),
+        )
+
+    def signature(self, model: FileModel, place: int) -> int:
+        text = self.builder.CreateString
+        inputs, outputs = (
+            self.tables([self.table("TensorMap", Name=text(name), TensorIndex=index) for name, index in names.items()])
+            for names in (model.input_names, model.output_names)
+        )
+        key = text(model.key)
+        return self.table("SignatureDef", Inputs=inputs, Outputs=outputs, SignatureKey=key, SubgraphIndex=place)
 
     def tensor(self, tensor: FileTensor) -> int:
         if tensor.data is not None:

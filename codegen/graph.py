@@ -108,12 +108,29 @@ class Node:
 Adjustment = Callable[[Node, np.ndarray], np.ndarray]
 
 
+@dataclass(frozen=True)
+class Naming:
+    """What a signature in a model's file calls a graph, and each input and output beside the tensor's own name."""
+
+    function: str = ""
+    is_main: bool = True  # it becomes NAME_run
+    inputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    outputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
 @dataclass
 class Graph:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: dict[str, Tensor] = field(default_factory=dict)  # a tensor may be an input, a constant, or here twice
     nodes: list[Node] = field(default_factory=list)
     layer: str = ""  # names the nodes that are added next
+    naming: Naming = Naming()
+    siblings: tuple[Graph, ...] = ()  # the other signatures of the file that it was read from
+
+    @property
+    def functions(self) -> list[Graph]:
+        """It and its siblings, each on its own."""
+        return [replace(self, siblings=()), *self.siblings] if self.siblings else [self]
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
         """Append a node. `like` gives the output's name, type and quantization; its shape is not used."""

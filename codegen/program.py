@@ -1,6 +1,6 @@
 """A function as the emitted C sees it: arguments, constants, a planned workspace and a list of kernel calls."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -21,6 +21,11 @@ class Port:
     strides: tuple[int | str, ...] | None = None
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
+    aliases: tuple[str, ...] | None = None  # a signature's names for it
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.name, *(self.aliases or ()))
 
     @classmethod
     def of(cls, tensor: Tensor, name: str) -> "Port":
@@ -32,11 +37,13 @@ class Port:
 
 
 def input_ports(graph: Graph) -> list[Port]:
-    return [Port.of(tensor, tensor.name) for tensor in graph.inputs]
+    return [replace(Port.of(x, x.name), aliases=graph.naming.inputs.get(x.name) or None) for x in graph.inputs]
 
 
 def output_ports(graph: Graph) -> list[Port]:
-    return [Port.of(tensor, name) for name, tensor in graph.outputs.items()]
+    return [
+        replace(Port.of(y, name), aliases=graph.naming.outputs.get(name) or None) for name, y in graph.outputs.items()
+    ]
 
 
 @dataclass(frozen=True)
@@ -105,7 +112,7 @@ Step = Call | SetupCall | Bands
 
 @dataclass
 class Function:
-    name: str  # empty for a model (NAME_run), else a table's name (NAME_name_run)
+    name: str  # empty for a model's main function (NAME_run), else a table's or signature's (NAME_name_run)
     inputs: list[Port]
     outputs: list[Port]
     steps: list[Step]
@@ -115,6 +122,13 @@ class Function:
     dims: list[str] = field(default_factory=list)
     setup: str = ""  # C statements that run first, without FMA contraction; they may return a status
     blocks: list["Block"] = field(default_factory=list)
+    alias: str | None = None  # the name of the signature that became NAME_run
+
+    def named_after(self, graph: Graph) -> "Function":
+        """With the names of the graph as it was imported."""
+        key = graph.naming.function
+        name, alias = ("", key or None) if graph.naming.is_main else (key, None)
+        return replace(self, name=name, alias=alias, inputs=input_ports(graph), outputs=output_ports(graph))
 
     @property
     def calls(self) -> list[Call]:

@@ -24,6 +24,31 @@ class Arguments:
     dims: list[int]
 
 
+class Outputs(dict[str, Any]):
+    """Results under their tensors' own names, which a signature's names find too."""
+
+    _own_names: Mapping[str, str] = {}
+
+    @classmethod
+    def of(cls, ports: Sequence[Port], values: Iterable[Any]) -> dict[str, Any]:
+        """A plain dict where there are no other names."""
+        plain = {port.name: value for port, value in zip(ports, values, strict=True)}
+        if not any(port.aliases for port in ports):
+            return plain
+        outputs = cls(plain)
+        outputs._own_names = own_names(ports)
+        return outputs
+
+    def __getitem__(self, name: str) -> Any:
+        return super().__getitem__(self._own_names.get(name, name))
+
+    def __contains__(self, name: Any) -> bool:
+        return super().__contains__(self._own_names.get(name, name))
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return super().get(self._own_names.get(name, name), default)
+
+
 def bind(
     signature: Signature,
     inputs: Mapping[str, Any],
@@ -31,9 +56,9 @@ def bind(
     dims: Mapping[str, int] | None = None,
 ) -> Arguments:
     """Inputs are copied only where their layout is not the port's. `dims` gives what no array shows."""
-    out, sizes = {} if out is None else out, dict(dims or {})
-    check_names("input", inputs, signature.inputs, all_needed=True)
-    check_names("output", out, signature.outputs, all_needed=False)
+    sizes = dict(dims or {})
+    inputs = by_own_names("input", inputs, signature.inputs, all_needed=True)
+    out = by_own_names("output", {} if out is None else out, signature.outputs, all_needed=False)
     arrays = [_input_array(port, inputs[port.name]) for port in signature.inputs]
     for port, array in zip(signature.inputs, arrays, strict=True):
         match_shape(f"input {port.name!r}", port, array.shape, sizes)
@@ -49,15 +74,28 @@ def bind(
     return Arguments(arrays, outputs, _known(signature.dims, sizes))
 
 
-def check_names(role: str, given: object, ports: Sequence[Port], all_needed: bool) -> None:
-    names = [port.name for port in ports]
+def own_names(ports: Sequence[Port]) -> dict[str, str]:
+    """The port's own name for every name that one goes by."""
+    return {name: port.name for port in ports for name in port.names}
+
+
+def by_own_names(role: str, given: object, ports: Sequence[Port], all_needed: bool) -> dict[str, Any]:
+    """What a caller gave, with its names checked."""
     if not isinstance(given, Mapping):
-        raise InvalidArgument(f"{role}s come as a dict by name ({_listed(names)}), not as a {type(given).__name__}")
-    problems = [f"there is no {role} {name!r}" for name in given if name not in names]
+        raise InvalidArgument(f"{role}s come as a dict by name ({listed(ports)}), not as a {type(given).__name__}")
+    known, values, problems = own_names(ports), {}, []
+    for name, value in given.items():
+        if name not in known:
+            problems.append(f"there is no {role} {name!r}")
+        elif known[name] in values:
+            problems.append(f"the {role} {known[name]!r} is given under two of its names")
+        else:
+            values[known[name]] = value
     if all_needed:
-        problems += [f"the {role} {name!r} is missing" for name in names if name not in given]
+        problems += [f"the {role} {port.name!r} is missing" for port in ports if port.name not in values]
     if problems:
-        raise InvalidArgument(f"{'; '.join(problems)}; the {role}s are {_listed(names)}")
+        raise InvalidArgument(f"{'; '.join(problems)}; the {role}s are {listed(ports)}")
+    return values
 
 
 def match_shape(what: str, port: Port, shape: Sequence[int], sizes: Sizes) -> None:
@@ -167,5 +205,5 @@ def _check_overlap(signature: Signature, out: Mapping[str, np.ndarray], inputs: 
         others.append((f"out[{name!r}]", array))
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names)) or "none"
+def listed(ports: Sequence[Port]) -> str:
+    return ", ".join(" or ".join(map(repr, port.names)) for port in ports) or "none"

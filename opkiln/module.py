@@ -10,7 +10,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol
 
-from opkiln.arguments import Arguments, bind
+from opkiln.arguments import Arguments, Outputs, bind
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.errors import Error, InvalidArgument
@@ -62,7 +62,9 @@ class Module:
         threads: int = 1,
         function: str | None = None,
     ) -> dict[str, Any]:
-        """The outputs by name. Those that `out` holds are written in place. An operator list needs `function`.
+        """The outputs by name. Those that `out` holds are written in place.
+
+        `function` names a table of an operator list, or a signature of a TFLite file.
 
         A CUDA module uses PyTorch's or CuPy's tensors where they lie, and then returns tensors of that kind.
         """
@@ -76,7 +78,7 @@ class Module:
         if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
             raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
         check_status(signature, executor_of(self).call(signature, arguments, int(threads)), arguments.dims)
-        return {port.name: array for port, array in zip(signature.outputs, arguments.outputs, strict=True)}
+        return Outputs.of(signature.outputs, arguments.outputs)
 
     def __call__(self, *inputs: Any, threads: int = 1, function: str | None = None) -> Any:
         """`run` on inputs in their order. It returns the only output, or a tuple of them."""

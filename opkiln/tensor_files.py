@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opkiln.arguments import listed
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.program import Port
 from opkiln.errors import InvalidArgument
@@ -20,7 +21,7 @@ def place_files(arguments: Sequence[str], ports: Sequence[Port], role: str) -> P
     """Match FILE and NAME=FILE arguments with ports. A .npz is for all, and other bare files go in the ports' order."""
     named = [_split(argument, ports) for argument in arguments]
     unclaimed = [port for port in ports if all(port is not claimed for claimed, _ in named)]
-    names = ", ".join(repr(port.name) for port in ports)
+    names = listed(ports)
     placed: Placed = []
     for port, path in named:
         if path.suffix.lower() not in (".npz", ".npy", ".bin"):
@@ -64,9 +65,10 @@ def write_tensors(placed: Placed, tensors: Mapping[str, np.ndarray]) -> None:
 
 def _split(argument: str, ports: Sequence[Port]) -> tuple[Port | None, Path]:
     """Names and paths may both hold "=", so only a port's name counts as one."""
-    for port in sorted(ports, key=lambda port: -len(port.name)):
-        if argument.startswith(f"{port.name}="):
-            return port, Path(argument.removeprefix(f"{port.name}=")).expanduser()
+    named = {name: port for port in ports for name in port.names}
+    for name in sorted(named, key=len, reverse=True):
+        if argument.startswith(f"{name}="):
+            return named[name], Path(argument.removeprefix(f"{name}=")).expanduser()
     return None, Path(argument)
 
 

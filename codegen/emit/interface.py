@@ -23,6 +23,7 @@ class Entry:
     dims: tuple[str, ...]
     shared_bytes: int  # the workspace holds this, and then the scratch of each thread
     scratch_bytes: int
+    alias: str | None = None
 
     @property
     def symbol(self) -> str:
@@ -105,6 +106,7 @@ class Interface:
                     tuple(first.dims),
                     max(version.workspace_bytes for version in versions),
                     max(version.scratch_bytes for version in versions),
+                    alias=first.alias,
                 )
             )
         return cls(name, target, tuple(entries))

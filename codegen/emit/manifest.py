@@ -21,13 +21,14 @@ FORMAT = 1
 class Signature:
     """One function of a module."""
 
-    name: str  # empty for a model
+    name: str  # empty for a model's main function
     symbol: str
     workspace_bytes: int  # for one thread
     workspace_bytes_per_thread: int  # what each further thread adds
     dims: tuple[str, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+    alias: str | None = None  # the name of the signature that became NAME_run
 
     @classmethod
     def of(cls, entry: Entry) -> "Signature":
@@ -39,6 +40,7 @@ class Signature:
             entry.dims,
             entry.inputs,
             entry.outputs,
+            alias=entry.alias,
         )
 
     def workspace_for(self, threads: int) -> int:
@@ -80,13 +82,13 @@ class Manifest:
         return f"lib{self.name}.so"
 
     def function(self, name: str | None) -> Signature:
-        """The function of that name or symbol. A module's only function needs no name."""
+        """The function of that name or symbol. A module's only function, or its NAME_run, needs no name."""
         if name is None and len(self.functions) == 1:
             return self.functions[0]
         for signature in self.functions:
-            if name in (signature.name, signature.symbol):
+            if (name or "") in (signature.name, signature.symbol, signature.alias):
                 return signature
-        known = ", ".join(signature.name or signature.symbol for signature in self.functions)
+        known = ", ".join(signature.name or signature.alias or signature.symbol for signature in self.functions)
         problem = "has several functions" if name is None else f"has no function {name!r}"
         raise InvalidArgument(f"the module {self.name} {problem}; name one of: {known}")
 
@@ -143,12 +145,13 @@ def _signature(fields: dict[str, Any]) -> Signature:
         dims,
         tuple(_port(port, dims) for port in fields["inputs"]),
         tuple(_port(port, dims) for port in fields["outputs"]),
+        alias=fields.get("alias"),
     )
 
 
 def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
     values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-    optional = {key: values.get(key) for key in ("strides", "scale", "zero_point")}
+    optional = {key: values.get(key) for key in ("strides", "scale", "zero_point", "aliases")}
     port = Port(fields["name"], np.dtype(fields["dtype"]).name, values["shape"], **optional)
     for size in (*port.shape, *(port.strides or ())):
         number = evaluate(size, dict.fromkeys(dims, 1)) if isinstance(size, str) and size not in dims else size

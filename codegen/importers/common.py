@@ -1,7 +1,7 @@
 """What every importer needs: checks on the file, pinned input shapes, folded constants and a list of blockers."""
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,9 +66,7 @@ def pin_shapes(
     A dimension is a number, a symbol or None (unknown); a declaration of None has no known rank either. A symbol
     that one flag pins is pinned for every input.
     """
-    if unknown := [name for name in shapes if name not in declared]:
-        inputs = ", ".join(map(repr, declared)) or "none"
-        raise InvalidArgument(f"--shape names {unknown[0]!r}, which is no input of the model; its inputs are {inputs}")
+    check_shape_names(shapes, declared)
     symbols: dict[str, int] = {}
     for name, shape in shapes.items():
         _bind_symbols(name, declared[name], shape, symbols)
@@ -93,6 +91,12 @@ def pin_shapes(
     if problems:
         raise InvalidArgument(", with a number for each name\n".join([*problems, ""]).rstrip())
     return {name: pinned[name] for name in declared}
+
+
+def check_shape_names(shapes: Mapping[str, Shape], inputs: Collection[str]) -> None:
+    if unknown := [name for name in shapes if name not in inputs]:
+        known = ", ".join(map(repr, inputs)) or "none"
+        raise InvalidArgument(f"--shape names {unknown[0]!r}, which is no input of the model; its inputs are {known}")
 
 
 def _bind_symbols(name: str, dims: Sequence[int | str | None] | None, shape: Shape, symbols: dict[str, int]) -> None:

@@ -40,8 +40,8 @@ def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], 
         start = partial(peers.litert, model, feeds, 1)
         return peers.available(*(partial(start, kernels, kernels != "XNNPACK") for kernels in peers.LITERT_KERNELS))
 
-    engines, reasons = started(tflite_forms.with_float_weights(path) or path.read_bytes())
-    return (engines or started(tflite_forms.rewritten(path))[0]), reasons
+    engines, reasons = started(tflite_forms.for_litert(path, graph.naming.function))
+    return (engines or started(tflite_forms.rewritten(path, graph.naming.function))[0]), reasons
 
 
 def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from opkiln.arguments import listed
 from opkiln.checking.drift import MOVEMENTS, is_quantized
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
@@ -19,7 +20,7 @@ from opkiln.targets.machines import Machine
 
 def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
     optimized = optimize(graph)
-    function = lower(optimized, machine)
+    function = lower(optimized, machine).named_after(graph)
     counts = Counter(node.op.label for node in optimized.nodes)
     constants = {tensor for node in graph.nodes for tensor in node.inputs if tensor.data is not None}
     yield from _ports(function)
@@ -53,7 +54,7 @@ def _row(label: str, text: str) -> str:
 
 def _ports(function: Function) -> Iterator[str]:
     for role, ports in (("input", function.inputs), ("output", function.outputs)):
-        yield from (_row(role, f"{port.name!r}: {port_text(port)}") for port in ports)
+        yield from (_row(role, f"{listed([port])}: {port_text(port)}") for port in ports)
 
 
 def _constant_bytes(function: Function) -> int:

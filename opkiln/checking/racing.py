@@ -45,7 +45,7 @@ def race_model(path: Path, graph: Graph, module: Module, feeds: Arrays, rig: Rig
 def model_starters(path: Path, graph: Graph, feeds: Arrays, rig: Rig) -> list[Callable[[], Peer]]:
     starters: list[Callable[[], Peer]] = []
     if path.suffix.lower() == ".tflite":
-        starters.append(partial(_litert, path, feeds, rig.threads))
+        starters.append(partial(_litert, path, graph.naming.function, feeds, rig.threads))
     else:
         starters.append(partial(peers.onnx_runtime, path, feeds, rig.threads))
         if is_quantized(graph):
@@ -54,11 +54,11 @@ def model_starters(path: Path, graph: Graph, feeds: Arrays, rig: Rig) -> list[Ca
     return starters
 
 
-def _litert(path: Path, feeds: Arrays, threads: int) -> Peer:
+def _litert(path: Path, function: str, feeds: Arrays, threads: int) -> Peer:
     try:
-        return peers.litert(path.read_bytes(), feeds, threads)
+        return peers.litert(tflite_forms.runnable(path, function), feeds, threads)
     except peers.Unavailable:
-        return peers.litert(tflite_forms.rewritten(path), feeds, threads)
+        return peers.litert(tflite_forms.rewritten(path, function), feeds, threads)
 
 
 def race_operator(operator: Operator, module: Module, feeds: Arrays, rig: Rig, repeat: int | None = None) -> Race:

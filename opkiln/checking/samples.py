@@ -1,13 +1,13 @@
 """The inputs that models and operators are checked and timed on: the user's files, or seeded random ones."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import index
 from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import Sizes, bind, check_names, match_shape
+from opkiln.arguments import Sizes, bind, by_own_names, match_shape
 from opkiln.checking.differences import Arrays
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.graph import Graph, Shape, Tensor
@@ -31,8 +31,7 @@ def case_shapes(model: Path) -> dict[str, Shape]:
 def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input") -> dict[str, np.ndarray]:
     """Dense and in the ports' order, and checked as a module would, but before one is built."""
     dense = tuple(Port(port.name, port.dtype, port.shape, None, port.scale, port.zero_point) for port in ports)
-    tensors = read_tensors(files, ports, role)
-    check_names(role, tensors, ports, all_needed=True)
+    tensors = by_own_names(role, read_tensors(files, ports, role), ports, all_needed=True)
     arrays = bind(Signature("", "", 0, 0, (), dense, ()), tensors).inputs
     return {port.name: array for port, array in zip(ports, arrays, strict=True)}
 
@@ -61,6 +60,24 @@ def operator_sample(operator: Operator, files: Sequence[str], rng: np.random.Gen
     for port in operator.inputs:
         match_shape(f"input {port.name!r}", port, feeds[port.name].shape, sizes)
     return operator.pinned(sizes), feeds
+
+
+def chosen_signature(model: Graph, function: str | None, notice: Callable[[str], None]) -> Graph:
+    graphs = {graph.naming.function: graph for graph in model.functions}
+    names = ", ".join(graphs)
+    if function in graphs:
+        return graphs[function]
+    if function is not None:
+        if not names:
+            raise InvalidArgument(
+                "--function is for operator lists and signatures, and the model has none; leave it out"
+            )
+        raise InvalidArgument(f"the model has no function {function!r}; name one of: {names}")
+    if model.siblings:
+        if not model.naming.is_main:
+            raise InvalidArgument(f"the model has several functions; name one with --function: {names}")
+        notice(f"this is for {model.naming.function!r} alone; --function chooses among: {names}")
+    return graphs[model.naming.function]
 
 
 def chosen_operators(operators: Sequence[Operator], function: str | None, has_files: bool) -> Sequence[Operator]:

@@ -72,18 +72,28 @@ def _bounded(model: FileModel, y: FileTensor, low: float, high: float) -> FileMo
     return FileModel(tensors, operators, model.inputs, (last,))
 
 
-def with_float_weights(path: Path) -> bytes | None:
-    """A model with weight-only quantization undone, or None if it has none.
+def runnable(path: Path, function: str) -> bytes:
+    """A file whose first subgraph is the signature `function`, since that is the one that LiteRT's `invoke` runs."""
+    model = _signature(path, function)
+    return to_bytes(model) if model.subgraph else path.read_bytes()
+
+
+def _signature(path: Path, function: str) -> FileModel:
+    return next(model for model in read_file(path) if model.key == function)
+
+
+def for_litert(path: Path, function: str) -> bytes:
+    """As `runnable`, with weight-only quantization undone.
 
     LiteRT quantizes such a layer's input as it runs, which costs about 1% and would hide smaller faults.
     """
-    model = read_file(path)
+    model = _signature(path, function)
     tensors = list(model.tensors)
     for operator in model.operators:
         if operator.kind in _WITH_WEIGHTS and tensors[operator.outputs[0]].dtype == "float32":
             for index in set(operator.inputs) - {OMITTED}:
                 tensors[index] = _dequantized(tensors[index])
-    return None if tensors == model.tensors else to_bytes(replace(model, tensors=tensors))
+    return runnable(path, function) if tensors == model.tensors else to_bytes(replace(model, tensors=tensors))
 
 
 def _dequantized(tensor: FileTensor) -> FileTensor:
@@ -95,6 +105,6 @@ def _dequantized(tensor: FileTensor) -> FileTensor:
     return FileTensor(tensor.name, tensor.shape, "float32", data=levels.astype(np.float32) * scales)
 
 
-def rewritten(path: Path) -> bytes:
+def rewritten(path: Path, function: str) -> bytes:
     """The model as opkiln reads it, without the old converters' slips that LiteRT has come to refuse."""
-    return to_bytes(read_file(path))
+    return to_bytes(_signature(path, function))

@@ -20,7 +20,9 @@ def run(options: argparse.Namespace) -> int:
     machine = resolve_target(options.target).variants[0]
     source = read_source(options.source, shapes_of(options), notice)
     if isinstance(source, Graph):
-        print(options.source.name, *describe_model(source, machine), sep="\n")
+        for graph in source.functions:
+            signature = f", signature {graph.naming.function!r}" if source.siblings else ""
+            print(options.source.name + signature, *describe_model(graph, machine), sep="\n")
     else:
         print(*describe_operators(source, machine), sep="\n")
     return 0

@@ -8,7 +8,7 @@ from opkiln.commands.options import add_compiler, add_device, add_tensor_files, 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a module's folder, or its manifest")
-    parser.add_argument("--function", metavar="F", help="which function of an operator list")
+    parser.add_argument("--function", metavar="F", help="which table of an operator list, or signature of a model")
     add_tensor_files(parser, "--inputs", "what to run on")
     add_tensor_files(parser, "--outputs", "where the results go", required=True)
     add_threads(parser)

@@ -34,7 +34,7 @@ def add_trial(parser: argparse.ArgumentParser, repeat_help: str) -> None:
     add_tuning(parser)
     add_threads(parser)
     add_device(parser)
-    parser.add_argument("--function", metavar="F", help="only this function of an operator list")
+    parser.add_argument("--function", metavar="F", help="only this table of an operator list, or signature of a model")
     parser.add_argument("--repeat", type=positive_integer, metavar="N", help=f"{repeat_help} (default: $REPEAT)")
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="of the random inputs (default: 0)")
     add_tensor_files(parser, "--inputs", "in place of random inputs")
@@ -71,14 +71,12 @@ def open_rig(options: argparse.Namespace, tuning: Tuning | None) -> Iterator[Rig
 
 
 def read_trial_source(options: argparse.Namespace) -> Graph | Sequence[Operator]:
-    """A model as imported, or those operators of a list that are to be tried."""
+    """One function of a model as imported, or those operators of a list that are to be tried."""
     from opkiln.building import read_source
-    from opkiln.checking.samples import chosen_operators
+    from opkiln.checking.samples import chosen_operators, chosen_signature
     from opkiln.progress import notice
 
     source = read_source(options.source, shapes_of(options), notice)
     if isinstance(source, list):
         return chosen_operators(source, options.function, bool(options.inputs))
-    if options.function is not None:
-        raise InvalidArgument("--function is for operator lists, and a model has only one; leave it out")
-    return source
+    return chosen_signature(source, options.function, notice)

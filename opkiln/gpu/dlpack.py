@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.arguments import bind, check_names
+from opkiln.arguments import Outputs, bind, by_own_names
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.errors import InvalidArgument
 from opkiln.gpu.library import StagedCall, library_of
@@ -105,8 +105,8 @@ def run_in_place(
     module: Module, signature: Signature, inputs: Mapping[str, Any], out: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Other values are copied. Outputs that `out` lacks are of the same kind as the first tensor on the GPU."""
-    check_names("input", inputs, signature.inputs, all_needed=True)
-    check_names("output", out, signature.outputs, all_needed=False)
+    inputs = by_own_names("input", inputs, signature.inputs, all_needed=True)
+    out = by_own_names("output", out, signature.outputs, all_needed=False)
     labels = [f"input {port.name!r}" for port in signature.inputs] + [f"out[{p.name!r}]" for p in signature.outputs]
     values = [inputs[port.name] for port in signature.inputs] + [out.get(port.name) for port in signature.outputs]
     shared = {number: value for number, value in enumerate(values) if _is_on_gpu(value)}
@@ -130,7 +130,7 @@ def run_in_place(
                 raise _not_in_layout(labels[number])
         _check_overlap(borrowed, labels, count)
         StagedCall(library, stream, signature, arguments, {n: tensor.address for n, tensor in borrowed.items()}).run()
-    return {port.name: value for port, value in zip(signature.outputs, values[count:], strict=True)}
+    return Outputs.of(signature.outputs, values[count:])
 
 
 def _check_overlap(borrowed: Mapping[int, _Borrowed], labels: list[str], first_output: int) -> None:

@@ -83,7 +83,7 @@ def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
 
 def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notice: Callable[[str], None]) -> Trial:
     """An inputs.npz beside the model replaces random inputs, and a case.json may give `shapes`."""
-    graph, inputs = read_model(path, case_shapes(path), notice), path.with_name("inputs.npz")
+    graph, inputs = read_model(path, case_shapes(path), notice).functions[0], path.with_name("inputs.npz")
     feeds = dict(model_inputs(graph, [str(inputs)] if inputs.exists() else []))
     build_source(graph, {}, settings, notice).save(folder / settings.name)
     expected = build_source(graph, {}, _for_host(settings), notice).run(feeds)

@@ -43,20 +43,29 @@ class Subject(ABC):
 
 class Model(Subject):
     def __init__(self, graph: Graph, machine: Cpu, files: Sequence[str], seed: int) -> None:
-        self.feeds = [model_inputs(graph, files, seed)]
-        self.graph, self._optimized, self._machine = graph, optimize(graph), machine
+        """The files are for its first function."""
+        self.graph, self._graphs, self._machine = graph, graph.functions, machine
+        self._optimized = list(map(optimize, self._graphs))
+        self.feeds = [model_inputs(each, () if number else files, seed) for number, each in enumerate(self._graphs)]
 
     def functions(self, knobs_for: KnobsFor | None) -> list[Function]:
-        return [lower(self._optimized, self._machine, knobs_for)]
+        pairs = zip(self._graphs, self._optimized, strict=True)
+        return [lower(optimized, self._machine, knobs_for).named_after(graph) for graph, optimized in pairs]
 
     def reference_mismatch(self, outputs: Sequence[Arrays]) -> str | None:
-        return reference_mismatch(self.graph, self.feeds[0], outputs[0], self.graph.reference(self.feeds[0]))
+        for graph, feeds, actual in zip(self._graphs, self.feeds, outputs, strict=True):
+            if fault := reference_mismatch(graph, feeds, actual, graph.reference(feeds)):
+                return fault
+        return None
 
     def tuned_mismatch(self, outputs: Sequence[Arrays], defaults: Sequence[Arrays]) -> str | None:
-        return first_mismatch(outputs[0], defaults[0], plain_allowances(defaults[0], ROUNDING))
+        for actual, default in zip(outputs, defaults, strict=True):
+            if fault := first_mismatch(actual, default, plain_allowances(default, ROUNDING)):
+                return fault
+        return None
 
     def inner_jobs(self) -> list[Job]:
-        return jobs_of(primitive_graph(self._optimized, self._machine))
+        return [job for graph in self._optimized for job in jobs_of(primitive_graph(graph, self._machine))]
 
 
 class OperatorList(Subject):

@@ -43,11 +43,14 @@ class TfliteFile:
         self.operators.append(FileOperator(kind, tuple(inputs), written, table, options, custom))
         return written[0] if outputs == 1 else written
 
-    def bytes(self, outputs=None):
+    def model(self, outputs=None, **signature):
         """The outputs default to every result that nothing reads."""
         read = {index for operator in self.operators for index in operator.inputs}
         unread = [index for operator in self.operators for index in operator.outputs if index not in read]
-        return to_bytes(FileModel(self.tensors, self.operators, tuple(self.inputs), tuple(outputs or unread)))
+        return FileModel(self.tensors, self.operators, tuple(self.inputs), tuple(outputs or unread), **signature)
+
+    def bytes(self, outputs=None):
+        return to_bytes(self.model(outputs))
 
     def save(self, path, outputs=None):
         path.write_bytes(self.bytes(outputs))

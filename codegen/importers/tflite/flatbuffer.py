@@ -2,6 +2,7 @@
 
 import math
 import struct
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,13 @@ class Damage(Exception):
     """The file decodes, but contradicts itself."""
 
 
-def read_file(path: Path) -> FileModel:
+def read_file(path: Path) -> list[FileModel]:
+    """One for each signature, or the first subgraph of a file that has none."""
     content = read_model_file(path)
     if not is_tflite(content):
         raise Error(f"{path} is not a TFLite model: it lacks the mark 'TFL3'; if it is ONNX, rename it to end in .onnx")
     try:
-        return _model(path.name, content)
+        return _models(path.name, content)
     except Error:
         raise
     except (Damage, struct.error, ValueError, TypeError, IndexError, OverflowError) as error:
@@ -40,16 +42,41 @@ def _enum_names(enum: type) -> dict[int, str]:
     return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
-def _model(name: str, content: bytes) -> FileModel:
+def _models(name: str, content: bytes) -> list[FileModel]:
     model = tflite.Model.GetRootAs(content)
     if not model.SubgraphsLength():
         raise Damage("it holds no graph")
-    graph = model.Subgraphs(0)
-    if graph.OperatorsLength() * 4 > len(content):
+    signatures = [model.SignatureDefs(i) for i in range(model.SignatureDefsLength())]
+    places = [signature.SubgraphIndex() for signature in signatures] or [0]
+    if max(places) >= model.SubgraphsLength():
+        raise Damage(f"a signature uses subgraph {max(places)}, but it has {model.SubgraphsLength()}")
+    counts = [model.Subgraphs(place).OperatorsLength() for place in places]
+    if max(counts) * 4 > len(content):
         raise Damage("it counts more operators than it has room for")
-    check_node_count(name, graph.OperatorsLength())
-    codes = [model.OperatorCodes(i) for i in range(model.OperatorCodesLength())]
-    kinds = [_kind(code) for code in codes]
+    check_node_count(name, sum(counts))
+    kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
+    graphs = {place: _subgraph(content, model, place, kinds) for place in dict.fromkeys(places)}
+    signed = [_signed(graphs[signature.SubgraphIndex()], signature) for signature in signatures]
+    if len({each.key for each in signed}) < len(signed):
+        raise Damage("two of its signatures have the same name")
+    return signed or [graphs[0]]
+
+
+def _signed(graph: FileModel, signature: Any) -> FileModel:
+    def names(field: str) -> dict[str, int]:
+        entries = map(getattr(signature, field), range(getattr(signature, f"{field}Length")()))
+        return {_text(entry.Name()): entry.TensorIndex() for entry in entries}
+
+    key = _text(signature.SignatureKey()) or f"subgraph_{graph.subgraph}"
+    return replace(graph, key=key, input_names=names("Inputs"), output_names=names("Outputs"))
+
+
+def _text(stored: bytes | None) -> str:
+    return (stored or b"").decode(errors="replace")
+
+
+def _subgraph(content: bytes, model: Any, place: int, kinds: list[tuple[str, bool]]) -> FileModel:
+    graph = model.Subgraphs(place)
     tensors = [_tensor(content, model, graph.Tensors(i), i) for i in range(graph.TensorsLength())]
     operators = [_operator(graph.Operators(i), kinds) for i in range(graph.OperatorsLength())]
     inputs, outputs = _vector(graph, "Inputs"), _vector(graph, "Outputs")
@@ -60,7 +87,7 @@ def _model(name: str, content: bytes) -> FileModel:
             raise Damage(f"it uses tensor {index}, but has {len(tensors)} tensors")
     if not outputs:
         raise Damage("its graph has no outputs")
-    return FileModel(tensors, operators, inputs, outputs)
+    return FileModel(tensors, operators, inputs, outputs, subgraph=place)
 
 
 def _vector(table: Any, field: str) -> tuple[Any, ...]:
@@ -75,7 +102,7 @@ def _kind(code: Any) -> tuple[str, bool]:
     (wide,) = struct.unpack_from("<i", code._tab.Bytes, code._tab.Pos + slot) if slot else (0,)
     number = max(wide, code.DeprecatedBuiltinCode())
     if number == tflite.BuiltinOperator.CUSTOM:
-        return (code.CustomCode() or b"CUSTOM").decode(errors="replace"), True
+        return _text(code.CustomCode()) or "CUSTOM", True
     return _enum_names(tflite.BuiltinOperator).get(number, f"builtin operator {number}"), False
 
 
@@ -105,7 +132,7 @@ def _option_fields(table_name: str) -> dict[str, bool]:
 
 
 def _tensor(content: bytes, model: Any, tensor: Any, index: int) -> FileTensor:
-    name = (tensor.Name() or b"").decode(errors="replace") or f"tensor_{index}"
+    name = _text(tensor.Name()) or f"tensor_{index}"
     dtype = _enum_names(tflite.TensorType).get(tensor.Type(), f"type {tensor.Type()}").lower()
     shape, signature = _vector(tensor, "Shape"), _vector(tensor, "ShapeSignature")
     stored, data = _stored_bytes(content, model, tensor.Buffer()), None

@@ -7,16 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Shape, Tensor
-from opkiln.codegen.importers.common import AfterBlocker, Builder, Notice, Unsupported, pin_shapes
+from opkiln.codegen.graph import Graph, Naming, Shape, Tensor
+from opkiln.codegen.importers.common import AfterBlocker, Builder, Notice, Unsupported, check_shape_names, pin_shapes
 from opkiln.codegen.importers.tflite import arithmetic, movement, windows  # noqa: F401  (they fill TRANSLATORS)
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.layer import TRANSLATORS, Layer
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.quantized import BYTE_TYPES
-from opkiln.errors import Error, InvalidArgument
+from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 
+_DEFAULT_SIGNATURE = "serving_default"
 _TYPES = ("float32", *BYTE_TYPES, "int16", "int32", "int64", "bool")
 _CONTROL_FLOW = ("IF", "WHILE", "CALL", "CALL_ONCE", "STABLEHLO_WHILE")
 _DATA_DEPENDENT = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
@@ -28,13 +29,55 @@ def supported_operators() -> list[str]:
 
 
 def read_tflite(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
-    model = read_file(Path(path))
-    reader = _Reader(Path(path).name, model)
-    reader.read_inputs(shapes, notice)
-    for operator in model.operators:
-        reader.read_operator(operator)
-    reader.read_outputs()
-    return reader.graph.finished()
+    """The main signature, or else the first, with the others as its siblings."""
+    models = sorted(read_file(Path(path)), key=lambda model: model.key != _DEFAULT_SIGNATURE)
+    namings = [_naming(model, len(models) == 1 or model.key == _DEFAULT_SIGNATURE) for model in models]
+    pins = _shapes_of_each(shapes, namings)
+    graphs, refusals = [], []
+    for model, naming, pinned in zip(models, namings, pins, strict=True):
+        label = Path(path).name + (f"'s signature {model.key!r}" if len(models) > 1 else "")
+        try:
+            graphs.append(replace(_Reader(label, model).read(pinned, notice), naming=naming))
+        except (UnsupportedModel, InvalidArgument) as refusal:
+            # One that trains, say, must not keep the others from compiling.
+            if naming.is_main or (pinned and isinstance(refusal, InvalidArgument)):
+                raise
+            refusals.append((model.key, refusal))
+    if not graphs:
+        raise refusals[0][1]
+    for key, reason in refusals:
+        notice(f"the signature {key!r} gets no function: {reason}")
+    return replace(graphs[0], siblings=tuple(graphs[1:]))
+
+
+def _by_name(model: FileModel, indices: Sequence[int]) -> dict[str, int]:
+    """TFLite lets tensors share a name, but inputs and outputs are found by theirs."""
+    named: dict[str, int] = {}
+    for index in dict.fromkeys(indices):
+        name = model.tensors[index].name
+        while name in named:
+            name += f"_{index}"
+        named[name] = index
+    return named
+
+
+def _naming(model: FileModel, is_main: bool) -> Naming:
+    def aliases(indices: Sequence[int], signed: Mapping[str, int]) -> dict[str, tuple[str, ...]]:
+        own = _by_name(model, indices)  # a name that is some tensor's own always means that tensor
+        return {name: tuple(a for a in signed if signed[a] == index and a not in own) for name, index in own.items()}
+
+    inputs, outputs = aliases(model.inputs, model.input_names), aliases(model.outputs, model.output_names)
+    return Naming(model.key, is_main, inputs, outputs)
+
+
+def _shapes_of_each(shapes: Mapping[str, Shape], namings: Sequence[Naming]) -> list[dict[str, Shape]]:
+    """By the inputs' own names, whose shapes win over those given for a name that signatures may share."""
+    known = [name for naming in namings for own, aliases in naming.inputs.items() for name in (own, *aliases)]
+    check_shape_names(shapes, dict.fromkeys(known))
+    return [
+        {own: shapes[name] for own, aliases in naming.inputs.items() for name in (*aliases, own) if name in shapes}
+        for naming in namings
+    ]
 
 
 class _Reader:
@@ -43,8 +86,15 @@ class _Reader:
         self.values: dict[int, Tensor] = {}
         self.blocked: set[int] = set()  # tensors that a blocked node makes, or that are computed from those
 
+    def read(self, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
+        self.read_inputs(shapes, notice)
+        for operator in self.model.operators:
+            self.read_operator(operator)
+        self.read_outputs()
+        return self.graph.finished()
+
     def read_inputs(self, shapes: Mapping[str, Shape], notice: Notice) -> None:
-        indices = self._by_name(self.model.inputs)
+        indices = _by_name(self.model, self.model.inputs)
         declared = {name: _dimensions(self.model.tensors[index]) for name, index in indices.items()}
         for name, shape in pin_shapes(declared, shapes, notice).items():
             index = indices[name]
@@ -55,7 +105,7 @@ class _Reader:
                 self.blocked.add(index)
 
     def read_outputs(self) -> None:
-        for name, index in self._by_name(self.model.outputs).items():
+        for name, index in _by_name(self.model, self.model.outputs).items():
             with self.graph.translating("output", name):
                 self.graph.outputs[name] = self._value(index)
 
@@ -128,16 +178,6 @@ class _Reader:
                 f"{self.graph.model} {fault}: {stored.name!r} is read before anything writes it; export it again"
             )
         return self.values.setdefault(index, tensor)
-
-    def _by_name(self, indices: Sequence[int]) -> dict[str, int]:
-        """TFLite lets tensors share a name, but inputs and outputs are found by theirs."""
-        named: dict[str, int] = {}
-        for index in dict.fromkeys(indices):
-            name = self.model.tensors[index].name
-            while name in named:
-                name += f"_{index}"
-            named[name] = index
-        return named
 
     def _refusal(self, operator: FileOperator) -> Unsupported:
         stored = (self.model.tensors[index] for index in operator.inputs if index != OMITTED)

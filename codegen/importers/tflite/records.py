@@ -1,4 +1,4 @@
-"""A TFLite file's main subgraph as plain records, in the file's own terms."""
+"""A TFLite file's subgraphs as plain records, in the file's own terms."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,7 +34,13 @@ class FileOperator:
 
 @dataclass(frozen=True)
 class FileModel:
+    """A subgraph, with the signature that leads to it if there is one."""
+
     tensors: list[FileTensor]
     operators: list[FileOperator]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    key: str = ""  # the signature's name
+    input_names: Mapping[str, int] = field(default_factory=dict)  # the signature's, with their tensors
+    output_names: Mapping[str, int] = field(default_factory=dict)
+    subgraph: int = 0  # its place in the file that it was read from
