@@ -82,6 +82,7 @@ class Store:
 
     values: Tensor
     address: Callable[..., Expr]
+    into: Any = None  # a local buffer, in place of the output
 
 
 class Nest:
@@ -156,7 +157,8 @@ class Nest:
         def to_output(node: Stmt) -> Stmt:
             for buffer, store in zip(buffers[len(inputs) :], stores, strict=True):
                 if node.buffer.same_as(buffer):
-                    return tirx.BufferStore(flat, node.value, [self.index(store.address(*node.indices))])
+                    target = flat if store.into is None else store.into
+                    return tirx.BufferStore(target, node.value, [self.index(store.address(*node.indices))])
             return node
 
         declared = zip([*buffers[: len(inputs)], flat], self._pointers, strict=True)
@@ -224,7 +226,7 @@ class Finish:
 
         def finished(*index: Expr) -> Expr:
             sides = [x(locate(side, *index)) for x, side in zip(self.sides, self.epilogue.operands, strict=True)]
-            return with_opaque_names(self.epilogue.formula([value(*index), *sides] if value else sides))
+            return with_opaque_names(self.epilogue.formula(sides if value is None else [value(*index), *sides]))
 
         return Store(te.compute(shape, finished, name), lambda *index: locate(self.epilogue.output, *index))
 

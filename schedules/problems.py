@@ -7,7 +7,7 @@ epilogue's operands, the output. Strides count elements, so views and channel st
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
 
 import numpy as np
@@ -128,17 +128,29 @@ class Window:
 
 
 @dataclass(frozen=True)
+class Source:
+    """The padded image that a convolution reads."""
+
+    x: Access
+    channels: int
+
+
+@dataclass(frozen=True)
 class TileTransform:
     """Winograd's change of basis for a 3x3 convolution whose output is covered by tiles of `size` squared.
 
     Forward, x is the padded input, and the kernel's shape is (batch, tiles down, tiles across, points * channels).
     Backward, x has that form, and the kernel's shape is the convolution's.
+
+    With a `source`, tiles that an outlier would spoil are summed directly. Three more operands follow x: the weights
+    as the product between the transforms has packed them, the columns in one of its panels as an int32, and the image.
     """
 
     forward: bool
     size: int
     x: Access
     image: tuple[int, int]  # of the convolution's output
+    source: Source | None = field(default=None, metadata={"affects_tuning": False})
 
 
 Problem = Elementwise | Indexed | Reduction | Product | Window | TileTransform

@@ -1,21 +1,30 @@
 """The input and output transforms of Winograd's 3x3 convolution, with channels in the lanes."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import ceil_div, offset, unravel
+from opkiln.schedules.intrinsics import named, ramp, splat
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, Store, Tensor, unroll_vectors, widest_run
+from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, Store, Tensor, sequence, unroll_vectors, widest_run
 from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of
 from opkiln.targets.machines import Cpu
 
 # Where the polynomials are evaluated, besides at infinity. Pairs of opposite sign share their sums, and powers of two
 # keep the transforms of data exact.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+
+# A float tile is summed directly if the squares of its products exceed those of its least pixels by more than this.
+# Up to here a pixel is off by about 1e-4 of its neighbours' usual size; noise has a ratio of 2^15.
+LARGEST_ENERGY_RATIO = 2.0**24
+_FLOOR = 2.0**-100  # sums of squares start from it, since Intel's cores are very slow to make a subnormal number
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,21 @@ def basis(size: int, dtype: str) -> Basis:
 def tile_starts(extent: int, size: int) -> list[int]:
     """The last tile moves back to end with the image."""
     return [min(start, extent - size) for start in range(0, extent, size)]
+
+
+def watched_points(size: int) -> dict[float, list[tuple[int, int]]]:
+    """Enough of a tile's products to show any of its pixels, by the most that an output multiplies them by."""
+    gains, found = np.abs(basis(size, "float32").outputs).max(0), defaultdict(list)
+    for i, j in itertools.product((0, 1, size, size + 1), repeat=2):  # opposite points see the same pixels
+        found[float(gains[i] * gains[j])].append((i, j))
+    return found
+
+
+def filter_taps(size: int) -> list[tuple[int, int, int, float]]:
+    """Each weight of a filter's row is `(transformed[first] + sign * transformed[second]) * factor`."""
+    weights = basis(size, "float32").weights
+    pairs = ((0, 0, 1), (1, 2, -1), (size + 1, size + 1, 1))
+    return [(*pair, round(1 / weights[pair[0], tap]) / 2) for tap, pair in enumerate(pairs)]
 
 
 def _times(value: Expr, factor: float) -> Expr:
@@ -107,53 +131,186 @@ class TileTransforms(Family):
         problem = workload.problem_of(TileTransform)
         return Tasks(workload.shape[0] * ceil_div(problem.image[0], problem.size), in_row_order=True)
 
+    def pack(self, workload: Workload, machine: Cpu, knobs: TransformKnobs, weights: np.ndarray) -> np.ndarray:
+        """As a product with one panel would."""
+        return np.pad(weights, ((0, 0), (0, 0), (0, -weights.shape[2] % machine.lanes)))
+
     def schedule(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> PrimFunc:
-        nest, problem, channels = Nest(), workload.problem_of(TileTransform), _channels(workload)
-        x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
-        size, (height, width) = problem.size, problem.image
-        matrix = basis(size, problem.x.dtype).inputs if problem.forward else basis(size, problem.x.dtype).outputs
-        results, points = matrix.shape
+        return _Builder(workload, machine, knobs).function()
 
-        def tile(image: Expr, down: Expr, across: Expr, channel: Expr) -> Stmt:
-            top, left = tirx.min(down * size, height - size), tirx.min(across * size, width - size)
 
-            def pixel(access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:
-                # A last tile's rows may repeat another task's, with other rounding. They land on its own first row
-                # instead, which is stored after them.
-                y = top + i if problem.forward or height % size == 0 else tirx.max(top + i, down * size)
-                return offset((image, y, left + j, channel + lane), access.strides)
+class _Tile(NamedTuple):
+    image: Expr
+    down: Expr
+    across: Expr
 
-            def point(access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:
-                return offset((image, down, across, (i * points + j) * channels + channel + lane), access.strides)
 
-            source, target = (pixel, point) if problem.forward else (point, pixel)
+class _Builder:
+    def __init__(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> None:
+        self.nest, self.problem = Nest(), workload.problem_of(TileTransform)
+        self.images, self.channels = workload.shape[0], _channels(workload)
+        self.lanes, self.product_lanes = knobs.lanes, machine.lanes
+        self.x = self.nest.operand(self.problem.x.dtype, "x")
+        if self.problem.source:
+            self.weights = self.nest.operand("float32", "w")
+            self.panel_width = self.nest.operand("int32", "panel_width")
+            self.source = self.nest.operand("float32", "source")
+        self.finish = Finish(self.nest, workload.epilogue)
 
-            def transformed(row: Expr, value: Callable[[int], Expr]) -> Expr:
-                return _by_row(row, results, lambda r: _combination(matrix, r, value, problem.forward))
-
-            columns: Tensor = te.compute(
-                (points, results, knobs.lanes),
-                lambda j, i, lane: transformed(i, lambda k: x(source(problem.x, k, j, lane))),
-                "columns",
-            )
-            store: Store = finish.store(
-                "out",
-                (results, results, knobs.lanes),
-                lambda i, j, lane: transformed(j, lambda k: columns(k, i, lane)),
-                target,
-            )
-
-            def order(sch: Schedule) -> None:
-                unroll_vectors(sch, sch.get_loops(sch.get_sblock("columns")))
-
-            return nest.tile([store], order)
+    def function(self) -> PrimFunc:
+        nest, (down, across) = self.nest, (ceil_div(extent, self.problem.size) for extent in self.problem.image)
+        body = self._checked if self.problem.source else lambda tile: self._each_vector(partial(self._vector, tile))
 
         def row(task: Expr) -> Stmt:
-            image, down = unravel(task, (workload.shape[0], ceil_div(height, size)))
-            return nest.loop(
-                "across",
-                ceil_div(width, size),
-                lambda across: nest.cover("channel", 0, channels, knobs.lanes, lambda c: tile(image, down, across, c)),
-            )
+            return nest.loop("across", across, lambda step: body(_Tile(*unravel(task, (self.images, down)), step)))
 
         return nest.function(nest.span("row", nest.begin, nest.end, row))
+
+    def _each_vector(self, body: Callable[[Expr], Stmt]) -> Stmt:
+        return self.nest.cover("channel", 0, self.channels, self.lanes, body)
+
+    def _corner(self, tile: _Tile) -> tuple[Expr, Expr]:
+        size, (height, width) = self.problem.size, self.problem.image
+        return tirx.min(tile.down * size, height - size), tirx.min(tile.across * size, width - size)
+
+    def _pixel(self, tile: _Tile, channel: Expr, access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:
+        # A last tile's rows may repeat another task's, with other rounding. They land on its own first row instead,
+        # which is stored after them.
+        size, (top, left) = self.problem.size, self._corner(tile)
+        repeats = not self.problem.forward and self.problem.image[0] % size
+        y = tirx.max(top + i, tile.down * size) if repeats else top + i
+        return offset((tile.image, y, left + j, channel + lane), access.strides)
+
+    def _point(self, tile: _Tile, channel: Expr, access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:
+        return offset((*tile, (i * (self.problem.size + 2) + j) * self.channels + channel + lane), access.strides)
+
+    def _vector(self, tile: _Tile, channel: Expr, margins: Any = None) -> Stmt:
+        """Transform one vector of a tile's channels. `margins` is a buffer for their terms of the test for outliers."""
+        problem, bases = self.problem, basis(self.problem.size, self.problem.x.dtype)
+        matrix = bases.inputs if problem.forward else bases.outputs
+        results, points = matrix.shape
+        pixel, point = partial(self._pixel, tile, channel), partial(self._point, tile, channel)
+        source, target = (pixel, point) if problem.forward else (point, pixel)
+
+        def given(i: Expr, j: Expr, lane: Expr) -> Expr:
+            return self.x(source(problem.x, i, j, lane))
+
+        def transformed(row: Expr, value: Callable[[int], Expr]) -> Expr:
+            return _by_row(row, results, lambda r: _combination(matrix, r, value, problem.forward))
+
+        def result(i: Expr, j: Expr, lane: Expr) -> Expr:
+            return transformed(j, lambda k: columns(k, i, lane))
+
+        columns: Tensor = te.compute(
+            (points, results, self.lanes), lambda j, i, lane: transformed(i, lambda k: given(k, j, lane)), "columns"
+        )
+        shape, stages = (results, results, self.lanes), ["columns"]
+        if margins is None:
+            stores = [self.finish.store("out", shape, result, target)]
+        else:
+            pixels = te.compute(shape, result, "pixels")
+            terms = te.compute((self.lanes,), lambda lane: _margin(problem.size, given, pixels, lane), "margin")
+            stores = [Store(terms, lambda lane: lane, margins), self.finish.store("out", shape, pixels, target)]
+            stages.append("pixels")
+
+        def order(sch: Schedule) -> None:
+            for stage in stages:
+                unroll_vectors(sch, sch.get_loops(sch.get_sblock(stage)))
+
+        return self.nest.tile(stores, order)
+
+    def _checked(self, tile: _Tile) -> Stmt:
+        """Transform a tile, and then sum it directly if its channels' margins are not positive in all."""
+        total, terms = (tirx.decl_buffer((self.lanes,), "float32", name, scope="local") for name in ("total", "terms"))
+
+        def add(buffer: Any, start: int, count: int) -> Stmt:
+            first, other = (ramp(tirx.const(at, "int32"), count) for at in (0, start))
+            return tirx.BufferStore(total, tirx.BufferLoad(total, [first]) + tirx.BufferLoad(buffer, [other]), [first])
+
+        zero, left = tirx.const(0, "int32"), self.lanes
+        statements = [
+            *map(tirx.AllocBuffer, (total, terms)),
+            tirx.BufferStore(total, splat(0, "float32", left), [ramp(zero, left)]),
+            self._each_vector(
+                lambda channel: sequence([self._vector(tile, channel, terms), add(terms, 0, self.lanes)])
+            ),
+        ]
+        while half := left // 2:
+            left -= half
+            statements.append(add(total, left, half))
+        spoiled = tirx.Not(tirx.BufferLoad(total, [zero]) > 0)  # also by a NaN
+        return sequence([*statements, tirx.IfThenElse(spoiled, self._direct_tile(tile), None)])
+
+    def _direct_tile(self, tile: _Tile) -> Stmt:
+        lanes = self.product_lanes  # so that no vector lies in two panels
+        whole, rest = divmod(self.channels, lanes)
+        parts = [self.nest.loop("vector", whole, lambda n: self._direct(tile, n * lanes, lanes))] if whole else []
+        return sequence([*parts, self._direct(tile, whole * lanes, rest)] if rest else parts)
+
+    def _direct(self, tile: _Tile, channel: Expr, lanes: int) -> Stmt:
+        """The plain convolution. Its weights are recovered from the transformed ones, which saves storing them."""
+        assert self.problem.source
+        size, source, (top, left) = self.problem.size, self.problem.source, self._corner(tile)
+        row, column = (te.reduce_axis((0, 3), name) for name in ("tap_row", "tap_column"))
+        depth, padded = (
+            te.reduce_axis((0, source.channels), "depth"),
+            self.channels + -self.channels % self.product_lanes,
+        )
+
+        def recovered(tap: Expr, value: Callable[[Expr], Expr]) -> Expr:
+            first, second, sign, factor = (
+                _chosen(tap, [tirx.const(each, dtype) for each in values])
+                for values, dtype in zip(
+                    zip(*filter_taps(size), strict=True), ["int32"] * 2 + ["float32"] * 2, strict=True
+                )
+            )
+            return (value(first) + value(second) * sign) * factor
+
+        def in_panel(start: Expr, width: Expr) -> Stmt:
+            def transformed(i: Expr, j: Expr, lane: Expr) -> Expr:
+                panel = ((i * (size + 2) + j) * padded + start) * source.channels
+                return self.weights(panel + depth * width + (channel - start) + lane)
+
+            def total(i: Expr, j: Expr, lane: Expr) -> Expr:
+                x = self.source(offset((tile.image, top + i + row, left + j + column, depth), source.x.strides))
+                weight = recovered(row, lambda a: recovered(column, lambda b: transformed(a, b, lane)))
+                return te.sum(x * weight, axis=[row, column, depth])
+
+            def order(sch: Schedule) -> None:
+                block = sch.get_sblock("sums")
+                i, j, lane, *taps = sch.get_loops(block)
+                sch.reorder(*taps, i, j, lane)
+                unroll_vectors(sch, (i, j, lane))
+                sch.decompose_reduction(block, taps[0])
+
+            sums = te.compute((size, size, lanes), total, "sums")
+            store = self.finish.store("direct", (size, size, lanes), sums, partial(self._pixel, tile, channel))
+            return self.nest.tile([store], order)
+
+        nest, (declaration, widths) = self.nest, self.nest.view(self.panel_width, "int32")
+        widest = tirx.BufferLoad(widths, [nest.index(0)])
+        found = nest.let(
+            "panel",
+            channel - tirx.truncmod(nest.index(channel), widest),
+            lambda start: nest.let("width", tirx.min(widest, padded - start), partial(in_panel, start)),
+        )
+        return sequence([declaration, found])
+
+
+def _chosen(index: Expr, values: Sequence[Expr]) -> Expr:
+    return reduce(lambda rest, i: tirx.Select(index == i, values[i], rest), range(1, len(values)), values[0])
+
+
+def _margin(size: int, products: Callable[..., Expr], pixels: Tensor, lane: Expr) -> Expr:
+    """How far one channel's products stay below what its least pixel allows. In one channel that pixel is often near
+    zero by chance, but a pixel whose window excludes an outlier is small in them all.
+    """
+
+    def squares(*values: Expr) -> Expr:
+        return reduce(lambda total, x: x * x + total, values, tirx.const(_FLOOR, "float32"))
+
+    rows = (reduce(tirx.Min, (tirx.abs(pixels(i, j, lane)) for j in range(size))) for i in range(size))
+    margin = named(reduce(tirx.Min, rows), squares) * tirx.const(LARGEST_ENERGY_RATIO, "float32")
+    for gain, points in watched_points(size).items():
+        margin = squares(*(products(i, j, lane) for i, j in points)) * tirx.const(-(gain**2), "float32") + margin
+    return margin

@@ -134,7 +134,7 @@ def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -
         tuple(launch.kernel.workload for launch in chain),
         min(rows, MOST_BANDS // images),
         sum(launch.places[-1].buffer.size for launch in chain[:-1]) // images,
-        sum(place.buffer.size for launch in chain for place in launch.places if place.buffer.space == "constant"),
+        sum(place.buffer.size for launch in chain for place in launch.own_constants),
     )
     kernel = Kernel(BandedChain, workload, machine, BandedChain().default_knobs(workload, machine))
     bands = tuned(kernel, knobs_for).knobs.bands

@@ -72,12 +72,7 @@ class _Planner(Placer):
         if isinstance(op, Depthwise | Pool):
             return self._window(node, op, tail)
         if isinstance(op, ToTiles | FromTiles):
-            x = x if has_unit_stride(x) else self.dense_copy(node, x)
-            forward = isinstance(op, ToTiles)
-            transform = problems.TileTransform(forward, op.size, x.access, op.image)
-            # The last tile moves back into the image, so it may start before its turn.
-            reach = RowReach(op.size, 2 * op.size + 1, op.size - 1) if forward else RowReach()
-            return replace(tail.job(tail.shape, tail.strides, transform, x), reach=reach)
+            return self._tile_transform(node, op, tail)
         if isinstance(op, Reduce):
             return _reduction(op, x, tail, stored_type(node.output.dtype))
         assert isinstance(op, Indexed), f"{op.label} is neither a primitive nor expands"
@@ -90,6 +85,22 @@ class _Planner(Placer):
             shape = (*shape[:-carried], *run)
         problem = problems.Indexed(op, tuple(p.access for p in operands), tuple(p.shape for p in operands))
         return tail.job(shape, strides, problem, *operands)
+
+    def _tile_transform(self, node: Node, op: ToTiles | FromTiles, tail: Tail) -> Job:
+        x, *others = (self.place(tensor) for tensor in node.inputs)
+        x = x if has_unit_stride(x) else self.dense_copy(node, x)
+        forward = isinstance(op, ToTiles)
+        source = problems.Source(others[0].access, others[0].shape[3]) if others else None
+        transform = problems.TileTransform(forward, op.size, x.access, op.image, source)
+        # The last tile moves back into the image, so it may start before its turn.
+        reach = RowReach(op.size, 2 * op.size + 1, op.size - 1) if forward else RowReach()
+        job = replace(tail.job(tail.shape, tail.strides, transform, x, *others[:1]), reach=reach)
+        if not others:
+            return job
+        weights, columns = others[1], tail.shape[3]
+        by_output, *_, by_channel = weights.strides
+        shape = ((op.size + 2) ** 2, weights.shape[3], columns)
+        return replace(job, weights=replace(weights, shape=shape, strides=(by_output * columns, by_channel, by_output)))
 
     def _window(self, node: Node, op: Depthwise | Pool, tail: Tail) -> Job:
         x, *weights = (self.place(tensor) for tensor in node.inputs)

@@ -6,13 +6,14 @@ from functools import cache
 
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import Job
-from opkiln.codegen.lowering.places import Place
+from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.ops.base import ScalarSetup
 from opkiln.codegen.settings import KnobsFor
+from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.problems import Product, Workload
-from opkiln.targets.machines import Machine
+from opkiln.schedules.problems import Product, TileTransform, Workload
+from opkiln.targets.machines import Cpu, Machine
 
 OVERREAD_BYTES = 64  # what an integer product may read past its input
 
@@ -27,6 +28,12 @@ class Launch:
     def overreads(self) -> bool:
         problem = self.kernel.workload.problem
         return isinstance(problem, Product) and problem.x.dtype != "float32"
+
+    @property
+    def own_constants(self) -> list[Place]:
+        """Less the weights that a Winograd transform shares with its product."""
+        places = self.job.places if isinstance(self.kernel.workload.problem, TileTransform) else self.places
+        return [place for place in places if place.buffer.space == "constant"]
 
 
 def tuned(kernel: Kernel, knobs_for: KnobsFor | None) -> Kernel:
@@ -44,14 +51,28 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
     @cache  # every step of a recurrent layer has the same weights
     def packed(kernel: Kernel, weights: Place) -> Place:
         problem = kernel.workload.problem
-        assert isinstance(problem, Product)
-        values = weights.values().reshape(weights.shape[0], *problem.depth, weights.shape[-1])
+        depth = problem.depth if isinstance(problem, Product) else weights.shape[1:-1]
+        values = weights.values().reshape(weights.shape[0], *depth, weights.shape[-1])
         return Place.dense(constant(kernel.pack(values)), "constant")
+
+    products: dict[Buffer, Launch] = {}  # by their weights
+
+    def shared_weights(kernel: Kernel, weights: Place) -> list[Place]:
+        """For a Winograd transform. The panels' width is data, so that tuning the product changes no other kernel."""
+        assert isinstance(machine, Cpu)
+        if product := products.get(weights.buffer):
+            place, vectors = product.places[1], product.kernel.knobs.vectors
+        else:  # it runs alone, to be checked
+            place, vectors = packed(kernel, weights), ceil_div(weights.shape[-1], machine.lanes)
+        return [place, Place.dense(constant(vectors * machine.lanes, "int32"), "constant")]
 
     def launch(job: Job) -> Launch:
         kernel, (x, *others) = kernel_of(job.work), job.places
-        if job.weights is not None:
-            others.insert(0, packed(kernel, job.weights))
-        return Launch(job, kernel, (x, *others))
+        if job.weights is None:
+            return Launch(job, kernel, job.places)
+        if isinstance(kernel.workload.problem, TileTransform):
+            return Launch(job, kernel, (x, *shared_weights(kernel, job.weights), *others))
+        products[job.weights.buffer] = Launch(job, kernel, (x, packed(kernel, job.weights), *others))
+        return products[job.weights.buffer]
 
     return [launch(job) for job in jobs if not isinstance(job.work, ScalarSetup)]

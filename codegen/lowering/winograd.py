@@ -1,6 +1,7 @@
 """Dense 3x3 convolutions by Winograd's method: 16 products for 4 outputs, or 36 for 16, in place of 9 for each.
 
 On int16 it is exact. The transforms are whole numbers, and the result is a known multiple of the true sum.
+In floats every pixel of a tile takes rounding errors from the whole tile, so tiles with an outlier are summed directly.
 """
 
 import math
@@ -16,7 +17,7 @@ from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.product import is_bound_by_weights
-from opkiln.schedules.winograd import basis, tile_starts
+from opkiln.schedules.winograd import LARGEST_ENERGY_RATIO, basis, filter_taps, tile_starts, watched_points
 
 # A library may hold this many times the model's weights, and a little more.
 _MOST_GROWTH, _SPARE_BYTES = 2.1, 128 << 10
@@ -48,22 +49,48 @@ class ToTiles(Op):
 
 @dataclass(frozen=True)
 class FromTiles(Op):
-    """Integers wrap around."""
+    """(products), in which integers wrap around, or (products, padded image, transformed weights) for floats."""
 
     size: int
     image: Pair
 
-    def infer(self, x: Tensor) -> Type:
+    def infer(self, x: Tensor, *sources: Tensor) -> Type:
         return Type((x.shape[0], *self.image, x.shape[3] // (self.size + 2) ** 2), x.dtype)
 
-    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        matrix = basis(self.size, x.dtype.name).outputs
-        points = x.reshape(*x.shape[:3], self.size + 2, self.size + 2, -1)
+    def reference(self, node: Node, x: np.ndarray, *sources: np.ndarray) -> np.ndarray:
         rows, columns = _indices(self.image, self.size, self.size)
         y = np.empty(node.output.shape, np.float64 if x.dtype.kind == "f" else np.int64)
-        patches = np.einsum("ai,nyxijc,bj->nyaxbc", matrix, points, matrix, optimize=True)
+        patches = self._patches(x)
+        if sources and (spoiled := self.spoiled(x)).any():
+            direct = self._summed_directly(*sources)[:, rows][:, :, :, columns]
+            patches = np.where(spoiled[:, :, None, :, None, None], direct, patches)
         y[:, rows[::-1, :, None, None], columns] = patches[:, ::-1]  # a row in two tiles is the upper one's
         return y
+
+    def _by_point(self, x: np.ndarray) -> np.ndarray:
+        return x.reshape(*x.shape[:3], self.size + 2, self.size + 2, -1)
+
+    def _patches(self, x: np.ndarray) -> np.ndarray:
+        matrix = basis(self.size, x.dtype.name).outputs
+        return np.einsum("ai,nyxijc,bj->nyaxbc", matrix, self._by_point(x), matrix, optimize=True)
+
+    def spoiled(self, x: np.ndarray) -> np.ndarray:
+        """For each tile of the products, whether it is summed directly."""
+        points = self._by_point(x).astype(np.float64)
+        watched = watched_points(self.size).items()
+        energy = sum(np.square(gain * points[:, :, :, i, j]) for gain, each in watched for i, j in each)
+        least = np.abs(self._patches(x)).min((2, 4))
+        return ~np.isfinite(x).all(3) | ((LARGEST_ENERGY_RATIO * np.square(least) - energy).sum(3) < 0)
+
+    def _summed_directly(self, image: np.ndarray, transformed: np.ndarray) -> np.ndarray:
+        points = transformed.astype(np.float64).reshape(self.size + 2, self.size + 2, -1, image.shape[3])
+        for axis in (0, 1):
+            taps = [
+                (points.take(first, axis) + sign * points.take(second, axis)) * factor
+                for first, second, sign, factor in filter_taps(self.size)
+            ]
+            points = np.stack(taps, axis)
+        return Conv().multiply(image.astype(np.float64), points.transpose(2, 0, 1, 3))
 
 
 @dataclass(frozen=True)
@@ -101,6 +128,12 @@ def _is_exact(node: Node, size: int) -> bool:
     largest_sum = LARGEST_CENTERED * np.abs(np.asarray(node.inputs[1].data, np.int64)).sum((1, 2, 3)).max()
     twos = DivideExactly(basis(size, "int16").gain ** 2).twos
     return bool(largest_sum * twos < 2**31 and np.abs(_transformed(node, size)).max() < 2**15)
+
+
+def _keeps_its_digits(node: Node) -> bool:
+    """Whether float weights are finite, and not so small that the transform's denominators make them subnormal."""
+    largest = np.abs(np.asarray(node.inputs[1].data)).max()
+    return bool(2.0**-64 < largest < 2.0**64)
 
 
 def _stored_bytes(node: Node, size: int) -> int:
@@ -142,7 +175,7 @@ def _tile_sizes(graph: Graph) -> dict[Tensor, int]:
     for node, size in sorted(((node, size) for node in sizes for size in (2, 4)), key=gain_for_a_byte, reverse=True):
         growth = _stored_bytes(node, size) - _stored_bytes(node, sizes[node])
         pays = 0 < growth <= spare and _cost(node, size) < _cost(node, sizes[node])
-        if pays and (node.output.dtype == "float32" or _is_exact(node, size)):
+        if pays and (_keeps_its_digits(node) if node.output.dtype == "float32" else _is_exact(node, size)):
             sizes[node], spare = size, spare - growth
     return {node.output: size for node, size in sizes.items()}
 
@@ -156,7 +189,9 @@ def use_where_it_pays(graph: Graph) -> Graph:
         (x, w), image = node.inputs, (node.output.shape[1], node.output.shape[2])
         weights = constant(_transformed(node, size).reshape(-1, 1, 1, w.shape[3]), x.dtype, w.name)
         products = new.add(Conv(groups=(size + 2) ** 2), new.add(ToTiles(size, image), x), weights)
-        total, gain = new.add(FromTiles(size, image), products, like=node.output), basis(size, x.dtype).gain
-        return new.add(DivideExactly(gain**2), total) if gain > 1 else total
+        if x.dtype == "float32":
+            return new.add(FromTiles(size, image), products, x, weights, like=node.output)
+        total = new.add(FromTiles(size, image), products, like=node.output)
+        return new.add(DivideExactly(basis(size, x.dtype).gain ** 2), total)
 
     return graph.rewritten(rewrite)

@@ -89,7 +89,8 @@ def _plain(value: Any) -> object:
     if callable(value) and hasattr(value, "__qualname__"):
         return value.__qualname__
     if is_dataclass(value):
-        return [type(value).__name__, *(getattr(value, field.name) for field in fields(value) if field.compare)]
+        keyed = (field for field in fields(value) if field.compare and field.metadata.get("affects_tuning", True))
+        return [type(value).__name__, *(getattr(value, field.name) for field in keyed)]
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, bytes):
