@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from opkiln.schedules.arm import use_neon, with_assembly
+from opkiln.schedules.exact import in_wider_integers, keep_nan, wrap_overflows
 from opkiln.schedules.instructions import (
     skip_empty_terms,
     use_vector_instructions,
@@ -39,7 +40,9 @@ def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
     body = vectorizable_calls(skip_empty_terms(function.body))
     body = kernel.family().use_instructions(kernel.workload, kernel.machine, body)
     function = _apply(function.with_body(body), tirx.transform.VectorizeLoop())
-    body = use_vector_instructions(use_neon(unmarked(function.body), kernel.machine), kernel.machine)
+    body = keep_nan(unmarked(function.body), kernel.machine)
+    body = use_vector_instructions(use_neon(body, kernel.machine), kernel.machine)
+    body = wrap_overflows(body, in_wider_integers)
     if kernel.machine.architecture != "arm":
         body = widen_addresses(body)
     if kernel.machine.multiplies_by_lane:

@@ -26,16 +26,22 @@ class Fused:
 
     def __call__(self, values: Sequence[Expr]) -> Expr:
         # Each value gets a name, since TVM's passes would walk a shared expression again at each of its uses.
+        # Names also hide one operator from the next, which TVM would simplify together as on real numbers.
         bindings: list[tuple[Expr, Expr]] = []
 
-        def bind(value: Expr) -> None:
+        def bind(value: Expr) -> Expr:
             named = dtype_of(value) != "bool"  # TVM fails on a name for a vector of comparisons
             bindings.append((tirx.Var(f"v{len(bindings)}", dtype_of(value)) if named else value, value))
+            return bindings[-1][0]
 
-        for i, value in enumerate(values):
+        names = [
             bind(tirx.NE(value, tirx.const(0, dtype_of(value))) if i in self.booleans else value)
+            for i, value in enumerate(values)
+        ]
         for op, arguments in self.steps:
-            bind(op.expression(*(bindings[i][0] for i in arguments)))
+            # A repeated operand gets another name, or x - x would be 0 for NaN too.
+            operands = [bind(names[i]) if i in arguments[:place] else names[i] for place, i in enumerate(arguments)]
+            names.append(bind(op.expression(*operands)))
         result = bindings.pop()[1]
         result = result.astype(stored_type(dtype_of(result)))
         for variable, value in reversed(bindings):

@@ -1,7 +1,7 @@
 """The elementwise arithmetic that has an integer form of its own, and the base of operators that become tables."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -26,6 +26,12 @@ from opkiln.schedules.problems import Expr, dtype_of
 
 def widened(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float64) if values.dtype.kind == "f" else values
+
+
+def with_factor(factor: float, formula: Callable[[Expr], Expr]) -> Expr:
+    """A formula of a float32 constant. Zero gets a name, or TVM would make its product with NaN or infinity 0."""
+    value, name = tirx.const(float(np.float32(factor)), "float32"), tirx.Var("zero", "float32")
+    return formula(value) if np.float32(factor) else tirx.Let(name, value, formula(name))
 
 
 @dataclass(frozen=True)
@@ -60,10 +66,11 @@ class HardSwish(Unary):
 
     def function(self, x: np.ndarray) -> np.ndarray:
         # Dividing keeps x / 6 exact where the tables of quantized models expect it to be.
-        return x * np.clip(x / (1 / self.alpha) + self.beta, 0, 1)
+        return x * np.clip(x / np.divide(1, self.alpha) + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        return hard_swish(x, *(tirx.const(float(np.float32(value)), "float32") for value in (self.alpha, self.beta)))
+        beta = tirx.const(float(np.float32(self.beta)), "float32")
+        return with_factor(self.alpha, lambda alpha: hard_swish(x, alpha, beta))
 
 
 def hard_swish(x: Expr, alpha: Expr, beta: Expr) -> Expr:
@@ -84,8 +91,8 @@ class HardSigmoid(Unary):
         return np.clip(x * self.alpha + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        alpha, beta, zero, one = (tirx.const(value, "float32") for value in (self.alpha, self.beta, 0, 1))
-        return clamped(x * alpha + beta, zero, one)
+        beta, zero, one = (tirx.const(value, "float32") for value in (self.beta, 0, 1))
+        return with_factor(self.alpha, lambda alpha: clamped(x * alpha + beta, zero, one))
 
 
 @dataclass(frozen=True)

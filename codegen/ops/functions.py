@@ -9,7 +9,7 @@ from tvm import tirx
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.ops import approximations
 from opkiln.codegen.ops.approximations import real
-from opkiln.codegen.ops.arithmetic import Unary
+from opkiln.codegen.ops.arithmetic import Unary, with_factor
 from opkiln.codegen.ops.base import Type, require
 from opkiln.schedules.problems import Expr, dtype_of
 
@@ -111,7 +111,7 @@ class LeakyRelu(RealFunction):
         return np.where(x < 0, x * self.alpha, x)
 
     def expression(self, x: Expr) -> Expr:
-        return tirx.Select(x < real(0), x * real(self.alpha), x)
+        return with_factor(self.alpha, lambda alpha: tirx.Select(x < real(0), x * alpha, x))
 
 
 @dataclass(frozen=True)

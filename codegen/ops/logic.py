@@ -122,7 +122,7 @@ class Maximum(Binary):
         return graph.add(self, *(graph.add(Requantize(), x, name=f"{x.name}/rescaled", like=y) for x in node.inputs))
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Select(a < b, b, tirx.Select(tirx.isnan(b), b, a)) if _is_float(a) else tirx.max(a, b)
+        return tirx.max(a, b)
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Minimum(Maximum):
         return np.minimum(a, b)
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Select(a > b, b, tirx.Select(tirx.isnan(b), b, a)) if _is_float(a) else tirx.min(a, b)
+        return tirx.min(a, b)
 
 
 @dataclass(frozen=True)
@@ -177,8 +177,6 @@ class Compare(Elementwise):
     def expression(self, a: Expr, b: Expr) -> Expr:
         if dtype_of(a) == "bool":
             a, b = a.astype("uint8"), b.astype("uint8")
-        if self.relation in ("eq", "ne") and _is_float(a) and a.same_as(b):  # TVM would fold it, NaN or not
-            return tirx.isnan(a) if self.relation == "ne" else tirx.Not(tirx.isnan(a))
         # TVM takes a comparison and its opposite to cover all cases, which NaN breaks. It cannot see past a cast.
         holds = (tirx.EQ if self.relation == "ne" else getattr(tirx, self.relation.upper()))(a, b)
         return _is(holds.astype("uint8"), int(self.relation != "ne"))

@@ -58,7 +58,7 @@ def round_to_int(value: Expr) -> Expr:
 
 
 def clamped(value: Expr, low: Expr, high: Expr) -> Expr:
-    """NaN stays NaN, which `tirx.max` does not promise."""
+    """NaN stays NaN. Each bound is one instruction, where `tirx.max` would also look for NaN in the bound."""
     if not dtype_of(value).startswith("float"):
         return tirx.min(tirx.max(value, low), high)
     raised = tirx.Select(value < low, low, value)

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.cuda.grid import VECTOR_BYTES, Grid
+from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.nests import Tensor
 from opkiln.schedules.problems import Access, Expr, Formula, Reader, Workload
 
@@ -146,7 +147,7 @@ class Results:
         self.grid.store(self.output.pointer, (), lambda: result, lambda: (self.output.offset(index), inside))
 
     def _result(self, values: Sequence[Expr]) -> Expr:
-        return self.formula(values).astype(self.output.pointer.dtype)
+        return with_opaque_names(self.formula(values)).astype(self.output.pointer.dtype)
 
     def _loaded(self, operand: Operand, items: int, lanes: int, place: Place) -> Reader:
         by_item, by_lane = any(map(operand.moves, range(len(operand.strides)))), operand.moves(-1)

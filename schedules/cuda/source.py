@@ -9,8 +9,10 @@ from tvm import ir, s_tir, tirx
 from tvm.tirx.buffer import buffer_data_pointer_type
 
 from opkiln.schedules.cuda.grid import DOT4
+from opkiln.schedules.exact import wrap_overflows
 from opkiln.schedules.intrinsics import is_call, substituted
 from opkiln.schedules.kernel import Kernel, PrimFunc
+from opkiln.schedules.names import unmarked
 from opkiln.schedules.nests import Stmt
 from opkiln.schedules.problems import Expr, dtype_of
 
@@ -48,7 +50,8 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})  # the text is the same for every architecture
     scheduled = kernel.schedule()
     attributes = {"global_symbol": "kernel", "target": target, "calling_conv": _DEVICE_KERNEL}
-    function = scheduled.with_attr(attributes).with_body(tvm_ffi.structural_map(scheduled.body, (tirx.Let, _opaque)))
+    named = tvm_ffi.structural_map(unmarked(scheduled.body), (tirx.Let, _opaque))
+    function = scheduled.with_attr(attributes).with_body(named)
     function = _TO_THREADS(tvm.IRModule({"kernel": function}))["kernel"]
     function = _with_pointers(function.with_body(_with_instructions(function.body)))
     built = tvm.get_global_func("target.build.cuda")(_TO_C(tvm.IRModule({"kernel": function})), target)
@@ -80,7 +83,7 @@ def _with_instructions(body: Stmt) -> Stmt:
         (tirx.Select, _branchless),
         ((tirx.Add, tirx.Sub, tirx.Mul, tirx.Div), _wrapped),
     ]
-    return tvm_ffi.structural_map(body, rules)
+    return wrap_overflows(tvm_ffi.structural_map(body, rules), _unsigned)
 
 
 def _whole_loop(loop: Stmt) -> Stmt:
@@ -131,6 +134,12 @@ def _branchless(select: Expr) -> Expr:
 def _exact(number: Expr) -> Expr:
     """TVM keeps a double's digits in a float32 constant, and nvcc warns that it has to round them."""
     return tirx.const(float(np.float32(number.value)), "float32") if dtype_of(number) == "float32" else number
+
+
+def _unsigned(node: Expr) -> Expr:
+    """Only unsigned integers wrap in C. A call hides them from TVM, whose simplifier assumes that none does."""
+    name = {tirx.Add: "wrapping_add", tirx.Sub: "wrapping_sub", tirx.Mul: "wrapping_mul"}[type(node)]
+    return tirx.call_pure_extern(dtype_of(node), name, node.a, node.b)
 
 
 def _wrapped(node: Expr) -> Expr:

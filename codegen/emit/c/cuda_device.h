@@ -21,19 +21,39 @@ static __device__ __forceinline__ auto either(bool first, A a, B b) {
   return first ? a : b;
 }
 
-/* These hide CUDA's own, which drop a NaN on either side. The CPU's kernels return the second operand. */
+template <typename T>
+static __device__ __forceinline__ bool is_nan(T value) {
+  if constexpr (std::is_integral_v<T>) {
+    return false;
+  } else {
+    return !(value == value);
+  }
+}
+
+/* These hide CUDA's own, which drop a NaN on either side. */
 template <typename A, typename B>
 static __device__ __forceinline__ auto min(A a, B b) {
   const auto x = widened(a);
   const auto y = widened(b);
-  return either(x < y, x, y);
+  return either((x < y) | is_nan(x), x, y);
 }
 template <typename A, typename B>
 static __device__ __forceinline__ auto max(A a, B b) {
   const auto x = widened(a);
   const auto y = widened(b);
-  return either(x > y, x, y);
+  return either((x > y) | is_nan(x), x, y);
 }
+
+/* The overflow of a signed integer is undefined, and that of an unsigned one wraps. */
+#define WRAPPING(name, op)                                         \
+  template <typename A, typename B>                                \
+  static __device__ __forceinline__ auto name(A a, B b) {          \
+    typedef std::make_unsigned_t<decltype(a op b)> without_sign;   \
+    return (decltype(a op b))((without_sign)a op(without_sign) b); \
+  }
+WRAPPING(wrapping_add, +)
+WRAPPING(wrapping_sub, -)
+WRAPPING(wrapping_mul, *)
 
 template <int bytes>
 struct Word;
