@@ -33,7 +33,6 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
     scaling.fold_output_scales,
     scaling.merge_factors,
     scaling.fold_input_scales,
-    scaling.zero_vanishing_weights,
     channels.find_shuffles,
     channels.sink_shuffles,
     channels.order_product_outputs,

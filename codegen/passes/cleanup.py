@@ -69,6 +69,14 @@ def _clamps_nothing(clamp: Clamp, y: Tensor) -> bool:
     return y.dtype != "bool" and clamp.bounds(y) == (np.iinfo(y.dtype).min, np.iinfo(y.dtype).max)
 
 
+def _is_neutral(node: Node, operand: Tensor) -> bool:
+    """Adding +0 is not: it turns -0 into +0, whose reciprocal is the other infinity."""
+    value = scalar(operand)
+    if isinstance(node.op, Add):
+        return value == 0 and np.signbit(value) != isinstance(node.op, Sub)
+    return value == 1
+
+
 def _unchanged_input(graph: Rewrite, node: Node) -> Tensor | None:
     y = node.output
     same = [x for x in node.inputs if (x.shape, x.dtype, x.quant) == (y.shape, y.dtype, y.quant)]
@@ -80,10 +88,10 @@ def _unchanged_input(graph: Rewrite, node: Node) -> Tensor | None:
         case Requantize() | Cast() | Pad() | Reduce() | Mean() if same:
             return same[0]
         case Add() | Mul() | Div() if same:
-            (a, b), neutral = node.inputs, 0 if isinstance(node.op, Add) else 1
-            if a in same and scalar(b) == neutral:
+            a, b = node.inputs
+            if a in same and _is_neutral(node, b):
                 return a
-            if b in same and scalar(a) == neutral and not isinstance(node.op, Sub | Div):
+            if b in same and _is_neutral(node, a) and not isinstance(node.op, Sub | Div):
                 return b
     return None
 

@@ -5,14 +5,15 @@ import math
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
+from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub, Unary
 from opkiln.codegen.ops.functions import Erf, Gelu, Reciprocal, Rsqrt, Sqrt, Tanh
 from opkiln.codegen.ops.logic import Div, Maximum, Minimum, Pow
 from opkiln.codegen.ops.normalization import Normalize
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, scalar
-from opkiln.codegen.passes.scaling import as_affine
+from opkiln.codegen.passes.rounding import ahead_of_steps, is_normal
+from opkiln.codegen.passes.scaling import LARGEST_CONSTANT, as_affine
 
 _DEPTH = 5  # how far a match looks back; the longest is the cubic inside Gelu's tanh
 _DIGITS = 1e-6  # constants in a file are float32, and are often typed with seven digits
@@ -54,7 +55,7 @@ def _polynomial(graph: Rewrite, y: Tensor, x: Tensor, depth: int = _DEPTH) -> Po
     if y is x:
         return Polynomial([0, 1])
     if (value := scalar(y)) is not None:
-        return Polynomial([value]) if math.isfinite(value) else None
+        return Polynomial([value]) if abs(value) <= LARGEST_CONSTANT else None
     node = made_by(graph, y, Add | Mul | Div | Pow) if depth else None
     a, b = (_polynomial(graph, t, x, depth - 1) for t in node.inputs) if node else (None, None)
     if node is None or a is None or b is None:
@@ -96,10 +97,12 @@ def _activation(graph: Rewrite, x: Tensor, gated: Tensor) -> tuple[Unary, float]
     if node is None or inner is None:
         return None
     match node.op:
-        case HardSigmoid(alpha, beta) if not shift and _equals(inner, 0, 1) and alpha > 0:
+        case HardSigmoid(alpha, beta) if not shift and _equals(inner, 0, 1) and alpha > 0 and 0 <= beta <= 1:
             return HardSwish(alpha, beta), scale
         case Clamp(0, high) if not shift and 0 < high < math.inf and inner.degree() == 1 and inner.coef[1] > 0:
-            return HardSwish(float(inner.coef[1] / high), float(inner.coef[0] / high)), scale * high
+            alpha, beta = float(inner.coef[1] / high), float(inner.coef[0] / high)
+            # A gate that opens far from zero has digits that x * alpha + beta would cancel.
+            return (HardSwish(alpha, beta), scale * high) if 0 <= beta <= 1 and is_normal(alpha) else None
         case Erf() if scale == shift and _equals(inner, 0, math.sqrt(0.5)):
             return Gelu(), 2 * scale
         case Tanh() if scale == shift and _equals(inner / math.sqrt(2 / math.pi), 0, 1, 0, 0.044715):
@@ -112,15 +115,22 @@ def _gated_activation(graph: Rewrite, node: Node) -> Tensor | None:
         return None
     for scaled, gated in (node.inputs, node.inputs[::-1]):
         for x, scale, shift in _unscaled(graph, scaled):
-            if not shift and x.shape == node.output.shape and (found := _activation(graph, x, gated)):
+            found = _activation(graph, x, gated) if not shift and x.shape == node.output.shape else None
+            if found and is_normal(found[1] * scale):
                 y, factor = graph.add(found[0], x), np.float32(found[1] * scale)
                 return y if factor == 1 else graph.add(Mul(), y, constant(factor))
     return None
 
 
+def _apply_unless_steps_follow(graph: Graph, rule: Rule) -> Graph:
+    """These operators multiply by reciprocals, so a whole number may come out one bit short."""
+    steps = ahead_of_steps(graph, quantizers=False)
+    return apply(graph, lambda new, node: None if node.output in steps else rule(new, node))
+
+
 def find_activations(graph: Graph) -> Graph:
     """x times a gate of x becomes HardSwish or Gelu."""
-    return apply(graph, _gated_activation)
+    return _apply_unless_steps_follow(graph, _gated_activation)
 
 
 def _under_root(graph: Rewrite, node: Node) -> tuple[Tensor, Tensor] | None:
@@ -152,4 +162,4 @@ def _normalization(graph: Rewrite, node: Node) -> Tensor | None:
 
 def find_normalizations(graph: Graph) -> Graph:
     """(x - mean) / sqrt(variance + epsilon) becomes Normalize."""
-    return apply(graph, _normalization)
+    return _apply_unless_steps_follow(graph, _normalization)

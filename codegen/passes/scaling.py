@@ -5,19 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
-from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub
-from opkiln.codegen.ops.functions import Ceil, Floor, Round
-from opkiln.codegen.ops.logic import Compare, Div, Mod
+from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
+from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.products import Conv, MatMul, Product
-from opkiln.codegen.ops.quantized import Quantize
-from opkiln.codegen.passes.rewriting import MOVEMENT, apply, is_pointwise, made_only_for_this, with_data
+from opkiln.codegen.passes.rewriting import apply, made_only_for_this, with_data
+from opkiln.codegen.passes.rounding import ahead_of_steps, is_normal, is_power_of_two, rounded_away
 from opkiln.codegen.passes.views import before_transposes, transposed
 
-# Folding a shift makes the product sum terms of this size, which then cancel against the bias. Up to here that costs
-# a float32 result of order 1 less than 1e-5.
-_LARGEST_CANCELLATION = 64
-# Weights below the first give subnormal products, and beside one above the second they change no digit of a sum.
-_VANISHING, _ORDINARY = 2.0**-100, 2.0**-30
+# A larger constant may be there to overflow or to round off digits, as 1.5 * 2^23 does when it is added and taken off.
+LARGEST_CONSTANT = 2.0**16
 
 
 class Affine(NamedTuple):
@@ -29,7 +25,7 @@ class Affine(NamedTuple):
 
 
 def as_affine(node: Node | None) -> Affine | None:
-    """The node as arithmetic of one float tensor with a finite constant."""
+    """The node as arithmetic of one float tensor with a constant of moderate size."""
     if node is None or not isinstance(node.op, Add | Mul | Div) or node.output.dtype != "float32":
         return None
     constant_first = node.inputs[0].data is not None
@@ -39,20 +35,16 @@ def as_affine(node: Node | None) -> Affine | None:
     value = other.data.astype(np.float64).reshape((1,) * (x.rank - other.rank) + other.shape)
     ones, zeros = np.ones_like(value), np.zeros_like(value)
     match node.op:
-        case _ if not np.isfinite(value).all():
+        case Div():
+            is_moderate = (abs(value) >= 1 / LARGEST_CONSTANT).all() and is_normal(1 / value) and is_normal(value)
+            return Affine(x, 1 / value, zeros) if is_moderate and not constant_first else None
+        case _ if not (abs(value) <= LARGEST_CONSTANT).all():
             return None
         case Sub():
             return Affine(x, -ones, value) if constant_first else Affine(x, ones, -value)
         case Add():
             return Affine(x, ones, value)
-        case Mul():
-            return Affine(x, value, zeros)
-    return Affine(x, 1 / value, zeros) if not constant_first and _is_normal(value) and value.all() else None
-
-
-def _is_normal(values: np.ndarray) -> bool:
-    """Whether the values and their reciprocals are zeros or float32 numbers with all their digits."""
-    return bool(((values == 0) | ((abs(values) > 1e-30) & (abs(values) < 1e30))).all())
+    return Affine(x, value, zeros)
 
 
 def _per_channel(values: np.ndarray, channels: int) -> np.ndarray | None:
@@ -76,7 +68,7 @@ def _product(graph: Rewrite, node: Node, x: Tensor, weights: np.ndarray, bias: n
     return graph.add(node.op, x, with_data(w, weights), *biases)
 
 
-def _folded_output_scale(graph: Rewrite, node: Node) -> Tensor | None:
+def _folded_output_scale(graph: Rewrite, node: Node, keeps_bits: bool) -> Tensor | None:
     affine = as_affine(node)
     product = made_only_for_this(graph, affine.x, Product) if affine else None
     if affine is None or product is None or not _has_float_constants(product):
@@ -85,13 +77,22 @@ def _folded_output_scale(graph: Rewrite, node: Node) -> Tensor | None:
     if scale is None or shift is None:
         return None
     weights, bias = _weights_and_bias(product)
+    if keeps_bits and (not is_power_of_two(scale) or (bias.any() and shift.any())):
+        return None
     factors = scale if isinstance(product.op, MatMul) else scale[:, None, None, None]
+    if not (_can_scale(weights, factors) and _can_scale(bias, scale)):
+        return None
     return _product(graph, product, product.inputs[0], weights * factors, bias * scale + shift)
+
+
+def _can_scale(values: np.ndarray, factors: np.ndarray) -> bool:
+    return bool((abs(factors) == 1).all()) or (is_normal(values) and is_normal(values * factors))
 
 
 def fold_output_scales(graph: Graph) -> Graph:
     """Arithmetic with a constant for each channel goes into the weights and bias of the product before it."""
-    return apply(graph, _folded_output_scale)
+    steps = ahead_of_steps(graph)
+    return apply(graph, lambda new, node: _folded_output_scale(new, node, node.output in steps))
 
 
 def _for_each_weight(op: Conv | MatMul, weights: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -101,7 +102,7 @@ def _for_each_weight(op: Conv | MatMul, weights: np.ndarray, values: np.ndarray)
     return values.reshape(op.groups, 1, 1, -1).repeat(len(weights) // op.groups, 0)
 
 
-def _folded_input_scales(graph: Rewrite, node: Node) -> Tensor | None:
+def _folded_input_scales(graph: Rewrite, node: Node, keeps_bits: bool) -> Tensor | None:
     op = node.op
     if not isinstance(op, Conv | MatMul) or not _has_float_constants(node) or graph.is_shared(node.inputs[0]):
         return None
@@ -110,64 +111,46 @@ def _folded_input_scales(graph: Rewrite, node: Node) -> Tensor | None:
         return None
     first, channels, (weights, bias) = x, node.inputs[0].shape[-1], _weights_and_bias(node)
     while not graph.is_shared(x) and (affine := as_affine(graph.producer(x))):
-        scale, shift = (_per_channel(values.transpose(order), channels) for values in (affine.scale, affine.shift))
-        if scale is None or shift is None:
+        scale = _per_channel(affine.scale.transpose(order), channels)
+        if scale is None or affine.shift.any() or (keeps_bits and not is_power_of_two(scale)):
             break
-        terms, summed = weights * _for_each_weight(op, weights, shift), (1, 2, 3) if isinstance(op, Conv) else 0
-        is_padded = isinstance(op, Conv) and np.any(op.sliding.pads)  # padding is not shifted
-        if shift.any() and (is_padded or abs(terms).sum(summed).max() > _LARGEST_CANCELLATION):
+        if not _can_scale(weights, factors := _for_each_weight(op, weights, scale)):
             break
-        x, weights, bias = affine.x, weights * _for_each_weight(op, weights, scale), bias + terms.sum(summed)
+        x, weights = affine.x, weights * factors
     return None if x is first else _product(graph, node, transposed(graph, x, order), weights, bias)
 
 
 def fold_input_scales(graph: Graph) -> Graph:
-    """Arithmetic with a constant for each channel, such as input normalisation, goes into the product after it."""
-    return apply(graph, _folded_input_scales)
+    """A factor for each channel goes into the product after it.
 
-
-def _rounded_later(graph: Graph) -> set[Tensor]:
-    """Float tensors whose last bit can decide a comparison, or an integer, with no sum in between."""
-    sensitive: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        rounds = isinstance(node.op, Quantize | Cast | Compare | Floor | Ceil | Round | Mod)
-        if rounds or (node.output in sensitive and (is_pointwise(node) or isinstance(node.op, MOVEMENT))):
-            sensitive.update(node.inputs)
-    return sensitive
+    A shift never does: the sum would cancel against the bias, and lose the digits that centring the input keeps.
+    """
+    steps = ahead_of_steps(graph)
+    return apply(graph, lambda new, node: _folded_input_scales(new, node, node.output in steps))
 
 
 def merge_factors(graph: Graph) -> Graph:
-    """Division by a constant becomes a product, and two products become one, where the last bit does not matter."""
-    sensitive = _rounded_later(graph)
+    """Division by a constant becomes a product, and two products become one, if the factor is exact or need not be."""
+    steps, forgiving = ahead_of_steps(graph), rounded_away(graph)
 
     def rule(new: Rewrite, node: Node) -> Tensor | None:
         outer = as_affine(node)
-        if outer is None or isinstance(node.op, Add) or node.output in sensitive:
+        if outer is None or isinstance(node.op, Add):
             return None
-        x, scale = outer.x, outer.scale
-        inner = as_affine(made_only_for_this(new, x, Mul))
-        if inner and 1 in (inner.scale.size, scale.size) and _is_normal(inner.scale * scale):
-            x, scale = inner.x, inner.scale * scale
-        elif isinstance(node.op, Mul):
-            return None
-        factor = constant(scale, "float32", f"{node.name}/factor")
-        return x if np.all(factor.data == 1) else new.add(Mul(), x, factor)
+        forms = [(outer.x, outer.scale)] if isinstance(node.op, Div) else []
+        inner = as_affine(made_only_for_this(new, outer.x, Mul))
+        if inner and 1 in (inner.scale.size, outer.scale.size) and node.output not in steps:
+            forms.insert(0, (inner.x, inner.scale * outer.scale))
+        for x, scale in forms:
+            # Two products whose joint factor does not fit have rounded anyway, but a quotient may have been exact.
+            if is_normal(scale) and (isinstance(node.op, Mul) or node.output in forgiving or _fits_float32(scale)):
+                factor = constant(scale, "float32", f"{node.name}/factor")
+                return x if np.all(factor.data == 1) else new.add(Mul(), x, factor)
+        return None
 
     return apply(graph, rule)
 
 
-def zero_vanishing_weights(graph: Graph) -> Graph:
-    """Weight decay leaves subnormal weights, and Intel's cores take a hundred times as long to multiply by one."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        if not (isinstance(node.op, Product) and _has_float_constants(node)):
-            return None
-        x, *constants = node.inputs
-        values = [np.asarray(t.data) for t in constants]
-        cleared = [np.where(np.abs(each) < _VANISHING, 0, each) for each in values]
-        changed = sum(map(np.count_nonzero, cleared)) < sum(map(np.count_nonzero, values))
-        if not (changed and np.any(np.abs(values[0]) > _ORDINARY)):
-            return None
-        return new.add(node.op, x, *map(with_data, constants, cleared), like=node.output)
-
-    return apply(graph, rule)
+def _fits_float32(values: np.ndarray) -> bool:
+    """But for the rounding of a float64 reciprocal."""
+    return np.allclose(values.astype(np.float32), values, rtol=2.0**-50, atol=0)

@@ -30,6 +30,11 @@ def _never_wins(graph: Rewrite, pool: Pool, x: Tensor, value: float, border: Bor
     return replace(pool.sliding, pads=border).always_sees_image(pool.size) and value <= min(clamp.op.bounds(x))
 
 
+def _keeps_zeros(weights: Tensor) -> bool:
+    """Whether each of them times zero is known to be zero, so that it is the same to skip a tap in the padding."""
+    return weights.dtype != "float32" or (weights.data is not None and bool(np.isfinite(weights.data).all()))
+
+
 def _padded_after_reshape(graph: Rewrite, node: Node) -> Tensor | None:
     """A Pad goes past a Reshape that only adds or drops unit axes, as before a 1-D convolution."""
     pad = made_only_for_this(graph, node.inputs[0], Pad) if isinstance(node.op, Reshape) else None
@@ -56,7 +61,7 @@ def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:
     if isinstance(op, Pool):
         neutral = pad.op.value == identity(op.combiner, x.dtype) or _never_wins(graph, op, x, pad.op.value, border)
     else:
-        neutral = pad.op.value == (x.quant.zero_point if x.quant else 0)
+        neutral = pad.op.value == (x.quant.zero_point if x.quant else 0) and all(map(_keeps_zeros, node.inputs[1:2]))
     if not neutral:
         return None
     if isinstance(op, AveragePool):
@@ -74,7 +79,7 @@ def _without_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(op := node.op, Conv):
         return None
     x, w, *bias = node.inputs
-    if w.data is None:
+    if w.data is None or not _keeps_zeros(w):
         return None
     kept, pads = [], []
     for i, (before, after) in enumerate(op.sliding.pads):

@@ -216,7 +216,7 @@ def test_batch_norm_folds_into_the_product_before_it(op):
     assert ops(s, s.add(Mul(), product, s.constant(product.shape[2], 1))) == [op, Mul()]
 
 
-def test_input_normalisation_folds_as_far_as_padding_and_precision_allow():
+def test_input_normalisation_folds_its_scale_and_keeps_its_shift():
     s = Sketch()
     x = s.input(1, 4, 6, 6)
 
@@ -224,8 +224,8 @@ def test_input_normalisation_folds_as_far_as_padding_and_precision_allow():
         centered = s.add(Sub(), x, s.constant(4, 1, 1, around=mean))
         return s.channels_last(s.add(Div(), centered, s.constant(4, 1, 1, around=3, spread=0.1)))
 
-    assert labels(s, s.conv(normalised(1), 6, 3, groups=2)) == "Transpose Conv"
-    assert labels(s, s.dense(normalised(1), 6)) == "Transpose MatMul"
+    assert labels(s, s.conv(normalised(1), 6, 3, groups=2)) == "Sub Transpose Conv"
+    assert labels(s, s.dense(normalised(1), 6)) == "Sub Transpose MatMul"
     assert labels(s, s.conv(normalised(1), 6, 3, pad=1)) == "Sub Transpose Conv"
     assert labels(s, s.conv(normalised(1e5), 6, 3)) == "Sub Transpose Conv"
 
@@ -233,7 +233,9 @@ def test_input_normalisation_folds_as_far_as_padding_and_precision_allow():
 def test_division_becomes_a_product_unless_its_last_bit_matters():
     s = Sketch()
     quotient = s.add(Div(), s.input(9), number(41))
-    assert labels(s, quotient) == "Mul"
+    assert labels(s, quotient) == "Div"
+    assert labels(s, s.add(Floor(), s.add(Div(), s.input(9), number(8)))) == "Mul Floor"
+    assert labels(s, s.add(Softmax(0), s.add(Add(), quotient, s.input(9)))) == "Mul Add Softmax"
     assert labels(s, s.add(Floor(), quotient)) == "Div Floor"
     assert labels(s, s.add(Quantize("int8", Quant.of(0.1, 0)), quotient)) == "Div Quantize"
     assert labels(s, s.add(Div(), s.input(9), number(0))) == "Div"
@@ -409,12 +411,3 @@ def test_a_last_large_enlargement_comes_after_the_transpose(factor, order):
     sampling = Sampling.of(np.arange(3 * factor) / factor, linear=True)
     y = s.add(Resize((None, None, sampling, sampling)), s.channels_first(s.conv(s.input(1, 3, 3, 4), 5)))
     assert labels(s, y) == f"Conv {order}"
-
-
-@pytest.mark.parametrize(("largest", "kept"), [(0.5, 0), (1e-20, 1e-40)])
-def test_subnormal_weights_become_zero_beside_ordinary_ones(largest, kept):
-    s = Sketch()
-    weights, bias = number([[largest, 1e-40], [-1e-40, 1e-25]]), number([1e-40, 1e-25])
-    (node,) = optimized(s, s.add(MatMul(), s.input(3, 2), weights, bias)).nodes
-    assert node.inputs[1].data.tolist() == np.float32([[largest, kept], [-kept, 1e-25]]).tolist()
-    assert node.inputs[2].data.tolist() == np.float32([kept, 1e-25]).tolist()
