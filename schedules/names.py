@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import tirx
+from tvm import s_tir, te, tirx
 
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.intrinsics import element_type, lanes_of
@@ -27,6 +27,27 @@ def with_opaque_names(expression: Expr) -> Expr:
         return tirx.Let(let.var, tirx.call_intrin(dtype_of(let.value), _OPAQUE, let.value), let.body)
 
     return tvm_ffi.structural_map(expression, (tirx.Let, mark))
+
+
+def tensor_function(arguments: list[Any]) -> Any:
+    """`te.create_prim_func`, less its notes of reads at named indices, whose names it lets out of their scope."""
+
+    def with_scoped_reads(block: Any) -> Any:
+        lets: list[Expr] = []
+        tvm_ffi.structural_walk(block.body, (tirx.Let, lets.append))
+        names = {let.var for let in lets}
+
+        def is_scoped(read: Any) -> bool:
+            used: list[Expr] = []
+            tvm_ffi.structural_walk(read.region, (tirx.Var, used.append))
+            return names.isdisjoint(used)
+
+        if len(reads := list(filter(is_scoped, block.reads))) == len(block.reads):
+            return block
+        return s_tir.SBlock(block.iter_vars, reads, block.writes, block.name_hint, block.body, block.init)
+
+    function = te.create_prim_func(arguments)
+    return function.with_body(tvm_ffi.structural_map(function.body, (s_tir.SBlock, with_scoped_reads)))
 
 
 def unmarked(body: Any) -> Any:

@@ -19,7 +19,7 @@ from tvm.tirx.buffer import buffer_data_pointer_type
 from opkiln.schedules.addressing import ceil_div, dense_strides, offset
 from opkiln.schedules.intrinsics import prefetch
 from opkiln.schedules.kernel import PrimFunc
-from opkiln.schedules.names import with_opaque_names
+from opkiln.schedules.names import tensor_function, with_opaque_names
 from opkiln.schedules.problems import Access, Combiner, Epilogue, Expr, identity
 
 Stmt = Any
@@ -144,7 +144,7 @@ class Nest:
     def tile(self, stores: Sequence[Store], schedule: Callable[[Schedule], None] | None = None) -> Stmt:
         """Schedule a tile: `schedule` orders its inner stages, and the stores become unrolled vector code."""
         *inputs, output = self._operands
-        function = te.create_prim_func([*inputs, *(store.values for store in stores), *self._variables])
+        function = tensor_function([*inputs, *(store.values for store in stores), *self._variables])
         sch = s_tir.Schedule(function, enable_check=False)
         for store in stores:
             unroll_vectors(sch, sch.get_loops(sch.get_sblock(store.values.op.name)))

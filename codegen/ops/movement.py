@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant
+from opkiln.codegen.graph import Graph, Node, Shape, Tensor
 from opkiln.codegen.ops.base import Indexed, Op, Strided, Type, View, require, same_elements
 from opkiln.codegen.ops.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader
@@ -142,10 +142,30 @@ class Pad(Op):
         if self.mode == "constant":
             return None
         (x,) = node.inputs
-        for axis, pad in enumerate(self.pads):
-            if any(pad):
-                sources = np.pad(np.arange(x.shape[axis], dtype=np.int32), pad, self.mode)
-                x = graph.add(Gather(axis), x, constant(sources))
+        for axis, pads in enumerate(self.pads):
+            x = self._extended(graph, x, axis, *pads)
+        return x
+
+    def _extended(self, graph: Graph, x: Tensor, axis: int, before: int, after: int) -> Tensor:
+        """Joins slices of `x` to its ends. Pads that are longer than the axis take several rounds."""
+        skipped = int(self.mode == "reflect")  # the end itself is not mirrored
+        period = x.shape[axis] - skipped
+        repeats_ends = self.mode == "edge" or x.shape[axis] == 1
+
+        def part(count: int, is_before: bool) -> Tensor:
+            if repeats_ends:
+                end = graph.add(Slice(axis, 0 if is_before else extent - 1, 1), x)
+                return graph.add(Broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :])), end)
+            if self.mode == "wrap":
+                return graph.add(Slice(axis, most - count if is_before else extent - most, count), x)
+            return graph.add(Slice(axis, count - 1 + skipped if is_before else extent - 1 - skipped, count, -1), x)
+
+        while before or after:
+            extent = x.shape[axis]
+            most = max(before, after) if repeats_ends else (extent - skipped) // period * period
+            head = [part(min(before, most), True)] if before else []
+            tail = [part(min(after, most), False)] if after else []
+            x, before, after = graph.add(Concat(axis), *head, x, *tail), max(before - most, 0), max(after - most, 0)
         return x
 
 

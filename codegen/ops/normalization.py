@@ -1,7 +1,6 @@
 """Operators that compare each element with the others along some axes. All are composites over reductions."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from opkiln.codegen.graph import Graph, Node, Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub, widened
 from opkiln.codegen.ops.base import Op, Type, require
 from opkiln.codegen.ops.functions import Exp, Log1p, Reciprocal, Rsqrt
-from opkiln.codegen.ops.logic import Compare, Div, Mod, Where
+from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.pooling import Mean, Reduce
 from opkiln.codegen.ops.quantized import Lookup, requantize, requantized
 
@@ -110,35 +109,3 @@ class Normalize(Op):
         factor = graph.add(Rsqrt(), graph.add(Add(), variance, constant(self.epsilon, "float32")))
         # Subtracting again is cheaper than storing the deviations.
         return graph.add(Mul(), graph.add(Sub(), x, mean), factor, like=node.output)
-
-
-@dataclass(frozen=True)
-class ArgExtreme(Op):
-    """The int64 index of the first, or the last, largest or smallest element. The axis stays, with extent 1."""
-
-    combiner: Literal["max", "min"]
-    axis: int
-    last: bool = False
-
-    def infer(self, x: Tensor) -> Type:
-        _require_axis(x, self.axis)
-        require(x.shape[self.axis], "an empty axis has no extreme")
-        return Type(Reduce(self.combiner, (self.axis,)).infer(x).shape, "int64")
-
-    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        find = np.argmax if self.combiner == "max" else np.argmin
-        if self.last:
-            return x.shape[self.axis] - 1 - find(np.flip(x, self.axis), self.axis, keepdims=True)
-        return find(x, self.axis, keepdims=True)
-
-    def expand(self, graph: Graph, node: Node) -> Tensor:
-        (x,) = node.inputs
-        extent = x.shape[self.axis]
-        found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
-        indices = constant(np.arange(extent).reshape(extent, *[1] * (x.rank - 1 - self.axis)), "int32")
-        candidates = graph.add(Where(), found, indices, constant(0 if self.last else extent - 1, "int32"))
-        if x.dtype.startswith("float"):  # a NaN beats every number, so its index is moved past all of theirs
-            winning = graph.add(Add(), indices, constant(extent if self.last else -extent, "int32"))
-            candidates = graph.add(Where(), graph.add(Compare("eq"), x, x), candidates, winning)
-        index = graph.add(Reduce("max" if self.last else "min", (self.axis,)), candidates)
-        return graph.add(Cast("int64"), graph.add(Mod(), index, constant(extent, "int32")), like=node.output)

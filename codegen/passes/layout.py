@@ -7,10 +7,11 @@ from dataclasses import replace
 from opkiln.codegen.graph import MAX_RANK, Graph, Node, Rewrite, Shape, Tensor
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.normalization import ArgExtreme, LogSoftmax, Normalize, Softmax
+from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.resampling import ConvTranspose, Resize
+from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.passes.rewriting import apply, data_operands, is_pointwise, made_by, rebuilt, relabels
 from opkiln.codegen.passes.views import (
     Order,

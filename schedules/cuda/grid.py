@@ -18,6 +18,7 @@ from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.cuda.family import MULTIPROCESSORS
 from opkiln.schedules.intrinsics import substituted
 from opkiln.schedules.kernel import PrimFunc
+from opkiln.schedules.names import tensor_function
 from opkiln.schedules.problems import Expr, Reader, Shape
 
 VECTOR_BYTES = 16  # the widest load or store
@@ -143,7 +144,7 @@ class Grid:
     def function(self) -> PrimFunc:
         """The scheduled kernel. Its attributes have its launch `bounds`, and the pointers' `alignments` in bytes."""
         stores = [stage for stage in self._stages if stage.kind == "store"]
-        sch = s_tir.Schedule(te.create_prim_func([*self._pointers, *self._sizes, *(s.tensor for s in stores)]))
+        sch = s_tir.Schedule(tensor_function([*self._pointers, *self._sizes, *(s.tensor for s in stores)]))
         self._schedule(sch)
         function = sch.mod["main"]
         count = len(self._pointers) + len(self._sizes)

@@ -1,6 +1,7 @@
 """From a scheduled kernel to CUDA C. The functions that it calls are in codegen/emit/c/cuda_device.h."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import tvm
@@ -18,13 +19,35 @@ from opkiln.schedules.problems import Expr, dtype_of
 
 _DEVICE_KERNEL = 2  # TVM's calling convention
 
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _hide_names(function: PrimFunc, *_: Any) -> PrimFunc:
+    """To bound an index, TVM would write out the names in it, which takes exponential time."""
+
+    def hidden(let: Expr) -> Expr:
+        return tirx.call_extern(dtype_of(let), "let", let.var, let.value, let.body)
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tirx.Let, hidden)))
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def _show_names(function: PrimFunc, *_: Any) -> PrimFunc:
+    def shown(call: Expr) -> Expr:
+        is_let = is_call(call, "call_extern") and call.args[0].value == "let"
+        return tirx.Let(*call.args[1:]) if is_let else call
+
+    return function.with_body(tvm_ffi.structural_map(function.body, (tvm.ir.Call, shown)))
+
+
 # TVM's own pipeline also vectorises, which prints invalid C for most vectors of bytes, and sorts the parameters.
 _TO_THREADS = tvm.ir.transform.Sequential(
     [
         s_tir.transform.PlanAndUpdateBufferAllocationLocation(),
         s_tir.transform.ConvertBlocksToOpaque(),
         s_tir.transform.LiftThreadBinding(),
+        _hide_names,
         s_tir.transform.CompactBufferAllocation(),
+        _show_names,
         s_tir.transform.UnifyThreadBinding(),
         s_tir.transform.LowerOpaqueBlock(),
         tirx.transform.FlattenBuffer(),

@@ -7,8 +7,9 @@ from support.compiled import run_compiled
 
 from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.ops import logic
-from opkiln.codegen.ops.normalization import ArgExtreme, Softmax
+from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.resampling import ConvTranspose
+from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
 
 

@@ -11,11 +11,12 @@ from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSigmoid, HardSwi
 from opkiln.codegen.ops.functions import Erf, Floor, Gelu, Rsqrt, Sigmoid, Sqrt, Tanh
 from opkiln.codegen.ops.logic import Div, Maximum, Minimum, Pow
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.normalization import ArgExtreme, Normalize, Softmax
+from opkiln.codegen.ops.normalization import Normalize, Softmax
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.quantized import Dequantize, Quantize
 from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling
+from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.passes import PASSES, optimize
 from opkiln.errors import InvalidArgument

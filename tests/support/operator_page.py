@@ -31,7 +31,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | `Resize` | Every mode but `tf_crop_and_resize`. |
 | `Gather`, `GatherElements`, `GatherND` | An index outside its axis at run time reads the nearest element. |
 | `ScatterND` | Constant indices and no reduction, as an assignment to a slice exports. |
-| `TopK` | Along at most 4,096 elements. |
+| `TopK` | NaN counts as the largest value, and of equal values the earlier comes first. |
 | `Einsum` | No label twice in one operand. |
 | `LSTM`, `GRU`, `RNN` | Unrolled over the sequence. |
 | `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |

@@ -11,11 +11,12 @@ from opkiln.codegen.ops.arithmetic import Add, Clamp, HardSigmoid, HardSwish, Mu
 from opkiln.codegen.ops.functions import LeakyRelu, Sigmoid, Tanh
 from opkiln.codegen.ops.logic import Div, Maximum, PRelu
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.normalization import ArgExtreme, Normalize, Softmax
+from opkiln.codegen.ops.normalization import Normalize, Softmax
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.quantized import Dequantize, Quantize, Requantize
 from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling
+from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
 
 CHANNELS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 33, 40)

@@ -5,16 +5,14 @@ import math
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_folded_size, checked_axis, constant_value
+from opkiln.codegen.importers.common import check_folded_size, checked_axis, constant_value
 from opkiln.codegen.importers.onnx.call import Call, Translator
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.logic import And, Compare, Or, Where
+from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Gather
-from opkiln.codegen.ops.normalization import ArgExtreme
-from opkiln.codegen.ops.pooling import Reduce
-
-_LONGEST_RANKED_AXIS = 4096  # ranking compares every pair
+from opkiln.codegen.ops.positions import TakeAlong, diagonals
+from opkiln.codegen.ops.selection import TopIndices, is_at
 
 
 def positions(extent: int, axis: int, rank: int) -> Tensor:
@@ -82,35 +80,21 @@ def _one_hot(call: Call) -> Tensor:
     axis = checked_axis(call.get("axis"), indices.rank + 1)
     indices = call.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
     wanted = _from_start(call, indices, int(depth)) if call.opset >= 11 else call.cast(indices, "int64")
-    hot = call.add(Compare("eq"), wanted, positions(int(depth), axis, indices.rank))
+    hot = is_at(call.graph, wanted, axis, int(depth))
     return call.add(Where(), hot, call.slice(values, 0, 1, 1), call.slice(values, 0, 0, 1))
 
 
 def _trilu(call: Call) -> Tensor:
-    x = call.input()
-    diagonal = call.add(Add(), positions(x.shape[-2], 0, 2), call.optional(1) or 0)
-    kept = call.add(Compare("ge" if call.get("upper") else "le"), positions(x.shape[-1], 1, 2), diagonal)
-    return call.add(Where(), kept, x, 0)
+    x, k = call.input(), call.optional(1) or constant(0, "int64")
+    require(x.rank >= 2, f"{x.shape} is no matrix")
+    k = call.cast(call.add(Clamp(-x.shape[-2], x.shape[-1]), call.reshape(k, ())), "int32")
+    return call.add(Where(), call.add(Compare("ge" if call.get("upper") else "le"), diagonals(call.graph, x), k), x, 0)
 
 
 def _top_k(call: Call) -> list[Tensor]:
-    """An element's rank is the number of elements that beat it; of two equal ones, the earlier wins."""
     (k,), x = call.required("k", 1), call.input()
-    axis = call.axis(x, -1)
-    before, (extent, *after) = x.shape[:axis], x.shape[axis:]
-    require(0 <= k <= extent, f"cannot take {k} of {extent} elements")
-    if extent > _LONGEST_RANKED_AXIS:
-        reason = f"it ranks {extent:,} elements, and the limit is {_LONGEST_RANKED_AXIS:,}"
-        raise Unsupported(reason, f"end the model at {x.name!r}, and select in the application")
-    each = call.reshape(x, (math.prod(before), 1, extent, math.prod(after)))
-    rival = call.transpose(each, (0, 2, 1, 3))
-    earlier = call.add(Compare("lt"), positions(extent, 1, 4), positions(extent, 2, 4))
-    better = call.add(Compare("gt" if call.get("largest", 1) else "lt"), rival, each)
-    beaten = call.add(Or(), better, call.add(And(), earlier, call.add(Compare("eq"), rival, each)))
-    ranks = call.add(Reduce("sum", (1,)), call.add(Cast("int16"), beaten))
-    placed = call.add(Cast("int32"), call.add(Compare("eq"), ranks, call.cast(positions(k, 1, 4), "int32")))
-    indices = call.reshape(call.add(ArgExtreme("max", 2), placed), (*before, k, *after))
-    return [_gather_elements(call.on(x, indices, axis=axis)), indices]
+    indices = call.add(TopIndices("max" if call.get("largest", 1) else "min", call.axis(x, -1), k), x)
+    return [call.add(TakeAlong(call.axis(x, -1)), x, indices), indices]
 
 
 TRANSLATORS: dict[str, Translator] = {

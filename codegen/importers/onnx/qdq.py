@@ -16,7 +16,7 @@ from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Unary
 from opkiln.codegen.ops.base import Op, View
 from opkiln.codegen.ops.logic import Maximum, PRelu, Where
 from opkiln.codegen.ops.movement import Concat, Gather, Pad
-from opkiln.codegen.ops.normalization import ArgExtreme, Softmax
+from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import MatMul, Product
 from opkiln.codegen.ops.quantized import (
@@ -29,6 +29,7 @@ from opkiln.codegen.ops.quantized import (
     requantized,
 )
 from opkiln.codegen.ops.resampling import Resize
+from opkiln.codegen.ops.selection import ArgExtreme
 
 _RESCALING = (Add, Mul, Maximum, PRelu, Unary, Clamp, Softmax, Mean, AveragePool, Resize)
 _NEGLIGIBLE_STEPS = 1 / 32  # of the output, by which rounding may move a bias

@@ -10,15 +10,15 @@ import numpy as np
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.common import checked_axis
 from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
-from opkiln.codegen.importers.onnx.indexing import positions
 from opkiln.codegen.importers.onnx.shapes import flatten
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.functions import Abs, Exp, Log, Rsqrt, Sqrt
 from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.movement import Pad
-from opkiln.codegen.ops.normalization import ArgExtreme, LogSoftmax, Normalize, Softmax
+from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
 from opkiln.codegen.ops.pooling import Mean, Reduce
+from opkiln.codegen.ops.selection import ArgExtreme, is_at
 from opkiln.schedules.problems import Combiner
 
 Axes = tuple[int, ...]
@@ -112,7 +112,7 @@ softmax = partial(_over_axis, lambda call, x, axis: call.add(Softmax(axis), x))
 
 def _hardmax(call: Call, x: Tensor, axis: int) -> Tensor:
     index = call.add(ArgExtreme("max", axis), x)
-    return call.cast(call.add(Compare("eq"), index, positions(x.shape[axis], axis, x.rank)), x.dtype)
+    return call.cast(is_at(call.graph, index, axis, x.shape[axis]), x.dtype)
 
 
 def _affine(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:

@@ -5,18 +5,17 @@ The few that have no integer form go through float32 between a dequantize and a 
 
 from functools import reduce
 
-import numpy as np
-
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import check_folded_size, checked_axis
+from opkiln.codegen.importers.common import checked_axis
 from opkiln.codegen.importers.tflite.layer import Layer, require_image, translates
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.integer_forms import QuantizedSquaredDifference, QuantizedSum
-from opkiln.codegen.ops.normalization import ArgExtreme, LogSoftmax, Softmax
+from opkiln.codegen.ops.normalization import LogSoftmax, Softmax
 from opkiln.codegen.ops.pooling import Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Quantize, Requantize, centered
+from opkiln.codegen.ops.selection import ArgExtreme, is_at
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.problems import Combiner
 
@@ -147,10 +146,8 @@ def select(layer: Layer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 @translates("ONE_HOT")
 def one_hot(layer: Layer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
     axis, count = checked_axis(layer.option("Axis"), indices.rank + 1), layer.integer(depth, "depth")
-    check_folded_size(count * np.dtype(indices.dtype).itemsize)
-    classes = constant(np.arange(count, dtype=indices.dtype).reshape(count, *[1] * (indices.rank - axis)))
     spread = layer.reshaped(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
-    return layer.add(logic.Where(), layer.add(logic.Compare("eq"), spread, classes), on, off)
+    return layer.add(logic.Where(), is_at(layer.graph, spread, axis, count), on, off)
 
 
 @translates("CAST")

@@ -1,0 +1,62 @@
+"""Operators that work from each element's own index, so that no table of indices is stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Shape, Tensor
+from opkiln.codegen.ops.base import Indexed, Type, same_elements
+from opkiln.codegen.ops.deferred import tirx
+from opkiln.schedules.problems import Expr, Reader
+
+
+@dataclass(frozen=True)
+class Positions(Indexed):
+    """The sum of each element's index times `steps`, as int32.
+
+    Its input is not read. It is what the positions are for, so that they become a constant only where that is one.
+    """
+
+    shape: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, subject: Tensor) -> Type:
+        return Type(self.shape, "int32")
+
+    def reference(self, node: Node, subject: np.ndarray) -> np.ndarray:
+        axes = zip(np.indices(self.shape, np.int32, sparse=True), self.steps, strict=True)
+        return np.broadcast_to(sum(index * step for index, step in axes if step), self.shape)
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        return sum((i * step for i, step in zip(index, self.steps, strict=False)), tirx.const(0, "int32"))
+
+
+def indices_along(graph: Graph, subject: Tensor, axis: int, extent: int | None = None) -> Tensor:
+    """The index along an axis, in the subject's shape or with another extent there. Elementwise readers fuse it."""
+    shape = (*subject.shape[:axis], subject.shape[axis] if extent is None else extent, *subject.shape[axis + 1 :])
+    return graph.add(Positions(shape, tuple(int(each == axis) for each in range(subject.rank))), subject)
+
+
+def diagonals(graph: Graph, subject: Tensor) -> Tensor:
+    """Each element's column less its row, in a stack of matrices."""
+    return graph.add(Positions(subject.shape, (*[0] * (subject.rank - 2), -1, 1)), subject)
+
+
+@dataclass(frozen=True)
+class TakeAlong(Indexed):
+    """(x, indices), as `np.take_along_axis`, for indices that are known to lie within the axis."""
+
+    axis: int
+
+    def infer(self, x: Tensor, indices: Tensor) -> Type:
+        return same_elements(x, indices.shape)
+
+    def reference(self, node: Node, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(x, indices, self.axis)
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        x, indices = operands
+        # A kernel that is checked alone is given any numbers as indices.
+        position = tirx.min(tirx.max(indices(*index).astype("int32"), 0), shapes[0][self.axis] - 1)
+        return x(*index[: self.axis], position, *index[self.axis + 1 :])

@@ -1,0 +1,129 @@
+"""Finding where the largest or smallest elements are. A long axis is first narrowed to its best blocks."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
+from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.ops.logic import Compare, Mod, Where
+from opkiln.codegen.ops.movement import Concat, Reshape, Slice, Transpose
+from opkiln.codegen.ops.pooling import Reduce
+from opkiln.codegen.ops.positions import TakeAlong, indices_along
+from opkiln.codegen.ops.sorting import Entries, EntryIndex, MergeRuns, SortKey
+
+End = Literal["max", "min"]
+
+_SEARCHED_BLOCK = 256  # long enough to hide the folding of a vector's lanes at its end
+_SORTED_BLOCK = 16  # short, since all of each of the k best blocks is sorted
+
+
+def _block_extremes(graph: Graph, x: Tensor, combiner: End, block: int) -> Tensor:
+    """Along axis 1. The last block may be short."""
+    (rows, extent, *inner), parts = x.shape, []
+    for start, count, length in ((0, extent // block, block), (extent - extent % block, 1, extent % block)):
+        if count * length:
+            blocks = graph.add(Reshape((rows, count, length, *inner)), graph.add(Slice(1, start, count * length), x))
+            parts.append(graph.add(Reshape((rows, count, *inner)), graph.add(Reduce(combiner, (2,)), blocks)))
+    return graph.add(Concat(1), *parts)
+
+
+@dataclass(frozen=True)
+class ArgExtreme(Op):
+    """The int64 index of the first, or the last, largest or smallest element. The axis stays, with extent 1."""
+
+    combiner: End
+    axis: int
+    last: bool = False
+
+    def infer(self, x: Tensor) -> Type:
+        shape = Reduce(self.combiner, (self.axis,)).infer(x).shape
+        require(x.shape[self.axis], "an empty axis has no extreme")
+        return Type(shape, "int64")
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        find = np.argmax if self.combiner == "max" else np.argmin
+        if self.last:
+            return x.shape[self.axis] - 1 - find(np.flip(x, self.axis), self.axis, keepdims=True)
+        return find(x, self.axis, keepdims=True)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,) = node.inputs
+        extent = x.shape[self.axis]
+        if extent >= 8 * _SEARCHED_BLOCK and x.size and "int" in x.dtype:
+            return graph.add(Reshape(node.output.shape), self._by_blocks(graph, x), like=node.output)
+        found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
+        indices = indices_along(graph, x, self.axis)
+        candidates = graph.add(Where(), found, indices, constant(0 if self.last else extent - 1, "int32"))
+        if x.dtype.startswith("float"):  # a NaN beats every number, so its index is moved past all of theirs
+            winning = graph.add(Add(), indices, constant(extent if self.last else -extent, "int32"))
+            candidates = graph.add(Where(), graph.add(Compare("eq"), x, x), candidates, winning)
+        index = graph.add(Reduce("max" if self.last else "min", (self.axis,)), candidates)
+        return graph.add(Cast("int64"), graph.add(Mod(), index, constant(extent, "int32")), like=node.output)
+
+    def _by_blocks(self, graph: Graph, x: Tensor) -> Tensor:
+        """One pass over the tensor finds the block, and only that is searched."""
+        extent, inner = x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
+        x = graph.add(Reshape((math.prod(x.shape[: self.axis]), extent, *[inner] * (inner > 1))), x)
+        search = ArgExtreme(self.combiner, 1, self.last)
+        block = graph.add(search, _block_extremes(graph, x, self.combiner, _SEARCHED_BLOCK))
+        start = graph.add(Mul(), block, constant(_SEARCHED_BLOCK, "int64"))
+        start = graph.add(Clamp(0, extent - _SEARCHED_BLOCK), start)  # a short block takes in losers before it
+        indices = graph.add(Add(), indices_along(graph, x, 1, _SEARCHED_BLOCK), graph.add(Cast("int32"), start))
+        return graph.add(Add(), start, graph.add(search, graph.add(TakeAlong(1), x, indices)))
+
+
+@dataclass(frozen=True)
+class TopIndices(Op):
+    """The int64 indices of the `count` largest or smallest elements, in order.
+
+    NaN counts as larger than any number, and of two equal elements the earlier comes first.
+    """
+
+    combiner: End
+    axis: int
+    count: int
+
+    def infer(self, x: Tensor) -> Type:
+        require(0 <= self.count <= x.shape[self.axis], f"cannot take {self.count} of {x.shape[self.axis]} elements")
+        return Type((*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]), "int64")
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        if self.combiner == "min":
+            order = np.argsort(x, self.axis, kind="stable")
+        else:
+            backwards = np.argsort(np.flip(x, self.axis), self.axis, kind="stable")
+            order = x.shape[self.axis] - 1 - np.flip(backwards, self.axis)
+        return order.take(np.arange(self.count), self.axis)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor:
+        (x,), y = node.inputs, node.output
+        if not y.size:
+            return constant(np.zeros(y.shape), "int64")
+        outer, extent, inner = math.prod(x.shape[: self.axis]), x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
+        swap, x = Transpose((0, 2, 1)), graph.add(Reshape((outer, extent, inner)), x)
+        keys = graph.add(SortKey(self.combiner == "min"), graph.add(swap, x))
+        indices = graph.add(EntryIndex(), self._best_entries(graph, graph.add(Reshape((outer * inner, extent)), keys)))
+        return graph.add(Reshape(y.shape), graph.add(swap, graph.add(Reshape((outer, inner, self.count)), indices)))
+
+    def _best_entries(self, graph: Graph, keys: Tensor) -> Tensor:
+        """The best k elements lie in the k blocks that have the best maxima."""
+        if keys.shape[1] >= 1.5 * _SORTED_BLOCK * self.count:
+            blocks = self._best_entries(graph, _block_extremes(graph, keys, "max", _SORTED_BLOCK))
+            entries = graph.add(Entries(_SORTED_BLOCK), keys, blocks)
+        else:
+            entries = graph.add(Entries(), keys)
+        run = 1
+        while run < entries.shape[1]:
+            merge = MergeRuns(run, min(2 * run, self.count))
+            entries, run = graph.add(merge, entries, *[keys] * (keys.dtype == "int64")), merge.kept
+        return entries
+
+
+def is_at(graph: Graph, indices: Tensor, axis: int, extent: int) -> Tensor:
+    """True at each of `indices`, whose unit axis grows to `extent`. An index outside it marks nothing."""
+    wanted = graph.add(Cast("int32"), graph.add(Clamp(-1, extent), graph.add(Cast("int64"), indices)))
+    return graph.add(Compare("eq"), indices_along(graph, indices, axis, extent), wanted)

@@ -1,0 +1,160 @@
+"""The primitives of a merge sort of rows, in which every element of every merge is found on its own.
+
+What is sorted are int64 entries, the largest first. The low half of one counts down with an element's index, so the
+earlier of two equal elements wins. The high half is the element's key if that has 32 bits; wider keys are looked up.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from opkiln.codegen.graph import Node, Shape, Tensor
+from opkiln.codegen.ops.base import Elementwise, Indexed, Type
+from opkiln.schedules.problems import Expr, Reader, dtype_of
+
+_FIRST = 2**31 - 1  # the low half of the entry for index 0
+_NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry
+
+
+def _key_type(dtype: str) -> str:
+    return "int64" if dtype.endswith("64") else "int32"
+
+
+def _index_of(entry: Expr) -> Expr:
+    return (entry & tirx.const(_FIRST, "int64")).astype("int32") ^ tirx.const(_FIRST, "int32")
+
+
+def _indices_of(entries: np.ndarray) -> np.ndarray:
+    return _FIRST - (entries & _FIRST)
+
+
+def _if_present(present: Expr, value: Expr) -> Expr:
+    return tirx.Select(present, value, tirx.min_value("int64"))
+
+
+@dataclass(frozen=True)
+class SortKey(Elementwise):
+    """Signed integers in the order of the values, or the opposite. NaN is above infinity, and -0 equals +0."""
+
+    reverse: bool = False
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, _key_type(x.dtype))
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        dtype = _key_type(x.dtype.name)
+        if x.dtype.kind == "f":
+            size = np.abs(x).astype(dtype.replace("int", "float")).view(dtype)
+            keys = np.where(np.isnan(x), np.iinfo(dtype).max, np.where(np.signbit(x), -size, size))
+        else:
+            keys = x.astype(dtype) ^ (np.iinfo(dtype).min if x.dtype == f"u{dtype}" else 0)
+        return ~keys if self.reverse else keys
+
+    def expression(self, x: Expr) -> Expr:
+        dtype = _key_type(dtype_of(x))
+        if dtype_of(x).startswith("float"):
+            real = dtype.replace("int", "float")
+            bits, infinity = tirx.reinterpret(dtype, x.astype(real)), int(np.array(np.inf, real).view(dtype))
+            size, sign = bits & tirx.max_value(dtype), bits >> tirx.const(np.iinfo(dtype).bits - 1, dtype)
+            key = tirx.Select(size > tirx.const(infinity, dtype), tirx.max_value(dtype), (size ^ sign) - sign)
+        elif dtype_of(x) == f"u{dtype}":
+            key = tirx.reinterpret(dtype, x) ^ tirx.min_value(dtype)
+        else:
+            key = x.astype(dtype)
+        return key ^ tirx.const(-1, dtype) if self.reverse else key
+
+
+@dataclass(frozen=True)
+class Entries(Indexed):
+    """(keys) -> an entry for each, or (keys, entries of blocks) -> one for each of the `block` keys in those."""
+
+    block: int = 1
+
+    def infer(self, keys: Tensor, blocks: Tensor | None = None) -> Type:
+        return Type((keys.shape[0], (blocks or keys).shape[1] * self.block), "int64")
+
+    def reference(self, node: Node, keys: np.ndarray, blocks: np.ndarray | None = None) -> np.ndarray:
+        starts = np.indices(keys.shape)[1] if blocks is None else _indices_of(blocks) * self.block
+        indices = (starts[..., None] + np.arange(self.block)).reshape(len(keys), -1)
+        high = np.take_along_axis(keys, np.minimum(indices, keys.shape[1] - 1), 1).astype(np.int64) << 32
+        return np.where(indices < keys.shape[1], high * (keys.dtype == "int32") | _FIRST - indices, _NO_ENTRY)
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        (keys, *blocks), (row, column), last = operands, index, shapes[0][1] - 1
+        if blocks:
+            block = _index_of(blocks[0](row, tirx.truncdiv(column, self.block)))
+            column = tirx.min(block, last // self.block + 1) * self.block + tirx.truncmod(column, self.block)
+        key = keys(row, tirx.min(column, last) if blocks else column)
+        entry = (_FIRST - tirx.convert(column)).astype("int64")
+        if dtype_of(key) == "int32":
+            entry |= key.astype("int64") * tirx.const(2**32, "int64")
+        return _if_present(column <= last, entry) if blocks else entry
+
+
+@dataclass(frozen=True)
+class EntryIndex(Elementwise):
+    def reference(self, node: Node, entries: np.ndarray) -> np.ndarray:
+        return _indices_of(entries)
+
+    def expression(self, entry: Expr) -> Expr:
+        return _index_of(entry).astype("int64")
+
+
+@dataclass(frozen=True)
+class MergeRuns(Indexed):
+    """(entries), with the keys if they are int64: each two sorted runs of a row give the first `kept` of both."""
+
+    run: int
+    kept: int
+
+    def infer(self, entries: Tensor, keys: Tensor | None = None) -> Type:
+        pairs, rest = divmod(entries.shape[1], 2 * self.run)
+        return Type((entries.shape[0], pairs * self.kept + min(rest, self.kept)), "int64")
+
+    def reference(self, node: Node, entries: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
+        ranks = [~entries]
+        if keys is not None:
+            found = np.take_along_axis(keys, np.minimum(_indices_of(entries), keys.shape[1] - 1), 1)
+            ranks.append(~np.where(entries == _NO_ENTRY, _NO_ENTRY, found))
+        pair, place = np.divmod(np.indices(entries.shape)[1], 2 * self.run)
+        return np.take_along_axis(entries, np.lexsort([*ranks, pair]), 1)[:, place[0] < self.kept]
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        (entries, *keys), (row, column), length = operands, index, shapes[0][1]
+        bindings: list[tuple[Expr, Expr]] = []
+
+        def named(value: Expr) -> Expr:
+            """Written out at each use, a search's expression would double with each step."""
+            bindings.append((tirx.Var(f"m{len(bindings)}", dtype_of(value)), value))
+            return bindings[-1][0]
+
+        def entry(position: Expr) -> Expr:
+            value = entries(row, tirx.min(tirx.max(position, 0), length - 1))
+            return named(_if_present(position < length, value) if length % (2 * self.run) else value)
+
+        def key(entry: Expr) -> Expr:
+            found = keys[0](row, tirx.min(_index_of(entry), shapes[1][1] - 1))
+            return named(_if_present(entry > tirx.min_value("int64"), found))
+
+        def beats(a: Expr, b: Expr) -> Expr:
+            if not keys:
+                return a > b
+            of_a, of_b = key(a), key(b)
+            return tirx.Or(of_a > of_b, tirx.And(tirx.EQ(of_a, of_b), a > b))
+
+        # Of the `place` entries before this one, a binary search finds how many are `taken` from the first run.
+        place = named(tirx.truncmod(tirx.convert(column), self.kept))
+        first = named(tirx.truncdiv(tirx.convert(column), self.kept) * self.run * 2)
+        second = named(first + self.run + place)
+        taken, most = named(tirx.max(place - self.run, 0)), named(tirx.min(place, self.run))
+        for step in reversed(range(min(self.run, self.kept - 1).bit_length())):
+            more = named(tirx.min(taken + 2**step, most))
+            taken = named(tirx.Select(beats(entry(first + more - 1), entry(second - more)), more, taken))
+        a = named(_if_present(taken < self.run, entry(first + taken)))
+        b = named(_if_present(place - taken < self.run, entry(second - taken)))
+        result = tirx.Select(beats(a, b), a, b)
+        for variable, value in reversed(bindings):
+            result = tirx.Let(variable, value, result)
+        return result

@@ -1,0 +1,14 @@
+"""The kernels that select by rank or by position, and the sums that outgrow int32."""
+
+import numpy as np
+from support import selections
+from support.gpu import build_graphs, run_poisoned
+
+
+def test_kernels_match_the_reference(device):
+    cases = {case.__name__: case() for case in (selections.top_k, selections.extremes, selections.pads)}
+    module = build_graphs({name: graph for name, (graph, _) in cases.items()})
+    for function, (graph, feeds) in cases.items():
+        outputs = run_poisoned(module, feeds, function)
+        for name, wanted in graph.reference(feeds).items():
+            np.testing.assert_array_equal(outputs[name], wanted, name, strict=True)
