@@ -80,7 +80,7 @@ class Call:
 class SetupCall:
     """Once-a-call scalar work in written C, compiled without FMA contraction: `int32_t f(pointers...)`.
 
-    It returns 0 or a status. Set-ups read only inputs and constants, and run before every kernel.
+    It returns 0 or a status. Set-ups run before every kernel that writes an output.
     """
 
     layers: tuple[str, ...]

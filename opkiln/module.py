@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from opkiln.arguments import Arguments, Outputs, bind
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import Status, describe_status
+from opkiln.codegen.emit.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
 from opkiln.folders import checked_path, copy_checked, find_manifest, replacing
 
@@ -145,7 +145,7 @@ def executor_of(module: Module) -> Executor:
 
 def check_status(signature: Signature, status: int, dims: Sequence[int] = ()) -> None:
     if status:
-        kind = InvalidArgument if status in (Status.BAD_DIMENSION, Status.BAD_ARGUMENT) else Error
+        kind = InvalidArgument if status in INVALID_VALUES else Error
         sizes = ", ".join(f"{name}={size}" for name, size in zip(signature.dims, dims, strict=False))
         cause = f" for {sizes}" if sizes and status == Status.BAD_DIMENSION else ""
         raise kind(f"{signature.symbol} returned {describe_status(status)}{cause}")

@@ -32,7 +32,8 @@ _NOTES = """\
 {last_error};
 
 /* Waits for the stream, and returns what only the device can tell about the last run with this workspace:
-   OPKILN_DEVICE_ERROR, or OPKILN_BAD_ARGUMENT for an invalid run-time value, which leaves the outputs unwritten. */"""
+   OPKILN_DEVICE_ERROR, or the status for an invalid run-time value, index or divisor, which leaves the outputs
+   unwritten. */"""
 
 
 def write_cuda_libraries(

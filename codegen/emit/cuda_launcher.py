@@ -1,6 +1,7 @@
 """The .cu file of a CUDA library: its kernels, and entry points that check the arguments and enqueue them."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.cuda_kernels import Choice, KernelSet
@@ -63,24 +64,31 @@ class _FunctionWriter:
     def __init__(self, entry: Entry, function: Function, label: str, kernels: KernelSet, pool: ConstantPool) -> None:
         self._entry, self._function, self._label, self._kernels = entry, function, label, kernels
         self._constant_offsets = [pool.offset_of(array) for array in function.constants]
-        self._setups = [step for step in function.steps if isinstance(step, SetupCall)]
+        self._has_verdict = verdict_bytes(function) > 0
         self._variables = [*entry.tensor_variables, *entry.dim_variables, "workspace"]
 
     def lines(self) -> list[str]:
         start = ["const cudaStream_t stream = stream_of(context);", "void *constants = NULL;"]
         if any(array.nbytes for array in self._function.constants):
             start.append("TRY(find_constants(&constants));")
-        if self._setups:
-            start.append(f"TRY(launch({self._label}_setup, 1, 1, stream, {', '.join(self._variables)}, constants));")
-        calls = [line for step in self._function.steps if not isinstance(step, SetupCall) for line in self._call(step)]
+        setup_kernels: list[list[str]] = []
+        calls = []
+        for _, run in groupby(self._function.steps, type):
+            steps, gated = list(run), bool(setup_kernels)
+            if setups := [step for step in steps if isinstance(step, SetupCall)]:
+                name = f"{self._label}_setup{len(setup_kernels)}"
+                setup_kernels.append(self._setup_kernel(name, setups, gated))
+                calls.append(f"TRY(launch({name}, 1, 1, stream, {', '.join(self._variables)}, constants));")
+            else:
+                calls += [line for step in steps for line in self._call(step, gated)]
         checks = [*self._entry.argument_checks(), *self._function.setup.splitlines()]
         body = paragraphs(checks, start, calls, ["return OPKILN_OK;"])
-        return paragraphs(self._setup_kernel(), braced(f"static {self._entry.definition(self._label)}", body))
+        return paragraphs(*setup_kernels, braced(f"static {self._entry.definition(self._label)}", body))
 
     def entry_points(self, space: str) -> list[str]:
-        entry, verdict = self._entry, "workspace" if self._setups else "NULL"
+        entry, verdict = self._entry, "workspace" if self._has_verdict else "NULL"
         wait = [f"return {space}::wait_for({space}::stream_of(context), {verdict});"]
-        if self._setups:
+        if self._has_verdict:
             wait.insert(0, "if (!workspace) return OPKILN_NULL_POINTER;")
         run = f"return {space}::{self._label}({', '.join(self._variables)}, context);"
         return paragraphs(
@@ -89,36 +97,35 @@ class _FunctionWriter:
             braced(wait_signature(entry), wait),
         )
 
-    def _setup_kernel(self) -> list[str]:
-        """One thread runs all the set-ups, until one refuses its values."""
-        if not self._setups:
-            return []
-        helpers, body = [], ["int32_t status = OPKILN_OK;"]
-        for number, setup in enumerate(self._setups):
-            name = f"{self._label}_setup{number}"
+    def _setup_kernel(self, symbol: str, setups: Sequence[SetupCall], gated: bool) -> list[str]:
+        """One thread runs neighbouring set-ups, until one refuses its values or an earlier one has."""
+        helpers, body = [], [f"int32_t status = {'*(int32_t *)workspace' if gated else 'OPKILN_OK'};"]
+        for number, setup in enumerate(setups):
+            name = f"{symbol}_{number}"
             helpers.append(braced(f"static __device__ int32_t {name}({setup.parameters})", setup.body.splitlines()))
             arguments = ", ".join(map(self._argument, setup.arguments))
             body += [comment(", ".join(setup.layers)), f"if (status == OPKILN_OK) status = {name}({arguments});"]
         entry = self._entry
         parameters = [*entry.parameters(entry.tensor_variables, entry.dim_variables)[:-1], "const void *constants"]
-        opening = f"static __global__ void {self._label}_setup({', '.join(parameters)})"
+        opening = f"static __global__ void {symbol}({', '.join(parameters)})"
         return paragraphs(*helpers, braced(opening, [*body, "*(int32_t *)workspace = status;"]))
 
-    def _call(self, call: object) -> list[str]:
+    def _call(self, call: object, gated: bool) -> list[str]:
         assert isinstance(call, Call), "a GPU runs no bands"
         if call.tasks == 0:
             return []
         shape = getattr(call.kernel.workload, "shape", None)  # kernels with run-time sizes have none
         lines = [comment(f"{', '.join(call.layers)} {'' if shape is None else shape_text(shape)}".strip())]
-        for number, choice in enumerate(self._kernels.choices(call, gated=bool(self._setups))):
+        for number, choice in enumerate(self._kernels.choices(call, gated)):
             aligned = [f"is_aligned({self._argument(pointer)}, {size})" for pointer, size in choice.alignments]
             test = "" if choice.is_certain else f"if ({' && '.join([*choice.conditions, *aligned])})"
             opening = f"{'else' if number else ''} {test}".strip()
-            lines += [opening, *indent([self._launch(call, choice)])] if opening else [self._launch(call, choice)]
+            launch = self._launch(call, choice, gated)
+            lines += [opening, *indent([launch])] if opening else [launch]
         return lines
 
-    def _launch(self, call: Call, choice: Choice) -> str:
-        arguments = [*map(self._argument, call.arguments), *(["at(workspace)"] if self._setups else [])]
+    def _launch(self, call: Call, choice: Choice, gated: bool) -> str:
+        arguments = [*map(self._argument, call.arguments), *(["at(workspace)"] if gated else [])]
         return f"TRY(launch({choice.symbol}, {choice.blocks}, {choice.threads}, stream, {', '.join(arguments)}));"
 
     def _argument(self, argument: Pointer | Scalar) -> str:

@@ -11,6 +11,8 @@ class Status(IntEnum):
     BAD_ARGUMENT = 4
     UNSUPPORTED_MACHINE = 5
     DEVICE_ERROR = 6
+    BAD_INDEX = 7
+    DIVISION_BY_ZERO = 8
 
     @property
     def c_name(self) -> str:
@@ -29,7 +31,11 @@ _MEANINGS = {
     Status.BAD_ARGUMENT: "a run-time value, such as a range, bound or scale, is invalid",
     Status.UNSUPPORTED_MACHINE: "this machine lacks the instructions or the device that the module needs",
     Status.DEVICE_ERROR: "the GPU reported an error",
+    Status.BAD_INDEX: "an index is outside its axis",
+    Status.DIVISION_BY_ZERO: "an integer is divided by zero",
 }
+
+INVALID_VALUES = (Status.BAD_DIMENSION, Status.BAD_ARGUMENT, Status.BAD_INDEX, Status.DIVISION_BY_ZERO)
 
 
 def describe_status(code: int) -> str:

@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, tuned
 from opkiln.codegen.lowering.memory import aligned
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.codegen.settings import KnobsFor
@@ -141,9 +142,9 @@ def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -
     return [Banded(tuple(chain), _rows_by_stage(chain, bands))] if bands * images > 1 else chain
 
 
-def in_bands(launches: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -> list[Launch | Banded]:
+def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | None) -> list[Launch | Banded | Job]:
     """Chain neighbours wherever the tensor between them would crowd the second cache, and nothing else reads it."""
-    uses = Counter(place.buffer for launch in launches for place in launch.places)
+    uses = Counter(place.buffer for step in steps for place in step.places)
 
     def feeds(producer: Launch, consumer: Launch) -> bool:
         place = producer.places[-1]
@@ -152,10 +153,15 @@ def in_bands(launches: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | Non
         by_rows = _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer)
         return bool(whole and private and by_rows and place.buffer.size > machine.l2_bytes // 2)
 
-    chains: list[list[Launch]] = []
-    for launch in launches:
-        if chains and len(chains[-1]) < _MOST_STAGES and feeds(chains[-1][-1], launch):
-            chains[-1].append(launch)
+    done: list[Launch | Banded | Job] = []
+    chain: list[Launch] = []
+    for step in steps:
+        if isinstance(step, Job):
+            done += [*_banded(chain, machine, knobs_for), step]
+            chain = []
+        elif 0 < len(chain) < _MOST_STAGES and feeds(chain[-1], step):
+            chain.append(step)
         else:
-            chains.append([launch])
-    return [step for chain in chains for step in _banded(chain, machine, knobs_for)]
+            done += _banded(chain, machine, knobs_for)
+            chain = [step]
+    return [*done, *_banded(chain, machine, knobs_for)]

@@ -101,8 +101,17 @@ def _roots(graph: Graph, readers: dict[Tensor, list[Node]]) -> dict[Tensor, Node
     return roots
 
 
+def before_setups(graph: Graph) -> set[Tensor]:
+    """All that set-ups read, directly or not."""
+    needed: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ScalarSetup) or node.output in needed:
+            needed.update(node.inputs)
+    return needed
+
+
 def fuse(graph: Graph) -> list[Group]:
-    """Groups in an order in which they can run. A node that is no kernel stands alone."""
+    """Groups in an order in which they can run, with set-ups early. A node that is no kernel stands alone."""
     readers, outputs = graph.consumers(), set(graph.outputs.values())
     roots = _roots(graph, readers)
     groups: list[Group] = []
@@ -125,4 +134,5 @@ def fuse(graph: Graph) -> list[Group]:
         group_of[node] = group
         if node.output in roots:
             root_of[group] = roots[node.output]
-    return [Group(group.nodes[::-1]) for group in reversed(groups)]
+    early = before_setups(graph) | {node.output for node in graph.nodes if isinstance(node.op, ScalarSetup)}
+    return sorted((Group(group.nodes[::-1]) for group in reversed(groups)), key=lambda group: group.output not in early)

@@ -8,11 +8,12 @@ from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.fusion import fuse
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.ops.base import ScalarSetup, View
-from opkiln.codegen.program import Block, Call, Function, Pointer, SetupCall, input_ports, output_ports
+from opkiln.codegen.program import Block, Call, Function, Pointer, SetupCall, Step, input_ports, output_ports
 from opkiln.codegen.settings import Dump, KnobsFor
 from opkiln.targets.machines import Cpu, Machine
 
@@ -38,18 +39,16 @@ def lower_each_kernel(
 
 def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
     jobs = jobs_of(primitives)
-    setups = [(job, job.work) for job in jobs if isinstance(job.work, ScalarSetup)]
     launches = launches_of(jobs, machine, knobs_for)
-    steps: Sequence[Launch | Banded | Siblings] = launches
+    remaining = iter(launches)
+    ordered = [job if isinstance(job.work, ScalarSetup) else next(remaining) for job in jobs]
+    steps: Sequence[Launch | Banded | Siblings | Job] = ordered
     if isinstance(machine, Cpu):
-        steps = with_siblings(in_bands(launches, machine, knobs_for), machine)
-    # Set-ups come first, since they may refuse their arguments before anything is written.
-    chains = {number: step.scratch_bytes for number, step in enumerate(steps, len(setups)) if isinstance(step, Banded)}
-    layout = _Layout([*(job.places for job, _ in setups), *(step.places for step in steps)], chains)
+        steps = with_siblings(in_bands(ordered, machine, knobs_for), machine)
+    chains = {number: step.scratch_bytes for number, step in enumerate(steps) if isinstance(step, Banded)}
+    layout = _Layout([step.places for step in steps], chains)
     function = Function("", input_ports(graph), output_ports(graph), [], blocks=list(layout.blocks.values()))
-    for job, setup in setups:
-        function.steps.append(SetupCall(job.layers, *setup.c_function(), tuple(map(layout.pointer, job.places))))
-    function.steps += [layout.call(step, {}) if isinstance(step, Launch) else step.step(layout.call) for step in steps]
+    function.steps += map(layout.step, steps)
     function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
     read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
     end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
@@ -86,6 +85,12 @@ class _Layout:
             return Pointer("workspace", 0, self.blocks[buffer].offset + offset)
         index = self.constants.setdefault(buffer, len(self.constants)) if buffer.space == "constant" else buffer.index
         return Pointer(buffer.space, index, offset)
+
+    def step(self, step: Launch | Banded | Siblings | Job) -> Step:
+        if isinstance(step, Job):
+            assert isinstance(step.work, ScalarSetup)
+            return SetupCall(step.layers, *step.work.c_function(), tuple(map(self.pointer, step.places)))
+        return self.call(step, {}) if isinstance(step, Launch) else step.step(self.call)
 
     def call(self, launch: Launch, in_scratch: Mapping[Buffer, Pointer]) -> Call:
         arguments = tuple(in_scratch.get(place.buffer) or self.pointer(place) for place in launch.places)

@@ -9,7 +9,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Shape, Tensor
 from opkiln.codegen.lowering.forms import Stored
-from opkiln.codegen.lowering.fusion import stored_type
+from opkiln.codegen.lowering.fusion import before_setups, stored_type
 from opkiln.codegen.ops.base import Strided, View
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Transpose
 from opkiln.schedules.addressing import dense_strides, offset
@@ -116,8 +116,11 @@ def _before_view(node: Node, place: Place) -> Place | None:
 def destinations(graph: Graph) -> dict[Tensor, Place]:
     """The tensors that can be made right where a later node or the caller needs them."""
     producers, wanted = graph.producers(), dict[Tensor, Place]()
+    early = before_setups(graph)
 
     def request(tensor: Tensor, place: Place) -> None:
+        if tensor in early and place.buffer.space == "output":  # a call that is refused leaves its outputs alone
+            return
         if tensor in producers and (place.strides[-1:] == (1,) or place.is_dense or tensor.shape[-1] == 1):
             wanted.setdefault(tensor, place)
 

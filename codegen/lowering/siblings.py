@@ -9,6 +9,7 @@ from itertools import groupby, pairwise
 
 from opkiln.codegen.lowering.bands import MOST_BANDS, Banded
 from opkiln.codegen.lowering.launches import Launch
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.schedules.addressing import ceil_div
@@ -38,9 +39,9 @@ class Siblings:
         return Bands(tuple(map(stage, self.launches)))
 
 
-def _shared_rows(step: Launch | Banded) -> tuple[Buffer, int, bool] | None:
+def _shared_rows(step: Launch | Banded | Job) -> tuple[Buffer, int, bool] | None:
     """For a copy of short pieces of rows: the buffer that holds the whole rows, their number, and if it is read."""
-    if isinstance(step, Banded) or len(step.places) != 2 or not step.kernel.tasks.in_row_order:
+    if not isinstance(step, Launch) or len(step.places) != 2 or not step.kernel.tasks.in_row_order:
         return None
     workload, (source, target) = step.kernel.workload, step.places
     if not isinstance(workload.problem, Elementwise) or len(workload.shape) != 2 or source.buffer is target.buffer:
@@ -50,8 +51,8 @@ def _shared_rows(step: Launch | Banded) -> tuple[Buffer, int, bool] | None:
     return (source if target.is_dense else target).buffer, workload.shape[0], target.is_dense
 
 
-def with_siblings(steps: Sequence[Launch | Banded], machine: Cpu) -> list[Launch | Banded | Siblings]:
-    grouped: list[Launch | Banded | Siblings] = []
+def with_siblings(steps: Sequence[Launch | Banded | Job], machine: Cpu) -> list[Launch | Banded | Job | Siblings]:
+    grouped: list[Launch | Banded | Job | Siblings] = []
     for shared, group in groupby(steps, _shared_rows):
         members = list(group)
         copies = tuple(step for step in members if shared and isinstance(step, Launch))

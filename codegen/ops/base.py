@@ -97,7 +97,7 @@ class Indexed(Op):
 
 @dataclass(frozen=True)
 class ScalarSetup(Op):
-    """A few values worked out once a call, in written C, from graph inputs and constants."""
+    """A few values worked out once a call, in written C. It may refuse them, so no output is written earlier."""
 
     @abstractmethod
     def c_function(self) -> tuple[str, str]:

@@ -42,7 +42,7 @@ class Unquantized(Binary):
 
 @dataclass(frozen=True)
 class Div(Unquantized):
-    """Integers round towards zero, and give 0 where the divisor is 0."""
+    """Integers round towards zero. A divisor of 0, which `CheckDivisor` refuses, does not trap."""
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
@@ -56,7 +56,7 @@ class Div(Unquantized):
 
 @dataclass(frozen=True)
 class Mod(Unquantized):
-    """The remainder has the divisor's sign, or with `truncated` the dividend's. An integer divisor of 0 gives 0."""
+    """The remainder has the divisor's sign, or with `truncated` the dividend's."""
 
     truncated: bool = False
 

@@ -171,7 +171,7 @@ class Pad(Op):
 
 @dataclass(frozen=True)
 class Gather(Indexed):
-    """(x, indices), as `np.take`. Negative indices count from the end, and any outside the axis are clamped to it."""
+    """(x, indices), as `np.take`. Negative indices count from the end. Clamping keeps reads inside, checked or not."""
 
     axis: int
 

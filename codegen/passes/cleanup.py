@@ -6,11 +6,13 @@ import numpy as np
 
 from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Rewrite, Tensor, folded, is_known
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
-from opkiln.codegen.ops.base import Elementwise, ScalarSetup, broadcast_shape
+from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View, broadcast_shape
+from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.movement import Broadcast, Concat, Pad
 from opkiln.codegen.ops.pooling import Mean, Reduce
 from opkiln.codegen.ops.quantized import Requantize
+from opkiln.codegen.ops.selection import ArgExtreme, TopIndices
 from opkiln.codegen.passes.rewriting import apply, made_by, scalar, with_data
 from opkiln.errors import InvalidArgument
 
@@ -77,6 +79,16 @@ def _is_neutral(node: Node, operand: Tensor) -> bool:
     return value == 1
 
 
+def _are_positions(graph: Rewrite, indices: Tensor, extent: int) -> bool:
+    """Whether they were found along an axis of at most this extent."""
+    node = graph.producer(indices)
+    while node and (isinstance(node.op, View) or node.op in (Cast("int32"), Cast("int64"))):
+        node = graph.producer(node.inputs[0])
+    if node is None or not isinstance(node.op, ArgExtreme | TopIndices):
+        return False
+    return node.inputs[0].shape[node.op.axis] <= extent
+
+
 def _unchanged_input(graph: Rewrite, node: Node) -> Tensor | None:
     y = node.output
     same = [x for x in node.inputs if (x.shape, x.dtype, x.quant) == (y.shape, y.dtype, y.quant)]
@@ -86,6 +98,8 @@ def _unchanged_input(graph: Rewrite, node: Node) -> Tensor | None:
         case Concat() if not all(part.size for part in node.inputs):
             return graph.add(node.op, *(part for part in node.inputs if part.size), like=y)
         case Requantize() | Cast() | Pad() | Reduce() | Mean() if same:
+            return same[0]
+        case CheckIndices(extent) if _are_positions(graph, same[0], extent):
             return same[0]
         case Add() | Mul() | Div() if same:
             a, b = node.inputs

@@ -29,13 +29,13 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | Shapes, axes, pads, sizes and counts | They must be constants, or follow from constants and shapes. |
 | Convolution and pooling | 1-D and 2-D, in float32 or quantized. `MaxPool` gives no indices. |
 | `Resize` | Every mode but `tf_crop_and_resize`. |
-| `Gather`, `GatherElements`, `GatherND` | An index outside its axis at run time reads the nearest element. |
+| `Gather`, `GatherElements`, `GatherND` | An index outside its axis is an error (`OPKILN_BAD_INDEX`). |
 | `ScatterND` | Constant indices and no reduction, as an assignment to a slice exports. |
 | `TopK` | NaN counts as the largest value, and of equal values the earlier comes first. |
 | `Einsum` | No label twice in one operand. |
 | `LSTM`, `GRU`, `RNN` | Unrolled over the sequence. |
 | `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |
-| `Div`, `Mod` | An integer divisor of 0 gives 0. |
+| `Div`, `Mod` | An integer divisor of 0 is an error (`OPKILN_DIVISION_BY_ZERO`). |
 | `Sin`, `Cos`, `Tan`, `Mod` | Floats go through the C library, one at a time. |
 | `Pow` | Likewise, unless the exponent is a constant multiple of 1/2 from -8 to 8. |
 

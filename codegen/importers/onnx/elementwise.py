@@ -12,6 +12,7 @@ from opkiln.codegen.importers.onnx.files import dtype_name
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.checks import checked_divisor
 from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum
 
 _EXACT_INTEGERS = 2**53  # beyond this, a float does not hold an int64 bound
@@ -26,7 +27,7 @@ def _binary(op: Op, call: Call) -> Tensor:
     broadcast, axis = call.get("broadcast"), call.get("axis")
     if broadcast and axis is not None:  # before opset 7, b lines up with an axis of a
         b = call.along(b, call.axis(a), a.rank)
-    return call.add(op, a, b)
+    return call.add(op, a, checked_divisor(call.graph, a, b) if isinstance(op, Div | logic.Mod) else b)
 
 
 def _variadic(op: Op, call: Call) -> Tensor:

@@ -9,6 +9,7 @@ from opkiln.codegen.importers.common import check_folded_size, checked_axis, con
 from opkiln.codegen.importers.onnx.call import Call, Translator
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import TakeAlong, diagonals
@@ -29,7 +30,7 @@ def _from_start(call: Call, indices: Tensor, extent: int) -> Tensor:
 def _flat_offsets(call: Call, shape: tuple[int, ...], coordinates: list[Tensor]) -> Tensor:
     offsets = constant(0, "int64")
     for extent, coordinate in zip(shape, coordinates, strict=True):
-        inside = call.add(Clamp(0, extent - 1), _from_start(call, coordinate, extent))
+        inside = _from_start(call, call.add(CheckIndices(extent, from_end=True), coordinate), extent)
         offsets = call.add(Add(), call.add(Mul(), offsets, extent), inside)
     return offsets
 
@@ -38,11 +39,10 @@ def _gather(call: Call) -> Tensor:
     x, indices = call.inputs
     axis = call.axis(x)
     extent = x.shape[axis]
-    if indices.data is not None:
-        require(np.all((-extent <= indices.data) & (indices.data < extent)), f"an index is outside {x.shape}")
-        if indices.size == 1:
-            picked = call.slice(x, axis, indices.data.item() % extent, 1)
-            return call.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    indices = call.add(CheckIndices(extent, from_end=True), indices)
+    if indices.data is not None and indices.size == 1:
+        picked = call.slice(x, axis, indices.data.item() % extent, 1)
+        return call.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     return call.add(Gather(axis), x, indices)
 
 

@@ -11,6 +11,7 @@ from opkiln.codegen.importers.tflite.layer import Layer, require_image, translat
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op, require
+from opkiln.codegen.ops.checks import checked_divisor
 from opkiln.codegen.ops.integer_forms import QuantizedSquaredDifference, QuantizedSum
 from opkiln.codegen.ops.normalization import LogSoftmax, Softmax
 from opkiln.codegen.ops.pooling import Mean, Pool, Reduce
@@ -101,6 +102,7 @@ def square(layer: Layer, x: Tensor) -> Tensor:
 @translates(*_BINARY)
 def binary(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     require((a.quant is None) == (b.quant is None), "only one of its inputs is quantized")
+    b = checked_divisor(layer.graph, a, b) if layer.kind == "FLOOR_MOD" else b
     return layer.activated(layer.result(_BINARY[layer.kind], a, b))
 
 
@@ -111,11 +113,13 @@ def add_n(layer: Layer, first: Tensor, *others: Tensor) -> Tensor:
 
 @translates("DIV")
 def div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
-    return layer.activated(layer.stored(layer.add(logic.Div(), layer.real(a), layer.real(b))))
+    divisor = checked_divisor(layer.graph, a, layer.real(b))
+    return layer.activated(layer.stored(layer.add(logic.Div(), layer.real(a), divisor)))
 
 
 @translates("FLOOR_DIV")
 def floor_div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
+    b = checked_divisor(layer.graph, a, b)
     if a.dtype == "float32":
         return layer.result(functions.Floor(), layer.add(logic.Div(), a, b))
     return layer.result(logic.Div(), layer.add(Sub(), a, layer.add(logic.Mod(), a, b)), b)

@@ -11,6 +11,7 @@ from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, Builder, Unsupported, constant_value
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import Op, require
+from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize, Requantize, every_byte
 
@@ -81,6 +82,10 @@ class Layer:
 
     def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return x if x.shape == tuple(shape) else self.add(Reshape(tuple(shape)), x)
+
+    def checked(self, indices: Tensor, extent: int) -> Tensor:
+        """TFLite counts no index from the end."""
+        return self.add(CheckIndices(extent, from_end=False), indices)
 
     def without(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         return self.reshaped(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])

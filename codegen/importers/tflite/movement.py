@@ -156,6 +156,7 @@ def mirror_pad(layer: Layer, x: Tensor, pads: Tensor) -> Tensor:
 def gather(layer: Layer, x: Tensor, indices: Tensor) -> Tensor:
     axis, batch_dims = checked_axis(layer.option("Axis"), x.rank), layer.option("BatchDims")
     batch_dims += indices.rank if batch_dims < 0 else 0
+    indices = layer.checked(indices, x.shape[axis])
     if not batch_dims:
         return layer.add(Gather(axis), x, indices)
     # With the batches laid end to end along the axis, each one's indices start where it does.
@@ -176,7 +177,8 @@ def gather_nd(layer: Layer, x: Tensor, indices: Tensor) -> Tensor:
     depth = indices.shape[-1]
     rows = constant(0, indices.dtype)
     for axis, coordinate in enumerate(_parts(layer, indices, indices.rank - 1, [1] * depth)):
-        rows = layer.add(Add(), layer.add(Mul(), rows, constant(x.shape[axis], indices.dtype)), coordinate)
+        start = layer.add(Mul(), rows, constant(x.shape[axis], indices.dtype))
+        rows = layer.add(Add(), start, layer.checked(coordinate, x.shape[axis]))
     table = layer.reshaped(x, (math.prod(x.shape[:depth]), *x.shape[depth:]))
     return layer.add(Gather(0), table, layer.reshaped(rows, indices.shape[:-1]))
 

@@ -118,6 +118,7 @@ def batch_matmul(layer: Layer, x: Tensor, w: Tensor) -> Tensor:
 
 @translates("EMBEDDING_LOOKUP")
 def embedding_lookup(layer: Layer, indices: Tensor, table: Tensor) -> Tensor:
+    indices = layer.checked(indices, table.shape[0])
     return layer.add(Gather(0), _float_weights(layer, table) if layer.output.dtype == "float32" else table, indices)
 
 

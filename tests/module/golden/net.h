@@ -31,6 +31,8 @@ typedef struct opkiln_context {
 #define OPKILN_BAD_ARGUMENT 4 /* a run-time value, such as a range, bound or scale, is invalid */
 #define OPKILN_UNSUPPORTED_MACHINE 5 /* this machine lacks the instructions or the device that the module needs */
 #define OPKILN_DEVICE_ERROR 6 /* the GPU reported an error */
+#define OPKILN_BAD_INDEX 7 /* an index is outside its axis */
+#define OPKILN_DIVISION_BY_ZERO 8 /* an integer is divided by zero */
 
 /* A run function returns OPKILN_OK, or another status before it writes any output.
    Tensors are row-major, need only their element's alignment, and must not overlap. Strides count elements.
