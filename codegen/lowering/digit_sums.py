@@ -10,7 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant, evaluate_node
-from opkiln.codegen.ops.arithmetic import Add
+from opkiln.codegen.ops.arithmetic import FACTOR_BITS, Add
 from opkiln.codegen.ops.base import Elementwise, Type, View, broadcast_shape
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.quantized import Lookup, Uncenter, every_byte, narrowed
@@ -107,7 +107,7 @@ def digit_form(node: Node) -> tuple[DigitSum, list[np.ndarray]] | None:
     for_a, for_b, multiplier = Add().multipliers(node)
     bits = -round(np.log2(multiplier))
     shift = bits - _BITS * (_DIGITS - 1)
-    if not 1 <= shift <= 13:
+    if not 1 <= shift <= 13 or max(for_a, for_b) > 2**FACTOR_BITS:
         return None
     a, b = node.inputs
     a_zero, b_zero = (x.affine.zero_point - _signed_offset(x.dtype) for x in node.inputs)

@@ -3,14 +3,16 @@
 Together they leave each activation in the width that its reader wants, and never narrow one only to widen it again.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, Rounded, RoundScaledWide, RoundShrunk, Stored
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clip
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
 from opkiln.codegen.ops.base import Elementwise, View
+from opkiln.codegen.ops.logic import PRelu
 from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.quantized import (
@@ -143,7 +145,7 @@ def keep_sums_in_float(graph: Rewrite, node: Node) -> Tensor | None:
     total, *scaling = node.inputs
     biased = _plain_sum(graph, total)
     cast = graph.producer(biased.inputs[0] if biased else total, Cast)
-    if not (cast and graph.producer(cast.inputs[0], Depthwise)):
+    if not (cast and cast.output.dtype == "int32" and graph.producer(cast.inputs[0], Depthwise)):
         return None
     total = cast.inputs[0]
     if biased:
@@ -169,11 +171,28 @@ def stay_wide(graph: Rewrite, node: Node, floats: bool) -> Tensor | None:
     return rounded if isinstance(node.op, Cast) else graph.add(node.op, rounded, *node.inputs[1:])
 
 
+def _reach(graph: Rewrite, x: Tensor) -> float:
+    """A bound on the size of an accumulator's values."""
+    if x.data is not None:
+        return float(np.abs(x.data.astype(np.float64)).max(initial=0))
+    if "int" in x.dtype:
+        return 2.0 ** np.iinfo(x.dtype).bits / (1 if x.dtype[0] == "u" else 2)
+    if graph.producer(x, Depthwise):
+        return 2.0**24
+    if graph.producer(x, Rounded | RoundScaledWide):
+        return 2.0**15
+    if node := graph.producer(x, Add | Cast | Mul | PRelu):
+        bounds = [_reach(graph, operand) for operand in node.inputs]
+        return sum(bounds) if isinstance(node.op, Add) else math.prod(bounds)
+    return math.inf
+
+
 def clamp_when_narrow(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(node.op, RoundScaled):
         return None
     value, factor, *bounds = node.inputs
-    if factor.data is None or not np.abs(factor.data).max() < 1:
+    largest = math.inf if factor.data is None else _reach(graph, factor)
+    if not (largest < 1 and largest * _reach(graph, value) <= 2**31 - 128):  # the last float32 that int32 holds
         return None
     rounded = graph.add(RoundShrunk(), value, factor)
     return graph.add(Clip(), rounded, *(constant(bound.data, "int16") for bound in bounds))

@@ -8,15 +8,14 @@ import numpy as np
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, Stored
 from opkiln.codegen.ops.arithmetic import Add, Cast
-from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.products import Conv, MatMul
+from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
+from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.dots import byte_input_type
 from opkiln.targets.machines import Cpu, Machine
 
 _EXACT_IN_FLOAT = 2**24
-LARGEST_CENTERED = 255
 
 
 def dot_input_type(machine: Machine) -> str | None:
@@ -62,9 +61,8 @@ def _product_in_floats(graph: Rewrite, x: Tensor, w: Tensor) -> Tensor:
     depth, totals = x.shape[-1], []
     length = ceil_div(depth, ceil_div(depth, _EXACT_IN_FLOAT // LARGEST_CENTERED**2))
     for start in range(0, depth, length):
-        count = min(length, depth - start)
-        parts = graph.add(Slice(x.rank - 1, start, count), x), graph.add(Slice(w.rank - 2, start, count), w)
-        totals.append(graph.add(Cast("int32", fits=True), graph.add(MatMul(), *parts)))
+        part = MatMul().part(graph, x, w, start, min(length, depth - start))
+        totals.append(graph.add(Cast("int32", fits=True), part))
     return reduce(lambda total, part: graph.add(Add(), total, part), totals)
 
 

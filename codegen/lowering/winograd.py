@@ -11,9 +11,8 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
-from opkiln.codegen.lowering.products import LARGEST_CENTERED
 from opkiln.codegen.ops.base import Elementwise, Op, Type
-from opkiln.codegen.ops.products import Conv, Product
+from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, Product
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.product import is_bound_by_weights

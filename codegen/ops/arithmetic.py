@@ -23,6 +23,9 @@ from opkiln.codegen.ops.quantized import (
 )
 from opkiln.schedules.problems import Expr, dtype_of
 
+FACTOR_BITS = 21  # times 9 bits, twice over, fits int32
+SATURATING = 256.0  # a multiplier that takes every whole number but 0 to an end of a byte's range
+
 
 def widened(values: np.ndarray) -> np.ndarray:
     return values.astype(np.float64) if values.dtype.kind == "f" else values
@@ -200,21 +203,40 @@ def _as_table(graph: Graph, node: Node) -> Tensor | None:
     return graph.add(Lookup(), varying[0], table, like=node.output)
 
 
+def wide_factors(node: Node, step: float, narrow_below: int = 0) -> tuple[list[int], float]:
+    """The input scales as whole numbers, and their unit, for a sum whose output counts in much smaller steps.
+
+    One step of a mask of -1e9 saturates the output whatever the other input is. It is cut to one that just does.
+    """
+    scales = [float(x.affine.scale) for x in node.inputs]
+    largest = min(max(scales), saturating := 256 * (min(scales) + step))
+    # Only the other factor's error counts then, so int32 does for some steps more. float64 holds 43 + 9 + 1 bits.
+    bits = FACTOR_BITS if largest == saturating < narrow_below * step else 43
+    unit = 2.0 ** (int(np.frexp(largest)[1]) - bits)
+    return [round(min(scale, largest) / unit) for scale in scales], unit
+
+
 def scaled_terms(graph: Graph, node: Node, factors: Sequence[int]) -> list[Tensor]:
-    """Each quantized input less its zero point, times its factor, in int32."""
+    """Each quantized input less its zero point, times its factor, in a type that holds their sum exactly."""
+    dtype = "int32" if max(map(abs, factors)) <= 2**FACTOR_BITS else "float64"
     return [
-        graph.add(Mul(), graph.add(Cast("int32"), centered(graph, x)), constant(factor, "int32"))
+        graph.add(Mul(), graph.add(Cast(dtype), centered(graph, x)), constant(factor, dtype))
         for x, factor in zip(node.inputs, factors, strict=True)
     ]
 
 
 @dataclass(frozen=True)
 class Add(Binary):
-    """Quantized, both inputs are scaled by 21-bit integers, summed exactly and rounded once."""
+    """Quantized, both inputs are scaled by integers, summed exactly and rounded once."""
 
     def multipliers(self, node: Node) -> tuple[int, int, float]:
-        ratios = [x.affine.scale / node.output.affine.scale for x in node.inputs]
-        unit = 2.0 ** (21 - int(np.frexp(max(ratios))[1]))
+        step = node.output.affine.scale
+        with np.errstate(over="ignore"):
+            ratios = [x.affine.scale / step for x in node.inputs]
+        if max(ratios) >= 2**8:
+            (for_a, for_b), unit = wide_factors(node, float(step), narrow_below=2**10)
+            return for_a, for_b, min(unit / float(step), SATURATING)
+        unit = 2.0 ** (FACTOR_BITS - int(np.frexp(max(ratios))[1]))
         return round(float(ratios[0]) * unit), round(float(ratios[1]) * unit), 1 / unit
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:

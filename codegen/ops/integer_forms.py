@@ -5,26 +5,27 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Cast, Mul, Sub, scaled_terms
+from opkiln.codegen.ops.arithmetic import FACTOR_BITS, SATURATING, Cast, Mul, Sub, scaled_terms, wide_factors
 from opkiln.codegen.ops.base import Op, Type, broadcast_shape, require, same_elements
-from opkiln.codegen.ops.pooling import Mean, Reduce
+from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
-
-_LARGEST_FACTOR = 2**21  # times 9 bits, twice over, fits int32
 
 
 @dataclass(frozen=True)
 class QuantizedSquaredDifference(Op):
-    """The difference is exact in units of the larger scale over 2^21, and is squared in float32."""
+    """The difference is exact in small units of the larger scale, and is squared in float32."""
 
     def infer(self, a: Tensor, b: Tensor) -> Type:
         require(a.quant and b.quant, "both inputs must be quantized")
         return same_elements(a, broadcast_shape(a, b))
 
     def multipliers(self, node: Node) -> tuple[list[int], float]:
-        scales = [float(x.affine.scale) for x in node.inputs]
-        unit = max(scales) / _LARGEST_FACTOR
-        return [round(scale / unit) for scale in scales], unit**2 / float(node.output.affine.scale)
+        scales, step = [float(x.affine.scale) for x in node.inputs], float(node.output.affine.scale)
+        unit = max(scales) / 2**FACTOR_BITS
+        factors = [round(scale / unit) for scale in scales]
+        if max(scales) >= 2**5 * step**0.5:  # squaring would take the factors' errors to a tenth of a step
+            factors, unit = wide_factors(node, step**0.5)
+        return factors, min(unit**2 / step, SATURATING)
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         (for_a, for_b), multiplier = self.multipliers(node)
@@ -46,7 +47,7 @@ class QuantizedSum(Op):
 
     def infer(self, x: Tensor) -> Type:
         require(x.quant, f"{x.name!r} has no scale and zero point")
-        return Mean(self.axes).infer(x)
+        return Reduce("max", self.axes).infer(x)
 
     def reference(self, node: Node, q: np.ndarray) -> np.ndarray:
         (x,), y = node.inputs, node.output
@@ -54,5 +55,8 @@ class QuantizedSum(Op):
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,), y = node.inputs, node.output
-        total = graph.add(Reduce("sum", self.axes), centered(graph, x))
+        values = centered(graph, x)
+        if x.size >= 2**23 * y.size:  # times 9 bits
+            values = graph.add(Cast("int64"), values)
+        total = graph.add(Reduce("sum", self.axes), values)
         return requantized(graph, total, x.affine.scale / y.affine.scale, y)

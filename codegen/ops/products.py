@@ -1,26 +1,34 @@
 """Convolutions and matrix products. Their tensor expressions are the kernel families', which pack the weights.
 
 With a bias or quantized tensors they expand into a bare product, which is float32, or integers summed in int32.
+Quantized sums that might outgrow int32 are taken in parts, and added to each other and the bias in float64, exactly.
 """
 
+import math
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Add
+from opkiln.codegen.ops.arithmetic import Add, Cast
 from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Sliding
+
+LARGEST_CENTERED = 255
+_DEEPEST_SAFE_SUM = 2**31 // LARGEST_CENTERED**2
 
 
 @dataclass(frozen=True)
 class Product(Op):
     """(x, w) or (x, w, bias). The bias broadcasts against the output; quantized, it is int32 at scale sx * sw.
 
-    Weights may have a scale and zero point for each output channel. Quantized inputs with an int32 output that has
-    no quantization give the exact sums.
+    Weights may have a scale and zero point for each output channel. Quantized inputs with an integer output that has
+    no quantization give the exact sums, which wrap around if that is too narrow.
     """
 
     @abstractmethod
@@ -45,17 +53,55 @@ class Product(Op):
         total = self.multiply(x.astype(np.float64), w.astype(np.float64)) + bias
         if node.output.dtype == "float32":
             return total
-        exact = total.astype(np.int64).astype(np.int32)
+        exact = total.astype(np.int64)
         return requantize(exact, self.multiplier(node), node.output) if node.output.quant else exact
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         x, w, *bias = node.inputs
         if not (bias or x.quant):
             return None
-        total = graph.add(self, centered(graph, x), centered(graph, w)) if x.quant else graph.add(self, x, w)
-        if bias:
-            total = graph.add(Add(), total, *bias, name="" if node.output.quant else node.output.name)
-        return requantized(graph, total, self.multiplier(node), node.output) if node.output.quant else total
+        y = node.output
+        if x.quant and (y.quant or y.dtype == "int64") and self.may_wrap(*node.inputs):
+            terms = (graph.add(Cast("float64"), term) for term in (*self._partial_sums(graph, x, w), *bias))
+            total = reduce(partial(graph.add, Add()), terms)
+        else:
+            total = graph.add(self, centered(graph, x), centered(graph, w)) if x.quant else graph.add(self, x, w)
+            total = graph.add(Add(), total, *bias, name="" if y.quant else y.name) if bias else total
+        if y.quant:
+            return requantized(graph, total, self.multiplier(node), y)
+        return total if total.dtype == y.dtype else graph.add(Cast(y.dtype, fits=True), total)
+
+    def summed_axes(self, w: Tensor) -> tuple[int, ...]:
+        return (1, 2, 3)
+
+    def may_wrap(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> bool:
+        """Whether any quantized input could take a sum out of int32."""
+        if bias and bias.data is None:
+            return True
+        room = 2**31 - (np.abs(np.asarray(bias.data, np.int64)).max(initial=0) if bias else 0)
+        if math.prod(w.shape[axis] for axis in self.summed_axes(w)) * LARGEST_CENTERED**2 < room:
+            return False
+        if w.data is None:
+            return True
+        return bool(
+            np.abs(centered_values(w.data, w)).sum(self.summed_axes(w)).max(initial=0) * LARGEST_CENTERED >= room
+        )
+
+    def _partial_sums(self, graph: Graph, x: Tensor, w: Tensor) -> Iterator[Tensor]:
+        operands, depth = (centered(graph, x), centered(graph, w)), math.prod(w.shape[i] for i in self.summed_axes(w))
+        if not self.may_wrap(x, w):
+            yield graph.add(self, *operands)
+            return
+        for start in range(0, depth, _DEEPEST_SAFE_SUM):
+            yield self.part(graph, *operands, start, min(_DEEPEST_SAFE_SUM, depth - start))
+
+    def part(self, graph: Graph, x: Tensor, w: Tensor, start: int, count: int) -> Tensor:
+        """Some terms of each sum. The other weights become 0, which suits any window and any groups."""
+        flat = graph.add(Reshape((w.shape[0], math.prod(w.shape[1:]))), w)
+        pads = (0, 0), (start, flat.shape[1] - start - count)
+        return graph.add(
+            self, x, graph.add(Reshape(w.shape), graph.add(Pad(pads), graph.add(Slice(1, start, count), flat)))
+        )
 
 
 @dataclass(frozen=True)
@@ -97,3 +143,10 @@ class MatMul(Product):
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         return x @ w
+
+    def summed_axes(self, w: Tensor) -> tuple[int, ...]:
+        return (w.rank - 2,)
+
+    def part(self, graph: Graph, x: Tensor, w: Tensor, start: int, count: int) -> Tensor:
+        parts = graph.add(Slice(x.rank - 1, start, count), x), graph.add(Slice(w.rank - 2, start, count), w)
+        return graph.add(self, *parts)

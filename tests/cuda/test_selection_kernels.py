@@ -3,10 +3,14 @@
 import numpy as np
 from support import selections
 from support.gpu import build_graphs, run_poisoned
+from support.wide_sums import far_scales, large_sums
 
 
 def test_kernels_match_the_reference(device):
-    cases = {case.__name__: case() for case in (selections.top_k, selections.extremes, selections.pads)}
+    cases = {
+        case.__name__: case()
+        for case in (selections.top_k, selections.extremes, selections.pads, far_scales, large_sums)
+    }
     module = build_graphs({name: graph for name, (graph, _) in cases.items()})
     for function, (graph, feeds) in cases.items():
         outputs = run_poisoned(module, feeds, function)

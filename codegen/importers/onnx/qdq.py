@@ -153,7 +153,9 @@ class _Folder:
         if like and len(bias) == len(real_bias):
             return graph.add(node.op, x, w, *bias, like=like)
         # The sums are still exact integers when the model wants them as floats.
-        sums = graph.add(node.op, x, w, like=Tensor(f"{node.name}/sums", (), "int32"))
+        op = node.op
+        assert isinstance(op, Product)
+        sums = graph.add(op, x, w, like=Tensor(f"{node.name}/sums", (), "int64" if op.may_wrap(x, w) else "int32"))
         if like and (steps := _in_steps(real_bias[0], scales)) is not None:
             # Adding before scaling leaves nothing for an FMA to fuse, so every target still gives the same bits.
             total = graph.add(Add(), graph.add(Cast("float32"), sums), constant(steps, "float32", real_bias[0].name))
