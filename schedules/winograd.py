@@ -162,7 +162,8 @@ class _Builder:
         body = self._checked if self.problem.source else lambda tile: self._each_vector(partial(self._vector, tile))
 
         def row(task: Expr) -> Stmt:
-            return nest.loop("across", across, lambda step: body(_Tile(*unravel(task, (self.images, down)), step)))
+            image, line = unravel(task, (self.images, down))
+            return nest.loop("across", across, lambda step: body(_Tile(image, line, step)))
 
         return nest.function(nest.span("row", nest.begin, nest.end, row))
 

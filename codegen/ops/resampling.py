@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.base import Indexed, Op, Type, require, same_elements
-from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Slice, Transpose
+from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
@@ -169,39 +169,62 @@ class ConvTranspose(Product):
         return total
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
-        """One convolution computes every phase of the stride as channels of its own, which are then interleaved."""
+        """Convolutions compute each phase of the stride as channels of its own, which are then interleaved."""
         if (with_bare_product := super().expand(graph, node)) is not None:
             return with_bare_product
         (x, w), strides = node.inputs, self.sliding.strides
-        w = self._weights_by_phase(graph, w)
+        taps = [self._taps_by_phase(w, i) for i in range(2)]
         pads, starts = [], []
         for i in range(2):
-            cut, taps = self.sliding.pads[i][0], w.shape[1 + i]
-            first = min(cut // strides[i], taps - 1)
+            cut, length = self.sliding.pads[i][0], taps[i].shape[1]
+            first = min(cut // strides[i], length - 1)
             last = (cut + node.output.shape[1 + i] - 1) // strides[i]
-            pads.append((taps - 1 - first, max(last + 1 - x.shape[1 + i], 0)))
+            pads.append((length - 1 - first, max(last + 1 - x.shape[1 + i], 0)))
             starts.append(cut - first * strides[i])
-        phases = graph.add(Conv(Sliding(pads=(pads[0], pads[1])), self.groups), x, w)
-        batch, height, width, _ = phases.shape
-        outputs = node.output.shape[3]
+        # Integers fill the gaps in a phase with zero weights. In floats those would spread a NaN or an infinity.
+        down, across = (_runs(taps[i], w.shape[1 + i]) if x.dtype == "float32" else [taps[i]] for i in range(2))
+        if len(down) * len(across) > 1:  # each reads its part of one padded image
+            x, pads = graph.add(Pad(((0, 0), *pads, (0, 0))), x), [(0, 0), (0, 0)]
+        lines = [[self._phases(graph, x, w, (rows, columns), pads) for columns in across] for rows in down]
+        phases = _joined(graph, 4, [_joined(graph, 5, line) for line in lines])
+        batch, height, width = phases.shape[:3]
         return _arranged(
             graph,
             phases,
-            Reshape((batch, height, width, self.groups, *strides, outputs // self.groups)),
             Transpose((0, 1, 4, 2, 5, 3, 6)),
-            Reshape((batch, height * strides[0], width * strides[1], outputs)),
+            Reshape((batch, height * strides[0], width * strides[1], w.shape[0])),
             *(Slice(1 + i, starts[i], node.output.shape[1 + i]) for i in range(2)),
         )
 
-    def _weights_by_phase(self, graph: Graph, w: Tensor) -> Tensor:
+    def _taps_by_phase(self, w: Tensor, axis: int) -> np.ndarray:
+        """For each phase, the tap that each pixel of its window meets. A gap has the index past the last tap."""
+        size, stride, dilation = w.shape[1 + axis], self.sliding.strides[axis], self.sliding.dilations[axis]
+        offsets = np.arange((size - 1) * dilation // stride, -1, -1) * stride + np.arange(stride)[:, None]
+        return np.where(offsets % dilation, size, np.minimum(offsets // dilation, size))
+
+    def _phases(self, graph: Graph, x: Tensor, w: Tensor, taps: Sequence[np.ndarray], pads: Sequence[Pair]) -> Tensor:
+        """As [batch, height, width, groups, row phases, column phases, outputs / groups]."""
+        image = [x.shape[1 + i] + sum(pads[i]) + 1 - taps[i].shape[1] for i in range(2)]
+        shape = (x.shape[0], *image, self.groups, len(taps[0]), len(taps[1]), w.shape[0] // self.groups)
+        used = [np.flatnonzero((taps[i] < w.shape[1 + i]).any(0)) for i in range(2)]
+        if not (used[0].size and used[1].size):
+            return graph.add(Broadcast(shape), constant(0, x.dtype))
+        if x.dtype != "float32":
+            used = [np.arange(each.shape[1]) for each in taps]
+        for i in range(2):
+            if unread := int(taps[i].shape[1] - 1 - np.ptp(used[i])):
+                x = graph.add(Slice(1 + i, int(used[i][0]), x.shape[1 + i] - unread), x)
+        down, across = (int(each[1] - each[0]) if each.size > 1 else 1 for each in used)
+        weights = self._weights_by_phase(graph, w, [taps[i][:, used[i]] for i in range(2)])
+        sliding = Sliding(dilations=(down, across), pads=(pads[0], pads[1]))
+        return graph.add(Reshape(shape), graph.add(Conv(sliding, self.groups), x, weights))
+
+    def _weights_by_phase(self, graph: Graph, w: Tensor, taps: Sequence[np.ndarray]) -> Tensor:
         """As [groups * row phases * column phases * outputs / groups, rows, columns, channels / groups]."""
-        outputs, *size, channels = w.shape
-        w = _arranged(graph, w, Pad(((0, 0), (0, 1), (0, 1), (0, 0))))  # a zero tap, for phases that have fewer
+        outputs, *_, channels = w.shape
+        w = _arranged(graph, w, Pad(((0, 0), (0, 1), (0, 1), (0, 0))))  # a zero tap, for gaps
         for i in (1, 0):
-            stride, dilation = self.sliding.strides[i], self.sliding.dilations[i]
-            offsets = np.arange((size[i] - 1) * dilation // stride, -1, -1) * stride + np.arange(stride)[:, None]
-            taps = np.where(offsets % dilation, size[i], np.minimum(offsets // dilation, size[i]))
-            w = _arranged(graph, w, Gather(1 + i), operands=(constant(taps, "int32"),))
+            w = _arranged(graph, w, Gather(1 + i), operands=(constant(taps[i], "int32"),))
         _, row_phases, rows, column_phases, columns, _ = w.shape
         return _arranged(
             graph,
@@ -210,3 +233,12 @@ class ConvTranspose(Product):
             Transpose((0, 2, 4, 1, 3, 5, 6)),
             Reshape((outputs * row_phases * column_phases, rows, columns, channels)),
         )
+
+
+def _runs(taps: np.ndarray, gap: int) -> list[np.ndarray]:
+    """Neighbouring phases whose gaps lie in the same places."""
+    return np.split(taps, 1 + np.flatnonzero(np.diff(taps == gap, axis=0).any(1)))
+
+
+def _joined(graph: Graph, axis: int, parts: Sequence[Tensor]) -> Tensor:
+    return graph.add(Concat(axis), *parts) if len(parts) > 1 else parts[0]
