@@ -5,8 +5,8 @@ layer is compared on the peer's own input to it, and the outputs are judged by h
 """
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from itertools import combinations
+from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,25 +14,48 @@ import numpy as np
 from opkiln import peers
 from opkiln.checking import drift, tflite_forms
 from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, magnitudes, mismatch
+from opkiln.checking.tolerances import Given, Tolerance, compare, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.ops.arithmetic import Cast, Clamp
+from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import BYTE_TYPES, Quantize
 from opkiln.peers import Peer
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
-_SHARE_OFF_BY_A_STEP = 0.05  # of a quantized layer's values, when the reference is disturbed
+# The shares of a quantized layer's values that a right engine may put a step away: those on a tie, and in TFLite also
+# those that LiteRT's fixed-point multipliers round twice.
+_ON_TIES, _ROUNDED_TWICE = 0.0005, 0.05
 _INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger")
 
+Faults = dict[Node, str | None]  # of each layer that could be compared
 
-def check_against_peers(path: Path, graph: Graph, feeds: Arrays, actual: Arrays) -> Iterator[Finding]:
-    engines, reasons = (_litert_peers if path.suffix.lower() == ".tflite" else _onnx_peers)(path, graph, feeds)
+
+def check_against_peers(
+    path: Path, graph: Graph, feeds: Arrays, actual: Arrays, given: Given | None = None
+) -> Iterator[Finding]:
+    engines, reasons = (_litert_peers if _is_tflite(path) else _onnx_peers)(path, graph, feeds)
     if not engines:
         yield Finding("skip", "peer", reasons[0])
         return
-    whole = check_outputs(graph, feeds, actual, engines)
-    if (drift.is_quantized(graph) or whole.verdict == "FAIL") and (layers := _check_layers(graph, feeds, engines)):
-        yield layers
+    whole = check_outputs(path, graph, feeds, actual, engines, given)
+    if (_has_integer_layers(graph) or whole.verdict != "ok") and (faults := _faults_by_peer(graph, feeds, engines)):
+        yield (layers := _check_layers(graph, faults))
+        reached = {node.output for found in faults.values() for node in found}
+        covered = reached >= graph.producers().keys() & graph.outputs.values()
+        if whole.verdict == "WEAK" and layers.verdict == "ok" and covered and not given:
+            whole = Finding("skip", whole.check, f"{whole.detail}; the layers decide")
     yield whole
+
+
+def _is_tflite(path: Path) -> bool:
+    return path.suffix.lower() == ".tflite"
+
+
+def _has_integer_layers(graph: Graph) -> bool:
+    """Dynamic quantization leaves no scale on any tensor."""
+    return drift.is_quantized(graph) or any(
+        isinstance(node.op, Product) and node.output.dtype == "int32" for node in graph.nodes
+    )
 
 
 def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
@@ -52,7 +75,7 @@ def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], li
     inner = {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in _named_results(graph) if name in inner)
     opened = model.SerializeToString()
-    start = partial(peers.onnx_runtime, feeds=feeds, exact=drift.is_quantized(graph))
+    start = partial(peers.onnx_runtime, feeds=feeds, exact=_has_integer_layers(graph))
     # Only its optimizations keep integer products from saturating on AVX2. Without them, QDQ runs as it is written.
     has_integer_products = any(node.op_type in _INTEGER_PRODUCTS for node in model.graph.node)
     unoptimized = partial(start, opened, exact=False, optimized=False)
@@ -69,22 +92,25 @@ def _named_results(graph: Graph) -> dict[str, Tensor]:
     return {node.output.name: node.output for node in graph.nodes}
 
 
-def _check_layers(graph: Graph, feeds: Arrays, engines: Sequence[Peer]) -> Finding | None:
-    """A layer is right if it agrees with one of the engines that show inner tensors. None if there are none."""
+def _faults_by_peer(graph: Graph, feeds: Arrays, engines: Sequence[Peer]) -> dict[str, Faults]:
+    """Of the engines that show inner tensors."""
     showing = [engine for engine in engines if engine.tensors.keys() - graph.outputs.keys()]
-    verdicts = {engine.name: _layer_faults(graph, feeds, engine) for engine in showing}
+    return {engine.name: faults for engine in showing if (faults := _layer_faults(graph, feeds, engine))}
+
+
+def _check_layers(graph: Graph, verdicts: dict[str, Faults]) -> Finding:
+    """A layer is right if it agrees with one of the engines."""
     compared = [node for node in graph.nodes if any(node in faults for faults in verdicts.values())]
-    if not compared:
-        return None
     check = f"layers against {' and '.join(verdicts)}"
     for node in compared:
         found = [faults[node] for faults in verdicts.values() if node in faults]
         if all(found):
             return Finding("FAIL", check, f"the first to diverge is {node.name!r}, whose output {found[0]}")
-    return Finding("ok", check, f"all {len(compared)} agree on the peer's own input, quantized ones within a step")
+    allowed = f"quantized ones within a step and floats within {_PEER_ROUNDING:g} of their size"
+    return Finding("ok", check, f"all {len(compared)} agree on the peer's own input, {allowed}")
 
 
-def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> dict[Node, str | None]:
+def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> Faults:
     results, faults = _named_results(graph), {}
 
     def take_the_peers(node: Node, values: np.ndarray) -> np.ndarray:
@@ -106,25 +132,40 @@ def _plain_allowance(tensor: Tensor, values: np.ndarray) -> Allowance:
     return float(tensor.quant is not None and tensor.dtype in BYTE_TYPES)
 
 
-def _as_a_peer_rounds(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+def _as_a_peer_rounds(share: float, node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
     if drift.rounds_freely(node):
         return drift.with_rounding_errors(node, values, noise)
     if (
         node.output.quant is None
         or node.output.dtype not in BYTE_TYPES
-        or isinstance(node.op, (*drift.MOVEMENTS, Clamp))
+        or isinstance(node.op, (*drift.MOVEMENTS, Cast, Clamp))
     ):
         return values
     limits = np.iinfo(values.dtype)
-    moves = (np.abs(noise) < _SHARE_OFF_BY_A_STEP) & (limits.min < values) & (values < limits.max)
+    moves = (np.abs(noise) < share) & (limits.min < values) & (values < limits.max)
     return np.asarray(values + np.sign(noise) * moves, values.dtype)
 
 
-def check_outputs(graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence[Peer]) -> Finding:
+def check_outputs(
+    path: Path, graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence[Peer], given: Given | None = None
+) -> Finding:
     """Each output must be near one engine's: within their spread, or else within the drift of a disturbed reference."""
     check = f"model against {', '.join(dict.fromkeys(engine.name for engine in engines))}"
-    probes: list[Arrays] = []
-    notes = []
+    shares = (_ON_TIES, _ROUNDED_TWICE) if _is_tflite(path) and drift.is_quantized(graph) else (_ON_TIES,)
+    probes = cache(lambda share: drift.disturbed_references(graph, feeds, partial(_as_a_peer_rounds, share)))
+    reference = cache(partial(graph.reference, feeds))
+
+    def tolerances(name: str, nearest: np.ndarray, theirs: Sequence[np.ndarray]) -> Iterator[Tolerance]:
+        tensor = graph.outputs[name]
+        yield Tolerance(plain := _plain_allowance(tensor, nearest))
+        yield (among := drift.scatter(tensor, nearest, theirs, plain))
+        for share in shares:
+            moved = drift.scatter(tensor, reference()[name], [probe[name] for probe in probes(share)], plain)
+            yield Tolerance(
+                np.maximum(among.each, moved.each), max(among.worst, moved.worst), max(among.rms, moved.rms)
+            )
+
+    comparisons, notes = [], []
     for name, tensor in graph.outputs.items():
         ours, theirs = actual[name], [engine.tensors[name] for engine in engines if name in engine.tensors]
         if not theirs:
@@ -133,17 +174,13 @@ def check_outputs(graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence
             if fault := mismatch(ours, other, np.inf):  # of type or shape
                 return Finding("FAIL", check, f"output {name!r} {fault}")
         nearest = min(theirs, key=partial(largest_distance, ours))
-        among = max((largest_distance(*pair) for pair in combinations(theirs, 2)), default=0)
-        scatter = drift.spread(tensor, nearest, theirs)
-        if _output_fault(tensor, ours, nearest, theirs, scatter):
-            probes = probes or drift.disturbed_references(graph, feeds, _as_a_peer_rounds)
-            scatter = np.maximum(scatter, drift.spread(tensor, probes[0][name], [probe[name] for probe in probes]))
-            if fault := _output_fault(tensor, ours, nearest, theirs, scatter):
-                return Finding("FAIL", check, f"output {name!r} {fault}")
-        note = f"{name!r} differs by {largest_distance(ours, nearest):.3g}"
-        note += f" from the nearest, and they by {among:.3g} among themselves" if among else ""
-        notes.append(note + (_top_classes(ours, theirs) if _is_scores(tensor) else ""))
-    return Finding("ok", check, "; ".join(notes))
+        ladder = [given.around(nearest)] if given else tolerances(name, nearest, theirs)
+        comparison = compare(name, ours, nearest, drift.zero_of(tensor), ladder)
+        if _is_scores(tensor) and not (given or comparison.fault):
+            comparison = replace(comparison, fault=_top_class_fault(ours, theirs, tolerances(name, nearest, theirs)))
+        comparisons.append(comparison)
+        notes.append(f"{name!r} {comparison}" + (_top_classes(ours, theirs) if _is_scores(tensor) else ""))
+    return conclusion(check, comparisons, "; ".join(notes))
 
 
 def _is_scores(tensor: Tensor) -> bool:
@@ -155,15 +192,9 @@ def _top_classes(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> str:
     return f", top-1 {ours.argmax()} " + ("for all" if tops == [ours.argmax()] else f"and the peers' {tops}")
 
 
-def _output_fault(
-    tensor: Tensor, ours: np.ndarray, nearest: np.ndarray, theirs: Sequence[np.ndarray], scatter: Allowance
-) -> str | None:
-    plain = _plain_allowance(tensor, nearest)
-    if fault := mismatch(ours, nearest, plain + 2 * scatter):
-        return fault
-    if _is_scores(tensor):
-        # Another class may win only where the peers' own scatter could make it win.
-        lead = min(float(other.max()) - float(other.flat[ours.argmax()]) for other in theirs)
-        if lead > 2 * np.max(plain + scatter):
-            return f"has the top-1 {ours.argmax()}, which the peers put {lead:.3g} behind their {nearest.argmax()}"
+def _top_class_fault(ours: np.ndarray, theirs: Sequence[np.ndarray], tolerances: Iterator[Tolerance]) -> str | None:
+    """Another class may win only where the peers' own scatter could make it win."""
+    lead = min(float(other.max()) - float(other.flat[ours.argmax()]) for other in theirs)
+    if all(lead > np.max(2 * tolerance.each + tolerance.worst) for tolerance in tolerances):
+        return f"has the top-1 {ours.argmax()}, which the peers put {lead:.3g} behind their {theirs[0].argmax()}"
     return None

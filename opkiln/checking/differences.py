@@ -11,10 +11,12 @@ from opkiln.codegen.emit.text import shape_text
 Arrays = Mapping[str, np.ndarray]
 Allowance = np.ndarray | float  # how far each element may be off
 
+_MASK_SIZE, _MASK_GAP = 1e3, 100  # values this large, and this many times above all others, are a mask's
+
 
 @dataclass(frozen=True)
 class Finding:
-    verdict: Literal["ok", "FAIL", "skip"]
+    verdict: Literal["ok", "FAIL", "WEAK", "skip"]  # WEAK: it passed, as a plainly wrong result would have
     check: str
     detail: str
 
@@ -35,10 +37,22 @@ def largest_distance(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(distances(actual, expected).max(initial=0))
 
 
+def sizes_of(values: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(np.abs(values.astype(np.float64)), posinf=0)
+
+
+def masked(values: np.ndarray) -> np.ndarray:
+    """Where an attention mask such as -1e9 lies. It was no term of its neighbours, and must excuse no error in them."""
+    sizes = sizes_of(values)
+    large = sizes >= _MASK_SIZE
+    return large & (0 < sizes[~large].max(initial=0) < sizes[large].min(initial=np.inf) / _MASK_GAP)
+
+
 def magnitudes(values: np.ndarray) -> np.ndarray:
     """Each element's size plus the mean size, since a sum that cancels keeps the rounding errors of its terms."""
-    sizes = np.nan_to_num(np.abs(values.astype(np.float64)), posinf=0)
-    return sizes + (sizes.mean() if sizes.size else 0)
+    sizes = sizes_of(values)
+    terms = sizes[~masked(values)]
+    return sizes + (terms / terms.size).sum()
 
 
 def mismatch(actual: np.ndarray, expected: np.ndarray, allowed: Allowance = 0.0) -> str | None:

@@ -2,28 +2,44 @@
 
 Integer arithmetic must match bit for bit. Float sums may be rounded in any order, and a later steep function, argmax
 or quantize can magnify that without bound. So where a plain tolerance is exceeded, the reference is run again with
-its roundings disturbed, and the result is allowed to drift a few times as far as the reference then does.
+its roundings disturbed, and the result is allowed to drift twice as far as the reference then does.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 
-from opkiln.checking.differences import Allowance, Arrays, distances, first_mismatch, magnitudes
+from opkiln.checking.differences import Allowance, Arrays, distances, magnitudes, masked
+from opkiln.checking.tolerances import Comparison, Tolerance, compare, first_fault, is_blank, root_mean_square
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Cast, Clamp, Clip, Mul
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Clip, Mul
 from opkiln.codegen.ops.base import ScalarSetup, View
+from opkiln.codegen.ops.functions import Abs, Ceil, Floor, Neg, Round, Sign
 from opkiln.codegen.ops.logic import Div, Maximum, PRelu, Where
 from opkiln.codegen.ops.movement import Concat, Gather, Pad
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Scaled
 
 ROUNDING = 1e-5  # about a hundred units in float32's last place: room for long sums and polynomial approximations
-MARGIN = 3  # a result may drift this many times as far as the disturbed reference does
+MARGIN = 2  # a result may drift this many times as far as the disturbed reference does
 _PROBES = ((0, 1), (0, -1), (1, 1), (1, -1))  # seeds and signs; with both signs, a value on a boundary crosses it
 
 MOVEMENTS = (View, Concat, Pad, Gather)
-_NEVER_ROUND = (*MOVEMENTS, Cast, Clamp, Clip, Dequantize, Lookup, Maximum, Scaled, ScalarSetup, Where)
+_EXACT_FUNCTIONS = (Abs, Ceil, Floor, Neg, Round, Sign)
+_NEVER_ROUND = (
+    *MOVEMENTS,
+    *_EXACT_FUNCTIONS,
+    Cast,
+    Clamp,
+    Clip,
+    Dequantize,
+    Lookup,
+    Maximum,
+    Scaled,
+    ScalarSetup,
+    Where,
+)
 # IEEE 754 fixes these results, so a kernel has no freedom. Passes have: they merge factors.
 _ROUND_ONE_WAY = (Mul, Div, PRelu)
 
@@ -48,42 +64,74 @@ def rounds_freely(node: Node, in_one_kernel: bool = False) -> bool:
     return node.output.dtype.startswith("float") and not (isinstance(node.op, exact) or takes_extremes)
 
 
+def inexact_tensors(graph: Graph, in_one_kernel: bool = False) -> set[Tensor]:
+    inexact: set[Tensor] = set()
+    for node in graph.nodes:
+        if rounds_freely(node, in_one_kernel) or not inexact.isdisjoint(node.inputs):
+            inexact.add(node.output)
+    return inexact
+
+
+def zero_of(tensor: Tensor) -> Allowance:
+    return tensor.quant.arrays(tensor.rank)[1] if tensor.quant else 0
+
+
+def blank_outputs(graph: Graph, outputs: Arrays) -> list[str]:
+    return [name for name, y in graph.outputs.items() if y.size and is_blank(outputs[name], zero_of(y))]
+
+
 def with_rounding_errors(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    # Sums of whole numbers are exact, as a dynamic quantizer's are. The cast after it would turn 4.99995 into 4.
+    if isinstance(node.op, Add) and np.all((values == np.rint(values)) & (np.abs(values) < np.float32(2**24))):
+        return values
     sizes = magnitudes(values) if isinstance(node.op, Product) else np.nan_to_num(np.abs(values), posinf=0)
-    return np.asarray(values + ROUNDING * sizes * noise, values.dtype)
+    with np.errstate(over="ignore"):
+        disturbed = np.asarray(values + ROUNDING * sizes * noise, values.dtype)
+    return np.where(np.isinf(disturbed), values, disturbed)  # a mask at the type's limit stays finite
 
 
-def spread(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray]) -> Allowance:
-    """How far the others lie from `center`. One index or flag that moves says nothing about the tensor's others."""
+def scatter(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray], each: Allowance = 0.0) -> Tolerance:
+    """`each`, and twice as far as the others lie from `center`. One index or flag that moves excuses no other."""
     apart = np.nan_to_num([distances(other, center) for other in others], posinf=0)
-    return float(apart.max(initial=0)) if tensor.quant or center.dtype.kind == "f" else apart.max(0, initial=0)
+    if tensor.quant is None and center.dtype.kind != "f":
+        return Tolerance(each + MARGIN * apart.max(0))
+    mask = masked(center)
+    each, apart = each + mask * MARGIN * (apart * mask).max(initial=0), apart * ~mask
+    return Tolerance(each, MARGIN * float(apart.max(initial=0)), MARGIN * max(map(root_mean_square, apart)))
 
 
 def plain_allowances(expected: Arrays, share: float) -> Mapping[str, Allowance]:
     return {name: share * magnitudes(y) if y.dtype.kind == "f" else 0.0 for name, y in expected.items()}
 
 
-def drift_allowances(graph: Graph, feeds: Arrays, center: Arrays, in_one_kernel: bool = False) -> dict[str, Allowance]:
-    """For each output, a few times as far as the reference moves from `center` when its roundings are disturbed."""
-
+def _rounded_otherwise(graph: Graph, feeds: Arrays, in_one_kernel: bool = False) -> list[Arrays]:
     def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return with_rounding_errors(node, values, noise) if rounds_freely(node, in_one_kernel) else values
 
-    probes = disturbed_references(graph, feeds, disturb)
-    return {name: MARGIN * spread(y, center[name], [p[name] for p in probes]) for name, y in graph.outputs.items()}
+    return disturbed_references(graph, feeds, disturb)
 
 
-def reference_mismatch(
-    graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False
-) -> str | None:
-    """What is wrong with `actual`, if anything. `expected` is the graph's reference on the feeds."""
-    inexact: set[Tensor] = set()
-    for node in graph.nodes:
-        if rounds_freely(node, in_one_kernel) or not inexact.isdisjoint(node.inputs):
-            inexact.add(node.output)
-    plain = plain_allowances(expected, ROUNDING)
-    allowed = {name: plain[name] if tensor in inexact else 0.0 for name, tensor in graph.outputs.items()}
-    if (fault := first_mismatch(actual, expected, allowed)) is None or not inexact:
-        return fault
-    drifts = drift_allowances(graph, feeds, expected, in_one_kernel)
-    return first_mismatch(actual, expected, {name: allowed[name] + drifts[name] for name in allowed})
+def drift_allowances(graph: Graph, feeds: Arrays, center: Arrays) -> dict[str, Allowance]:
+    """For each output, twice as far as the reference moves from `center` when its roundings are disturbed."""
+    probes = _rounded_otherwise(graph, feeds)
+    return {name: scatter(y, center[name], [p[name] for p in probes]).limit for name, y in graph.outputs.items()}
+
+
+def against_reference(
+    graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
+) -> list[Comparison]:
+    """One for each output. `expected` is the graph's reference on the feeds."""
+    inexact, plain = inexact_tensors(graph, in_one_kernel), plain_allowances(expected, ROUNDING)
+    probes = cache(partial(_rounded_otherwise, graph, feeds, in_one_kernel))
+
+    def tolerances(name: str, y: Tensor) -> Iterator[Tolerance]:
+        yield Tolerance(plain[name] if y in inexact else 0.0)
+        if y in inexact and may_drift:
+            yield scatter(y, expected[name], [probe[name] for probe in probes()], plain[name])
+
+    return [compare(n, actual[n], expected[n], zero_of(y), tolerances(n, y)) for n, y in graph.outputs.items()]
+
+
+def reference_mismatch(graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays) -> str | None:
+    """What is wrong with `actual`, if anything."""
+    return first_fault(against_reference(graph, feeds, actual, expected))

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from opkiln.checking.against_peers import check_against_peers, check_outputs
-from opkiln.checking.differences import Arrays, Finding, agreement
-from opkiln.checking.drift import reference_mismatch
+from opkiln.checking.differences import Arrays, Finding
+from opkiln.checking.drift import against_reference, blank_outputs, reference_mismatch
 from opkiln.checking.rig import Rig
-from opkiln.checking.samples import model_inputs, read_inputs
+from opkiln.checking.samples import model_inputs, read_inputs, telling_inputs
+from opkiln.checking.stretches import check_stretches
+from opkiln.checking.tolerances import Given, closeness, compare, conclusion, first_fault
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering.lower import lower_each_kernel
 from opkiln.codegen.lowering.primitives import primitive_graph
@@ -23,12 +23,21 @@ from opkiln.targets.runners import CallFailed
 
 Stage = Callable[[Graph], Arrays]  # what some part of the compiler makes of a graph, run on the feeds
 
+_WHOLE = "model against the reference"
+
 
 def verify_model(
-    path: Path, graph: Graph, rig: Rig, inputs: Sequence[str], expected: Sequence[str], seed: int, repeat: int
+    path: Path,
+    graph: Graph,
+    rig: Rig,
+    inputs: Sequence[str],
+    expected: Sequence[str],
+    seed: int,
+    repeat: int,
+    given: Given | None = None,
 ) -> Iterator[Finding]:
     """`graph` is the file at `path` as imported, and `inputs` and `expected` are tensor files."""
-    feeds = model_inputs(graph, inputs, seed)
+    feeds = model_inputs(graph, inputs) if inputs else telling_inputs(graph, seed)
     wanted = read_inputs(expected, output_ports(graph), "output") if expected else None
     variants, optimized = rig.runnable_variants(), optimize(graph)
     kernels_are_right = True
@@ -40,22 +49,45 @@ def verify_model(
         kernels_are_right &= finding.verdict == "ok"
         yield finding
 
-    check, reference = "model against the reference", graph.reference(feeds)
+    reference = graph.reference(feeds)
     try:
         (actual,) = rig.run(rig.build_graph(graph), [(None, feeds)], repeat)
+        findings = list(_check_whole(graph, feeds, actual, reference, rig, given))
     except CallFailed as failure:
-        yield Finding("FAIL", check, str(failure))
+        yield Finding("FAIL", _WHOLE, str(failure))
         return
-    if fault := reference_mismatch(graph, feeds, actual, reference):
-        yield Finding("FAIL", check, fault + (_origin(graph, feeds, rig, variants[0]) if kernels_are_right else ""))
-    else:
-        yield Finding("ok", check, agreement([(actual, reference)]))
-    if any(values.size and not np.isfinite(values).any() for values in reference.values()):
-        yield Finding("skip", "inputs", "they make an output all NaN or infinite, which proves little; pass --inputs")
+    for finding in findings:
+        is_unexplained = (finding.verdict, finding.check) == ("FAIL", _WHOLE) and kernels_are_right
+        origin = _origin(graph, feeds, rig, variants[0]) if is_unexplained else ""
+        yield replace(finding, detail=finding.detail + origin)
+    if blank := blank_outputs(graph, reference):
+        detail = f"they leave only zeros, NaN or infinities in {', '.join(map(repr, blank))}; pass other --inputs"
+        is_all = len(blank) == sum(y.size > 0 for y in graph.outputs.values())
+        yield Finding("WEAK" if is_all else "skip", "inputs", detail)
     if wanted:
-        yield check_outputs(graph, feeds, actual, [Peer("the expected outputs", wanted, lambda: wanted)])
+        yield check_outputs(path, graph, feeds, actual, [Peer("the expected outputs", wanted, lambda: wanted)], given)
     rig.settings.progress("Running the peer", 0, 1)
-    yield from check_against_peers(path, graph, feeds, actual)
+    yield from check_against_peers(path, graph, feeds, actual, given)
+
+
+def _check_whole(
+    graph: Graph, feeds: Arrays, actual: Arrays, reference: Arrays, rig: Rig, given: Given | None
+) -> Iterator[Finding]:
+    """A given tolerance can only tighten this check, which is what holds integer arithmetic to its bits."""
+    if given:
+        within = (compare(name, actual[name], y, 0, [given.around(y)]) for name, y in reference.items())
+        if fault := first_fault(within):
+            yield Finding("FAIL", _WHOLE, fault)
+            return
+    plain = conclusion(_WHOLE, against_reference(graph, feeds, actual, reference, may_drift=False))
+    if plain.verdict == "FAIL" and (result := check_stretches(graph, feeds, rig)):
+        stretches, opened = result
+        yield stretches
+        same = against_reference(graph, feeds, actual, opened, may_drift=False)
+        if stretches.verdict == "ok" and not first_fault(same):
+            yield conclusion("model against the build that shows its jumps", same)
+            return
+    yield conclusion(_WHOLE, against_reference(graph, feeds, actual, reference))
 
 
 def _check_kernels(primitives: Graph, feeds: Arrays, rig: Rig, machine: Machine) -> Finding:
@@ -74,15 +106,16 @@ def _check_kernels(primitives: Graph, feeds: Arrays, rig: Rig, machine: Machine)
     except CallFailed as failure:
         culprit = "" if failure.call is None else f"{_described(*parts[failure.call])} fails: "
         return Finding("FAIL", check, f"{culprit}{failure}")
-    faults, pairs = [], []
+    faults, comparisons = [], []
     for (part, function), (_, inputs), actual in zip(parts, jobs, results, strict=True):
         expected = {name: values[tensor] for name, tensor in part.outputs.items()}
-        pairs.append((actual, expected))
-        if fault := reference_mismatch(_with_input_names(part, list(inputs)), inputs, actual, expected, True):
+        found = against_reference(_with_input_names(part, list(inputs)), inputs, actual, expected, in_one_kernel=True)
+        comparisons += found
+        if fault := first_fault(found):
             faults.append(f"{_described(part, function)}: {fault}")
     if faults:
         return Finding("FAIL", check, f"{len(faults)} of {len(parts)} are wrong, and the first is {faults[0]}")
-    return Finding("ok", check, f"all {len(parts)} match the reference on its own input; {agreement(pairs)}")
+    return Finding("ok", check, f"all {len(parts)} match the reference on its own input; {closeness(comparisons)}")
 
 
 def _numbered(function: Function, number: int) -> Function:

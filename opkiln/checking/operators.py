@@ -1,17 +1,19 @@
 """Verifying an operator list: each function against numpy, its ONNX graph and LiteRT."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from opkiln import peers
 from opkiln.building import list_program
-from opkiln.checking.differences import Allowance, Arrays, Finding, agreement, first_mismatch
+from opkiln.checking.differences import Allowance, Arrays, Finding
 from opkiln.checking.rig import Rig
 from opkiln.checking.samples import operator_sample, read_inputs
 from opkiln.checking.tflite_forms import operator_file
+from opkiln.checking.tolerances import Given, Tolerance, closeness, compare, conclusion, first_fault, is_blank
 from opkiln.codegen.operators import Operator
+from opkiln.codegen.program import Port
 from opkiln.module import Module
 from opkiln.targets.runners import CallFailed
 
@@ -36,7 +38,13 @@ def allowances(operator: Operator, feeds: Arrays, for_peer: bool = False) -> Map
 
 
 def verify_operators(
-    operators: Sequence[Operator], rig: Rig, inputs: Sequence[str], expected: Sequence[str], seed: int, repeat: int
+    operators: Sequence[Operator],
+    rig: Rig,
+    inputs: Sequence[str],
+    expected: Sequence[str],
+    seed: int,
+    repeat: int,
+    given: Given | None = None,
 ) -> Iterator[Finding]:
     """`inputs` and `expected` are tensor files. Each sample is run `repeat` times, and the last result is judged."""
     rng, rounds = np.random.default_rng(seed), 1 if inputs else _ROUNDS
@@ -51,24 +59,43 @@ def verify_operators(
             yield Finding("FAIL", name, str(failure))
             continue
         trials = [_Trial(*sample, actual) for sample, actual in zip(drawn, results, strict=True)]
-        yield _compared(trials, "numpy", [trial.operator.reference(trial.feeds) for trial in trials], for_peer=False)
+        references = [trial.operator.reference(trial.feeds) for trial in trials]
+        own = _compared(trials, "numpy", references)
+        # A given tolerance can only tighten this check, which is what holds integer arithmetic to its bits.
+        tightened = _compared(trials, "numpy", references, given)
+        yield tightened if tightened.verdict == "FAIL" else own
+        ports = trials[0].operator.outputs
+        if all(is_blank(each[port.name], _zero(port)) for each in references for port in ports):
+            yield Finding("WEAK", name, "its inputs give only zeros, NaN or infinities; pass other --inputs")
         if wanted:
-            yield _compared(trials, "the expected outputs", [wanted], for_peer=False)
+            yield _compared(trials, "the expected outputs", [wanted], given)
         for start in (_onnx_peer, _litert_peer):
             try:
                 others = [start(trial) for trial in trials]
             except peers.Unavailable as reason:
                 yield Finding("skip", name, str(reason))
             else:
-                yield _compared(trials, others[0].name, [other.tensors for other in others], for_peer=True)
+                finding = _compared(trials, others[0].name, [other.tensors for other in others], given, for_peer=True)
+                yield replace(finding, verdict="skip") if finding.verdict == "WEAK" and not given else finding
 
 
-def _compared(trials: Sequence[_Trial], judge: str, answers: Sequence[Arrays], for_peer: bool) -> Finding:
-    check = f"{trials[0].operator.name} against {judge}"
+def _compared(
+    trials: Sequence[_Trial], judge: str, answers: Sequence[Arrays], given: Given | None = None, for_peer: bool = False
+) -> Finding:
+    check, comparisons = f"{trials[0].operator.name} against {judge}", []
     for trial, answer in zip(trials, answers, strict=True):
-        if fault := first_mismatch(trial.actual, answer, allowances(trial.operator, trial.feeds, for_peer)):
+        allowed = allowances(trial.operator, trial.feeds, for_peer)
+        for port in trial.operator.outputs:
+            expected = answer[port.name]
+            tolerance = given.around(expected) if given else Tolerance(allowed[port.name])
+            comparisons.append(compare(port.name, trial.actual[port.name], expected, _zero(port), [tolerance]))
+        if fault := first_fault(comparisons):
             return Finding("FAIL", check, f"at the shape {list(trial.operator.shape)}, {fault}")
-    return Finding("ok", check, agreement(zip((trial.actual for trial in trials), answers, strict=True)))
+    return conclusion(check, comparisons, closeness(comparisons))
+
+
+def _zero(port: Port) -> Allowance:
+    return np.asarray(port.zero_point or 0)
 
 
 def _onnx_peer(trial: _Trial) -> peers.Peer:

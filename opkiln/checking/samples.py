@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from itertools import islice, product
 from operator import index
 from pathlib import Path
 
@@ -9,12 +10,20 @@ import numpy as np
 
 from opkiln.arguments import Sizes, bind, by_own_names, match_shape
 from opkiln.checking.differences import Arrays
+from opkiln.checking.drift import blank_outputs
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.graph import Graph, Shape, Tensor
+from opkiln.codegen.graph import Graph, Node, Shape, Tensor
 from opkiln.codegen.operators import Operator
+from opkiln.codegen.ops.checks import Check
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.tensor_files import read_tensors
+
+Span = tuple[int, int]  # from, and up to but without
+
+_FLOAT_SPANS = ((-1, 1), (-8, 8), (0, 256))  # the later ones are for models that give only zeros on the first
+_SAFER_SPANS = ((1, 8), (0, 2), (1, 2), (0, 1), (8, 64))  # for the inputs that an index or a divisor comes from
+_MOST_REDRAWS = 125
 
 
 def case_shapes(model: Path) -> dict[str, Shape]:
@@ -39,16 +48,64 @@ def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input"
 def model_inputs(graph: Graph, files: Sequence[str], seed: int = 0) -> Arrays:
     if files:
         return read_inputs(files, input_ports(graph))
-    rng = np.random.default_rng(seed)
-    return {tensor.name: _random_values(rng, tensor) for tensor in graph.inputs}
+    return _random_inputs(graph, np.random.default_rng(seed), _FLOAT_SPANS[0])
 
 
-def _random_values(rng: np.random.Generator, tensor: Tensor) -> np.ndarray:
-    if tensor.dtype.startswith("float"):
-        return np.asarray(rng.uniform(-1, 1, tensor.shape), tensor.dtype)
-    # Wider integers are token numbers, masks or indices, for all of which 0 and 1 are valid.
-    count = 256 if tensor.dtype in ("int8", "uint8") else 2
-    return np.asarray(rng.integers(0, count, tensor.shape)).astype(tensor.dtype)
+def telling_inputs(graph: Graph, seed: int) -> Arrays:
+    """Random inputs, drawn again from wider spans while they leave an output blank."""
+    rng, draws = np.random.default_rng(seed), []
+    for span in _FLOAT_SPANS:
+        feeds = _random_inputs(graph, rng, span)
+        if not (blank := blank_outputs(graph, graph.reference(feeds))):
+            return feeds
+        draws.append((len(blank), feeds))
+    return min(draws, key=lambda draw: draw[0])[1]
+
+
+def _random_inputs(graph: Graph, rng: np.random.Generator, float_span: Span) -> Arrays:
+    """Every index that follows from them is in range, and no integer divisor is 0."""
+
+    def usual_span(x: Tensor) -> Span:
+        # Wider integers are mostly token numbers, masks or indices, which 0 and 1 suit.
+        return float_span if x.dtype.startswith("float") else (0, 256 if x.dtype in ("int8", "uint8") else 2)
+
+    feeds = {x.name: _random_values(rng, x, usual_span(x)) for x in graph.inputs}
+    checks = [node for node in graph.nodes if isinstance(node.op, Check)]
+    while node := _first_refusing(graph, checks, feeds):  # each turn satisfies one more
+        read = {x for each in _leading_to(graph, [node]).nodes for x in each.inputs}
+        sources, so_far = [x for x in graph.inputs if x in read], checks[: checks.index(node) + 1]
+        for spans in islice(product(_SAFER_SPANS, repeat=len(sources)), _MOST_REDRAWS):
+            feeds |= {x.name: _random_values(rng, x, span) for x, span in zip(sources, spans, strict=True)}
+            if _first_refusing(graph, so_far, feeds) is None:
+                break
+        else:
+            raise InvalidArgument(f"random inputs give layer {node.name!r} an invalid index or divisor; pass --inputs")
+    return feeds
+
+
+def _random_values(rng: np.random.Generator, tensor: Tensor, span: Span) -> np.ndarray:
+    draw = rng.uniform if tensor.dtype.startswith("float") else rng.integers
+    return np.asarray(draw(*span, tensor.shape)).astype(tensor.dtype)
+
+
+def _leading_to(graph: Graph, checks: Sequence[Node]) -> Graph:
+    return Graph(graph.inputs, {str(i): node.output for i, node in enumerate(checks)}, graph.nodes).pruned()
+
+
+def _first_refusing(graph: Graph, checks: Sequence[Node], feeds: Arrays) -> Node | None:
+    part, done = _leading_to(graph, checks), set()
+
+    def note(node: Node, values: np.ndarray) -> np.ndarray:
+        done.add(node)
+        return values
+
+    try:
+        part.evaluate(feeds, note)
+    except InvalidArgument:
+        if not isinstance((node := part.nodes[len(done)]).op, Check):
+            raise
+        return node
+    return None
 
 
 def operator_sample(operator: Operator, files: Sequence[str], rng: np.random.Generator) -> tuple[Operator, Arrays]:

@@ -19,4 +19,5 @@ def test_the_reference_agrees_with_a_peer_on_random_inputs(path):
     graph = read_model(path, case_shapes(path), print)
     feeds = model_inputs(graph, [], seed=1)
     findings = list(check_against_peers(path, graph, feeds, graph.reference(feeds)))
-    assert {finding.verdict for finding in findings} == {"ok"}, findings
+    verdicts = [finding.verdict for finding in findings]
+    assert verdicts in (["ok"], ["ok", "ok"], ["ok", "skip"]), findings  # the layers decide where outputs scatter

@@ -1,5 +1,7 @@
 """What counts as a right result. Nothing is compiled here: the results are made by hand."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from support.tflite_cases import Maker
@@ -50,7 +52,7 @@ def test_a_float_sum_may_fall_on_either_side_of_a_step_only_if_it_lies_on_one():
 def test_quantized_scores_are_judged_by_the_spread_among_peers_and_by_top_1(ours, verdict):
     x = Tensor("x", (3,), "int8", Quant.of(1, 0))
     engines = [Peer("a", {"y": np.int8([50, 40, 0])}, print), Peer("b", {"y": np.int8([50, 40, 3])}, print)]
-    finding = check_outputs(Graph([x], {"y": x}), {"x": np.int8(ours)}, {"y": np.int8(ours)}, engines)
+    finding = check_outputs(Path("m.tflite"), Graph([x], {"y": x}), {"x": np.int8(ours)}, {"y": np.int8(ours)}, engines)
     assert finding.verdict == verdict
 
 
