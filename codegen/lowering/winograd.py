@@ -29,6 +29,12 @@ def _indices(image: Pair, size: int, reach: int) -> list[np.ndarray]:
     return [np.add.outer(tile_starts(extent, size), np.arange(reach)) for extent in image]
 
 
+def _along(axis: int, matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """The matrix times that axis. Like the kernels it leaves out zero factors, which would spread a NaN."""
+    rows = [np.tensordot(row[row != 0], x.compress(row != 0, axis), (0, axis)) for row in matrix]
+    return np.stack(rows, axis)
+
+
 @dataclass(frozen=True)
 class ToTiles(Op):
     """A padded image to [batch, tiles down, tiles across, points * channels]."""
@@ -43,7 +49,7 @@ class ToTiles(Op):
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         rows, columns = _indices(self.image, self.size, self.size + 2)
         matrix, patches = basis(self.size, x.dtype.name).inputs, x[:, rows][:, :, :, columns]
-        return np.einsum("ia,nyaxbc,jb->nyxijc", matrix, patches, matrix, optimize=True).reshape(node.output.shape)
+        return _along(4, matrix, _along(2, matrix, patches)).swapaxes(2, 3).reshape(node.output.shape)
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class FromTiles(Op):
 
     def _patches(self, x: np.ndarray) -> np.ndarray:
         matrix = basis(self.size, x.dtype.name).outputs
-        return np.einsum("ai,nyxijc,bj->nyaxbc", matrix, self._by_point(x), matrix, optimize=True)
+        return _along(4, matrix, _along(3, matrix, self._by_point(x))).swapaxes(2, 3)
 
     def spoiled(self, x: np.ndarray) -> np.ndarray:
         """For each tile of the products, whether it is summed directly."""

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.compiled import compile_graph, run_all_fenced
+from support.compiled import compile_graph, run_all_fenced, run_compiled
 from support.lowered import families_of, host_with, lowered
-from support.random_graphs import Sketch
+from support.random_graphs import Sketch, assert_same_outputs
 
-from opkiln.codegen.graph import constant
+from opkiln.codegen.graph import Graph, constant
 from opkiln.codegen.lowering.primitives import primitive_graph
-from opkiln.codegen.lowering.winograd import FromTiles
+from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.arithmetic import Add, Clamp
 from opkiln.codegen.ops.products import Conv
 from opkiln.targets.machines import X86_AVX2
@@ -82,6 +82,24 @@ def test_ordinary_activations_are_not_summed_directly():
     values = primitives.evaluate(feeds)
     spoiled = [node.op.spoiled(values[node.inputs[0]]) for node in primitives.nodes if isinstance(node.op, FromTiles)]
     assert [tiles.sum() for tiles in spoiled] == [0, 0]
+
+
+def test_each_kernel_matches_its_reference_beside_outliers():
+    s = Sketch()
+    x = s.input(1, 14, 14, 16)
+    s.values[x][0, 5, 6, 3], s.values[x][0, 11, 1, 0] = np.nan, np.inf
+    graph, feeds = s.finish(s.conv(x, 21, size=3))
+    primitives = primitive_graph(graph, X86_AVX2)
+    values, transforms = primitives.evaluate(feeds), 0
+    for node in primitives.nodes:
+        if isinstance(node.op, ToTiles | FromTiles):
+            inputs = {t: replace(t, name=f"x{i}") for i, t in enumerate(node.inputs) if t.data is None}
+            alone = Graph(list(inputs.values()))
+            alone.outputs = {"y": alone.add(node.op, *(inputs.get(t, t) for t in node.inputs))}
+            found = run_compiled(alone, {named.name: values[t] for t, named in inputs.items()})
+            assert_same_outputs(found, {"y": values[node.output]})
+            transforms += 1
+    assert transforms == 2
 
 
 def test_weights_that_are_not_finite_are_not_transformed():
