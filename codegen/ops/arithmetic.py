@@ -135,7 +135,7 @@ class Clamp(Elementwise):
     def expression(self, x: Expr) -> Expr:
         dtype = dtype_of(x)
         low, high = (tirx.const(bound, dtype) for bound in self._representable(dtype))
-        if self.high == np.inf:
+        if self.high == np.inf and dtype.startswith("float"):
             return tirx.Select(x < low, low, x)
         return clamped(x, low, high)
 

@@ -158,7 +158,7 @@ class PRelu(Binary):
         return requantized(graph, graph.add(PRelu(), x, slope), multiplier, node.output)
 
     def expression(self, x: Expr, slope: Expr) -> Expr:
-        return tirx.Select(x < 0, x * slope, x)
+        return x if dtype_of(x).startswith("uint") else tirx.Select(x < 0, x * slope, x)
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import itertools
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Tensor
-from opkiln.codegen.ops.arithmetic import Add, Cast, HardSigmoid, HardSwish, Mul, Sub
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSigmoid, HardSwish, Mul, Sub
 from opkiln.codegen.ops.functions import Abs, LeakyRelu, Neg, Sign
-from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Mod, Not, Or, Where
+from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Mod, Not, Or, PRelu, Where
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.windows import Sliding
@@ -70,6 +70,7 @@ def overflows(dtype):
         "b * a % a": add(Mod(), add(Mul(), a, b), a),
         "sign(a * a)": add(Sign(), add(Mul(), a, a)),
         "max(b + a, b)": add(Maximum(), add(Add(), b, a), b),
+        "relu(prelu)": add(Clamp(0), add(PRelu(), a, b)),
         "float(b - a)": add(Cast("float64"), add(Sub(), b, a)),
     }
     if limits.min:
