@@ -3,9 +3,11 @@ from support.lowered import assert_right_on_any_threads, host_with, lowered
 from support.random_graphs import Sketch
 
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
-from opkiln.codegen.ops.movement import Slice, Transpose
+from opkiln.codegen.ops.checks import CheckIndices
+from opkiln.codegen.ops.movement import Gather, Slice, Transpose
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.products import MatMul
+from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import Bands
 from opkiln.reports.charts import workspace_map
@@ -41,6 +43,12 @@ def batch_of_planes(s):
     return s.compute(Add(), s.conv(s.conv(s.conv(x, 48), 48, size=3, groups=48, pad=1), 8), x)
 
 
+def chain_before_a_check(s):
+    classes = s.add(ArgExtreme("max", 3), scaled_channels(s))
+    indices = s.add(CheckIndices(31, from_end=False), s.add(Add(), classes, classes))
+    return s.conv(s.conv(s.add(Gather(0), s.constant(31), indices), 24), 8)
+
+
 def chains(graph, knobs_for=None):
     return [step for step in lowered(graph, TINY_CACHE.variants[0], knobs_for).steps if isinstance(step, Bands)]
 
@@ -58,6 +66,7 @@ def in_bands_of(count):
         (scaled_channels, "float32", 4),
         (winograd_then_depthwise, "float32", 6),
         (batch_of_planes, "float32", 3),
+        (chain_before_a_check, "float32", 3),
     ],
 )
 def test_bands_give_the_same_result_on_any_number_of_threads(network, dtype, bands):
