@@ -53,7 +53,7 @@ class ArgExtreme(Op):
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs
         extent = x.shape[self.axis]
-        if extent >= 8 * _SEARCHED_BLOCK and x.size and "int" in x.dtype:
+        if extent >= 8 * _SEARCHED_BLOCK and x.size:
             return graph.add(Reshape(node.output.shape), self._by_blocks(graph, x), like=node.output)
         found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
         indices = indices_along(graph, x, self.axis)
