@@ -6,6 +6,7 @@ from functools import partial
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
 from opkiln.codegen.lowering.few_outputs import spread_taps
+from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
@@ -70,6 +71,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "simplify_sums": _in_turn(integers.sum_bytes_directly, integers.merge_offsets, integers.keep_sums_in_float),
         "stay_wide": _in_turn(partial(integers.stay_wide, floats=products.sums_integers_as_floats(machine))),
         "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
+        "compute_progressions": compute_progressions,
     }
     for name, stage in stages.items():
         if stage:

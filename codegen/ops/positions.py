@@ -8,7 +8,25 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Shape, Tensor
 from opkiln.codegen.ops.base import Indexed, Type, same_elements
 from opkiln.codegen.ops.deferred import tirx
-from opkiln.schedules.problems import Expr, Reader
+from opkiln.schedules.problems import Expr, Reader, dtype_of
+
+LONGEST_TABLE = 2**14  # elements; a shorter one stays in the cache, and what follows from it is folded at build time
+
+
+class Names:
+    """The steps of a search within one expression. Written out at each use, they would double with each step."""
+
+    def __init__(self) -> None:
+        self._bindings: list[tuple[Expr, Expr]] = []
+
+    def add(self, value: Expr) -> Expr:
+        self._bindings.append((tirx.Var(f"m{len(self._bindings)}", dtype_of(value)), value))
+        return self._bindings[-1][0]
+
+    def around(self, result: Expr) -> Expr:
+        for variable, value in reversed(self._bindings):
+            result = tirx.Let(variable, value, result)
+        return result
 
 
 @dataclass(frozen=True)

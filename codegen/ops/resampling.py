@@ -1,18 +1,25 @@
 """Operators that change an image's size: resizing, and the transposed convolution."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant, evaluate_node
+from opkiln.codegen.ops.arithmetic import Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Indexed, Op, Type, require, same_elements
+from opkiln.codegen.ops.deferred import tirx
+from opkiln.codegen.ops.functions import Ceil, Floor, Round
+from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
+from opkiln.codegen.ops.positions import LONGEST_TABLE, Positions
 from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.problems import Expr, Reader, dtype_of
+
+Step = tuple[Any, ...]  # an elementwise operator, and any number that is its second input
 
 _WEIGHT_BITS = 22  # shared by the interpolated axes, so that a 9-bit value times all weights fits int32
 
@@ -21,20 +28,62 @@ _WEIGHT_BITS = 22  # shared by the interpolated axes, so that a 9-bit value time
 class Sampling:
     """Where along one axis of the input each output element lies. Coordinates outside the axis take its edge."""
 
-    coordinates: tuple[float, ...]
+    stored: bytes  # the coordinates in float64, which are hashed once this way
     linear: bool = False  # blend the two neighbours; otherwise the coordinates are already whole numbers
+    steps: tuple[Step, ...] | None = None  # which give them, so that a long axis needs no table
 
     @classmethod
     def of(cls, coordinates: Any, linear: bool = False) -> "Sampling":
-        return cls(tuple(np.asarray(coordinates, np.float64).tolist()), linear)
+        return cls(np.asarray(coordinates, np.float64).tobytes(), linear)
+
+    @classmethod
+    def by_steps(cls, extent: int, steps: Sequence[Step], linear: bool = False) -> "Sampling":
+        """From each output's index in float32."""
+        graph = Graph()
+        graph.outputs["coordinates"] = _stepped(graph, constant(np.arange(extent), "float32"), steps)
+        return replace(cls.of(graph.reference({})["coordinates"], linear), steps=tuple(steps))
+
+    @property
+    def coordinates(self) -> np.ndarray:
+        return np.frombuffer(self.stored)
 
     def neighbours(self, extent: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The index before and the index after each coordinate, and the share of the one after."""
-        inside = np.clip(np.array(self.coordinates, np.float64), 0, extent - 1)
+        inside = np.clip(self.coordinates, 0, extent - 1)
         return np.floor(inside).astype(np.int32), np.ceil(inside).astype(np.int32), inside % 1
+
+    def inside(self, graph: Graph, x: Tensor, axis: int) -> Tensor:
+        """The coordinates within an axis of `x`, as float64."""
+        coordinates = constant(self.coordinates)
+        if self.steps is not None and coordinates.size > LONGEST_TABLE:
+            indices = graph.add(Positions(coordinates.shape, (1,)), x)
+            coordinates = _stepped(graph, indices, [(Cast("float32"),), *self.steps, (Cast("float64"),)])
+        return graph.add(Clamp(0, x.shape[axis] - 1), coordinates)
 
     def __repr__(self) -> str:
         return f"{'linear' if self.linear else 'nearest'}[{len(self.coordinates)}]"
+
+
+def _stepped(graph: Graph, x: Tensor, steps: Sequence[Step]) -> Tensor:
+    for op, *numbers in steps:
+        x = graph.add(op, x, *(constant(number, x.dtype) for number in numbers))
+    return x
+
+
+def _blending(graph: Graph, inside: Tensor, unit: int, dtype: str) -> list[Tensor]:
+    """`Interpolate`'s indices and weights."""
+    inside = graph.add(Reshape((1, inside.size)), inside)
+    before, after = graph.add(Floor(), inside), graph.add(Ceil(), inside)
+    # An element that is taken twice gets two halves, since a share of 0 would make an infinity NaN.
+    is_whole = graph.add(Compare("eq"), before, after)
+    share = graph.add(Where(), is_whole, constant(0.5), graph.add(Sub(), inside, before))
+    if dtype == "int32":
+        share = _stepped(graph, share, [(Mul(), unit), (Round(),)])
+    weights = graph.add(Sub(), constant(unit, "float64"), share), share
+    return [
+        graph.add(Concat(0), *(graph.add(Cast(kind, fits=True), row) for row in rows))
+        for rows, kind in (((before, after), "int32"), (weights, dtype))
+    ]
 
 
 @dataclass(frozen=True)
@@ -81,13 +130,11 @@ class Resize(Op):
         for axis, sampling in reversed(list(enumerate(self.samplings))):
             if sampling is None:
                 continue
-            before, after, share = sampling.neighbours(x.shape[axis])
+            inside = sampling.inside(graph, x, axis)
             if sampling.linear:
-                share = np.rint(share * unit) if x.quant else share
-                weights = constant([unit - share, share], weight_type)
-                result = graph.add(Interpolate(axis), result, constant([before, after]), weights)
+                result = graph.add(Interpolate(axis), result, *_blending(graph, inside, unit, weight_type))
             else:
-                result = graph.add(Gather(axis), result, constant(before))
+                result = graph.add(Gather(axis), result, graph.add(Cast("int32", fits=True), inside))
         if x.quant and self._blended():
             return requantized(graph, result, self._multiplier(node), y)
         return result if (x.dtype, x.quant) == (y.dtype, y.quant) else graph.add(Requantize(), result, like=y)
@@ -111,7 +158,8 @@ class Interpolate(Indexed):
         terms = []
         for tap in range(shapes[1][0]):
             weight = weights(tap, index[self.axis])
-            value = x(*index[: self.axis], indices(tap, index[self.axis]), *index[self.axis + 1 :])
+            position = tirx.min(tirx.max(indices(tap, index[self.axis]), 0), shapes[0][self.axis] - 1)
+            value = x(*index[: self.axis], position, *index[self.axis + 1 :])
             terms.append(value.astype(dtype_of(weight)) * weight)
         return sum(terms[1:], terms[0])
 

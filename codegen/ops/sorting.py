@@ -12,6 +12,7 @@ from tvm import tirx
 
 from opkiln.codegen.graph import Node, Shape, Tensor
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type
+from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.problems import Expr, Reader, dtype_of
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0
@@ -123,12 +124,7 @@ class MergeRuns(Indexed):
 
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         (entries, *keys), (row, column), length = operands, index, shapes[0][1]
-        bindings: list[tuple[Expr, Expr]] = []
-
-        def named(value: Expr) -> Expr:
-            """Written out at each use, a search's expression would double with each step."""
-            bindings.append((tirx.Var(f"m{len(bindings)}", dtype_of(value)), value))
-            return bindings[-1][0]
+        named = (names := Names()).add
 
         def entry(position: Expr) -> Expr:
             value = entries(row, tirx.min(tirx.max(position, 0), length - 1))
@@ -154,7 +150,4 @@ class MergeRuns(Indexed):
             taken = named(tirx.Select(beats(entry(first + more - 1), entry(second - more)), more, taken))
         a = named(_if_present(taken < self.run, entry(first + taken)))
         b = named(_if_present(place - taken < self.run, entry(second - taken)))
-        result = tirx.Select(beats(a, b), a, b)
-        for variable, value in reversed(bindings):
-            result = tirx.Let(variable, value, result)
-        return result
+        return names.around(tirx.Select(beats(a, b), a, b))

@@ -9,7 +9,14 @@ from support.wide_sums import far_scales, large_sums
 def test_kernels_match_the_reference(device):
     cases = {
         case.__name__: case()
-        for case in (selections.top_k, selections.extremes, selections.pads, far_scales, large_sums)
+        for case in (
+            selections.top_k,
+            selections.extremes,
+            selections.pads,
+            selections.long_tables,
+            far_scales,
+            large_sums,
+        )
     }
     module = build_graphs({name: graph for name, (graph, _) in cases.items()})
     for function, (graph, feeds) in cases.items():

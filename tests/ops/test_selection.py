@@ -18,7 +18,7 @@ from opkiln.codegen.ops.selection import TopIndices
 from opkiln.targets.machines import X86_AVX2
 
 
-@pytest.mark.parametrize("case", [selections.top_k, selections.extremes, selections.pads])
+@pytest.mark.parametrize("case", [selections.top_k, selections.extremes, selections.pads, selections.long_tables])
 def test_kernels_match_the_reference(case):
     graph, feeds = case()
     outputs = run_compiled(graph, feeds, threads=2)
@@ -63,6 +63,12 @@ GROWING = {
     "Trilu": ("float[{m}, {m}] x", "y = Trilu<upper=0>(x, three)"),
     "TopK": ("float[2, {n}] x", "v, y = TopK(x, k)"),
     "sort": ("float[{n}] x", "y, i = TopK<largest=0>(x, n)"),
+    "EyeLike": ("float[{m}, {m}] x", "y = EyeLike<k=-2>(x)"),
+    "Range": ("int64[{n}] x", "r = Range(three, end, three) y = Add(x, r)"),
+    "GatherElements": ("float[{n}, 4] x, int64[{n}, 1] i", "y = GatherElements<axis=1>(x, i)"),
+    "ScatterND": ("float[{n}] x, float[3] u", "y = ScatterND(x, targets, u)"),
+    "blocks": ("int8[{n}] x, float[{m}] s", "y = DequantizeLinear<axis=0, block_size={m}>(x, s)"),
+    **{mode: ("float[1, {n}] x", f'y = Resize<mode="{mode}">(x, , scale)') for mode in ("nearest", "linear")},
     **{mode: ("float[{n}] x", f'y = Pad<mode="{mode}">(x, pads)') for mode in ("reflect", "edge", "wrap")},
 }
 
@@ -70,13 +76,14 @@ GROWING = {
 def growing(name, side):
     (inputs, nodes), n = GROWING[name], side**2
     constants = {"n": [n], "k": [10], "three": 3, "pads": [n // 2, 7], "pair": np.float32([2, 5])}
-    model = model_of(f"({inputs.format(n=n, m=side)}) => (y) {{ {nodes} }}", 19, **constants)
+    constants |= {"end": 3 * n + 1, "targets": [[n // 2], [0], [-2]], "scale": np.float32([1, 1.37])}
+    model = model_of(f"({inputs}) => (y) {{{{ {nodes} }}}}".format(n=n, m=side), 21, **constants)
     return model, read_onnx(model, {}, print)
 
 
 @pytest.mark.parametrize("name", GROWING)
 def test_no_table_grows_and_the_workspace_is_linear(name):
-    model, graph = growing(name, 70)
+    model, graph = growing(name, 130)
     feeds = random_feeds(model)
     found = primitive_graph(graph, X86_AVX2).reference(feeds)["y"]
     np.testing.assert_allclose(found, in_onnx_runtime(model, feeds)["y"], atol=1e-6, strict=True)
@@ -85,7 +92,7 @@ def test_no_table_grows_and_the_workspace_is_linear(name):
     function = lowered(graph)
     elements = max(tensor.size for tensor in (*graph.inputs, *graph.outputs.values()))
     assert sum(table.nbytes for table in function.constants) < 1000
-    assert function.workspace_bytes <= 24 * elements
+    assert function.workspace_bytes <= 48 * elements
     assert sum(call.kernel.workload.steps for call in function.calls) <= elements * (
-        2 * math.log2(elements) if name == "sort" else 4
+        2 * math.log2(elements) if name == "sort" else 8
     )

@@ -2,9 +2,13 @@
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Tensor
-from opkiln.codegen.ops.movement import Pad
-from opkiln.codegen.ops.positions import diagonals
+from opkiln.codegen.graph import Graph, Quant, Tensor, constant
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
+from opkiln.codegen.ops.functions import Floor
+from opkiln.codegen.ops.logic import Div
+from opkiln.codegen.ops.movement import Gather, Pad
+from opkiln.codegen.ops.positions import LONGEST_TABLE, diagonals
+from opkiln.codegen.ops.resampling import Resize, Sampling
 from opkiln.codegen.ops.selection import ArgExtreme, TopIndices, is_at
 
 
@@ -58,3 +62,19 @@ def extremes():
 def pads():
     modes = ("edge", "reflect", "symmetric", "wrap")
     return _graph_of(((3, 1, 20), "int16", *(Pad(((11, 1), (0, 2), (3, 0)), mode=mode) for mode in modes)))
+
+
+def long_tables():
+    """Indices and weights that kernels compute, since they would be too long to store."""
+    count, steps = LONGEST_TABLE + 5, [(Add(), 0.5), (Mul(), 0.0061), (Clamp(0),), (Sub(), 0.5)]
+    graph = Graph([x := Tensor("x", (2 * count,), "float32"), q := Tensor("q", (99,), "int8", Quant.of(1, 3))])
+    picks = np.arange(count) + np.repeat([900, 0, 7, -8000, 1], [1, 5000, 5000, count - 10_002, 1])
+    graph.outputs = {
+        "picked": graph.add(Gather(0), x, constant(picks)),
+        "ramp": graph.add(Add(), x, constant(9 - 3 * np.arange(x.size), "float32")),
+        "far": constant(2**40 * np.arange(count)[:, None]),
+        "nearest": graph.add(Resize((Sampling.by_steps(count, [(Div(), 0.7), (Floor(),)]),)), x),
+        "linear": graph.add(Resize((Sampling.by_steps(count, steps, linear=True),)), q),
+    }
+    rng = np.random.default_rng(0)
+    return graph, {"x": rng.random(x.shape, np.float32), "q": rng.integers(-128, 128, q.shape, np.int8)}

@@ -1,5 +1,6 @@
 """ONNX's quantized operators. Each is written out as dequantize, float operator, quantize, which `qdq` then folds."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.functions import Neg, Round
 from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Where
-from opkiln.codegen.ops.movement import Gather
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.quantized import BYTE_TYPES, Dequantize, Quantize
 
@@ -40,7 +41,10 @@ def _spread(call: Call, values: Tensor, x: Tensor, axis: int, dtype: str = "floa
         return call.reshape(values, ())
     axis = checked_axis(axis, x.rank)
     if size := call.get("block_size"):
-        return call.add(Gather(axis), values, constant(np.arange(x.shape[axis]) // size))
+        before, (count, *after), size = values.shape[:axis], values.shape[axis:], min(size, x.shape[axis])
+        rows = call.reshape(values, (math.prod(before) * count, 1, math.prod(after)))
+        repeated = call.add(Broadcast((rows.shape[0], size, rows.shape[2])), rows)
+        return call.slice(call.reshape(repeated, (*before, count * size, *after)), axis, 0, x.shape[axis])
     return call.along(values, axis, x.rank) if values.rank == 1 else values
 
 

@@ -1,4 +1,4 @@
-"""ONNX's Resize and Upsample. Every source coordinate is worked out here, in float32 as ONNX Runtime does it."""
+"""ONNX's Resize and Upsample. Every source coordinate is worked out in float32, as ONNX Runtime does it."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,9 +8,12 @@ import numpy as np
 from opkiln.codegen.graph import Quant, Tensor, constant
 from opkiln.codegen.importers.common import check_folded_size
 from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
+from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.functions import Ceil, Floor
+from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.quantized import BYTE_TYPES
-from opkiln.codegen.ops.resampling import Interpolate, Resize, Sampling
+from opkiln.codegen.ops.resampling import Interpolate, Resize, Sampling, Step
 
 
 class _Axis(NamedTuple):
@@ -20,23 +23,23 @@ class _Axis(NamedTuple):
     stretched: np.float32  # the new extent before it was rounded
 
 
-def _half_pixel(i: np.ndarray, axis: _Axis) -> np.ndarray:
-    return (i + 0.5) / axis.scale - 0.5
+def _half_pixel(axis: _Axis) -> list[Step]:
+    return [(Add(), 0.5), (Div(), axis.scale), (Sub(), 0.5)]
 
 
-_COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
-    "align_corners": lambda i, axis: i * (axis.old - 1) / (axis.new - 1) if axis.new > 1 else i,
-    "asymmetric": lambda i, axis: i / axis.scale,
+_COORDINATES: dict[str, Callable[[_Axis], list[Step]]] = {
+    "align_corners": lambda axis: [(Mul(), axis.old - 1), (Div(), axis.new - 1)] if axis.new > 1 else [],
+    "asymmetric": lambda axis: [(Div(), axis.scale)],
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda i, axis: _half_pixel(i, axis) + axis.old / 2 * (1 - axis.new / axis.stretched),
-    "pytorch_half_pixel": lambda i, axis: _half_pixel(i, axis) if axis.new > 1 else i,
-    "tf_half_pixel_for_nn": lambda i, axis: (i + 0.5) / axis.scale,
+    "half_pixel_symmetric": lambda axis: [*_half_pixel(axis), (Add(), axis.old / 2 * (1 - axis.new / axis.stretched))],
+    "pytorch_half_pixel": lambda axis: _half_pixel(axis) if axis.new > 1 else [],
+    "tf_half_pixel_for_nn": lambda axis: [(Add(), 0.5), (Div(), axis.scale)],
 }
-_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "ceil": np.ceil,
-    "floor": np.floor,
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+_ROUNDINGS: dict[str, list[Step]] = {
+    "ceil": [(Ceil(),)],
+    "floor": [(Floor(),)],
+    "round_prefer_ceil": [(Add(), 0.5), (Floor(),)],
+    "round_prefer_floor": [(Sub(), 0.5), (Ceil(),)],
 }
 
 
@@ -84,15 +87,15 @@ def _resize(call: Call) -> Tensor:
     x = call.input()
     samplings: list[Sampling | None] = [None] * x.rank
     for index, axis in _axes(call, x).items():
-        coordinates = locate(np.arange(axis.new, dtype=np.float32), axis)
+        steps = locate(axis)
         if mode == "nearest":
             rounding = call.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
-            samplings[index] = Sampling.of(_ROUNDINGS[rounding](coordinates))
+            samplings[index] = Sampling.by_steps(axis.new, steps + _ROUNDINGS[rounding])
         elif mode == "cubic" or (call.get("antialias") and axis.scale < 1):
             require(x.dtype == "float32", f"cubic and antialiased resizing take float32, not {x.dtype}")
-            x = _filtered(call, x, index, axis, coordinates)
+            x = _filtered(call, x, index, axis, Sampling.by_steps(axis.new, steps).coordinates)
         else:
-            samplings[index] = Sampling.of(coordinates, linear=True)
+            samplings[index] = Sampling.by_steps(axis.new, steps, linear=True)
     if mode != "nearest" and x.dtype in BYTE_TYPES and x.quant is None:
         x = call.graph.labelled(x, Quant.of(1, 0))
     return call.add(Resize(tuple(samplings)), x) if any(samplings) else x

@@ -10,7 +10,9 @@ from opkiln.codegen.importers.common import Unsupported, check_folded_size, chec
 from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
 from opkiln.codegen.importers.onnx.files import dtype_name
 from opkiln.codegen.ops.base import broadcast_shape, require
+from opkiln.codegen.ops.logic import Compare
 from opkiln.codegen.ops.movement import Broadcast, Pad
+from opkiln.codegen.ops.positions import LONGEST_TABLE, diagonals
 
 
 def _constant(call: Call) -> Tensor:
@@ -37,7 +39,9 @@ def _eye_like(call: Call) -> Tensor:
     x = call.input()
     dtype = dtype_name(call.get("dtype")) if call.get("dtype") else x.dtype
     rows, columns = x.shape
-    check_folded_size(x.size * np.dtype(dtype).itemsize)
+    if x.size > LONGEST_TABLE:
+        k = min(max(call.get("k"), -rows), columns)
+        return call.cast(call.add(Compare("eq"), diagonals(call.graph, x), k), dtype)
     return constant(np.eye(rows, columns, call.get("k"), dtype))
 
 

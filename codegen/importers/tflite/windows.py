@@ -9,13 +9,13 @@ from tflite import Padding
 from opkiln.codegen.graph import Shape, Tensor
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.tflite.layer import Layer, require_image, translates
-from opkiln.codegen.ops.arithmetic import Mul
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.functions import Sqrt
+from opkiln.codegen.ops.functions import Floor, Sqrt
 from opkiln.codegen.ops.movement import Gather, Transpose
 from opkiln.codegen.ops.pooling import AveragePool, Pool
 from opkiln.codegen.ops.products import Conv, MatMul, Product
-from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling
+from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling, Step
 from opkiln.codegen.ops.windows import Pair, Sliding
 
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")  # padding, stride along the width, stride along the height
@@ -150,7 +150,7 @@ def _sampling(layer: Layer, old: int, new: int) -> Sampling:
     """In float32, whose rounding decides which pixel is the nearest."""
     corners, offset = layer.option("AlignCorners"), np.float32(0.5 if layer.option("HalfPixelCenters") else 0)
     scale = np.float32(old - 1) / np.float32(new - 1) if corners and new > 1 else np.float32(old) / np.float32(new)
-    coordinates = (np.arange(new, dtype=np.float32) + offset) * scale
-    if layer.kind == "RESIZE_BILINEAR":
-        return Sampling.of(coordinates - offset, linear=True)
-    return Sampling.of(np.floor(coordinates.astype(np.float64) + (0.5 if corners else 0)))
+    steps: list[Step] = [(Add(), offset), (Mul(), scale)]
+    if layer.kind == "RESIZE_BILINEAR":  # the clamp changes nothing, but rules out FMA
+        return Sampling.by_steps(new, [*steps, (Clamp(0),), (Sub(), offset)], linear=True)
+    return Sampling.by_steps(new, [*steps, (Cast("float64"),), (Add(), 0.5 if corners else 0), (Floor(),)])
