@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.status import Status
-from opkiln.codegen.emit.text import Identifiers, c_file, comment, indent, paragraphs, port_text
+from opkiln.codegen.emit.tensor_macros import tensor_macros
+from opkiln.codegen.emit.text import Identifiers, braced, c_file, comment, indent, paragraphs, port_text
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT
 
 _RULES = f"""\
@@ -29,15 +30,23 @@ def header_text(interface: Interface, stack_bytes: int | None, extra: Sequence[s
         ["#ifndef OPKILN_CONTEXT_DEFINED", "#define OPKILN_CONTEXT_DEFINED", c_file("context.h").rstrip(), "#endif"],
         # C allows a macro to be repeated exactly, so headers of releases with fewer statuses mix with this one.
         [f"#define {status.c_name} {status.value} /* {status.meaning} */" for status in Status],
+        _status_names(name),
         [_RULES],
         stack if stack_bytes is not None else [],
         ["/* 1 if this machine can run the module, else 0. */", f"int32_t {interface.supported_symbol}(void);"],
-        *map(_declarations, interface.entries),
+        *(paragraphs(tensor_macros(entry), _declarations(entry)) for entry in interface.entries),
         extra,
         ["#ifdef __cplusplus", "}", "#endif"],
         ["#endif"],
     )
     return "\n".join(lines) + "\n"
+
+
+def _status_names(module: str) -> list[str]:
+    """Each module has its own function, which knows all of that module's statuses whatever other headers come first."""
+    cases = [f'case {status.c_name}: return "{status.c_name}";' for status in Status]
+    switch = braced("switch (status)", [*cases, 'default: return "unknown status";'])
+    return braced(f"static inline const char *{module}_status_name(int32_t status)", switch)
 
 
 def _declarations(entry: Entry) -> list[str]:

@@ -6,13 +6,17 @@
 #include "edges.h"
 #include "opkiln_pool.h"
 
-enum { SIDE = 32, THREADS = 2 };
+#if EDGES_OUTPUT0_BYTES != DIRECTION_INPUT0_BYTES || DIRECTION_OUTPUT0_ELEMENTS != 2
+#error "the models do not fit each other, or this program"
+#endif
 
-static float image[SIDE][SIDE], strength[2][SIDE - 2][SIDE - 2], chances[2];
+enum { HEIGHT = EDGES_INPUT0_DIM2, WIDTH = EDGES_INPUT0_DIM3, THREADS = 2 };
+
+static float image[EDGES_INPUT0_ELEMENTS], strength[EDGES_OUTPUT0_ELEMENTS], chances[DIRECTION_OUTPUT0_ELEMENTS];
 
 static void draw_stripes(int vertical) {
-  for (int y = 0; y < SIDE; y++)
-    for (int x = 0; x < SIDE; x++) image[y][x] = (float)((vertical ? x : y) / 4 % 2);
+  for (int y = 0; y < HEIGHT; y++)
+    for (int x = 0; x < WIDTH; x++) image[y * WIDTH + x] = (float)((vertical ? x : y) / 4 % 2);
 }
 
 int main(void) {
@@ -31,10 +35,10 @@ int main(void) {
 
   for (int vertical = 1; vertical >= 0; vertical--) {
     draw_stripes(vertical);
-    int32_t status = edges_run(&image[0][0], &strength[0][0][0], workspace, &context);
-    if (status == OPKILN_OK) status = direction_run(&strength[0][0][0], chances, workspace, &context);
+    int32_t status = edges_run(image, strength, workspace, &context);
+    if (status == OPKILN_OK) status = direction_run(strength, chances, workspace, &context);
     if (status != OPKILN_OK) {
-      fprintf(stderr, "a model returned the status %d\n", (int)status);
+      fprintf(stderr, "a model returned %s\n", edges_status_name(status));
       return 1;
     }
     printf("vertical %.3f, horizontal %.3f\n", chances[0], chances[1]);

@@ -34,6 +34,21 @@ typedef struct opkiln_context {
 #define OPKILN_BAD_INDEX 7 /* an index is outside its axis */
 #define OPKILN_DIVISION_BY_ZERO 8 /* an integer is divided by zero */
 
+static inline const char *net_status_name(int32_t status) {
+  switch (status) {
+    case OPKILN_OK: return "OPKILN_OK";
+    case OPKILN_NULL_POINTER: return "OPKILN_NULL_POINTER";
+    case OPKILN_MISALIGNED_WORKSPACE: return "OPKILN_MISALIGNED_WORKSPACE";
+    case OPKILN_BAD_DIMENSION: return "OPKILN_BAD_DIMENSION";
+    case OPKILN_BAD_ARGUMENT: return "OPKILN_BAD_ARGUMENT";
+    case OPKILN_UNSUPPORTED_MACHINE: return "OPKILN_UNSUPPORTED_MACHINE";
+    case OPKILN_DEVICE_ERROR: return "OPKILN_DEVICE_ERROR";
+    case OPKILN_BAD_INDEX: return "OPKILN_BAD_INDEX";
+    case OPKILN_DIVISION_BY_ZERO: return "OPKILN_DIVISION_BY_ZERO";
+    default: return "unknown status";
+  }
+}
+
 /* A run function returns OPKILN_OK, or another status before it writes any output.
    Tensors are row-major, need only their element's alignment, and must not overlap. Strides count elements.
    The workspace is 64-byte aligned, is sized for the context's threads, and may hold anything.
@@ -45,6 +60,22 @@ typedef struct opkiln_context {
 /* 1 if this machine can run the module, else 0. */
 int32_t net_supported(void);
 
+/* x */
+#define NET_BANDS_INPUT0_TYPE float
+#define NET_BANDS_INPUT0_ELEMENTS 208
+#define NET_BANDS_INPUT0_BYTES 832
+#define NET_BANDS_INPUT0_RANK 2
+#define NET_BANDS_INPUT0_DIM0 13
+#define NET_BANDS_INPUT0_DIM1 16
+
+/* y */
+#define NET_BANDS_OUTPUT0_TYPE float
+#define NET_BANDS_OUTPUT0_ELEMENTS 192
+#define NET_BANDS_OUTPUT0_BYTES 768
+#define NET_BANDS_OUTPUT0_RANK 2
+#define NET_BANDS_OUTPUT0_DIM0 12
+#define NET_BANDS_OUTPUT0_DIM1 16
+
 #define NET_BANDS_WORKSPACE_BYTES 384 /* for one thread */
 size_t net_bands_workspace_bytes(int32_t threads);
 int32_t net_bands_run(
@@ -52,6 +83,26 @@ int32_t net_bands_run(
   float *out_y, /* y: float32[12, 16] */
   void *workspace,
   const opkiln_context *context);
+
+/* input:0 */
+#define NET_ROWS_INPUT0_TYPE uint8_t
+#define NET_ROWS_INPUT0_ELEMENTS(dim0) (((int64_t)(dim0)) > 0 ? ((((int64_t)(dim0)) - 1) * 80) + 16 : 0)
+#define NET_ROWS_INPUT0_BYTES(dim0) (((int64_t)(dim0)) > 0 ? ((((int64_t)(dim0)) - 1) * 80) + 16 : 0)
+#define NET_ROWS_INPUT0_RANK 2
+#define NET_ROWS_INPUT0_DIM0(dim0) ((int64_t)(dim0))
+#define NET_ROWS_INPUT0_DIM1 16
+#define NET_ROWS_INPUT0_STRIDE0 80
+#define NET_ROWS_INPUT0_STRIDE1 1
+#define NET_ROWS_INPUT0_SCALE 0.5f
+#define NET_ROWS_INPUT0_ZERO_POINT (128)
+
+/* y */
+#define NET_ROWS_OUTPUT0_TYPE float
+#define NET_ROWS_OUTPUT0_ELEMENTS(dim0) (((int64_t)(dim0)) * 16)
+#define NET_ROWS_OUTPUT0_BYTES(dim0) ((((int64_t)(dim0)) * 16) * 4)
+#define NET_ROWS_OUTPUT0_RANK 2
+#define NET_ROWS_OUTPUT0_DIM0(dim0) ((int64_t)(dim0))
+#define NET_ROWS_OUTPUT0_DIM1 16
 
 #define NET_ROWS_WORKSPACE_BYTES 0 /* for one thread */
 size_t net_rows_workspace_bytes(int64_t dim_rows, int32_t threads);
@@ -61,6 +112,26 @@ int32_t net_rows_run(
   int64_t dim_rows, /* rows */
   void *workspace,
   const opkiln_context *context);
+
+/* x */
+#define NET_SETUP_INPUT0_TYPE float
+#define NET_SETUP_INPUT0_ELEMENTS 16
+#define NET_SETUP_INPUT0_BYTES 64
+#define NET_SETUP_INPUT0_RANK 1
+#define NET_SETUP_INPUT0_DIM0 16
+
+/* s */
+#define NET_SETUP_INPUT1_TYPE float
+#define NET_SETUP_INPUT1_ELEMENTS 1
+#define NET_SETUP_INPUT1_BYTES 4
+#define NET_SETUP_INPUT1_RANK 0
+
+/* y */
+#define NET_SETUP_OUTPUT0_TYPE float
+#define NET_SETUP_OUTPUT0_ELEMENTS 16
+#define NET_SETUP_OUTPUT0_BYTES 64
+#define NET_SETUP_OUTPUT0_RANK 1
+#define NET_SETUP_OUTPUT0_DIM0 16
 
 #define NET_SETUP_WORKSPACE_BYTES 64 /* for one thread */
 size_t net_setup_workspace_bytes(int32_t threads);
