@@ -2,7 +2,6 @@
 
 import itertools
 import tempfile
-import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from opkiln.codegen.emit.manifest import Manifest, Signature, file_digest
 from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.emit.tvm_ffi import write_tvm_ffi_library
 from opkiln.codegen.graph import Graph
+from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Dump, Settings
 from opkiln.errors import InvalidArgument
@@ -19,9 +19,6 @@ from opkiln.targets.machines import Gpu, Machine
 from opkiln.targets.toolchain import Toolchain
 
 Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lowered for one of its target's variants
-
-# A build forks, which is safe only while no other thread holds one of TVM's locks.
-BUILD_LOCK = threading.RLock()
 
 
 def graph_program(graph: Graph, settings: Settings) -> Program:

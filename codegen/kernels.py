@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import signal
 import tempfile
 import threading
 from collections.abc import Generator, Mapping, Sequence
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 from opkiln.codegen.settings import Settings
 from opkiln.errors import Error
 from opkiln.schedules.kernel import Kernel
+from opkiln.targets.tools import end_at_once_on_signals
 
 if TYPE_CHECKING:
     from opkiln.schedules.native import Compiled
@@ -57,13 +57,13 @@ def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
             pool.shutdown(cancel_futures=True)
 
 
-def start_worker(scratch: str | None = None) -> None:
-    """A worker ends silently on Ctrl-C, and does not outlive a parent that was killed.
+def start_worker(scratch: str) -> None:
+    """A worker ends silently on Ctrl-C or SIGTERM, and does not outlive a parent that was killed.
 
     It cannot tidy up then, so its temporary files go into `scratch`, which the parent removes.
     """
-    tempfile.tempdir = scratch or tempfile.tempdir
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    tempfile.tempdir = scratch
+    end_at_once_on_signals()
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 

@@ -5,12 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from opkiln.codegen.ownership import check_replaceable
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets.table import Target
 
 KnobsFor = Callable[[Kernel], Any]  # from a kernel with default knobs to other knobs, or None
 Dump = Callable[[str, str], None]  # is given the name of a stage, and the graph's text after it
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
+
+_DUMP_MARKS = {
+    ".txt": r"(?ms)^output .*? = ",
+    ".tir": r"(?s)\A# .*prim_func",
+    ".s": r"\.globl\s+\w+_kernel\d+\s",
+    ".c": r"\A/\* The driver of \w+\. It is compiled",
+    ".cu": r"\A/\* The kernels and launcher of \w+\. It is compiled",
+}
 
 
 def ignore(*_: object) -> None:
@@ -28,7 +37,12 @@ class Settings:
     dump_folder: Path | None = None
     progress: Progress = ignore
 
+    def check_dump(self, file_name: str) -> None:
+        if self.dump_folder is not None:
+            check_replaceable(self.dump_folder / file_name, _DUMP_MARKS[Path(file_name).suffix])
+
     def dump(self, file_name: str, text: str) -> None:
+        self.check_dump(file_name)
         if self.dump_folder is not None:
             self.dump_folder.mkdir(parents=True, exist_ok=True)
             (self.dump_folder / file_name).write_text(text, encoding="utf-8", errors="backslashreplace")

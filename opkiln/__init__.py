@@ -1,8 +1,10 @@
 """An ahead-of-time compiler from operators and models to C libraries that need no runtime."""
 
+import contextlib
 import importlib
 import typing
 
+from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.errors import Error
 
 if typing.TYPE_CHECKING:
@@ -22,7 +24,9 @@ def __getattr__(name: str) -> typing.Any:
         return importlib.import_module("opkiln.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"opkiln.{_HOMES[name]}"), name)
+    # A child that is forked during the import could never finish it. Only the compiler's takes long.
+    with BUILD_LOCK if name == "build" else contextlib.nullcontext():
+        return globals().setdefault(name, getattr(importlib.import_module(f"opkiln.{_HOMES[name]}"), name))
 
 
 def __dir__() -> list[str]:

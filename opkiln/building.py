@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from opkiln.codegen import graph as internal
-from opkiln.codegen.compiler import BUILD_LOCK, Program, compile_program, graph_program
+from opkiln.codegen.compiler import Program, compile_program, graph_program
 from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.operators import Operator, read_list
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
@@ -47,12 +48,13 @@ def build(
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
-    settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=dump_folder)
-    choices = None
-    if tuning is not None:
-        choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
-    settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
-    module = build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
+    with BUILD_LOCK:  # naming a core already imports TVM
+        settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=dump_folder)
+        choices = None
+        if tuning is not None:
+            choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
+        settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
+        module = build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
     if choices:
         choices.warn_of_unused()
     return module
@@ -70,6 +72,7 @@ def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callab
     Toolchain.find(settings.target, settings.cc)
     if settings.dump_folder is not None:
         check_destination(settings.dump_folder)
+        settings.check_dump(settings.name + (".c" if settings.target.cpus else ".cu"))
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
         read = _read(source, shapes, notice)

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from opkiln.errors import Error, WrongResult
-from opkiln.interrupts import repeating_dropped_interrupts
+from opkiln.interrupts import interruptible, signal_of
 
 # Each is a file of opkiln/commands/.
 COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "gpu-check", "targets", "rpc")
@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         options = make_parser().parse_args(arguments)
-        with repeating_dropped_interrupts():
+        with interruptible():
             status = options.command(options)
         sys.stdout.flush()
         return status
@@ -55,6 +55,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (Error, OSError) as error:
         print(f"opkiln: {error}", file=sys.stderr)
         return WRONG_RESULT if isinstance(error, WrongResult) else BAD_INPUT
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("opkiln: interrupted", file=sys.stderr)
-        return 128 + signal.SIGINT
+        return 128 + signal_of(interrupt)

@@ -6,17 +6,16 @@ from pathlib import Path
 
 from opkiln.errors import InvalidArgument
 
+DEPFILE_MARK = r"\A.*lib(\w+)\.a .*lib\1\.so .*\1\.h .*\1\.json: "
+
 
 def source_files(source: Path) -> list[Path]:
     """The source, and the files in which an ONNX model keeps its weights."""
     if source.suffix.lower() != ".onnx":
         return [source]
-    import onnx
+    from opkiln.codegen.importers.onnx.files import external_files
 
-    graph = onnx.load(source, "protobuf", load_external_data=False).graph
-    tensors = [*graph.initializer, *(attribute.t for node in graph.node for attribute in node.attribute)]
-    locations = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
-    return [source, *(source.parent / location for location in sorted(locations))]
+    return [source, *external_files(source)]
 
 
 def depfile_text(outputs: Iterable[Path], sources: Iterable[Path]) -> str:

@@ -16,6 +16,7 @@ from opkiln.arguments import aligned_bytes
 from opkiln.cache import cached_library
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.graph import MAX_ELEMENTS
+from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.operators import Operator
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.errors import Error, InvalidArgument
@@ -36,10 +37,10 @@ def _library(operator: Operator) -> ctypes.CDLL:
 
 
 def _compile(operator: Operator) -> bytes:
-    from opkiln.codegen.compiler import compile_program
-    from opkiln.codegen.settings import Settings
+    with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        from opkiln.codegen.compiler import compile_program
+        from opkiln.codegen.settings import Settings
 
-    with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
         manifest = compile_program(operator.general_functions, Settings(_MODULE, resolve_target("host")), Path(folder))
         return Path(folder, manifest.library_name).read_bytes()
 

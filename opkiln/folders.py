@@ -3,14 +3,19 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from opkiln.codegen.emit.manifest import Manifest, file_digest, read_manifest
+from opkiln.codegen.emit.text import c_file
+from opkiln.codegen.ownership import check_replaceable, is_own
 from opkiln.errors import Error, InvalidArgument
 
 _MAKE_ONE = "`opkiln build SOURCE -o DIR` writes one"
+POOL_FILES = ("opkiln_pool.h", "opkiln_pool.c")
+_NO_MARK = r"\A(?!)"
 
 
 def checked_path(keyword: str, value: object) -> Path:
@@ -25,16 +30,20 @@ def find_manifest(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise InvalidArgument(f"{path} does not exist; give a module's folder: {_MAKE_ONE}")
-    manifests = [
-        file
-        for file in sorted(path.glob("*.json"))
-        if any(file.with_name(name).exists() for name in (f"lib{file.stem}.so", f"lib{file.stem}.a", f"{file.stem}.h"))
-    ]
+    manifests = _manifests_in(path)
     if not manifests:
         raise InvalidArgument(f"{path} holds no module (NAME.json beside libNAME.so); {_MAKE_ONE}")
     if len(manifests) > 1:
         raise InvalidArgument(f"{path} holds several modules; give one's manifest: {', '.join(map(str, manifests))}")
     return manifests[0]
+
+
+def _manifests_in(folder: Path) -> list[Path]:
+    return [
+        file
+        for file in sorted(folder.glob("*.json"))
+        if any(file.with_name(name).exists() for name in (f"lib{file.stem}.so", f"lib{file.stem}.a", f"{file.stem}.h"))
+    ]
 
 
 def copy_checked(manifest_path: Path, folder: Path) -> Manifest:
@@ -63,6 +72,48 @@ def check_destination(folder: Path) -> None:
         raise InvalidArgument(f"cannot write into {folder}: {nearest} is not a folder; choose another place")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InvalidArgument(f"cannot write into {folder}: {nearest} is not writable; choose another place")
+
+
+def module_marks(name: str) -> dict[str, str]:
+    """The files that are named after a module. The marks outlast `strip`, an editor and a lost manifest."""
+    return {
+        f"{name}.h": rf"#ifndef OPKILN_MODULE_{name}_H\s",
+        f"lib{name}.a": rf"(?s)\A!<arch>.*?\0{name}_\w*workspace_bytes\0",
+        f"lib{name}.so": rf"(?s)\A.ELF.*?\0{name}_\w*workspace_bytes\0",
+        f"lib{name}_tvm_ffi.so": rf"(?s)\A.ELF.*?\0__tvm_ffi_{name}_\w*run\0",
+        f"{name}.json": r'(?s)\A(?=.*?"format":)(?=.*?"variants":)(?=.*?"triple":)',
+    }
+
+
+def check_module_place(folder: Path, name: str, file_names: Iterable[str]) -> None:
+    """Refuse to write these files of a module over any that opkiln did not write."""
+    recorded, marks = defaultdict(set), module_marks(name)
+    for path in _manifests_in(folder):
+        with suppress(Error, OSError):  # not every such file is a manifest
+            for file_name, digest in read_manifest(path).files.items():
+                recorded[file_name].add(digest)
+    for path in (folder / file_name for file_name in file_names):
+        if path.name in POOL_FILES and path.is_file():
+            if path.read_bytes() == c_file(path.name).encode():
+                continue
+            # The pool is source that users may adapt, which shows where a manifest says how it was.
+            marks[path.name] = _NO_MARK if path.name in recorded else "opkiln_pool_parallel_for"
+        if not (path.is_file() and path.name in recorded and file_digest(path) in recorded[path.name]):
+            check_replaceable(path, marks.get(path.name, _NO_MARK))
+
+
+def write_module(folder: Path, name: str, files: Sequence[Path], others: Mapping[Path, bytes]) -> None:
+    """Copy a module's files into the folder, together with `others`, and remove what only an earlier build had."""
+    names = [file.name for file in files]
+    check_module_place(folder, name, names)
+    with replacing([*(folder / file_name for file_name in names), *others]) as drafts:
+        for file, draft in zip(files, drafts, strict=False):
+            shutil.copy(file, draft)
+        for content, draft in zip(others.values(), drafts[len(files) :], strict=True):
+            draft.write_bytes(content)
+    for file_name, mark in module_marks(name).items():
+        if file_name not in names and is_own(folder / file_name, mark):
+            (folder / file_name).unlink()
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from opkiln.arguments import Arguments, Outputs, bind
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
-from opkiln.folders import checked_path, copy_checked, find_manifest, replacing
+from opkiln.folders import checked_path, copy_checked, find_manifest, write_module
 
 MOST_THREADS = 1024
 Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were given; none means this machine
@@ -92,10 +92,7 @@ class Module:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write header, libraries and manifest into the folder. Its other files stay, and a failure changes nothing."""
-        files = files_of(self)
-        with replacing([checked_path("folder", folder) / file.name for file in files]) as drafts:
-            for file, draft in zip(files, drafts, strict=True):
-                shutil.copy(file, draft)
+        write_module(checked_path("folder", folder), self.name, files_of(self), {})
 
     def __repr__(self) -> str:
         return f"<opkiln.Module {self.name} for {self.target}>"

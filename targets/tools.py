@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,13 +21,28 @@ def find_tool(names: Sequence[str], package: str, purpose: str) -> str:
 def run_tool(command: Sequence[str | Path], cwd: Path | None = None) -> str:
     """Run a program to its end, and return what it printed."""
     words = [str(word) for word in command]
+    pipe = subprocess.PIPE
     try:
-        done = subprocess.run(
-            words, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+        tool = subprocess.Popen(
+            words, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace"
         )
     except OSError as error:
         kind = MissingTool if isinstance(error, FileNotFoundError) else Error
         raise kind(f"cannot run {words[0]}: {error.strerror}") from error
-    if done.returncode:
-        raise Error(f"this command failed with status {done.returncode}:\n  {shlex.join(words)}\n{done.stderr.strip()}")
-    return done.stdout
+    with tool:
+        try:
+            printed, complaints = tool.communicate()
+        except BaseException:
+            tool.terminate()  # a compiler that is killed instead leaves its temporary files
+            tool.wait()
+            raise
+    if tool.returncode:
+        raise Error(f"this command failed with status {tool.returncode}:\n  {shlex.join(words)}\n{complaints.strip()}")
+    return printed
+
+
+def end_at_once_on_signals() -> None:
+    """For a process that has nothing to tidy up: undo the Python handlers that it has, or has inherited."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGINT or callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.codegen.emit.interface import Entry
-from opkiln.codegen.emit.text import check_module_name
+from opkiln.codegen.emit.text import check_symbol_prefix
 from opkiln.codegen.program import Port
 from opkiln.codegen.sizes import evaluate
 from opkiln.errors import Error, InvalidArgument
@@ -118,7 +118,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def _manifest(fields: dict[str, Any]) -> Manifest:
     """Keys that a later release adds to this format are ignored."""
-    check_module_name(fields["name"])
+    check_symbol_prefix(fields["name"])
     if any(Path(name).name != name for name in fields["files"]):
         raise ValueError("it lists a file outside its folder")
     if not fields["functions"]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from importlib import resources
 
+from opkiln.codegen.emit.system_names import OTHER_SYSTEM_NAMES, STANDARD_HEADERS
 from opkiln.codegen.program import Port
 from opkiln.errors import InvalidArgument
 
@@ -78,12 +79,23 @@ class Identifiers:
 
 
 def default_module_name(text: str) -> str:
-    """A valid module name that resembles a file's."""
+    """A valid module name that resembles a file's, and hides no header or library of the system."""
     word = _word(text)
-    return word if _is_module_name(word) else f"model_{word}".rstrip("_")
+    is_free = _is_module_name(word) and word not in STANDARD_HEADERS | OTHER_SYSTEM_NAMES
+    return word if is_free else f"model_{word}".rstrip("_")
 
 
 def check_module_name(name: str) -> None:
+    """For a module that is about to be built."""
+    check_symbol_prefix(name)
+    if name in STANDARD_HEADERS:
+        raise InvalidArgument(
+            f"a module named {name!r} would hide the C library's <{name}.h> from programs that use it; "
+            f"choose another name, for example {default_module_name(name)!r}"
+        )
+
+
+def check_symbol_prefix(name: str) -> None:
     if not _is_module_name(name):
         raise InvalidArgument(
             f"the name {name!r} cannot start C symbols: use up to 200 letters, digits and underscores, a letter first, "

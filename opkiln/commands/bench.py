@@ -2,7 +2,7 @@
 
 import argparse
 
-from opkiln.commands.options import add_report, check_writable, tuning_of
+from opkiln.commands.options import REPORT_MARK, add_report, check_writable, tuning_of
 from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
 from opkiln.errors import InvalidArgument
 
@@ -18,7 +18,7 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.checking.racing import Race
     from opkiln.codegen.graph import Graph
 
-    check_writable([options.source, options.tuning], [options.report])
+    check_writable([options.source, options.tuning], [options.report], REPORT_MARK)
     races: dict[str, Race] = {}
     trial = (options.inputs, options.seed, repeat_of(options), races.__setitem__)
     with open_rig(options, tuning := tuning_of(options)) as rig:

@@ -2,10 +2,17 @@
 
 import argparse
 import os
-import shutil
 from pathlib import Path
 
-from opkiln.commands.options import add_source, add_target, add_tuning, check_writable, shapes_of, tuning_of
+from opkiln.commands.options import (
+    add_source,
+    add_target,
+    add_tuning,
+    check_distinct,
+    check_writable,
+    shapes_of,
+    tuning_of,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,22 +31,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from opkiln.building import build_source, source_name
+    from opkiln.codegen.emit.text import check_module_name
+    from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
-    from opkiln.depfile import depfile_text, source_files
-    from opkiln.folders import check_destination, replacing
+    from opkiln.depfile import DEPFILE_MARK, depfile_text, source_files
+    from opkiln.folders import POOL_FILES, check_destination, check_module_place, module_marks, write_module
     from opkiln.module import files_of
     from opkiln.progress import notice, terminal_progress
     from opkiln.targets.table import resolve_target
 
     name = source_name(options.source) if options.name is None else options.name
     folder = options.output or Path("build", name)
+    target = resolve_target(options.target, options.cpu, options.arch)
+    check_module_name(name)
     check_destination(folder)
-    check_writable([options.source, options.tuning], [options.depfile])
+    names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]
+    names += POOL_FILES if target.cpus else ()
+    check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
+    check_writable([], [options.depfile], DEPFILE_MARK)
+    check_module_place(folder, name, names)
     tuning = tuning_of(options)
     with terminal_progress() as progress:
         settings = Settings(
             name,
-            resolve_target(options.target, options.cpu, options.arch),
+            target,
             options.cc,
             knobs_for=tuning.knobs_for if tuning else None,
             profile=options.profile,
@@ -49,15 +64,13 @@ def run(options: argparse.Namespace) -> int:
         )
         module = build_source(options.source, shapes_of(options), settings, notice)
 
-    files = files_of(module)
-    outputs = [folder / file.name for file in files]
-    with replacing([*outputs, *filter(None, [options.depfile])]) as drafts:
-        for file, draft in zip(files, drafts, strict=False):
-            shutil.copy(file, draft)
-        if options.depfile:
-            products = [folder / file for file in (f"lib{name}.a", f"lib{name}.so", f"{name}.h", f"{name}.json")]
-            sources = [*source_files(options.source), *filter(None, [options.tuning])]
-            drafts[-1].write_bytes(os.fsencode(depfile_text(products, sources)))
+    others = {}
+    if options.depfile:
+        check_replaceable(options.depfile, DEPFILE_MARK)  # --dump may have written there meanwhile
+        products = [folder / file for file in (f"lib{name}.a", f"lib{name}.so", f"{name}.h", f"{name}.json")]
+        sources = [*source_files(options.source), *filter(None, [options.tuning])]
+        others[options.depfile] = os.fsencode(depfile_text(products, sources))
+    write_module(folder, name, files_of(module), others)
     if tuning:
         tuning.warn_of_unused()
         print(tuning.summary())

@@ -12,6 +12,8 @@ from opkiln.errors import InvalidArgument
 if TYPE_CHECKING:
     from opkiln.tuning.choices import Tuning
 
+REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2>'
+
 
 def add_source(parser: argparse.ArgumentParser) -> None:
     """SOURCE and --shape; read the latter with `shapes_of`."""
@@ -82,17 +84,28 @@ def tuning_of(options: argparse.Namespace) -> "Tuning | None":
     return Tuning(options.tuning, resolve_target(options.target, options.cpu), runs_here, warning)
 
 
-def check_writable(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
-    """Say before a long run what would stop it from writing these files, or what they would destroy."""
+def check_writable(inputs: Sequence[Path | None], outputs: Sequence[Path | None], mark: str | None = None) -> None:
+    """Say before a long run what would stop it from writing these files, or what they would destroy.
+
+    `mark` tells opkiln's own files of their kind from others. Tensor files can carry none.
+    """
+    from opkiln.codegen.ownership import check_replaceable
     from opkiln.folders import check_destination
 
-    taken = {path.resolve() for path in inputs if path}
+    check_distinct(inputs, outputs)
     for path in filter(None, outputs):
         check_destination(path.parent)
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise InvalidArgument(
                 f"cannot write {path}: it is a folder or a device, or is read-only; name another file"
             )
+        if mark:
+            check_replaceable(path, mark)
+
+
+def check_distinct(inputs: Sequence[Path | None], outputs: Sequence[Path | None]) -> None:
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
         if path.resolve() in taken:
             raise InvalidArgument(f"{path} is named twice, and would be written over; name another file")
         taken.add(path.resolve())

@@ -5,10 +5,10 @@ says otherwise, and other machines reach them through ssh tunnels.
 """
 
 import argparse
-import signal
 import sys
 
 from opkiln.targets.runners.addresses import Address
+from opkiln.targets.tools import end_at_once_on_signals
 
 _TRACKER_PORT = 9190
 _SERVER_PORTS = range(9090, 9190)
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
             print(f"opkiln: warning: RPC has no authentication; trust all who can reach {address}", file=sys.stderr)
         print(f"{options.role} listening on {address}", flush=True)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would wait for ever for TVM's listening thread
+    end_at_once_on_signals()  # Python would wait for ever for TVM's listening thread
     ports = _SERVER_PORTS if options.port is None else range(options.port, options.port + 1)
     if options.role == "tracker":
         rpc_services.serve_tracker(options.bind, ports, announce)

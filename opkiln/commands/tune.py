@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkiln.commands.options import (
+    REPORT_MARK,
     add_device,
     add_report,
     add_source,
@@ -74,7 +75,8 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     path, target = options.output, resolve_target(options.target, options.cpu)
     if not target.cpus:
         raise InvalidArgument(f"tune measures CPU targets only; a build for {target.name} uses its default knobs")
-    check_writable([options.source], [path, options.report])
+    check_writable([options.source], [path])
+    check_writable([options.source, path], [options.report], REPORT_MARK)
     records = read_records(path, warning) if path.exists() else []
     session = report = None
     with ExitStack() as stack:

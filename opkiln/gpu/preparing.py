@@ -21,7 +21,7 @@ from opkiln.codegen.operators.quantized_add import QuantizedAdd
 from opkiln.codegen.operators.split import Split
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.gpu.trials import Arrays, Tensors, Trial, write_index
+from opkiln.gpu.trials import Arrays, Tensors, Trial, check_index_place, write_index
 from opkiln.targets.table import resolve_target
 
 _SUFFIXES = (".onnx", ".tflite")
@@ -45,6 +45,7 @@ _OPERATORS: list[tuple[Operator, list[dict[str, int]]]] = [
 
 def prepare(folder: Path, sources: Sequence[Path], settings: Settings, notice: Callable[[str], None]) -> Iterator[str]:
     """The five operators and each model, built for the GPU, with the host's results. Yields the modules' names."""
+    check_index_place(folder)
     models, names = [model for source in sources for model in _models_in(source)], Identifiers()
     trials = list(_operator_trials(folder, replace(settings, name="operators")))
     yield "operators"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from opkiln.codegen.ownership import check_replaceable
 from opkiln.errors import Error, InvalidArgument
 
 FORMAT = 1
@@ -33,6 +34,7 @@ class Tensors:
 
     def save(self, path: Path) -> None:
         arrays = {f"{role}/{name}": array for role, group in vars(self).items() for name, array in group.items()}
+        check_replaceable(path, r"(?s)\APK.*?allowed/")
         np.savez_compressed(path, allow_pickle=False, **arrays)
 
     @classmethod
@@ -43,6 +45,10 @@ class Tensors:
                 role, _, name = key.partition("/")
                 getattr(tensors, role)[name] = array
         return tensors
+
+
+def check_index_place(folder: Path) -> None:
+    check_replaceable(folder / INDEX, r'"format": \d+,\s+"trials":')
 
 
 def write_index(folder: Path, trials: list[Trial]) -> None:

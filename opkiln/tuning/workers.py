@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import tempfile
 import time
 from collections import deque
 from collections.abc import Generator, Mapping
@@ -29,6 +30,7 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
     """Each kernel's object or the reason why it has none, as they finish. At the time `until` the rest is dropped."""
     jobs, workers = list(symbols.items()), dict[Any, _Worker]()
     waiting, cores = deque(range(len(jobs))), len(os.sched_getaffinity(0))
+    scratch = tempfile.TemporaryDirectory(prefix="opkiln-")
 
     def give_work(pipe: Connection) -> None:
         workers[pipe].job, workers[pipe].waited = waiting.popleft(), 0.0
@@ -44,7 +46,9 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
         while (waiting or workers) and time.monotonic() < until:
             while waiting and len(workers) < cores:
                 ours, theirs = multiprocessing.Pipe()
-                process = multiprocessing.get_context("fork").Process(target=_serve, args=(theirs, jobs), daemon=True)
+                process = multiprocessing.get_context("fork").Process(
+                    target=_serve, args=(theirs, jobs, scratch.name), daemon=True
+                )
                 _start_deaf_to_ctrl_c(process)
                 theirs.close()
                 workers[ours] = _Worker(process)
@@ -62,6 +66,7 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
     finally:
         for pipe in list(workers):
             dismiss(pipe)
+        scratch.cleanup()
 
 
 def _start_deaf_to_ctrl_c(process: Any) -> None:
@@ -80,8 +85,8 @@ def _receive(pipe: Connection) -> bytes | str:
         return "the compiler crashed"
 
 
-def _serve(pipe: Connection, jobs: list[tuple[Kernel, str]]) -> None:
-    start_worker()
+def _serve(pipe: Connection, jobs: list[tuple[Kernel, str]], scratch: str) -> None:
+    start_worker(scratch)
     while True:
         kernel, symbol = jobs[pipe.recv()]
         try:

@@ -1,5 +1,7 @@
 """ONNX files as exporters have written them, and files that must be refused."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -7,6 +9,7 @@ from onnx import helper, numpy_helper
 from support.onnx_models import model_of, weights
 
 from opkiln.codegen.importers import common, read_model
+from opkiln.depfile import source_files
 from opkiln.errors import Error, UnsupportedModel
 
 DENSE = "(float[2,30] x) => (float[2,40] y) { y = MatMul(x, w) }"
@@ -33,6 +36,31 @@ def external(tmp_path):
 
 def test_external_data_is_read_from_beside_the_model(external):
     np.testing.assert_allclose(read(external).reference({"x": X})["y"], X @ W, atol=1e-5)
+
+
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+def test_external_data_may_be_a_link_as_in_a_hubs_cache(external, link):
+    (blobs := external.parent.parent / "blobs").mkdir()
+    for number, path in enumerate(list(external.parent.iterdir())):
+        link(path, path.rename(blobs / str(number)))
+    np.testing.assert_allclose(read(external).reference({"x": X})["y"], X @ W, atol=1e-5)
+
+
+def test_a_depfile_lists_external_data_wherever_it_is_used(tmp_path):
+    def stored(name):
+        (tmp_path / name).touch()
+        return onnx.TensorProto(external_data=[{"key": "location", "value": name}], data_location="EXTERNAL")
+
+    def constant(name):
+        return helper.make_node("Constant", [], ["c"], value=stored(name))
+
+    branch = helper.make_graph([constant("branch node")], "branch", [], [], [stored("branch weights")])
+    model = model_of(DENSE, w=W)
+    model.graph.node.append(helper.make_node("If", ["c"], [], then_branch=branch))
+    model.graph.sparse_initializer.add(values=stored("sparse"))
+    model.functions.add(node=[constant("function")], attribute_proto=[helper.make_attribute("a", stored("default"))])
+    (tmp_path / "net.onnx").write_bytes(model.SerializeToString())
+    assert sorted(source_files(tmp_path / "net.onnx")) == sorted(tmp_path.iterdir())
 
 
 def test_missing_external_data_is_named(external):

@@ -11,7 +11,10 @@ from support.functions import LARGE, add_ramp_twice, build_functions
 from support.networks import convolutions
 
 import opkiln
-from opkiln.codegen.emit.text import Identifiers, c_file, comment, default_module_name
+from opkiln.codegen.emit.header import header_text
+from opkiln.codegen.emit.interface import Entry, Interface
+from opkiln.codegen.emit.status import Status
+from opkiln.codegen.emit.text import Identifiers, c_file, check_module_name, comment, default_module_name
 from opkiln.codegen.program import Function, Port
 from opkiln.module import files_of
 from opkiln.targets.table import resolve_target
@@ -101,6 +104,55 @@ def test_random_text_gives_one_comment_and_a_new_identifier():
 def test_a_files_name_becomes_a_modules():
     stems = ["mobilenet-v2 (1)", "3d", "模型", "opkiln_pool"]
     assert [*map(default_module_name, stems)] == ["mobilenet_v2_1", "model_3d", "model", "model_opkiln_pool"]
+    assert [*map(default_module_name, ["m", "search", "Features"])] == ["model_m", "model_search", "Features"]
+
+
+@pytest.mark.needs("c++")
+def test_no_module_hides_a_header_that_the_standard_ones_include(tmp_path):
+    headers = ["stdio.h", "stdlib.h", "string.h", "math.h", "pthread.h", "iostream", "thread", "locale", "atomic"]
+    (tmp_path / "user.cc").write_text("".join(f"#include <{header}>\n" for header in headers))
+    stems = set(re.findall(r"/include/([A-Za-z]\w*)\.h\s", output_of("c++", "-M", tmp_path / "user.cc")))
+    assert "features" in stems
+    for stem in stems:
+        assert default_module_name(stem) == f"model_{stem}"
+        with pytest.raises(opkiln.Error, match="would hide"):
+            check_module_name(stem)
+
+
+def test_the_header_gives_each_tensors_sizes_and_scales_and_names_each_status(tmp_path):
+    inputs = (
+        Port("image", "int8", (1, 5, 7), None, 1e-5, -128),
+        Port("rows", "float32", ("n", "m", 3), ("m*8", 8, 1)),
+        Port("fixed rows", "int16", (4, 3), (10, 1)),
+    )
+    outputs = (Port("half", "float64", ("m/2", "n")), Port("axis", "uint8", (2,), None, (0.5, 2.0), (3, 4)))
+    entry = Entry("f", "net_f", inputs, (*outputs, Port("scalar", "int64", ())), ("n", "m"), 0, 0)
+    (tmp_path / "net.h").write_text(header_text(Interface("net", "any", (entry,)), None))
+    facts = {
+        "INPUT0_ELEMENTS": 35,
+        "INPUT0_RANK": 3,
+        "INPUT0_DIM2": 7,
+        "INPUT0_SCALE": "1e-5f",
+        "INPUT0_ZERO_POINT": -128,
+        "INPUT1_ELEMENTS(1 + 1, 4)": 7 * 8 + 3,
+        "INPUT1_BYTES(0, 4)": 0,
+        "INPUT1_STRIDE0(2, 4)": 32,
+        "INPUT2_BYTES": 2 * (3 * 10 + 3),
+        "OUTPUT0_DIM0(3, 4 + 6)": 5,
+        "OUTPUT0_BYTES(1 << 20, 1 << 20)": 1 << 42,
+        "OUTPUT2_BYTES": 8,
+    }
+    checks = [f"NET_F_{macro} == {value}" for macro, value in facts.items()]
+    checks += ["sizeof(NET_F_INPUT2_TYPE) == 2", "scales[1] == 2 && zero_points[1] == 4", "net_status_name(-1)"]
+    checks += [f'!strcmp(net_status_name({status.value}), "OPKILN_{status.name}")' for status in Status]
+    (tmp_path / "user.c").write_text(
+        '#include <assert.h>\n#include <string.h>\n#include "net.h"\n'
+        "#if NET_F_INPUT0_BYTES != 35 || defined NET_F_INPUT1_SCALE || defined NET_F_OUTPUT1_SCALE\n#error\n#endif\n"
+        "const float scales[] = NET_F_OUTPUT1_SCALES;\nconst int zero_points[] = NET_F_OUTPUT1_ZERO_POINTS;\n"
+        f"int main(void) {{ {' '.join(f'assert({check});' for check in checks)} return 0; }}\n"
+    )
+    output_of("cc", "-std=c99", *STRICT, tmp_path / "user.c", "-o", tmp_path / "user")
+    output_of(tmp_path / "user")
 
 
 def test_a_library_exports_its_interface_and_needs_no_runtime(network):

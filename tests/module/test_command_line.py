@@ -21,6 +21,7 @@ from opkiln.cli import main
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = A + 10
 NAMES = {"a": "file", "b": "in/b=1:0", "total": "allow_pickle", "product": "out/product.npy"}
+OLDER_HEADER = "#ifndef OPKILN_MODULE_net_H\n"
 OPKILN = [sys.executable, "-m", "opkiln"]
 
 
@@ -136,6 +137,7 @@ def test_run_explains_bad_input_and_writes_nothing(built, capsys, arguments, mes
         ("a.npy", "ends in .onnx, .tflite or .toml"),
         ("net.onnx --target sparc", "unknown target 'sparc'"),
         ("net.onnx --name 2fast", "for example 'model_2fast'"),
+        ("net.onnx --name features", "would hide the C library's <features.h>"),
         ("net.onnx --shape a=2xN", "not of the form"),
         ("net.onnx --shape a=2x3 --shape a=3x3", "two different shapes"),
         ("net.onnx --cc no-such-compiler", "was not found"),
@@ -149,10 +151,10 @@ def test_build_explains_bad_input_and_leaves_the_folder_as_it_was(capsys, argume
     onnx.save(sum_and_product(), "net.onnx")
     Path("junk.onnx").write_text("not a model")
     Path("out").mkdir()
-    Path("out/net.h").write_text("an older build")
+    Path("out/net.h").write_text(OLDER_HEADER)
     assert opkiln("build", "-o", "out", *arguments.split()) == 2
     assert message in capsys.readouterr().err
-    assert contents("out") == {"net.h": b"an older build"}
+    assert contents("out") == {"net.h": OLDER_HEADER.encode()}
 
 
 def test_dump_holds_each_stage_and_changes_no_byte():
@@ -190,7 +192,10 @@ def test_another_process_in_another_folder_gives_the_same_bytes(monkeypatch):
     assert sorted(os.listdir("elsewhere")) == ["net.onnx", "second"]
 
 
-def test_a_terminal_shows_progress_and_ctrl_c_ends_the_build_cleanly(monkeypatch):
+@pytest.mark.parametrize(
+    ("send", "number"), [(os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGTERM)]
+)
+def test_a_terminal_shows_progress_and_a_signal_ends_the_build_cleanly(monkeypatch, send, number):
     onnx.save(convolutions(), "net.onnx")
     Path("temporary").mkdir()
     monkeypatch.setenv("TMPDIR", str(Path("temporary").absolute()))
@@ -202,12 +207,12 @@ def test_a_terminal_shows_progress_and_ctrl_c_ends_the_build_cleanly(monkeypatch
         shown = b""
         while shown.count(b"Compiling kernels") < 2:
             shown += os.read(screen, 4096)
-        os.killpg(build.pid, signal.SIGINT)
+        send(build.pid, number)
         with suppress(OSError):  # the end of a terminal's output
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)
-    assert build.returncode == 130
+    assert build.returncode == 128 + number
     assert b"interrupted" in shown and b"Traceback" not in shown
     assert not Path("out").exists() and not os.listdir("temporary")
 

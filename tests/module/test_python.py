@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -232,7 +233,7 @@ def test_a_failure_while_saving_changes_nothing(steps_module, saved, monkeypatch
             raise OSError(28, "No space left on device")
 
     steps_module.save(saved)
-    (saved / "libnet.a").write_text("an older build")
+    (saved / "libnet.a").write_bytes((saved / "libnet.a").read_bytes() + b"an older build")
     before = contents(saved.parent)
     monkeypatch.setattr(shutil, "copy", copy_until_full)
     with pytest.raises(opkiln.Error, match="No space left"):
@@ -324,6 +325,25 @@ def digests():
 def test_workers_and_a_daemon_that_may_have_none_give_the_same_bytes():
     with multiprocessing.get_context("fork").Pool(1) as daemons:
         assert daemons.apply(digests) == digests()
+
+
+def test_a_child_that_is_forked_while_another_thread_builds_can_build():
+    is_building, is_forking = threading.Event(), threading.Event()
+
+    def program(machine):
+        is_building.set()
+        is_forking.wait()
+        return many_kernels(machine)  # enough for the build to fork too
+
+    builder = threading.Thread(target=build_functions, args=(program,))
+    builder.start()
+    is_building.wait()
+    child = multiprocessing.get_context("fork").Process(target=compile_graph, args=(sum_and_product(),), daemon=True)
+    is_forking.set()
+    child.start()
+    builder.join()
+    child.join(120)
+    assert child.exitcode == 0
 
 
 def test_a_worker_that_dies_is_an_error(monkeypatch):

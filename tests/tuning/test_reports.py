@@ -11,6 +11,8 @@ from support.networks import convolutions
 from support.tuning import choice, keep_few_candidates, saved, sites_in, tuning_file
 
 from opkiln.cli import main
+from opkiln.codegen.ownership import is_own
+from opkiln.commands.options import REPORT_MARK
 from opkiln.schedules.families import CPU_FAMILIES
 
 NAME = '</title></svg><script>document.title="run"</script><img src="x">&amp; \x1b[2J é'
@@ -83,3 +85,4 @@ def test_the_page_of_an_operator_list(tmp_path):
     (source := tmp_path / "ops.toml").write_text('format = 1\n[ops.swish]\nop = "hardswish"\nshape = ["rows", 64]\n')
     assert main(["bench", str(source), "--repeat=2", "--report", str(path := tmp_path / "r.html")]) == 0
     assert "swish" in check_page(path.read_text(encoding="utf-8"), drawings=2).texts
+    assert is_own(path, REPORT_MARK)  # so the next run may replace it

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import NodeProto, TensorProto, external_data_helper, helper, numpy_helper
 
 from opkiln.codegen.importers.common import Unsupported, check_folded_size, read_model_file
@@ -73,16 +73,54 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
     dtype_name(tensor.data_type)
     source, remedy = "the model", "export or download the model again"
     if external_data_helper.uses_external_data(tensor):
-        location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+        location = _location(tensor)
         if folder is None:
             raise Error(f"tensor {tensor.name!r} has external data in {location!r}; pass the path of the model's file")
         source, remedy = f"the external data file {folder / location}", "copy or download that file again"
         if not (folder / location).exists():
             raise Error(f"{source} is missing; keep it beside the model, under the name it was exported with")
     try:
-        return numpy_helper.to_array(tensor, str(folder or ""))
+        is_external = external_data_helper.uses_external_data(tensor)
+        return numpy_helper.to_array(_loaded(tensor, folder) if folder and is_external else tensor)
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot read tensor {tensor.name!r} from {source} ({error}); {remedy}") from None
+
+
+def _location(tensor: TensorProto) -> str:
+    return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+
+
+def _loaded(tensor: TensorProto, folder: Path) -> TensorProto:
+    """The model may name only files in its folder. These may be links, which onnx's own reader refuses."""
+    location, info = Path(_location(tensor)), external_data_helper.ExternalDataInfo(tensor)
+    if location.is_absolute() or ".." in location.parts:
+        raise ValueError("it lies outside the model's folder")
+    if not (folder / location).is_file():
+        raise ValueError("it is no regular file")
+    start, size = info.offset or 0, (folder / location).stat().st_size
+    length = size - start if info.length is None else info.length
+    if not 0 <= start <= start + length <= size:
+        raise ValueError(f"it has {size} bytes, and the tensor takes {length} from byte {start}")
+    with (folder / location).open("rb") as file:
+        file.seek(start)
+        return TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=file.read(length))
+
+
+def external_files(path: Path) -> list[Path]:
+    """The files that hold any of a model's tensors. That of a tensor which nothing reads may be missing."""
+    files = {path.parent / _location(tensor) for tensor in _tensors_in(load_model(path))}
+    return sorted(file for file in files if file.is_file())
+
+
+def _tensors_in(message: Message) -> Iterator[TensorProto]:
+    """At any depth: in branches, functions, attributes and sparse tensors."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type:
+            for part in [value] if isinstance(value, Message) else value:
+                yield from _tensors_in(part)
 
 
 def _densified(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
