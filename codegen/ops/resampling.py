@@ -1,7 +1,8 @@
 """Operators that change an image's size: resizing, and the transposed convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,19 +71,23 @@ def _stepped(graph: Graph, x: Tensor, steps: Sequence[Step]) -> Tensor:
     return x
 
 
-def _blending(graph: Graph, inside: Tensor, unit: int, dtype: str) -> list[Tensor]:
-    """`Interpolate`'s indices and weights."""
-    inside = graph.add(Reshape((1, inside.size)), inside)
-    before, after = graph.add(Floor(), inside), graph.add(Ceil(), inside)
-    # An element that is taken twice gets two halves, since a share of 0 would make an infinity NaN.
-    is_whole = graph.add(Compare("eq"), before, after)
-    share = graph.add(Where(), is_whole, constant(0.5), graph.add(Sub(), inside, before))
-    if dtype == "int32":
-        share = _stepped(graph, share, [(Mul(), unit), (Round(),)])
-    weights = graph.add(Sub(), constant(unit, "float64"), share), share
+def _blending(graph: Graph, coordinates: Callable[[], Tensor], unit: int, dtype: str) -> list[Tensor]:
+    """`Interpolate`'s indices and weights. Each row starts from coordinates of its own, which makes it one kernel."""
+
+    def share() -> Tensor:
+        inside = coordinates()
+        part = graph.add(Sub(), inside, graph.add(Floor(), inside))
+        # An element that is taken twice gets two halves, since a share of 0 would make an infinity NaN.
+        part = graph.add(Where(), graph.add(Compare("eq"), part, constant(0.0)), constant(0.5), part)
+        return _stepped(graph, part, [(Mul(), unit), (Round(),)]) if dtype == "int32" else part
+
+    def stacked(kind: str, *rows: Tensor) -> Tensor:
+        joined = graph.add(Concat(0), *(graph.add(Cast(kind, fits=True), row) for row in rows))
+        return graph.add(Reshape((2, rows[0].size)), joined)
+
     return [
-        graph.add(Concat(0), *(graph.add(Cast(kind, fits=True), row) for row in rows))
-        for rows, kind in (((before, after), "int32"), (weights, dtype))
+        stacked("int32", graph.add(Floor(), coordinates()), graph.add(Ceil(), coordinates())),
+        stacked(dtype, graph.add(Sub(), constant(unit, "float64"), share()), share()),
     ]
 
 
@@ -130,11 +135,11 @@ class Resize(Op):
         for axis, sampling in reversed(list(enumerate(self.samplings))):
             if sampling is None:
                 continue
-            inside = sampling.inside(graph, x, axis)
+            inside = partial(sampling.inside, graph, x, axis)
             if sampling.linear:
                 result = graph.add(Interpolate(axis), result, *_blending(graph, inside, unit, weight_type))
             else:
-                result = graph.add(Gather(axis), result, graph.add(Cast("int32", fits=True), inside))
+                result = graph.add(Gather(axis), result, graph.add(Cast("int32", fits=True), inside()))
         if x.quant and self._blended():
             return requantized(graph, result, self._multiplier(node), y)
         return result if (x.dtype, x.quant) == (y.dtype, y.quant) else graph.add(Requantize(), result, like=y)
