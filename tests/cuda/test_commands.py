@@ -118,3 +118,10 @@ def test_bad_input(model, tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     assert main([word.format(model=model) for word in arguments]) == 2
     assert message in capsys.readouterr().err and not list(tmp_path.iterdir())
+
+
+def test_a_rebuild_replaces_its_own_files_and_dump(model, tmp_path):
+    command = ["build", str(model), "--target", "cuda", "--name", "net", "-o", str(tmp_path), "--dump", str(tmp_path)]
+    assert main(command) == 0
+    (tmp_path / "net.json").unlink()
+    assert main(command) == 0
