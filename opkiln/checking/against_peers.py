@@ -23,8 +23,8 @@ from opkiln.peers import Peer
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
 # The shares of a quantized layer's values that a right engine may put a step away: those on a tie, and in TFLite also
-# those that LiteRT's fixed-point multipliers round twice.
-_ON_TIES, _ROUNDED_TWICE = 0.0005, 0.05
+# those that LiteRT's fixed-point multipliers round twice. The smaller share is tried first.
+_ON_TIES, _ROUNDED_TWICE = (0.00002, 0.0005), (0.0005, 0.05)
 _INTEGER_PRODUCTS = ("QLinearConv", "QLinearMatMul", "QGemm", "ConvInteger", "MatMulInteger")
 
 Faults = dict[Node, str | None]  # of each layer that could be compared
@@ -151,7 +151,7 @@ def check_outputs(
 ) -> Finding:
     """Each output must be near one engine's: within their spread, or else within the drift of a disturbed reference."""
     check = f"model against {', '.join(dict.fromkeys(engine.name for engine in engines))}"
-    shares = (_ON_TIES, _ROUNDED_TWICE) if _is_tflite(path) and drift.is_quantized(graph) else (_ON_TIES,)
+    shares = _ROUNDED_TWICE if _is_tflite(path) and drift.is_quantized(graph) else _ON_TIES
     probes = cache(lambda share: drift.disturbed_references(graph, feeds, partial(_as_a_peer_rounds, share)))
     reference = cache(partial(graph.reference, feeds))
 

@@ -1,7 +1,7 @@
 """Judging outputs: by the tightest tolerance that they meet, and by whether meeting it proves anything."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,11 +24,11 @@ class Tolerance:
         return root_mean_square(np.maximum(distances(actual, expected) - self.each, 0))
 
     def fault(self, actual: np.ndarray, expected: np.ndarray) -> str | None:
-        if fault := mismatch(actual, expected, self.limit):
-            return fault
-        if (excess := self.excess(actual, expected)) > self.rms:
-            return f"is off by {excess:.3g} rms, where {self.rms:.3g} is allowed"
-        return None
+        fault = mismatch(actual, expected, self.limit)
+        if self.rms and actual.shape == expected.shape and (excess := self.excess(actual, expected)) > self.rms:
+            overall = f"is off by {excess:.3g} rms, where {self.rms:.3g} is allowed"
+            return f"{overall}, and {fault}" if fault else overall
+        return fault
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,10 @@ class Comparison:
     def doubt(self) -> str | None:
         """A plainly wrong result that would have passed too."""
         if self.difference:
+            # One large value that gives a decoy away says little about the rest.
+            overall = replace(self.tolerance, worst=np.inf) if self.tolerance.rms else self.tolerance
             for name, decoy in self._decoys():
-                if not self.tolerance.fault(decoy, self.expected.astype(np.float64)):
+                if not overall.fault(decoy, self.expected.astype(np.float64)):
                     return name
         return None
 
