@@ -78,6 +78,8 @@ class _Planner(Placer):
         assert isinstance(op, Indexed), f"{op.label} is neither a primitive nor expands"
         operands = [self.place(tensor) for tensor in node.inputs]
         shape, strides = tail.shape or (1,), [steps or (1,) for steps in tail.strides]
+        if not tail.shape:  # a scalar is computed as a vector of one, and so is the index that picks it
+            operands = [p if p.shape else replace(p, shape=(1,), strides=(0,)) for p in operands]
         if carried := _carried_axes(op, len(x.shape)):  # merged, so that few channels still fill vectors
             run, merged = coalesced(shape[-carried:], *(steps[-carried:] for steps in (x.strides, *strides)))
             steps, *strides = ((*old[:-carried], *new) for old, new in zip((x.strides, *strides), merged, strict=True))

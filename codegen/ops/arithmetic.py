@@ -175,8 +175,8 @@ class Cast(Elementwise):
         return np.where(below, np.where(below, np.maximum(x, limits.min), 0).astype(self.dtype), limits.max)
 
     def expression(self, x: Expr) -> Expr:
-        if self.dtype == "bool":
-            return tirx.Not(tirx.EQ(x, tirx.const(0, dtype_of(x))))
+        if self.dtype == "bool":  # past a cast, since TVM's "not equal" is false for NaN
+            return tirx.EQ(tirx.EQ(x, tirx.const(0, dtype_of(x))).astype("uint8"), tirx.const(0, "uint8"))
         if not self._saturates(dtype_of(x)):
             return x.astype(self.dtype)
         limits, x = np.iinfo(self.dtype), x.astype("float32") if dtype_of(x) == "float16" else x

@@ -10,13 +10,14 @@ from tvm import tirx
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Binary, Cast, Mul, widened
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
-from opkiln.codegen.ops.functions import Reciprocal, Sqrt
+from opkiln.codegen.ops.functions import Abs, Reciprocal, Sqrt
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
 from opkiln.schedules.problems import Expr, dtype_of
 
 Relation = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 
 _LARGEST_UNROLLED_POWER = 8
+_LAST_EXPONENT = 63  # beyond it only powers of 0, 1 and -1 fit an integer, and the parity decides those
 
 
 def _is_float(value: Expr) -> bool:
@@ -75,12 +76,22 @@ class Mod(Unquantized):
 
 @dataclass(frozen=True)
 class Pow(Unquantized):
-    """Small constant exponents cost products or a square root; any other costs a call to the C library."""
+    """Small constant exponents cost products or a square root; any other of a float costs a call to the C library.
+
+    Powers of integers are exact wherever they fit, and round towards zero where the exponent is negative.
+    """
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.power(a.astype(np.float64), b)
+        if a.dtype.kind == "f":
+            return np.float_power(a, b)
+        power = a ** np.where((b < 0) | (b > _LAST_EXPONENT), _LAST_EXPONENT - 1 + b % 2, b)
+        return np.where((b < 0) & (np.abs(a) != 1), 0, power)
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        result = self._unrolled(graph, node)
+        return _by_squaring(graph, *node.inputs) if result is None and "int" in node.output.dtype else result
+
+    def _unrolled(self, graph: Graph, node: Node) -> Tensor | None:
         base, exponent = node.inputs
         if exponent.data is None or exponent.size != 1 or base.shape != node.output.shape:
             return None
@@ -90,15 +101,45 @@ class Pow(Unquantized):
         if not 0 < abs(power) <= _LARGEST_UNROLLED_POWER or power % 0.5:
             return None
         whole, half = divmod(abs(power), 1)
+        if half:  # unlike a square root, a power takes -infinity and -0 as positive
+            lowest = graph.add(Compare("eq"), base, constant(-np.inf, base.dtype))
+            base = graph.add(Where(), lowest, constant(np.inf, base.dtype), base)
         result, *others = [base] * int(whole) + ([graph.add(Sqrt(), base)] if half else [])
         for factor in others:
             result = graph.add(Mul(), result, factor)
+        result = graph.add(Abs(), result) if half else result
         return graph.add(Reciprocal(), result) if power < 0 else result
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        if _is_float(a):
-            return tirx.pow(a, b)
-        return tirx.pow(a.astype("float64"), b.astype("float64")).astype(dtype_of(a))
+        return tirx.pow(a, b)
+
+
+def _by_squaring(graph: Graph, base: Tensor, exponent: Tensor) -> Tensor:
+    zero, one = (constant(value, base.dtype) for value in (0, 1))
+    negative = graph.add(Compare("lt"), exponent, zero)
+    outside = graph.add(Or(), negative, graph.add(Compare("gt"), exponent, constant(_LAST_EXPONENT, base.dtype)))
+    result, square = one, base
+    for bit in range(_LAST_EXPONENT.bit_length()):
+        wanted = graph.add(_HasBit(bit), exponent)
+        wanted = graph.add(Or(), wanted, outside) if bit else wanted
+        square = graph.add(Mul(), square, square) if bit else square
+        result = graph.add(Where(), wanted, graph.add(Mul(), result, square), result)
+    fraction = graph.add(And(), negative, graph.add(Compare("ne"), graph.add(Abs(), base), one))
+    return graph.add(Where(), fraction, zero, result)
+
+
+@dataclass(frozen=True)
+class _HasBit(Elementwise):
+    bit: int
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, "bool")
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x & (1 << self.bit) != 0
+
+    def expression(self, x: Expr) -> Expr:
+        return _is(x & tirx.const(1 << self.bit, dtype_of(x)), 1 << self.bit)
 
 
 @dataclass(frozen=True)

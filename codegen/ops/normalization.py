@@ -73,7 +73,8 @@ class LogSoftmax(Op):
         return Type(x.shape, x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        return x - np.logaddexp.reduce(widened(x), self.axis, keepdims=True)
+        below = x - widened(x).max(self.axis, keepdims=True, initial=-np.inf)
+        return below - np.logaddexp.reduce(below, self.axis, keepdims=True)
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         below = _below_maximum(graph, node.inputs[0], self.axis)

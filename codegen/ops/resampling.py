@@ -51,7 +51,8 @@ class Sampling:
     def neighbours(self, extent: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The index before and the index after each coordinate, and the share of the one after."""
         inside = np.clip(self.coordinates, 0, extent - 1)
-        return np.floor(inside).astype(np.int32), np.ceil(inside).astype(np.int32), inside % 1
+        share = np.where(inside % 1, inside % 1, 0.5)  # as in `_blending`
+        return np.floor(inside).astype(np.int32), np.ceil(inside).astype(np.int32), share
 
     def inside(self, graph: Graph, x: Tensor, axis: int) -> Tensor:
         """The coordinates within an axis of `x`, as float64."""

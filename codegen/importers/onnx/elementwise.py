@@ -13,7 +13,7 @@ from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.checks import checked_divisor
-from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum
+from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Where
 
 _EXACT_INTEGERS = 2**53  # beyond this, a float does not hold an int64 bound
 
@@ -54,7 +54,36 @@ def _prelu(call: Call) -> Tensor:
     x, slope = call.inputs
     if call.opset < 7 and slope.rank == 1:  # one slope for each channel
         slope = call.along(slope, 1, x.rank)
-    return call.add(logic.PRelu(), x, slope)
+    return x if x.dtype.startswith("uint") else call.add(logic.PRelu(), x, slope)
+
+
+def _hard_sigmoid(call: Call, alpha: float, beta: float) -> Tensor:
+    if (x := call.input()).dtype != "float64":
+        return call.add(HardSigmoid(alpha, beta), x)
+    return call.add(Clamp(0, 1), call.add(Add(), call.add(Mul(), x, alpha), beta))
+
+
+def _hard_swish(call: Call) -> Tensor:
+    x = call.input()
+    return call.add(Mul(), x, _hard_sigmoid(call, 1 / 6, 0.5)) if x.dtype == "float64" else call.add(HardSwish(), x)
+
+
+def _celu(call: Call) -> Tensor:
+    """The standard's own body gives a scalar an axis, and is wrong for an alpha below 0."""
+    x, alpha = call.input(), call.get("alpha")
+    curve = call.add(Mul(), call.add(Sub(), call.add(functions.Exp(), call.add(Div(), x, alpha)), 1), alpha)
+    return call.add(Where(), call.add(Compare("lt"), x, 0), curve, x)
+
+
+def _shrink(call: Call) -> Tensor:
+    """The standard's own body casts both numbers to the input's type, which goes wrong for integers."""
+    x, limit, bias = call.input(), call.get("lambd"), call.get("bias")
+    real = call.cast(x, "float64") if "int" in x.dtype else x
+    value = real if bias % 1 else x
+    shift = call.cast(constant(bias, "float64" if value is real else "int64"), value.dtype)
+    above = call.add(Where(), call.add(Compare("gt"), real, limit), call.add(Sub(), value, shift), 0)
+    y = call.add(Where(), call.add(Compare("lt"), real, -limit), call.add(Add(), value, shift), above)
+    return call.cast(y, x.dtype)
 
 
 def _clip(call: Call) -> Tensor:
@@ -121,12 +150,13 @@ TRANSLATORS: dict[str, Translator] = {
     **{name: partial(_binary, op) for name, op in _BINARY.items()},
     "Cast": _cast,
     "CastLike": lambda call: call.cast(call.input(0), call.input(1).dtype),
+    "Celu": _celu,
     "Clip": _clip,
     "Dropout": _dropout,
     "Elu": _direct(functions.Elu, "alpha"),
     "Gelu": lambda call: _fused_gelu(call.choice("approximate", ("none", "tanh"), "none") == "tanh", call),
-    "HardSigmoid": _direct(HardSigmoid, "alpha", "beta"),
-    "HardSwish": _direct(HardSwish),
+    "HardSigmoid": lambda call: _hard_sigmoid(call, call.get("alpha"), call.get("beta")),
+    "HardSwish": _hard_swish,
     "Identity": Call.input,
     "IsInf": _is_infinite,
     "IsNaN": lambda call: call.add(Compare("ne"), call.input(), call.input()),
@@ -140,9 +170,10 @@ TRANSLATORS: dict[str, Translator] = {
     "PRelu": _prelu,
     "Relu": lambda call: call.add(Clamp(0), call.input()),
     "Selu": lambda call: call.add(Mul(), call.add(functions.Elu(call.get("alpha")), call.input()), call.get("gamma")),
+    "Shrink": _shrink,
     "Sum": partial(_variadic, Add()),
     "Tan": lambda call: call.add(Div(), *(call.add(op, call.input()) for op in (functions.Sin(), functions.Cos()))),
-    "Where": _direct(logic.Where),
+    "Where": _direct(Where),
     "com.microsoft.BiasGelu": partial(_fused_gelu, False),
     "com.microsoft.FastGelu": partial(_fused_gelu, True),
     "com.microsoft.Gelu": partial(_fused_gelu, False),

@@ -10,7 +10,7 @@ from opkiln.codegen.importers.onnx.call import Call, Translator
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.checks import CheckIndices
-from opkiln.codegen.ops.logic import Compare, Where
+from opkiln.codegen.ops.logic import Compare, Minimum, Where
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import TakeAlong, diagonals
 from opkiln.codegen.ops.selection import TopIndices, is_at
@@ -79,6 +79,8 @@ def _one_hot(call: Call) -> Tensor:
     (depth,), indices, values = call.required("depth", 1), call.input(0), call.input(2)
     axis = checked_axis(call.get("axis"), indices.rank + 1)
     indices = call.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:]))
+    if indices.dtype == "uint64":  # the largest would turn negative, and count from the end
+        indices = call.add(Minimum(), indices, int(depth))
     wanted = _from_start(call, indices, int(depth)) if call.opset >= 11 else call.cast(indices, "int64")
     hot = is_at(call.graph, wanted, axis, int(depth))
     return call.add(Where(), hot, call.slice(values, 0, 1, 1), call.slice(values, 0, 0, 1))

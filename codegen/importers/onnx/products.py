@@ -117,7 +117,7 @@ def _einsum(call: Call) -> Tensor:
     y, labels = operands[0], terms[0]
     for i in range(1, len(terms)):
         y, labels = _contracted(call, y, labels, operands[i], terms[i], "".join([result, *terms[i + 1 :]]))
-    return _arranged(call, y, labels, *result)
+    return call.cast(_arranged(call, y, labels, *result), operands[0].dtype)
 
 
 TRANSLATORS: dict[str, Translator] = {"Einsum": _einsum, "Gemm": gemm, "MatMul": matmul}

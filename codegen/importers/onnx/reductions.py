@@ -24,8 +24,6 @@ from opkiln.schedules.problems import Combiner
 Axes = tuple[int, ...]
 Reducer = Callable[[Call, Tensor, Axes], Tensor]  # the reduced axes stay, with extent 1
 
-_LARGEST_FLOAT = float(np.finfo(np.float32).max)
-
 
 def _combine(combiner: Combiner, call: Call, x: Tensor, axes: Axes) -> Tensor:
     if not axes:
@@ -42,7 +40,8 @@ _sum = partial(_combine, "sum")
 def _mean(call: Call, x: Tensor, axes: Axes) -> Tensor:
     if x.dtype == "float32" and axes:
         return call.add(Mean(axes), x)
-    return call.add(Div(), _sum(call, x, axes), math.prod(x.shape[axis] for axis in axes))
+    wide = x if x.dtype.endswith("64") or x.dtype == "float32" else call.cast(x, "int64")  # the sum may not fit
+    return call.cast(call.add(Div(), _sum(call, wide, axes), math.prod(x.shape[axis] for axis in axes)), x.dtype)
 
 
 def _sum_of_squares(call: Call, x: Tensor, axes: Axes) -> Tensor:
@@ -58,8 +57,15 @@ def _l2(call: Call, x: Tensor, axes: Axes) -> Tensor:
 
 
 def _log_sum_exp(call: Call, x: Tensor, axes: Axes) -> Tensor:
-    largest = call.add(Clamp(-_LARGEST_FLOAT, _LARGEST_FLOAT), _combine("max", call, x, axes))
+    limit = float(np.finfo(x.dtype).max)
+    largest = call.add(Clamp(-limit, limit), _combine("max", call, x, axes))
     return call.add(Add(), call.add(Log(), _sum(call, call.add(Exp(), call.add(Sub(), x, largest)), axes)), largest)
+
+
+def _in_floats(reducer: Reducer) -> Reducer:
+    return lambda call, x, axes: call.cast(
+        reducer(call, call.cast(x, "float64") if "int" in x.dtype else x, axes), x.dtype
+    )
 
 
 def _reduction(reducer: Reducer, call: Call) -> Tensor:
@@ -179,9 +185,9 @@ def _lp_normalization(call: Call) -> Tensor:
 
 _REDUCERS: dict[str, Reducer] = {
     "L1": _l1,
-    "L2": _l2,
-    "LogSum": lambda call, x, axes: call.add(Log(), _sum(call, x, axes)),
-    "LogSumExp": _log_sum_exp,
+    "L2": _in_floats(_l2),
+    "LogSum": _in_floats(lambda call, x, axes: call.add(Log(), _sum(call, x, axes))),
+    "LogSumExp": _in_floats(_log_sum_exp),
     "Max": partial(_combine, "max"),
     "Mean": _mean,
     "Min": partial(_combine, "min"),

@@ -30,7 +30,8 @@ def _constant_of_shape(call: Call) -> Tensor:
 def _range(call: Call) -> Tensor:
     (start,), (limit,), (delta,) = (call.required(name, i) for i, name in enumerate(("start", "limit", "delta")))
     require(delta, "its delta is 0")
-    count, dtype = max(math.ceil((limit - start) / delta), 0), call.input().dtype
+    dtype = call.input().dtype
+    count = max(-((start - limit) // delta) if "int" in dtype else math.ceil((limit - start) / delta), 0)
     check_folded_size(count * np.dtype(dtype).itemsize)
     return constant(start + np.arange(count) * delta, dtype)
 

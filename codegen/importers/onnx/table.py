@@ -33,7 +33,6 @@ TRANSLATORS = {name: translate for group in GROUPS.values() for name, translate 
 BY_DEFINITION = (
     "Attention",
     "BlackmanWindow",
-    "Celu",
     "CenterCropPad",
     "HammingWindow",
     "HannWindow",
@@ -41,7 +40,6 @@ BY_DEFINITION = (
     "Mish",
     "RMSNormalization",
     "RotaryEmbedding",
-    "Shrink",
     "Softsign",
     "Swish",
     "ThresholdedRelu",
