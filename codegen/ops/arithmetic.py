@@ -181,6 +181,10 @@ class Cast(Elementwise):
             return x.astype(self.dtype)
         limits, x = np.iinfo(self.dtype), x.astype("float32") if dtype_of(x) == "float16" else x
         low, end = (tirx.const(float(bound), dtype_of(x)) for bound in (limits.min, limits.max + 1))
+        if limits.bits < np.finfo(dtype_of(x)).nmant:  # both limits are floats, so a minimum and a maximum do it all
+            high = tirx.const(float(limits.max), dtype_of(x))
+            held = tirx.Select(x < high, x, high)
+            return tirx.Select(held > low, held, low).astype(self.dtype)
         held = tirx.Select(x < end, tirx.Select(x < low, low, x), low)
         return tirx.Select(x < end, held.astype(self.dtype), tirx.max_value(self.dtype))
 

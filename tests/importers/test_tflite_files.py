@@ -1,5 +1,7 @@
 """TFLite files as converters have written them, and files that must be refused."""
 
+import itertools
+
 import flatbuffers
 import numpy as np
 import pytest
@@ -176,6 +178,51 @@ def test_every_blocker_is_reported_at_once(read):
     }
     assert list(reasons) == list(expected)
     assert all(expected[node] in reasons[node] for node in expected), reasons
+
+
+def test_an_option_that_is_not_read_is_refused(read):
+    file = TfliteFile()
+    file.add("SQUARED_DIFFERENCE", [file.input([2])] * 2, "SubOptions", FusedActivationFunction=3)
+    with pytest.raises(UnsupportedModel, match="its option FusedActivationFunction is not supported"):
+        read(file)
+
+
+def test_what_a_newer_schema_adds_is_refused(read):
+    models = [unpacked(make("fully_connected-int8")) for _ in range(3)]
+    newer_field, newer_table, blocks = (model.subgraphs[0] for model in models)
+    newer_field.operators[0].builtinOptions.quantSpec = [1]
+    newer_table.operators[0].builtinOptionsType = 250
+    blocks.tensors[1].quantization.detailsType = schema.QuantizationDetails.BlockwiseQuantization
+    reasons = ("option number 6 of FullyConnectedOptions", "table of an unknown kind", "quantized in blocks")
+    for model, reason in zip(models, reasons, strict=True):
+        with pytest.raises(UnsupportedModel, match=reason):
+            read(packed(model))
+
+
+@pytest.mark.parametrize("offset", [False, True])
+def test_strided_slices_take_what_litert_takes(read, offset):
+    """With `offset`, LiteRT leaves part of its output unwritten if the length does not fit, which is refused."""
+    feeds, compared = {"x": np.arange(4, dtype=np.float32)}, 0
+    for *bounds, masks in itertools.product(range(-5, 6, 2), range(-4, 5), (-1, 1, 2), range(3)):
+        file, options = TfliteFile(), {"Offset": offset, "BeginMask": masks & 1, "EndMask": masks >> 1}
+        inputs = [file.input([4], name="x"), *(file.constant([bound]) for bound in bounds)]
+        file.add("STRIDED_SLICE", inputs, "StridedSliceOptions", name="y", **options)
+        try:
+            actual = read(file).reference(feeds)["y"]
+        except UnsupportedModel as refusal:
+            assert offset and "does not fit an axis of 4" in str(refusal)
+            continue
+        assert actual.tolist() == run_litert(file.bytes(), feeds)["y"].tolist(), (bounds, options)
+        compared += bool(actual.size)
+    assert compared >= 60
+
+
+@pytest.mark.parametrize("bounds", [(0, 1, 0), (0, 1, -1), (0, np.inf, 1), (np.nan, 1, 1)])
+def test_a_range_that_never_ends_is_refused(read, bounds):
+    file = TfliteFile()
+    file.add("RANGE", [file.constant(bound, "float32") for bound in bounds])
+    with pytest.raises(UnsupportedModel, match="do not lead from"):
+        read(file)
 
 
 def test_a_cycle_is_refused(read):

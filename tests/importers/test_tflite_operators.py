@@ -14,7 +14,7 @@ EXACT = ("reshapes", "joins_and_splits", "slices", "paddings", "blocks", "gather
 def test_the_imported_graph_agrees_with_litert(name, tmp_path):
     file = make(name)
     feeds = file.random_inputs(np.random.default_rng(1))
-    expected = run_litert(file.bytes(), feeds, delegate=name.startswith("mediapipe"))  # only XNNPACK knows that one
+    expected = run_litert(file.bytes(), feeds, "XNNPACK" if "mediapipe" in name else "optimized")  # only it knows that
     actual = read_tflite(file.save(tmp_path / "model.tflite"), {}, pytest.fail).reference(feeds)
     assert list(actual) == list(expected)
     kinds = {file.tensors[index].name: operator.kind for operator in file.operators for index in operator.outputs}

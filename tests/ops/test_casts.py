@@ -1,33 +1,12 @@
 """Floats that an integer type cannot hold."""
 
-import math
-
-import numpy as np
 import pytest
+from support.casts import saturating_casts
 from support.compiled import run_compiled
-
-from opkiln.codegen.graph import Graph, Tensor
-from opkiln.codegen.ops.arithmetic import Cast
-
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-
-
-def saturated(value, dtype):
-    limits = np.iinfo(dtype)
-    return limits.max if math.isnan(value) else int(min(max(value, limits.min), limits.max))
 
 
 @pytest.mark.parametrize("target", ["host", "arm64-neon", "armv7-neon"])
 def test_a_cast_to_an_integer_saturates(target):
-    graph, feeds, expected = Graph(), {}, {}
-    for source in ("float16", "float32", "float64"):
-        with np.errstate(over="ignore"):
-            powers = np.array([2.0**bits for bits in (0, 7, 8, 15, 16, 31, 32, 63, 64, 100)]).astype(source)
-        sizes = np.concatenate([powers, np.nextafter(powers, 0), np.array([0, 2.5, np.inf, np.nan], source)])
-        feeds[source] = np.concatenate([sizes, -sizes, sizes[-1:]])
-        graph.inputs.append(Tensor(source, feeds[source].shape, source))
-        for dtype in INTEGERS:
-            graph.outputs[f"{source} {dtype}"] = graph.add(Cast(dtype), graph.inputs[-1])
-            expected[f"{source} {dtype}"] = [saturated(value, dtype) for value in feeds[source].tolist()]
+    graph, feeds, expected = saturating_casts()
     for outputs in (graph.reference(feeds), run_compiled(graph, feeds, target)):
         assert {name: values.tolist() for name, values in outputs.items()} == expected

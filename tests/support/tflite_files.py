@@ -5,6 +5,7 @@ import numpy as np
 from opkiln.codegen.export_tflite import to_bytes
 from opkiln.codegen.graph import Quant
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
+from opkiln.peers import LITERT_KERNELS
 
 
 class TfliteFile:
@@ -67,11 +68,11 @@ def random_values(rng, shape, dtype):
     return np.asarray(rng.integers(0, 256 if dtype in ("int8", "uint8") else 2, shape)).astype(dtype)
 
 
-def run_litert(content, feeds, delegate=False):
-    """The outputs by name, from the default interpreter's own kernels or, with `delegate`, from XNNPACK's."""
+def run_litert(content, feeds, kernels="optimized"):
+    """The outputs by name, from one of `LITERT_KERNELS`."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-    resolver = OpResolverType.AUTO if delegate else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    resolver = OpResolverType[LITERT_KERNELS[kernels]]
     interpreter = Interpreter(model_content=content, num_threads=1, experimental_op_resolver_type=resolver)
     for tensor in interpreter.get_input_details():
         interpreter.resize_tensor_input(tensor["index"], feeds[tensor["name"]].shape)

@@ -3,6 +3,7 @@
 The few that have no integer form go through float32 between a dequantize and a quantize, which `inspect` shows.
 """
 
+import math
 from functools import reduce
 
 from opkiln.codegen.graph import Tensor, constant
@@ -17,6 +18,7 @@ from opkiln.codegen.ops.normalization import LogSoftmax, Softmax
 from opkiln.codegen.ops.pooling import Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Quantize, Requantize, centered
 from opkiln.codegen.ops.selection import ArgExtreme, is_at
+from opkiln.codegen.ops.sorting import SortKey
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.problems import Combiner
 
@@ -75,12 +77,32 @@ _COMBINERS: dict[str, Combiner] = {
 _SMALLEST_NORM = 1e-6  # TFLite's floor under the divisor of L2_NORMALIZATION
 
 
+# The operators that compute with numbers, which truth values are not.
+ARITHMETIC = {
+    *_UNARY,
+    *_BINARY,
+    "ADD_N",
+    "DIV",
+    "FLOOR_DIV",
+    "SQUARE",
+    "SQUARED_DIFFERENCE",
+    "MEAN",
+    "SUM",
+    "REDUCE_PROD",
+}
+ARITHMETIC -= {"LOGICAL_NOT", "LOGICAL_AND", "LOGICAL_OR"}
+
+
 def _number(value: float) -> Tensor:
     return constant(value, "float32")
 
 
 @translates(*_UNARY)
 def unary(layer: Layer, x: Tensor) -> Tensor:
+    if layer.kind == "HARD_SWISH":
+        require(x.dtype == "float32" or x.quant, f"it takes float32 or quantized values, not {x.dtype}")
+    if layer.kind == "LOG" and x.quant:
+        x = layer.add(Clamp(0), x)  # no byte stands for NaN, and LiteRT gives the lowest
     return layer.result(_UNARY[layer.kind], x)
 
 
@@ -121,8 +143,12 @@ def div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
 def floor_div(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
     b = checked_divisor(layer.graph, a, b)
     if a.dtype == "float32":
-        return layer.result(functions.Floor(), layer.add(logic.Div(), a, b))
-    return layer.result(logic.Div(), layer.add(Sub(), a, layer.add(logic.Mod(), a, b)), b)
+        # In float32, a quotient just below a whole number would be rounded up to it.
+        quotient = layer.add(logic.Div(), layer.add(Cast("float64"), a), layer.add(Cast("float64"), b))
+        return layer.result(Cast("float32"), layer.add(functions.Floor(), quotient))
+    remainders = (layer.add(logic.Mod(truncated), a, b) for truncated in (False, True))
+    rounded_up = layer.add(Cast(a.dtype), layer.add(logic.Compare("ne"), *remainders))
+    return layer.result(Sub(), layer.add(logic.Div(), a, b), rounded_up)
 
 
 @translates("SQUARED_DIFFERENCE")
@@ -173,10 +199,15 @@ def dequantize(layer: Layer, x: Tensor) -> Tensor:
 
 @translates("MEAN", *_COMBINERS)
 def reduction(layer: Layer, x: Tensor, axes_tensor: Tensor) -> Tensor:
-    axes = tuple(sorted({checked_axis(axis, x.rank) for axis in layer.integers(axes_tensor, "list of axes")}))
-    if not axes:
+    listed, keeps_dims = layer.integers(axes_tensor, "list of axes"), layer.option("KeepDims")
+    if not (listed and x.rank):
         return layer.rescaled(x)
-    if layer.kind == "MEAN":
+    axes = tuple(sorted({checked_axis(axis, x.rank) for axis in listed}))
+    if layer.kind == "MEAN" and x.dtype in ("int32", "int64"):
+        total = layer.add(Reduce("sum", axes), layer.add(Cast("int64"), x))
+        count = constant(max(math.prod(x.shape[axis] for axis in axes), 1), "int64")
+        y = layer.add(Cast(x.dtype), layer.add(logic.Div(), total, count))
+    elif layer.kind == "MEAN":
         y = layer.result(Mean(axes), x)
     elif layer.kind == "SUM" and x.quant:
         y = layer.result(QuantizedSum(axes), x)
@@ -186,13 +217,17 @@ def reduction(layer: Layer, x: Tensor, axes_tensor: Tensor) -> Tensor:
         y = layer.add(Cast("bool"), layer.add(Reduce(_COMBINERS[layer.kind], axes), layer.add(Cast("uint8"), x)))
     else:
         y = layer.rescaled(layer.add(Reduce(_COMBINERS[layer.kind], axes), x))
-    return y if layer.option("KeepDims") else layer.without(y, axes)
+    return y if keeps_dims else layer.without(y, axes)
 
 
 @translates("ARG_MAX", "ARG_MIN")
 def arg_extreme(layer: Layer, x: Tensor, axis_tensor: Tensor) -> Tensor:
     axis = checked_axis(layer.integer(axis_tensor, "axis"), x.rank)
-    index = layer.without(layer.add(ArgExtreme("max" if layer.kind == "ARG_MAX" else "min", axis), x), [axis])
+    search = ArgExtreme("max" if layer.kind == "ARG_MAX" else "min", axis)
+    if x.dtype == "float32":  # LiteRT passes over NaN, whose key is the largest
+        x = layer.add(SortKey(), layer.add(functions.Neg(), x) if search.combiner == "max" else x)
+        search = ArgExtreme("min", axis)
+    index = layer.without(layer.add(search, layer.add(Cast("uint8"), x) if x.dtype == "bool" else x), [axis])
     return index if layer.output.dtype == "int64" else layer.add(Cast("int32"), index)
 
 

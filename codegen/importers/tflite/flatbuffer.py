@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import flatbuffers
 import numpy as np
 import tflite
 
@@ -111,8 +112,10 @@ def _operator(operator: Any, kinds: list[tuple[str, bool]]) -> FileOperator:
     inputs, outputs = _vector(operator, "Inputs"), _vector(operator, "Outputs")
     if is_custom:
         return FileOperator(kind, inputs, outputs, custom_options=bytes(_vector(operator, "CustomOptions")))
-    table_name = _enum_names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType(), "NONE")
+    table_name = _enum_names(tflite.BuiltinOptions).get(operator.BuiltinOptionsType())
     union = operator.BuiltinOptions()
+    if table_name is None or operator.BuiltinOptions2Type():
+        return FileOperator(kind, inputs, outputs, options={"table of an unknown kind": True})
     if table_name == "NONE" or union is None:
         return FileOperator(kind, inputs, outputs)
     table = getattr(tflite, table_name)()
@@ -121,7 +124,18 @@ def _operator(operator: Any, kinds: list[tuple[str, bool]]) -> FileOperator:
         name: _vector(table, name) if is_vector else getattr(table, name)()
         for name, is_vector in _option_fields(table_name).items()
     }
-    return FileOperator(kind, inputs, outputs, table_name, options)
+    return FileOperator(kind, inputs, outputs, table_name, options | _newer_fields(table_name, union))
+
+
+def _newer_fields(table_name: str, table: Any) -> dict[str, bool]:
+    """Those that are set in the file, and were added to the schema after the package's version of it."""
+    builder = flatbuffers.Builder(0)
+    getattr(tflite, f"{table_name}Start")(builder)
+    # A table starts with the distance to its list of fields, which has two entries before theirs, its size first.
+    (distance,) = struct.unpack_from("<i", table.Bytes, table.Pos)
+    (size,) = struct.unpack_from("<H", table.Bytes, table.Pos - distance)
+    slots = range(len(builder.current_vtable), size // 2 - 2)
+    return {f"number {slot + 1} of {table_name}": True for slot in slots if table.Offset(4 + 2 * slot)}
 
 
 @cache
@@ -147,7 +161,8 @@ def _tensor(content: bytes, model: Any, tensor: Any, index: int) -> FileTensor:
             raise Damage(f"tensor {name!r} has the shape {list(shape)}, but holds {data.size} values")
         data = np.require(data.ravel()[: math.prod(shape)].reshape(shape), requirements="A")
     quant = _quant(name, tensor.Quantization(), shape) if "int" in dtype else None
-    return FileTensor(name, shape, dtype, quant, data, signature or None, bool(tensor.IsVariable()))
+    is_other = bool(tensor.Quantization() and tensor.Quantization().DetailsType())
+    return FileTensor(name, shape, dtype, quant, data, signature or None, bool(tensor.IsVariable()), is_other)
 
 
 def _stored_bytes(content: bytes, model: Any, index: int) -> np.ndarray:

@@ -1,7 +1,7 @@
 """One TFLite operator while it is translated, and the table of translators."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,14 @@ TRANSLATORS: dict[str, Translator] = {}
 _CLAMPS = {Activation.RELU: Clamp(0), Activation.RELU_N1_TO_1: Clamp(-1, 1), Activation.RELU6: Clamp(0, 6)}
 
 
+_IDLE_OPTIONS = {
+    # These repeat what the tensors' shapes, types and number say.
+    *("DepthMultiplier", "InDataType", "OutDataType", "OutType", "OutputType", "Num", "NumSplits", "ValuesCount"),
+    # These choose among LiteRT's approximations of the same real result.
+    *("AsymmetricQuantizeInputs", "PotScaleInt16", "QuantizedBiasType"),
+}
+
+
 def translates(*kinds: str) -> Callable[[Translator], Translator]:
     def register(translator: Translator) -> Translator:
         TRANSLATORS.update(dict.fromkeys(kinds, translator))
@@ -39,6 +47,7 @@ class Layer:
     options: Mapping[str, Any]
     custom_options: bytes
     follows_blocker: bool  # some input stands in for the result of a node that could not be translated
+    _read: set[str] = field(default_factory=set)
 
     @property
     def output(self) -> Tensor:
@@ -46,7 +55,14 @@ class Layer:
 
     def option(self, name: str, default: Any = 0) -> Any:
         """An operator without an options table has them all at their defaults."""
+        self._read.add(name)
         return self.options.get(name, default)
+
+    def check_options(self) -> None:
+        """After the translation, which must have read every option that is set and could change the result."""
+        for name, value in self.options.items():
+            if value and name not in self._read and name not in _IDLE_OPTIONS:
+                raise Unsupported(f"its option {name} is not supported", "convert the model without that option")
 
     def value(self, tensor: Tensor, role: str) -> np.ndarray:
         if tensor.data is None and self.follows_blocker:

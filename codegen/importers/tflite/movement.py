@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 from tflite import MirrorPadMode
@@ -16,11 +17,11 @@ from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Slice, T
 
 @translates("RESHAPE")
 def reshape(layer: Layer, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    extents = layer.option("NewShape", ())
     if shape is not None and shape.rank == 1:
         extents = layer.integers(shape, "shape")
-    else:  # the legacy converter keeps it in the options, and writes a scalar's shape as [0]
-        extents = layer.option("NewShape", ())
-        extents = () if extents == (0,) else extents
+    elif extents == (0,):  # the legacy converter keeps it in the options, and writes a scalar's shape so
+        extents = ()
     known = math.prod(extent for extent in extents if extent != -1)
     require(extents.count(-1) <= 1, f"the shape {list(extents)} has more than one -1")
     return layer.reshaped(x, [x.size // max(known, 1) if extent == -1 else extent for extent in extents])
@@ -98,8 +99,11 @@ def slice_(layer: Layer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 
 @translates("STRIDED_SLICE")
 def strided_slice(layer: Layer, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    masks = {name: layer.option(f"{name}Mask") for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")}
+    ends_are_lengths = layer.option("Offset")
+
     def masked(mask: str, entry: int) -> bool:
-        return bool(layer.option(f"{mask}Mask") >> entry & 1)
+        return bool(masks[mask] >> entry & 1)
 
     bounds = (layer.integers(begin, "start"), layer.integers(end, "end"), layer.integers(strides, "stride"))
     entries, axis = list(zip(*bounds, strict=True)), 0
@@ -112,12 +116,16 @@ def strided_slice(layer: Layer, x: Tensor, begin: Tensor, end: Tensor, strides: 
         elif masked("NewAxis", entry):
             shape.append(1)
         else:
-            stop += start if layer.option("Offset") else 0
-            wanted = slice(None if masked("Begin", entry) else start, None if masked("End", entry) else stop, step)
-            indices = range(x.shape[axis])[wanted]
+            whole, given = range(x.shape[axis]), None if masked("Begin", entry) else start
+            origin = whole[given::step].start if ends_are_lengths else 0  # where the slice really starts
+            indices = whole[given : None if masked("End", entry) else origin + stop : step]
             if masked("ShrinkAxis", entry):
-                indices = range(x.shape[axis])[wanted.start :][:1]
+                indices = whole[given:][:1]
             else:
+                fits = not ends_are_lengths or len(indices) == -(-stop // step)  # LiteRT's shape, whatever it reads
+                require(
+                    fits, f"a length of {stop} from {start} in steps of {step} does not fit an axis of {len(whole)}"
+                )
                 shape.append(len(indices))
             x = _taken(layer, x, axis, indices)
             axis += 1
@@ -148,8 +156,8 @@ def pad(layer: Layer, x: Tensor, pads: Tensor, fill: Tensor | None = None) -> Te
 
 @translates("MIRROR_PAD")
 def mirror_pad(layer: Layer, x: Tensor, pads: Tensor) -> Tensor:
-    reflects = layer.option("Mode") == MirrorPadMode.REFLECT
-    return layer.add(Pad(_pairs(layer, pads, "padding"), mode="reflect" if reflects else "symmetric"), x)
+    reflects, pairs = layer.option("Mode") == MirrorPadMode.REFLECT, _pairs(layer, pads, "padding")
+    return layer.add(Pad(pairs, mode="reflect" if reflects else "symmetric"), x) if pairs or x.rank else x
 
 
 @translates("GATHER")
@@ -277,9 +285,16 @@ def broadcast_args(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
 
 @translates("RANGE")
 def range_(layer: Layer, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
-    first, end, delta = (layer.value(tensor, "bound or step").item() for tensor in (start, limit, step))
-    check_folded_size(math.ceil((end - first) / delta) * start.nbytes)
-    return _known(layer, np.arange(first, end, delta))
+    """Counted and added up in its own type, as LiteRT does: float32's rounding decides how many values there are."""
+    require(start.dtype in ("float32", "int32", "int64") and not start.quant, f"it cannot count in {start.dtype}")
+    first, end, delta = (layer.value(tensor, "bound or step").reshape(())[()] for tensor in (start, limit, step))
+    with np.errstate(all="ignore"):
+        steps = (end - first) / delta if start.dtype == "float32" else Fraction(int(end) - int(first), int(delta))
+        require(0 <= steps < np.inf, f"steps of {delta} do not lead from {first} to {end}")
+        check_folded_size(math.ceil(steps) * start.nbytes)
+        terms = np.full(math.ceil(steps), delta)
+        terms[:1] = first
+        return _known(layer, terms.cumsum(dtype=start.dtype))
 
 
 def _known(layer: Layer, value: object) -> Tensor:

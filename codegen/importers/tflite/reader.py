@@ -145,8 +145,11 @@ class _Reader:
             inspect.signature(translator).bind(layer, *inputs)
         except TypeError:
             raise InvalidArgument(f"it cannot have {len(inputs)} inputs") from None
+        if operator.kind in arithmetic.ARITHMETIC:
+            require(all(x and x.dtype != "bool" for x in inputs), "it takes numbers, not bool")
         first_node = len(self.graph.nodes)
         translated = translator(layer, *inputs)
+        layer.check_options()
         results = [translated] if isinstance(translated, Tensor) else translated
         require(len(results) == len(outputs), f"it makes {len(results)} outputs, but the file lists {len(outputs)}")
         return [self._named(layer.declared(x, y), y.name, first_node) for x, y in zip(results, outputs, strict=True)]
@@ -202,6 +205,8 @@ def _tensor(stored: FileTensor) -> Tensor:
     name, dtype, quant, data = stored.name, stored.dtype, stored.quant, stored.data
     if stored.is_variable:
         raise Unsupported(f"{name!r} keeps state between calls", "make the state an input and an output")
+    if stored.has_other_quantization:
+        raise Unsupported(f"{name!r} is quantized in blocks or in a custom way", "quantize by tensor or by channel")
     if data is not None and dtype == "float16":
         dtype, data = "float32", data.astype(np.float32)
     if dtype not in _TYPES or (dtype == "int16" and quant):

@@ -20,6 +20,7 @@ class FileTensor:
     data: np.ndarray | None = field(default=None, repr=False)
     signature: Shape | None = None  # the shape with -1 for each open dimension
     is_variable: bool = False
+    has_other_quantization: bool = False  # than by tensor or by channel
 
 
 @dataclass(frozen=True)

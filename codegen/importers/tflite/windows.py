@@ -30,6 +30,7 @@ def _sliding(layer: Layer, image: Shape, size: Shape) -> Sliding:
     strides = (layer.option("StrideH"), layer.option("StrideW"))
     dilations = (layer.option("DilationHFactor", 1), layer.option("DilationWFactor", 1))
     require(min(strides) >= 1, f"its strides are {list(strides)}")
+    require(layer.option("Padding") in (Padding.SAME, Padding.VALID), "its padding is neither SAME nor VALID")
     if layer.option("Padding") == Padding.VALID:
         return Sliding(strides, dilations)
     rows, columns = (_halves((size[i] - 1) * dilations[i] - (image[i] - 1) % strides[i]) for i in range(2))
@@ -84,6 +85,8 @@ def transpose_conv(layer: Layer, output_shape: Tensor, w: Tensor, x: Tensor, bia
 def mediapipe_transpose_conv(layer: Layer, x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
     require_image(x, w)
     require(len(layer.custom_options) >= _MEDIAPIPE_OPTIONS.size, "it lacks its padding and strides")
+    if any(layer.custom_options[_MEDIAPIPE_OPTIONS.size :]):
+        raise Unsupported("it has options beyond its padding and strides")
     padding, stride_w, stride_h = _MEDIAPIPE_OPTIONS.unpack_from(layer.custom_options)
     strides, cuts, image = (stride_h, stride_w), [], []
     for extent, size, stride in zip(x.shape[1:3], w.shape[1:3], strides, strict=True):
@@ -149,6 +152,7 @@ def resize(layer: Layer, x: Tensor, size: Tensor) -> Tensor:
 def _sampling(layer: Layer, old: int, new: int) -> Sampling:
     """In float32, whose rounding decides which pixel is the nearest."""
     corners, offset = layer.option("AlignCorners"), np.float32(0.5 if layer.option("HalfPixelCenters") else 0)
+    require(not (corners and offset and layer.kind == "RESIZE_BILINEAR"), "it aligns both corners and pixels' centres")
     scale = np.float32(old - 1) / np.float32(new - 1) if corners and new > 1 else np.float32(old) / np.float32(new)
     steps: list[Step] = [(Add(), offset), (Mul(), scale)]
     if layer.kind == "RESIZE_BILINEAR":  # the clamp changes nothing, but rules out FMA
