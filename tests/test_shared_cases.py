@@ -11,11 +11,12 @@ from support.compiled import run_fenced
 import opkiln
 
 SHARED = Path(os.environ["OPKILN_SHARED"])
-CASES = sorted(path.parent for group in ("cases", "models") for path in SHARED.glob(f"{group}/*/case.json"))
+GROUPS = ("cases", "models", "wanted/faults")
+CASES = sorted(path.parent for group in GROUPS for path in SHARED.glob(f"{group}/*/case.json"))
 
 
-def test_the_folder_holds_cases_and_models():
-    assert {case.parent.name for case in CASES} == {"cases", "models"}
+def test_the_folder_holds_every_group_of_cases():
+    assert {case.parent for case in CASES} == {SHARED / group for group in GROUPS}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # notes on what was assumed
