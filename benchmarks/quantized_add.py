@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from opkiln import ops
-from opkiln.codegen.operators import QuantizedAdd
+from opkiln.codegen.importers.core import QuantizedAdd
 
 RANGES = {"min_x": 0.0, "max_x": 1.0, "min_y": 0.0, "max_y": 1.0}
 ITERATIONS = {200: 1000, 10_000: 100, 1_000_000: 10, 10_000_000: 1}  # by the number of elements

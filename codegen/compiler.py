@@ -21,8 +21,8 @@ from opkiln.targets.toolchain import Toolchain
 Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lowered for one of its target's variants
 
 
-def graph_program(graph: Graph, settings: Settings) -> Program:
-    """A model's functions. The passes run once, and lowering once for each variant."""
+def graph_program(graphs: Sequence[Graph], settings: Settings) -> Program:
+    """A function for each graph. The passes run once, and lowering once for each variant."""
     from opkiln.codegen.lowering.lower import lower
     from opkiln.codegen.passes import optimize
 
@@ -34,14 +34,13 @@ def graph_program(graph: Graph, settings: Settings) -> Program:
         return lambda stage, text: settings.dump(f"{next(numbers):02}-{prefix}{default_module_name(stage)}.txt", text)
 
     settings.progress("Optimising", 0, 1)
-    versions = []
-    for imported in graph.functions:
+    optimized = []
+    for graph in graphs:
         if dump := dump_hook(""):
-            dump("imported", str(imported))
-        versions.append((imported, optimize(imported, dump)))
+            dump("imported", str(graph))
+        optimized.append(optimize(graph, dump))
     return lambda machine: [
-        lower(optimized, machine, settings.knobs_for, dump_hook(f"{machine.name}-")).named_after(imported)
-        for imported, optimized in versions
+        lower(each, machine, settings.knobs_for, dump_hook(f"{machine.name}-")) for each in optimized
     ]
 
 

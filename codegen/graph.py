@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import MAX_ELEMENTS, Limit, Shape, Size, is_open, least
 
 if TYPE_CHECKING:
     from opkiln.codegen.ops.base import Op
 
-Shape = tuple[int, ...]
-
 MAX_RANK = 8
-MAX_ELEMENTS = 2**31 - 1
 MAX_FOLDED_BYTES = 2**30
 
 
@@ -57,16 +56,17 @@ class Tensor:
 
     name: str
     shape: Shape
-    dtype: str  # numpy's name
+    dtype: DType
     quant: Quant | None = None
     data: np.ndarray | None = field(default=None, repr=False)  # set for a constant
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", DType(self.dtype))
         if len(self.shape) > MAX_RANK:
             raise InvalidArgument(f"tensor {self.name!r} has rank {len(self.shape)}; the limit is {MAX_RANK}")
-        if min(self.shape, default=0) < 0:
+        if min(map(least, self.shape), default=0) < 0:
             raise InvalidArgument(f"tensor {self.name!r} would have the negative shape {self.shape}")
-        if self.size > MAX_ELEMENTS:
+        if least(self.size) > MAX_ELEMENTS:
             raise InvalidArgument(f"tensor {self.name!r} has {self.size} elements; it must have fewer than 2^31")
 
     @property
@@ -74,12 +74,12 @@ class Tensor:
         return len(self.shape)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
-    def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+    def nbytes(self) -> Size:
+        return self.size * self.dtype.bytes
 
     @property
     def affine(self) -> Quant:
@@ -94,7 +94,7 @@ class Tensor:
 
 def constant(value: Any, dtype: str | None = None, name: str = "constant", quant: Quant | None = None) -> Tensor:
     data = np.asarray(value, dtype)
-    return Tensor(name, data.shape, data.dtype.name, quant, data)
+    return Tensor(name, data.shape, DType(data.dtype.name), quant, data)
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,13 +109,16 @@ Adjustment = Callable[[Node, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
-class Naming:
-    """What a signature in a model's file calls a graph, and each input and output beside the tensor's own name."""
+class Calling:
+    """How a graph is called: by which name, with which other names for its tensors, and with which sizes."""
 
     function: str = ""
     is_main: bool = True  # it becomes NAME_run
     inputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     outputs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    dims: tuple[str, ...] = ()  # the run-time dimensions, in the order of the function's arguments
+    limits: tuple[Limit, ...] = ()  # a call that breaks one is refused
+    strides: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs and outputs that are not dense
 
 
 @dataclass
@@ -124,7 +127,7 @@ class Graph:
     outputs: dict[str, Tensor] = field(default_factory=dict)  # a tensor may be an input, a constant, or here twice
     nodes: list[Node] = field(default_factory=list)
     layer: str = ""  # names the nodes that are added next
-    naming: Naming = Naming()
+    calling: Calling = Calling()
     siblings: tuple[Graph, ...] = ()  # the other signatures of the file that it was read from
 
     @property
@@ -137,7 +140,8 @@ class Graph:
         shape, dtype, quant = op.infer(*inputs)
         if like is not None:
             name, dtype, quant = name or like.name, like.dtype, like.quant
-        output = Tensor(name or f"{self.layer}/{op.label}", tuple(map(int, shape)), dtype, quant)
+        shape = tuple(size if is_open(size) else int(size) for size in shape)
+        output = Tensor(name or f"{self.layer}/{op.label}", shape, DType(dtype), quant)
         self.nodes.append(Node(self.layer or output.name, op, inputs, output))
         return output
 

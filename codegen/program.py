@@ -1,5 +1,6 @@
 """A function as the emitted C sees it: arguments, constants, a planned workspace and a list of kernel calls."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.sizes import Limit, Shape, Size, is_open, parsed
 
 WORKSPACE_ALIGNMENT = 64
 
@@ -28,22 +30,33 @@ class Port:
         return (self.name, *(self.aliases or ()))
 
     @classmethod
-    def of(cls, tensor: Tensor, name: str) -> "Port":
+    def of(cls, tensor: Tensor, name: str, strides: Shape | None = None, aliases: tuple[str, ...] = ()) -> "Port":
+        port = cls(name, tensor.dtype, _stated(tensor.shape), strides and _stated(strides), aliases=aliases or None)
         if (quant := tensor.quant) is None:
-            return cls(name, tensor.dtype, tensor.shape)
+            return port
         if quant.axis is None:
-            return cls(name, tensor.dtype, tensor.shape, None, float(quant.scale), quant.zero_point)
-        return cls(name, tensor.dtype, tensor.shape, None, quant.scales, quant.zero_points)
+            return replace(port, scale=float(quant.scale), zero_point=quant.zero_point)
+        return replace(port, scale=quant.scales, zero_point=quant.zero_points)
+
+
+def _stated(sizes: Shape) -> tuple[int | str, ...]:
+    return tuple(str(size) if is_open(size) else size for size in sizes)
+
+
+def derived_sizes(ports: Iterable[Port], dims: Sequence[str]) -> dict[str, Size]:
+    """The ports' sizes and strides that are worked out from dimensions, by their text."""
+    sizes = (size for port in ports for size in (*port.shape, *(port.strides or ())))
+    return {size: parsed(size) for size in sizes if isinstance(size, str) and size not in dims}
 
 
 def input_ports(graph: Graph) -> list[Port]:
-    return [replace(Port.of(x, x.name), aliases=graph.naming.inputs.get(x.name) or None) for x in graph.inputs]
+    strides, aliases = graph.calling.strides, graph.calling.inputs
+    return [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in graph.inputs]
 
 
 def output_ports(graph: Graph) -> list[Port]:
-    return [
-        replace(Port.of(y, name), aliases=graph.naming.outputs.get(name) or None) for name, y in graph.outputs.items()
-    ]
+    strides, aliases = graph.calling.strides, graph.calling.outputs
+    return [Port.of(y, name, strides.get(name), aliases.get(name, ())) for name, y in graph.outputs.items()]
 
 
 @dataclass(frozen=True)
@@ -52,15 +65,7 @@ class Pointer:
 
     space: Literal["input", "output", "constant", "workspace", "scratch"]
     index: int = 0
-    offset: int = 0
-
-
-@dataclass(frozen=True)
-class Scalar:
-    """A C expression, passed by value. It may use `input0`.., `output0`.., `dim0`.. and the set-up's variables."""
-
-    c_type: str
-    expression: str
+    offset: Size = 0
 
 
 @dataclass(frozen=True)
@@ -69,16 +74,16 @@ class Call:
 
     layers: tuple[str, ...]  # the model's own names for what it computes
     kernel: Kernel
-    arguments: tuple[Pointer | Scalar, ...]
-    tasks: int | str  # a string is a C expression, like a scalar's
+    arguments: tuple[Pointer | Size, ...]
+    tasks: Size
     grain: int  # no range may be shorter, and multiples of it waste nothing
-    steps: int | str  # multiply-adds or elements, which decide whether threads pay
-    bytes_moved: int = 0
+    steps: Size  # multiply-adds or elements, which decide whether threads pay
+    bytes_moved: Size = 0
 
 
 @dataclass(frozen=True)
 class SetupCall:
-    """Once-a-call scalar work in written C, compiled without FMA contraction: `int32_t f(pointers...)`.
+    """Once-a-call scalar work in written C, compiled without FMA contraction: `int32_t f(pointers..., sizes...)`.
 
     It returns 0 or a status. Set-ups run before every kernel that writes an output.
     """
@@ -86,7 +91,7 @@ class SetupCall:
     layers: tuple[str, ...]
     parameters: str
     body: str
-    arguments: tuple[Pointer | Scalar, ...]
+    arguments: tuple[Pointer | Size, ...]
 
 
 @dataclass(frozen=True)
@@ -120,15 +125,9 @@ class Function:
     workspace_bytes: int = 0  # shared by all workers; a multiple of the alignment
     scratch_bytes: int = 0  # for each worker, after the shared part; a multiple of the alignment
     dims: list[str] = field(default_factory=list)
-    setup: str = ""  # C statements that run first, without FMA contraction; they may return a status
+    limits: Sequence[Limit] = ()  # checked before anything else
     blocks: list["Block"] = field(default_factory=list)
     alias: str | None = None  # the name of the signature that became NAME_run
-
-    def named_after(self, graph: Graph) -> "Function":
-        """With the names of the graph as it was imported."""
-        key = graph.naming.function
-        name, alias = ("", key or None) if graph.naming.is_main else (key, None)
-        return replace(self, name=name, alias=alias, inputs=input_ports(graph), outputs=output_ports(graph))
 
     @property
     def calls(self) -> list[Call]:

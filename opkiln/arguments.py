@@ -8,9 +8,9 @@ import numpy as np
 
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import shape_text
-from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
-from opkiln.codegen.sizes import derived, evaluate
+from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port, derived_sizes
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.sizes import pinned
 
 Sizes = dict[str, int]  # the run-time dimensions that are known so far
 
@@ -62,8 +62,8 @@ def bind(
     arrays = [_input_array(port, inputs[port.name]) for port in signature.inputs]
     for port, array in zip(signature.inputs, arrays, strict=True):
         match_shape(f"input {port.name!r}", port, array.shape, sizes)
-    for size in derived((*signature.inputs, *signature.outputs), signature.dims):
-        sizes[size] = evaluate(size, sizes)
+    for text, size in derived_sizes((*signature.inputs, *signature.outputs), signature.dims).items():
+        sizes[text] = int(pinned(size, sizes))
     for port in signature.outputs:
         if port.name in out:
             _check_out(port, out[port.name], sizes)

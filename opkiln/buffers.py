@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opkiln.codegen.operators.keywords import row_stride as checked_stride
-from opkiln.codegen.operators.rows import shape_in_buffer
+from opkiln.codegen.importers.core.keywords import row_stride as checked_stride
+from opkiln.codegen.importers.core.rows import shape_in_buffer
 from opkiln.direct import Plan, as_array, check_out, dense, row_stride
 from opkiln.errors import InvalidArgument
 

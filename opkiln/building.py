@@ -14,8 +14,8 @@ from opkiln.codegen import graph as internal
 from opkiln.codegen.compiler import Program, compile_program, graph_program
 from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.core import Operator, read_list
 from opkiln.codegen.lock import BUILD_LOCK
-from opkiln.codegen.operators import Operator, read_list
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.folders import check_destination, checked_path
@@ -76,8 +76,8 @@ def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callab
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
         read = _read(source, shapes, notice)
-        program = list_program(read, settings) if isinstance(read, list) else graph_program(read, settings)
-        return build_program(program, settings)
+        graphs = [operator.graph() for operator in read] if isinstance(read, list) else read.functions
+        return build_program(graph_program(graphs, settings), settings)
 
 
 def build_program(program: Program, settings: Settings) -> Module:
@@ -90,10 +90,6 @@ def read_source(path: Path, shapes: Shapes, notice: Callable[[str], None]) -> in
     if path.suffix.lower() not in (".onnx", ".tflite", ".toml"):
         raise InvalidArgument(f"cannot tell the format of {path}; a source's name ends in .onnx, .tflite or .toml")
     return read_list(path, shapes) if path.suffix.lower() == ".toml" else read_model(path, shapes, notice)
-
-
-def list_program(operators: Sequence[Operator], settings: Settings) -> Program:
-    return lambda machine: [operator.function(machine, settings.knobs_for) for operator in operators]
 
 
 def _read(source: Any, shapes: Shapes, notice: Callable[[str], None]) -> internal.Graph | list[Operator]:

@@ -4,6 +4,7 @@ import ctypes
 import platform
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import pairwise
 from operator import itemgetter
@@ -15,11 +16,11 @@ import numpy as np
 from opkiln.arguments import aligned_bytes
 from opkiln.cache import cached_library
 from opkiln.codegen.emit.status import Status, describe_status
-from opkiln.codegen.graph import MAX_ELEMENTS
+from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.lock import BUILD_LOCK
-from opkiln.codegen.operators import Operator
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.sizes import MAX_ELEMENTS
 from opkiln.targets.table import resolve_target
 
 _MODULE = "ops"
@@ -38,10 +39,15 @@ def _library(operator: Operator) -> ctypes.CDLL:
 
 def _compile(operator: Operator) -> bytes:
     with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-        from opkiln.codegen.compiler import compile_program
+        from opkiln.codegen.compiler import compile_program, graph_program
         from opkiln.codegen.settings import Settings
 
-        manifest = compile_program(operator.general_functions, Settings(_MODULE, resolve_target("host")), Path(folder))
+        settings = Settings(_MODULE, resolve_target("host"))
+        graphs = [
+            replace(graph, calling=replace(graph.calling, function=f"form{i}", is_main=False))
+            for i, graph in enumerate(operator.general_graphs())
+        ]
+        manifest = compile_program(graph_program(graphs, settings), settings, Path(folder))
         return Path(folder, manifest.library_name).read_bytes()
 
 
@@ -59,20 +65,22 @@ class Plan:
         self.operator, self.outputs = operator, operator.outputs
         self._makers = [_maker(port) for port in self.outputs]
         self._dtypes = [np.dtype(port.dtype) for port in self.outputs]
-        self._constants = operator.constants()
-        self._workspace = ctypes.c_char * (operator.workspace_bytes + WORKSPACE_ALIGNMENT)
+        self._parameters = operator.parameters()
         # A call picks its arguments from one list: the inputs, the outputs, the workspace, then these.
-        self._fixed: list[Any] = [None, *map(_pointer, self._constants)]
-        workspace = len(operator.inputs) + len(self.outputs)
-        starts, context = {"input": 0, "output": len(operator.inputs), "constant": workspace + 2}, workspace + 1
-        self._calls = []
+        self._fixed: list[Any] = [None, *map(_pointer, self._parameters)]
+        inputs = range(len(operator.operands))
+        outputs = range(inputs.stop, workspace := inputs.stop + len(self.outputs))
+        context, parameters = workspace + 1, range(workspace + 2, workspace + 1 + len(self._fixed))
+        self._calls, self._workspace = [], None
         for call in operator.general_calls():
-            pointers = [starts[pointer.space] + pointer.index for pointer in call.pointers]
-            dims = [context + len(self._fixed) + i for i in range(len(call.dims))]
-            self._fixed += [ctypes.c_int64(int(dim)) for dim in call.dims]
-            function = getattr(_library(operator), f"{_MODULE}_form{call.function}_run")
-            places = [*pointers, *dims, workspace, context]
-            self._calls.append((function, itemgetter(*places)))
+            dims = [ctypes.c_int64(int(dim)) for dim in call.dims]
+            places = range(context + len(self._fixed), context + len(self._fixed) + len(dims))
+            self._fixed += dims
+            library, prefix = _library(operator), f"{_MODULE}_form{call.graph}"
+            order = [*inputs, *parameters, *outputs[call.outputs], *places, workspace, context]
+            self._calls.append((getattr(library, f"{prefix}_run"), itemgetter(*order)))
+            if size := getattr(library, f"{prefix}_workspace_bytes")(*dims, 1):
+                self._workspace = ctypes.c_char * (size + WORKSPACE_ALIGNMENT)
 
     def run(self, inputs: Sequence[np.ndarray], outs: Sequence[Any] | None, scalars: Sequence[Any] = ()) -> list[Any]:
         """The inputs have their ports' layouts, and `scalars` point to further ones.
@@ -84,7 +92,7 @@ class Plan:
         else:
             results = [self._makers[i]() if o is None else self._destination(i, o, inputs) for i, o in enumerate(outs)]
         workspace = None
-        if self.operator.workspace_bytes:
+        if self._workspace:
             memory = self._workspace()
             workspace = ctypes.byref(memory, -ctypes.addressof(memory) % WORKSPACE_ALIGNMENT)
         values = [*map(_pointer, inputs), *scalars, *map(_pointer, results), workspace, *self._fixed]

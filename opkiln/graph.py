@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from opkiln.codegen import graph as internal
-from opkiln.codegen import operators
-from opkiln.codegen.operators import keywords as checks
-from opkiln.codegen.operators.base import tensor_of
-from opkiln.codegen.operators.lists import unknown
-from opkiln.codegen.operators.rows import RowOperator, shape_in_buffer
+from opkiln.codegen.importers import core as operators
+from opkiln.codegen.importers.core import keywords as checks
+from opkiln.codegen.importers.core.lists import unknown
+from opkiln.codegen.importers.core.rows import RowOperator, shape_in_buffer
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.ranges import END_NAMES
 from opkiln.direct import dense, number
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.sizes import is_open
 
 _DTYPES = ("float32", "int8", "uint8", "int32")
 
@@ -84,10 +84,9 @@ class Graph:
     ) -> Value:
         self._check_name(name)
         sizes = checks.shape(f"the shape of {name!r}", shape)
-        fixed = tuple(size for size in sizes if isinstance(size, int))
-        require(fixed == sizes, f"{name!r} has an open shape; only an operator list has run-time dimensions")
+        require(not is_open(*sizes), f"{name!r} has an open shape; only an operator list has run-time dimensions")
         dtype = _dtype_name(dtype)
-        self._graph.inputs.append(tensor := internal.Tensor(name, fixed, dtype, _quant(dtype, scale, zero_point)))
+        self._graph.inputs.append(tensor := internal.Tensor(name, sizes, dtype, _quant(dtype, scale, zero_point)))
         self._inputs[name] = self._value(tensor, name)
         return self._inputs[name]
 
@@ -115,7 +114,7 @@ class Graph:
 
     def add(self, a: Value, b: Value, **keywords: Any) -> Value:
         keywords = self._with_quantization(keywords, a=a, b=b)
-        return self._add(operators.Add, [a, b], keywords, b_shape=b.shape)[0]
+        return self._add(operators.ScaledAdd, [a, b], keywords, b_shape=b.shape)[0]
 
     def hardswish(
         self,
@@ -141,7 +140,7 @@ class Graph:
 
     def to_onnx(self) -> Any:
         """An equivalent `onnx.ModelProto` of standard operators."""
-        from opkiln.codegen.export_onnx import to_onnx
+        from opkiln.codegen.exporters.onnx import to_onnx
 
         return to_onnx(internal_graph(self))
 
@@ -173,15 +172,14 @@ class Graph:
         operator = _operator(kind, tensors[0], {key: number(value) for key, value in keywords.items()}, shapes)
         # Nodes reach the graph only once the whole operator is accepted.
         draft = internal.Graph(self._graph.inputs, layer=name)
-        for i, port in enumerate(operator.inputs):
-            require(tensors[i].dtype == port.dtype, f"{port.name} must be {port.dtype}, not {tensors[i].dtype}")
-            wanted = tensor_of(port)
+        for i, wanted in enumerate(operator.operands):
+            require(tensors[i].dtype == wanted.dtype, f"{wanted.name} must be {wanted.dtype}, not {tensors[i].dtype}")
             if i == 0 and isinstance(operator, RowOperator):
-                tensors[0] = _rows_in(draft, tensors[0], wanted.shape, int(operator.strides[0]))
+                tensors[0] = _rows_in(draft, tensors[0], wanted.shape, operator.row_strides[0])
             if wanted.quant and wanted.quant != tensors[i].quant:
-                tensors[i] = draft.add(Reshape(wanted.shape), tensors[i], name=f"{name}/{port.name}", like=wanted)
-        results = zip(operator.add_nodes(draft, *tensors), operator.outputs, strict=True)
-        outputs = [self._value(tensor, f"{name}/{port.name}") for tensor, port in results]
+                tensors[i] = draft.add(Reshape(wanted.shape), tensors[i], name=f"{name}/{wanted.name}", like=wanted)
+        results = zip(operator.add_nodes(draft, *tensors), operator.results, strict=True)
+        outputs = [self._value(tensor, f"{name}/{y.name}") for tensor, y in results]
         self._graph.nodes += draft.nodes
         given = MappingProxyType({key: value for key, value in keywords.items() if value is not None})
         self._nodes.append(Node(kind.op, operator.dtype, operator.bounds, tuple(inputs), tuple(outputs), given))
@@ -219,7 +217,7 @@ def _operator(
         shape = shape_in_buffer(shape, keywords["channels"], keywords.get("input_stride"), keywords.get("width"))
     operator = kind(dtype=x.dtype, shape=shape, **shapes, **keywords)
     if isinstance(operator, RowOperator):
-        input_stride, output_stride = operator.strides
+        input_stride, output_stride = operator.row_strides
         require(input_stride == operator.columns or operator.channels, "input_stride needs channels")
         require(
             output_stride == operator.columns,

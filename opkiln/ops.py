@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opkiln import buffers, direct
-from opkiln.codegen import operators
-from opkiln.codegen.operators.keywords import single
+from opkiln.codegen.importers import core as operators
+from opkiln.codegen.importers.core.keywords import single
 from opkiln.codegen.ops.ranges import END_NAMES, checked_ends
 from opkiln.errors import InvalidArgument
 
@@ -73,7 +73,7 @@ def add(
     """
     a, b = _pair("ab", a, b)
     plan = direct.plan(
-        operators.Add,
+        operators.ScaledAdd,
         a.dtype,
         a.shape,
         b_shape=b.shape,

@@ -1,19 +1,16 @@
 """Index arithmetic that all families share."""
 
-import math
 from collections.abc import Sequence
 
-from tvm import tirx
-
-from opkiln.schedules.problems import Expr, Shape
-
-
-def ceil_div(total: Expr, part: int) -> Expr:
-    return (total + (part - 1)) // part
+from opkiln.schedules.deferred import tirx
+from opkiln.schedules.problems import Expr, Workload
+from opkiln.schedules.sizes import Shape, open_sizes, with_sizes
 
 
-def dense_strides(shape: Sequence[int]) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+def with_variables(workload: Workload) -> tuple[Workload, list[Expr]]:
+    """With a TVM variable in place of each open size, and those variables in the order of the kernel's arguments."""
+    variables = {size: tirx.Var(f"size{i}", "int32") for i, size in enumerate(open_sizes(workload))}
+    return with_sizes(workload, variables.get), list(variables.values())
 
 
 def offset(index: Sequence[Expr], strides: Sequence[Expr]) -> Expr:

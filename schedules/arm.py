@@ -15,10 +15,9 @@ from opkiln.schedules.intrinsics import (
     intrinsic,
     is_call,
     lanes_of,
-    named,
     splat,
 )
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr, dtype_of, named
 from opkiln.targets.machines import Cpu
 
 _NARROWING = {  # by the types before and after: (arm64's name, armv7's)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.problems import Workload
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
 # Below it there is little to gain, and each thread would repeat its border rows. Above it, bands win on Skylake even

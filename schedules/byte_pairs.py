@@ -6,8 +6,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import element_type, in_order, intrinsic, lanes_of, named, saturated, shuffle, splat
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.intrinsics import element_type, in_order, intrinsic, lanes_of, saturated, shuffle, splat
+from opkiln.schedules.problems import Expr, named
 from opkiln.targets.machines import Cpu, Machine
 
 _NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}

@@ -1,13 +1,35 @@
-"""The general schedule: any elementwise or indexed workload, as vectors along its last axis."""
+"""The general schedule: any problem's plain expression, as vectors along the last axis.
+
+Where that axis is open, the kernel holds a ladder of tiles and takes the widest that fits. The last tile of a row moves
+back to end with it, so nothing outside is touched and only rows shorter than every vector are scalar.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from opkiln.schedules.addressing import offset
+from tvm import te, tirx
+
+from opkiln.schedules.addressing import offset, with_variables
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Stmt, Tensor, widest_run
-from opkiln.schedules.problems import Access, Elementwise, Expr, Indexed, Reader, Workload
+from opkiln.schedules.nests import (
+    Finish,
+    Nest,
+    Schedule,
+    Stmt,
+    Store,
+    Tensor,
+    first_that_holds,
+    reducer,
+    sequence,
+    unroll_vectors,
+    widest_run,
+)
+from opkiln.schedules.problems import Access, Elementwise, Expr, Problem, Reader, TileTransform, Workload
+from opkiln.schedules.sizes import Size, is_open, most
 from opkiln.targets.machines import Cpu
+
+Row = Callable[[list[Expr], Expr, Expr], Stmt]  # from the outer index, and where to begin and end on the last axis
 
 
 @dataclass(frozen=True)
@@ -19,27 +41,33 @@ class VectorKnobs:
     def width(self) -> int:
         return self.lanes * self.vectors
 
+    def halvings(self) -> Iterator["VectorKnobs"]:
+        """Ever narrower tiles, down to one of a single element."""
+        yield from (VectorKnobs(self.lanes, self.vectors >> step) for step in range(1, self.vectors.bit_length()))
+        yield from (VectorKnobs(self.lanes >> step, 1) for step in (1, 2, 3) if self.lanes >> step >= 4)
+        yield VectorKnobs(1, 1)
 
-def fitted(extent: int, lanes: int, vectors: int) -> VectorKnobs:
+
+def fitted(size: Size, lanes: int, vectors: int) -> VectorKnobs:
     """The widest tile up to the given one whose overlapping last pass repeats little work."""
-    if extent < lanes:
+    if (extent := most(size)) < lanes:
         return VectorKnobs(1 << (extent.bit_length() - 1) if extent > 8 else extent, 1)
     counts = range(min(vectors, extent // lanes), 0, -1)
     return VectorKnobs(lanes, min(counts, key=lambda count: -(-extent // (count * lanes)) * (count + 0.25)))
 
 
-def _task_axis(shape: Sequence[int]) -> int:
-    return next((axis for axis, extent in enumerate(shape) if extent > 1), 0)
+def _task_axis(shape: Sequence[Expr]) -> int:
+    return next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
 
 
-def each_tile(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list[Expr], Expr], Stmt]) -> Stmt:
-    """Loops over a shape, whose first axis of any length is the task range and whose last is covered by tiles."""
+def each_row(nest: Nest, shape: Sequence[Expr], row: Row) -> Stmt:
+    """Loops over a shape, whose first axis of any length is the task range."""
     split = _task_axis(shape)
 
     def axis(index: list[Expr]) -> Stmt:
         begin, end = (nest.begin, nest.end) if len(index) == split else (0, shape[len(index)])
         if len(index) == len(shape) - 1:
-            return nest.cover("start", begin, end, width, lambda start: tile(index, start))
+            return row(index, begin, end)
         return nest.span(f"i{len(index)}", begin, end, lambda i: axis([*index, i]))
 
     return axis([])
@@ -47,11 +75,12 @@ def each_tile(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list
 
 def _transposes(workload: Workload) -> bool:
     """Whether an operand's neighbours along the last axis lie far apart, and along another axis side by side."""
-    gathered = [side.strides for side in workload.epilogue.operands if abs(side.strides[-1]) > 4]
-    return workload.shape[-1] >= 64 and any(1 in strides[:-1] for strides in gathered)
+    gathered = [side.strides for side in workload.epilogue.operands if abs(most(side.strides[-1])) > 4]
+    is_long = not is_open(workload.shape[-1]) and workload.shape[-1] >= 64
+    return is_long and not workload.problem.combination and any(1 in strides[:-1] for strides in gathered)
 
 
-def _last_axis_first(nest: Nest, shape: Sequence[int], width: int, tile: Callable[[list[Expr], Expr], Stmt]) -> Stmt:
+def _last_axis_first(nest: Nest, shape: Sequence[Expr], width: int, tile: Callable[[list[Expr], Expr], Stmt]) -> Stmt:
     """Each tile's cache lines are used up, by all the other indices, before the next tile's are fetched."""
 
     def axis(index: list[Expr], start: Expr) -> Stmt:
@@ -67,19 +96,41 @@ def first_axis_tasks(shape: Sequence[int], width: int) -> Tasks:
     return Tasks(shape[axis], width if axis == len(shape) - 1 else 1, in_row_order=True)
 
 
+def keep_in_registers(sch: Schedule, block_name: str, lanes: int) -> None:
+    """For a stage of shape (1, width): its reduction loops go outside its vectors."""
+    block = sch.get_sblock(block_name)
+    row, column, *steps = sch.get_loops(block)
+    vector, lane = sch.split(column, [None, lanes])
+    sch.reorder(*steps, row, vector, lane)
+    unroll_vectors(sch, [row, vector, lane])
+    sch.decompose_reduction(block, steps[0])
+
+
 def _reader(x: Tensor, access: Access) -> Reader:
     return lambda *index: x(offset(index, access.strides))
 
 
+@dataclass(frozen=True)
+class Rung:
+    """One tile of a ladder. It may solve a cheaper problem than the workload's, where a condition allows that."""
+
+    knobs: VectorKnobs
+    problem: Problem
+    condition: Expr = True
+
+
 class Vectors(Family):
     name = "vectors"
+    takes_open_sizes = True
 
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        return None if isinstance(workload.problem, Elementwise | Indexed) else "it combines many elements"
+        return "it has no plain expression" if isinstance(workload.problem, TileTransform) else None
 
     def _lanes(self, workload: Workload, machine: Cpu) -> int:
-        problem, epilogue = workload.problem, workload.epilogue
-        accesses = [*(problem.operands if isinstance(problem, Indexed) else ()), *epilogue.operands, epilogue.output]
+        if combination := workload.problem.combination:
+            return widest_run([combination.accumulator], machine.vector_bytes)
+        epilogue, sources = workload.epilogue, workload.problem.sources(workload.shape)
+        accesses = [*(access for access, _ in sources), *epilogue.operands, epilogue.output]
         streamed = [access.dtype for access in accesses if any(access.strides[-1:])]
         return widest_run(streamed or [epilogue.output.dtype], machine.vector_bytes)
 
@@ -97,31 +148,83 @@ class Vectors(Family):
         yield self.default_knobs(workload, machine)
         widest = self._lanes(workload, machine)
         others = (VectorKnobs(lanes, vectors) for lanes in (widest, widest // 2) for vectors in (1, 2, 4, 8))
-        yield from (knobs for knobs in others if 0 < knobs.width <= workload.shape[-1])
+        yield from (knobs for knobs in others if 0 < knobs.width <= most(workload.shape[-1]))
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
         if _transposes(workload):
             return Tasks(workload.shape[-1], knobs.width)
         return first_axis_tasks(workload.shape, knobs.width)
 
+    def ladder(self, problem: Problem, knobs: VectorKnobs) -> list[Rung]:
+        """The widest first. The problem's open sizes are variables."""
+        narrower = knobs.halvings() if problem.combination else VectorKnobs(knobs.lanes, 1).halvings()
+        return [Rung(each, problem) for each in (knobs, *narrower)]
+
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
-        nest, problem = Nest(), workload.problem
-        accesses = problem.operands if isinstance(problem, Indexed) else ()
-        readers = [_reader(nest.operand(access.dtype, f"x{i}"), access) for i, access in enumerate(accesses)]
-        finish = Finish(nest, workload.epilogue)
+        builder = _Builder(workload)
+        return builder.function(self.ladder(builder.problem, knobs))
 
-        def tile(outer: list[Expr], start: Expr) -> Stmt:
-            def index(vector: Expr, lane: Expr) -> list[Expr]:
-                return [*(lane * 0 + i for i in outer), start + vector * knobs.lanes + lane]
 
-            def picked(vector: Expr, lane: Expr) -> Expr:
-                assert isinstance(problem, Indexed)
-                return problem.rule.element(readers, problem.shapes, index(vector, lane))
+class _Builder:
+    def __init__(self, workload: Workload) -> None:
+        self.transposes = _transposes(workload)
+        workload, sizes = with_variables(workload)
+        self.nest, self.shape, self.problem = Nest(sizes=sizes), workload.shape, workload.problem
+        sources = enumerate(self.problem.sources(self.shape))
+        self.readers = [_reader(self.nest.operand(access.dtype, f"x{i}"), access) for i, (access, _) in sources]
+        self.finish = Finish(self.nest, workload.epilogue)
 
-            def locate(access: Access, vector: Expr, lane: Expr) -> Expr:
-                return offset(index(vector, lane), access.strides)
+    def function(self, ladder: Sequence[Rung]) -> PrimFunc:
+        """A task range is at least a grain long unless it is the whole row, so the row's length picks the tile."""
 
-            return nest.tile([finish.store("out", (knobs.vectors, knobs.lanes), picked if readers else None, locate)])
+        def fits(rung: Rung) -> Expr:
+            width = rung.knobs.lanes if self._ends_in_single_vectors(rung) else rung.knobs.width
+            tests = [test for test in (width == 1 or self.shape[-1] >= width, rung.condition) if test is not True]
+            return all(test is not False for test in tests) and (not tests or tirx.all(*tests))
 
-        loops = _last_axis_first if _transposes(workload) else each_tile
-        return nest.function(loops(nest, workload.shape, knobs.width, tile))
+        return self.nest.function(first_that_holds((fits(rung), partial(self._loops, rung)) for rung in ladder))
+
+    def _ends_in_single_vectors(self, rung: Rung) -> bool:
+        """An open row may be barely longer than a tile. Few sums would wait on each other, though."""
+        return rung.knobs.vectors > 1 and not isinstance(self.shape[-1], int) and not self.problem.combination
+
+    def _loops(self, rung: Rung) -> Stmt:
+        nest, knobs, tile = self.nest, rung.knobs, partial(self._tile, rung.problem, rung.knobs)
+        if self.transposes:
+            return _last_axis_first(nest, self.shape, knobs.width, tile)
+
+        def row(outer: list[Expr], begin: Expr, end: Expr) -> Stmt:
+            if not self._ends_in_single_vectors(rung):
+                return nest.cover("start", begin, end, knobs.width, partial(tile, outer))
+            passes = tirx.truncdiv(end - begin, knobs.width)
+            whole = nest.loop("whole", passes, lambda i: tile(outer, begin + i * knobs.width))
+            single = partial(self._tile, rung.problem, VectorKnobs(knobs.lanes, 1), outer)
+            return sequence([whole, nest.cover("start", begin + passes * knobs.width, end, knobs.lanes, single)])
+
+        return each_row(nest, self.shape, row)
+
+    def _tile(self, problem: Problem, knobs: VectorKnobs, outer: list[Expr], start: Expr) -> Stmt:
+        def index(column: Expr) -> list[Expr]:
+            return [*(column * 0 + i for i in outer), start + column]
+
+        def finished(value: Callable[[Expr], Expr]) -> list[Store]:
+            return [
+                self.finish.store(
+                    "out",
+                    (knobs.vectors, knobs.lanes),
+                    (lambda vector, lane: value(vector * knobs.lanes + lane)) if self.readers else None,
+                    lambda access, vector, lane: offset(index(vector * knobs.lanes + lane), access.strides),
+                )
+            ]
+
+        if not (problem.combination and self.problem.combination):
+            return self.nest.tile(finished(lambda column: problem.term(self.readers, index(column), ())))
+        combined, accumulator = reducer(problem.combination.combiner), self.problem.combination.accumulator
+        step = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(problem.combination.extents)]
+        totals = te.compute(
+            (1, knobs.width),
+            lambda _, column: combined(problem.term(self.readers, index(column), step), step),
+            "totals",
+        )
+        stores = finished(lambda column: totals(0, column).astype(accumulator))
+        return self.nest.tile(stores, lambda sch: keep_in_registers(sch, "totals", knobs.lanes))

@@ -1,7 +1,6 @@
 """The kernel families of each machine. They are tried from specific to general, and the first that accepts wins."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from opkiln.schedules.crossed import CrossedTiles
 from opkiln.schedules.elementwise import Vectors
@@ -9,7 +8,7 @@ from opkiln.schedules.kernel import Family, Kernel
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.product import ProductTiles
 from opkiln.schedules.reduction import ColumnReduction, RowReduction
-from opkiln.schedules.sized import SizedColumnSums, SizedVectors
+from opkiln.schedules.sizes import open_sizes
 from opkiln.schedules.window import WindowTiles
 from opkiln.schedules.winograd import TileTransforms
 from opkiln.targets.machines import Gpu, Machine
@@ -25,19 +24,20 @@ CPU_FAMILIES: tuple[type[Family], ...] = (
 )
 
 
-def _families(workload: Any, machine: Machine) -> Sequence[type[Family]]:
+def _families(machine: Machine) -> Sequence[type[Family]]:
     if isinstance(machine, Gpu):
         from opkiln.schedules.cuda import FAMILIES
 
         return FAMILIES
-    return CPU_FAMILIES if isinstance(workload, Workload) else (SizedVectors, SizedColumnSums)
+    return CPU_FAMILIES
 
 
-def kernel_for(workload: Any, machine: Machine) -> Kernel:
+def kernel_for(workload: Workload, machine: Machine) -> Kernel:
     """A workload's kernel, with its family's default knobs."""
-    reasons = []
-    for family in _families(workload, machine):
-        if (reason := family().why_not(workload, machine)) is None:
+    reasons, is_fixed = [], not open_sizes(workload)
+    for family in _families(machine):
+        reason = family().why_not(workload, machine) if is_fixed or family.takes_open_sizes else "its sizes are open"
+        if reason is None:
             return Kernel(family, workload, machine, family().default_knobs(workload, machine))
         reasons.append(f"{family.name}: {reason}")
     raise AssertionError(f"no family accepts {workload}: {'; '.join(reasons)}")

@@ -15,7 +15,6 @@ from opkiln.schedules.intrinsics import (
     intrinsic,
     is_call,
     lanes_of,
-    named,
     ramp,
     shuffle,
     splat,
@@ -23,7 +22,7 @@ from opkiln.schedules.intrinsics import (
 )
 from opkiln.schedules.nests import Stmt, sequence
 from opkiln.schedules.packs import use_packs
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.problems import Expr, named
 from opkiln.schedules.tables import table_lookup
 from opkiln.targets.machines import Cpu
 

@@ -8,7 +8,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr, dtype_of, named
 
 ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the low bits of a float
 
@@ -64,12 +64,6 @@ def vector_load(first: Expr, lanes: int) -> Expr:
 def shuffle(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
     repeats = -(-len(indices) // sum(map(lanes_of, vectors)))  # TVM wants no more lanes out than in
     return tirx.Shuffle(list(vectors) * repeats, [tirx.const(index, "int32") for index in indices])
-
-
-def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
-    """Compute a value once for several uses. TVM's passes walk an expression again wherever it appears."""
-    variable = tirx.Var("v", dtype_of(value))
-    return tirx.Let(variable, value, body(variable))
 
 
 def in_steps(value: Expr, *steps: Callable[[Expr], Expr]) -> Expr:

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from opkiln.schedules.problems import Workload
+from opkiln.schedules.sizes import Size
 
 PrimFunc = Any  # a TVM function
 
@@ -16,7 +17,7 @@ PrimFunc = Any  # a TVM function
 class Tasks:
     """A kernel runs any range [begin, end) of `count` tasks, at least `grain` long. Ranges never share output."""
 
-    count: int
+    count: Size
     grain: int = 1  # multiples of it waste nothing
     in_row_order: bool = False  # the tasks share out the output's pixels evenly and in order, so bands can be run
 
@@ -25,6 +26,7 @@ class Family(ABC):
     """A way to schedule one kind of workload. Knobs are a frozen dataclass of ints, bools and strings."""
 
     name: ClassVar[str]
+    takes_open_sizes: ClassVar[bool] = False
 
     @abstractmethod
     def why_not(self, workload: Any, machine: Any) -> str | None:
@@ -46,7 +48,7 @@ class Family(ABC):
 
     @abstractmethod
     def schedule(self, workload: Any, machine: Any, knobs: Any) -> PrimFunc:
-        """The scheduled function. On a CPU it takes the pointers, any run-time scalars, then int64 begin and end."""
+        """The scheduled function. On a CPU it takes the pointers, the open sizes, then int64 begin and end."""
 
     def use_instructions(self, workload: Any, machine: Any, body: Any) -> Any:
         """Replace the loops that `schedule` marked, now that buffers are flat."""
@@ -58,7 +60,7 @@ class Kernel:
     """All that decides a kernel's code. It is hashable and can be sent to another process."""
 
     family: type[Family]
-    workload: Workload | Any  # kernels with run-time sizes have records of their own
+    workload: Workload | Any  # a chain of bands has a record of its own
     machine: Any
     knobs: Any
 

@@ -6,7 +6,7 @@ size, or a last tile that is moved back to overlap its neighbour.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,12 @@ import tvm_ffi
 from tvm import s_tir, te, tirx
 from tvm.tirx.buffer import buffer_data_pointer_type
 
-from opkiln.schedules.addressing import ceil_div, dense_strides, offset
+from opkiln.schedules.addressing import offset
 from opkiln.schedules.intrinsics import prefetch
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.names import tensor_function, with_opaque_names
 from opkiln.schedules.problems import Access, Combiner, Epilogue, Expr, identity
+from opkiln.schedules.sizes import ceil_div, dense_strides
 
 Stmt = Any
 Schedule = Any
@@ -47,6 +48,14 @@ def without_blocks(function: PrimFunc) -> PrimFunc:
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:
     return statements[0] if len(statements) == 1 else tirx.SeqStmt(list(statements))
+
+
+def first_that_holds(choices: Iterable[tuple[Expr, Callable[[], Stmt]]]) -> Stmt:
+    """Conditions that are known already leave no test, and no code for the choices that they rule out."""
+    condition, statement = next(choices := iter(choices))
+    if isinstance(condition, bool):
+        return statement() if condition else first_that_holds(choices)
+    return tirx.IfThenElse(condition, statement(), first_that_holds(choices))
 
 
 def reducer(combiner: Combiner) -> Callable[..., Expr]:
@@ -88,25 +97,20 @@ class Store:
 class Nest:
     """One kernel while it is built. The last operand that is declared is its output."""
 
-    def __init__(self, index_type: str = "int32") -> None:
+    def __init__(self, index_type: str = "int32", sizes: Sequence[Expr] = ()) -> None:
+        """`sizes` are variables that become parameters, after the pointers."""
         self._operands: list[Tensor] = []
         self._pointers: list[Any] = []
-        self._scalars: list[Any] = []
-        self._range = [tirx.Var("begin", "int64"), tirx.Var("end", "int64")]
-        self._variables = list(self._range)
+        self._scalars = [*sizes, tirx.Var("begin", "int64"), tirx.Var("end", "int64")]
+        self._variables = list(self._scalars)
         self.index_type = index_type
-        self.begin, self.end = (bound.astype(index_type) for bound in self._range)
+        self.begin, self.end = (bound.astype(index_type) for bound in self._scalars[-2:])
 
     def operand(self, dtype: str, name: str) -> Tensor:
         length = _ANY_LENGTH if self.index_type == "int32" else tirx.const(2**62, "int64")
         self._operands.append(te.placeholder((length,), dtype, name))
         self._pointers.append(tirx.Var(f"{name}_pointer", buffer_data_pointer_type(tirx.decl_buffer((1,), dtype))))
         return self._operands[-1]
-
-    def scalar(self, dtype: str, name: str) -> Expr:
-        """An argument that is passed by value, after the pointers."""
-        self._scalars.append(self._variable(name, dtype))
-        return self._scalars[-1]
 
     def _variable(self, name: str, dtype: str) -> Expr:
         self._variables.append(tirx.Var(name, dtype))
@@ -187,7 +191,7 @@ class Nest:
         return tirx.SeqStmt([declaration, replace_loop(tile, loops[-1], with_fetches)])
 
     def function(self, body: Stmt) -> PrimFunc:
-        return tirx.PrimFunc([*self._pointers, *self._scalars, *self._range], body)
+        return tirx.PrimFunc([*self._pointers, *self._scalars], body)
 
 
 def marked_loops(tile: Stmt) -> list[Stmt]:

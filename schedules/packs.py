@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opkiln.schedules.intrinsics import element_type, intrinsic, lanes_of, named, saturated, shuffle
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.intrinsics import element_type, intrinsic, lanes_of, saturated, shuffle
+from opkiln.schedules.problems import Expr, named
 from opkiln.targets.machines import Cpu
 
 _PACKS = {("int32", "int16"): "packssdw", ("int16", "int8"): "packsswb", ("int16", "uint8"): "packuswb"}

@@ -2,18 +2,22 @@
 
 A kernel computes one value for each index of `Workload.shape`. The problem gives a first value, the epilogue combines
 it with side operands, and the result is stored. Pointer arguments come in this order: the problem's operands, the
-epilogue's operands, the output. Strides count elements, so views and channel strides change no family.
+epilogue's operands, the output. Each open size follows as an int32. Strides count elements, so views and channel
+strides change no family.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from opkiln.schedules.deferred import tirx
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import Shape, Size, dense_strides
+
 Expr = Any  # a TVM scalar expression
-Shape = tuple[int, ...]
 Combiner = Literal["sum", "max", "min", "prod"]
 
 
@@ -30,12 +34,21 @@ def dtype_of(value: Expr) -> str:
     return str(value.ty.dtype)
 
 
+def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Compute a value once for several uses. TVM's passes walk an expression again wherever it appears."""
+    variable = tirx.Var("v", dtype_of(value))
+    return tirx.Let(variable, value, body(variable))
+
+
 @dataclass(frozen=True)
 class Access:
     """An operand whose element at an index lies at the sum of index times stride. A stride of 0 broadcasts."""
 
-    dtype: str
+    dtype: DType
     strides: Shape
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "dtype", DType(self.dtype))
 
 
 class Reader(Protocol):
@@ -64,22 +77,50 @@ class Epilogue:
     output: Access
 
 
+class Combination(NamedTuple):
+    combiner: Combiner
+    extents: Shape
+    accumulator: str
+
+
+class Problem:
+    """Its plain tensor expression is `term`, or the terms of all steps of its `combination`, in order."""
+
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        """Its operands in a kernel of that shape, each with a shape of its own."""
+        return []
+
+    @property
+    def combination(self) -> Combination | None:
+        return None
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        """At an index of the kernel's shape, and a step within the combination's extents."""
+        return None
+
+
 @dataclass(frozen=True)
-class Elementwise:
+class Elementwise(Problem):
     """No value of its own: the epilogue is the whole kernel. Copies and transposes are this too."""
 
 
 @dataclass(frozen=True)
-class Indexed:
+class Indexed(Problem):
     """Any operator whose plain expression picks elements of its operands."""
 
     rule: Indexing
     operands: tuple[Access, ...]  # each over its own shape
     shapes: tuple[Shape, ...]
 
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        return list(zip(self.operands, self.shapes, strict=True))
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        return self.rule.element(operands, self.shapes, index)
+
 
 @dataclass(frozen=True)
-class Reduction:
+class Reduction(Problem):
     """Combine `x` over `extents`. Its strides cover the kernel's shape and then the extents."""
 
     combiner: Combiner
@@ -88,12 +129,21 @@ class Reduction:
     accumulator: str
     ordered: bool = False  # floats are added one by one in index order, so the bits never vary
 
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        return [(self.x, (*shape, *self.extents))]
+
+    @property
+    def combination(self) -> Combination:
+        return Combination(self.combiner, self.extents, self.accumulator)
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        return operands[0](*index, *step).astype(self.accumulator)
+
 
 @dataclass(frozen=True)
-class Product:
+class Product(Problem):
     """A matrix product or a convolution over padded input. The kernel's shape is (groups, *rows, columns).
 
-    y[g, *r, n] = sum over k in `depth` of x[g, *r, *k] * w[g, *k, n], in float32 or, for integers, exactly in int32.
     Integer `x` lies in the workspace, so a kernel may read up to 64 bytes past it and multiply those by zero.
     """
 
@@ -103,14 +153,22 @@ class Product:
     w_dtype: str
     small: bool = False  # integers so small that any x plus any w fits int16
 
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        weights = (shape[0], *self.depth, shape[-1])
+        return [(self.x, (*shape[:-1], *self.depth)), (self.w or Access(self.w_dtype, dense_strides(weights)), weights)]
+
+    @property
+    def combination(self) -> Combination:
+        return Combination("sum", self.depth, "float32" if self.x.dtype == "float32" else "int32")
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        (x, w), (group, *row, column), dtype = operands, index, self.combination.accumulator
+        return x(group, *row, *step).astype(dtype) * w(group, *step, column).astype(dtype)
+
 
 @dataclass(frozen=True)
-class Window:
-    """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels).
-
-    Taps outside the image are left out. With weights, which are dense [height, width, channels], the taps are
-    multiplied by them. `x` is converted to the accumulator's type first.
-    """
+class Window(Problem):
+    """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels)."""
 
     combiner: Combiner
     x: Access
@@ -126,6 +184,26 @@ class Window:
     def weight_type(self) -> str:
         return "float32" if self.accumulator == "float32" else "int16"
 
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        taps = (*self.size, shape[3])
+        weights = [(Access(self.weight_type, dense_strides(taps)), taps)] if self.weighted else []
+        return [(self.x, (shape[0], *self.image, shape[3])), *weights]
+
+    @property
+    def combination(self) -> Combination:
+        return Combination(self.combiner, self.size, self.accumulator)
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        image, *pixel, channel = index
+        y, x = (
+            pixel[axis] * self.strides[axis] + step[axis] * self.dilations[axis] - self.pads[axis] for axis in (0, 1)
+        )
+        tap = operands[0](image, y, x, channel).astype(self.accumulator)
+        if self.weighted:
+            tap *= operands[1](*step, channel).astype(self.accumulator)
+        inside = tirx.all(y >= 0, y < self.image[0], x >= 0, x < self.image[1])
+        return tirx.if_then_else(inside, tap, tirx.const(identity(self.combiner, self.accumulator), self.accumulator))
+
 
 @dataclass(frozen=True)
 class Source:
@@ -136,8 +214,10 @@ class Source:
 
 
 @dataclass(frozen=True)
-class TileTransform:
+class TileTransform(Problem):
     """Winograd's change of basis for a 3x3 convolution whose output is covered by tiles of `size` squared.
+
+    It is a part of a faster form of a `Product`, and has no plain expression of its own.
 
     Forward, x is the padded input, and the kernel's shape is (batch, tiles down, tiles across, points * channels).
     Backward, x has that form, and the kernel's shape is the convolution's.
@@ -153,7 +233,6 @@ class TileTransform:
     source: Source | None = field(default=None, metadata={"affects_tuning": False})
 
 
-Problem = Elementwise | Indexed | Reduction | Product | Window | TileTransform
 Kind = TypeVar("Kind", bound=Problem)
 
 
@@ -171,9 +250,7 @@ class Workload:
         return self.problem
 
     @property
-    def steps(self) -> int:
+    def steps(self) -> Size:
         """Multiply-adds, or elements visited."""
-        match self.problem:
-            case Product(depth=inner) | Reduction(extents=inner) | Window(size=inner):
-                return math.prod(self.shape) * math.prod(inner)
-        return math.prod(self.shape)
+        combination = self.problem.combination
+        return math.prod((*self.shape, *(combination.extents if combination else ())))

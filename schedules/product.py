@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.dots import dot_for
 from opkiln.schedules.instructions import use_dot
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.nests import Stmt
 from opkiln.schedules.problems import Product, Workload
 from opkiln.schedules.product_nest import Builder, ProductKnobs, Sizes
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024

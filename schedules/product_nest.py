@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from opkiln.schedules.addressing import ceil_div, dense_strides, flat_offset, offset
+from opkiln.schedules.addressing import flat_offset, offset
 from opkiln.schedules.dots.base import Dot
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.nests import PASS_MARK, Finish, Nest, Schedule, Stmt, sequence
 from opkiln.schedules.problems import Access, Expr, Product, Workload
+from opkiln.schedules.sizes import ceil_div, dense_strides
 from opkiln.targets.machines import Cpu
 
 _STREAM_AHEAD = 1024  # weights, for a lone tile that meets each only once

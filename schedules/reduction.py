@@ -2,37 +2,38 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 
 from tvm import te
 
 from opkiln.schedules.addressing import offset
-from opkiln.schedules.elementwise import VectorKnobs, each_tile, first_axis_tasks, fitted
+from opkiln.schedules.elementwise import (
+    Rung,
+    VectorKnobs,
+    Vectors,
+    each_row,
+    first_axis_tasks,
+    fitted,
+    keep_in_registers,
+)
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, combine, reducer, unroll_vectors, widest_run
-from opkiln.schedules.problems import Access, Expr, Reduction, Workload
+from opkiln.schedules.problems import Access, Expr, Problem, Reduction, Workload
+from opkiln.schedules.sizes import least, most
 from opkiln.targets.machines import Cpu
 
-
-def _partial_type(problem: Reduction) -> str:
-    """Up to 256 bytes add up in 16 bits, which halves the work."""
-    if problem.combiner == "sum" and problem.x.dtype in ("int8", "uint8") and math.prod(problem.extents) <= 256:
-        return problem.x.dtype.replace("8", "16")
-    return problem.accumulator
+_MOST_BYTES_IN_16_BITS = 256
 
 
-def keep_in_registers(sch: Schedule, block_name: str, lanes: int) -> None:
-    """For a stage of shape (1, width): its reduction loops go outside its vectors."""
-    block = sch.get_sblock(block_name)
-    row, column, *steps = sch.get_loops(block)
-    vector, lane = sch.split(column, [None, lanes])
-    sch.reorder(*steps, row, vector, lane)
-    unroll_vectors(sch, [row, vector, lane])
-    sch.decompose_reduction(block, steps[0])
+def _in_16_bits(problem: Reduction) -> Reduction | None:
+    """Few enough bytes add up in 16 bits, which halves the work."""
+    adds_bytes = problem.combiner == "sum" and problem.x.dtype in ("int8", "uint8")
+    return replace(problem, accumulator=problem.x.dtype.replace("8", "16")) if adds_bytes else None
 
 
-class ColumnReduction(Family):
-    """Each lane keeps one result, and meets its elements in index order."""
+class ColumnReduction(Vectors):
+    """The general schedule with many sums in flight. Each lane keeps one result, and meets its elements in order."""
 
     name = "column_reduction"
 
@@ -40,40 +41,25 @@ class ColumnReduction(Family):
         return None if isinstance(workload.problem, Reduction) else "it is no reduction"
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
+        problem = workload.problem_of(Reduction)
+        if least(math.prod(problem.extents)) <= _MOST_BYTES_IN_16_BITS:
+            problem = _in_16_bits(problem) or problem
         # Eight sums in flight cover the latency of a float addition on two pipes.
-        return fitted(
-            workload.shape[-1], widest_run([_partial_type(workload.problem_of(Reduction))], machine.vector_bytes), 8
-        )
+        return fitted(workload.shape[-1], widest_run([problem.accumulator], machine.vector_bytes), 8)
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:
         yield (default := self.default_knobs(workload, machine))
-        most = min(machine.vector_registers - 4, workload.shape[-1] // default.lanes)
-        yield from (VectorKnobs(default.lanes, vectors) for vectors in range(most, 0, -1))
+        widest = min(machine.vector_registers - 4, most(workload.shape[-1]) // default.lanes)
+        yield from (VectorKnobs(default.lanes, vectors) for vectors in range(widest, 0, -1))
 
-    def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
-        return first_axis_tasks(workload.shape, knobs.width)
-
-    def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
-        nest, problem = Nest(), workload.problem_of(Reduction)
-        x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
-
-        def tile(outer: list[Expr], start: Expr) -> Stmt:
-            steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(problem.extents)]
-
-            def total(_row: Expr, column: Expr) -> Expr:
-                element = x(offset([*outer, start + column, *steps], problem.x.strides))
-                return reducer(problem.combiner)(element.astype(_partial_type(problem)), axis=steps)
-
-            totals = te.compute((1, knobs.width), total, "totals")
-            store = finish.store(
-                "out",
-                (knobs.vectors, knobs.lanes),
-                lambda vector, lane: totals(0, vector * knobs.lanes + lane).astype(problem.accumulator),
-                lambda access, vector, lane: offset([*outer, start + vector * knobs.lanes + lane], access.strides),
-            )
-            return nest.tile([store], lambda sch: keep_in_registers(sch, "totals", knobs.lanes))
-
-        return nest.function(each_tile(nest, workload.shape, knobs.width, tile))
+    def ladder(self, problem: Problem, knobs: VectorKnobs) -> list[Rung]:
+        assert isinstance(problem, Reduction)
+        rungs, short = super().ladder(problem, knobs), _in_16_bits(problem)
+        if not short or (are_few := math.prod(problem.extents) <= _MOST_BYTES_IN_16_BITS) is False:
+            return rungs
+        if are_few is True:
+            return super().ladder(short, knobs)
+        return [Rung(knobs, short, are_few), *rungs[knobs.vectors > 1 :]]  # wide sums take twice the registers
 
 
 class RowReduction(Family):
@@ -141,4 +127,7 @@ class RowReduction(Family):
 
             return nest.tile([finish.store("out", (1,), total, locate)], order)
 
-        return nest.function(each_tile(nest, workload.shape, 1, tile))
+        def row(outer: list[Expr], begin: Expr, end: Expr) -> Stmt:
+            return nest.span("start", begin, end, partial(tile, outer))
+
+        return nest.function(each_row(nest, workload.shape, row))

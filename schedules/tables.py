@@ -4,8 +4,8 @@ from functools import reduce
 
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, named, ramp, shuffle, splat
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.intrinsics import by_register, element_type, intrinsic, lanes_of, ramp, shuffle, splat
+from opkiln.schedules.problems import Expr, named
 from opkiln.targets.machines import Cpu
 
 

@@ -11,10 +11,11 @@ from itertools import groupby
 import numpy as np
 from tvm import te, tirx
 
-from opkiln.schedules.addressing import ceil_div, offset, unravel
+from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, reducer, sequence, unroll_vectors
 from opkiln.schedules.problems import Expr, Window, Workload, identity
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
 _MOST_UNROLLED_TAPS = 16

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import te, tirx
 
-from opkiln.schedules.addressing import ceil_div, offset, unravel
-from opkiln.schedules.intrinsics import named, ramp, splat
+from opkiln.schedules.addressing import offset, unravel
+from opkiln.schedules.intrinsics import ramp, splat
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
 from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, Store, Tensor, sequence, unroll_vectors, widest_run
-from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of
+from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of, named
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
 # Where the polynomials are evaluated, besides at infinity. Pairs of opposite sign share their sums, and powers of two

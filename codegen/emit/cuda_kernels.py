@@ -4,25 +4,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opkiln.codegen.emit.text import comment
-from opkiln.codegen.program import Call, Pointer, Scalar
+from opkiln.codegen.program import Call, Pointer
 from opkiln.codegen.settings import Settings
 from opkiln.schedules.cuda.source import Source, kernel_source
 from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.sizes import Limit, Size, is_open, least, most
 
 
 @dataclass(frozen=True)
 class Choice:
-    """A kernel that can serve a call, if its conditions hold and the caller's pointers are aligned."""
+    """A kernel that can serve a call, if its sizes meet the limits and the caller's pointers are aligned."""
 
     symbol: str
-    blocks: int | str
+    blocks: Size
     threads: int
-    conditions: list[str]
+    limits: list[Limit]
     alignments: list[tuple[Pointer, int]]
 
     @property
     def is_certain(self) -> bool:
-        return not (self.conditions or self.alignments)
+        return not (self.limits or self.alignments)
 
 
 class KernelSet:
@@ -37,18 +38,17 @@ class KernelSet:
     def choices(self, call: Call, gated: bool) -> list[Choice]:
         """The best first; the last is certain. A gated kernel does nothing once a set-up has refused its values."""
         family: Any = call.kernel.family()
-        workload = call.kernel.workload
         pointers = [argument for argument in call.arguments if isinstance(argument, Pointer)]
-        scalars = [argument.expression for argument in call.arguments if isinstance(argument, Scalar)]
-        sizes = dict(zip(getattr(workload, "sizes", ()), scalars, strict=True))
         choices = []
-        for knobs, conditions in family.choices(workload, call.kernel.knobs, sizes):
+        for knobs, needed in family.choices(call.kernel.workload, call.kernel.knobs):
+            if any(most(limit.size) < limit.least for limit in needed):
+                continue
+            limits = [limit for limit in needed if least(limit.size) < limit.least or limit.size % limit.multiple]
             kernel = self._fitted(replace(call.kernel, knobs=knobs), pointers)
             source = self._source(kernel)
-            blocks = family.task_count(workload, kernel.machine, kernel.knobs, sizes) if sizes else kernel.tasks.count
             needs = zip(pointers, source.alignments, strict=True)
             open_ = [(pointer, size) for pointer, size in needs if size > 1 and pointer.space in ("input", "output")]
-            choices.append(Choice(self._symbol(kernel, gated), blocks, source.bounds[0], conditions, open_))
+            choices.append(Choice(self._symbol(kernel, gated), kernel.tasks.count, source.bounds[0], limits, open_))
             if choices[-1].is_certain:
                 return choices
         raise AssertionError(f"{family.name} has no kernel for every size and alignment")
@@ -56,7 +56,10 @@ class KernelSet:
     def _fitted(self, kernel: Kernel, pointers: list[Pointer]) -> Kernel:
         """With vectors no wider than the offsets of views allow."""
         family: Any = kernel.family()
-        while any(p.offset % size for p, size in zip(pointers, self._source(kernel).alignments, strict=True)):
+        offsets = [
+            0 if is_open(pointer.offset) else pointer.offset for pointer in pointers
+        ]  # the launcher checks those
+        while any(offset % size for offset, size in zip(offsets, self._source(kernel).alignments, strict=True)):
             kernel = replace(kernel, knobs=family.narrowed(kernel.knobs, kernel.knobs.lanes // 2))
         return kernel
 

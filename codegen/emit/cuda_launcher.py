@@ -7,8 +7,9 @@ from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.cuda_kernels import Choice, KernelSet
 from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs, shape_text
-from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Call, Function, Pointer, Scalar, SetupCall
+from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Call, Function, Pointer, SetupCall
 from opkiln.codegen.settings import Settings
+from opkiln.schedules.sizes import Size
 
 HEADER_NAME = "module.h"  # NAME.h could hide one of CUDA's own headers
 _HEADERS = ("cuda_runtime.h", "math.h", "math_constants.h", "pthread.h", "type_traits")
@@ -81,7 +82,7 @@ class _FunctionWriter:
                 calls.append(f"TRY(launch({name}, 1, 1, stream, {', '.join(self._variables)}, constants));")
             else:
                 calls += [line for step in steps for line in self._call(step, gated)]
-        checks = [*self._entry.argument_checks(), *self._function.setup.splitlines()]
+        checks = [*self._entry.argument_checks(), *self._entry.limit_checks(self._function.limits)]
         body = paragraphs(checks, start, calls, ["return OPKILN_OK;"])
         return paragraphs(*setup_kernels, braced(f"static {self._entry.definition(self._label)}", body))
 
@@ -114,11 +115,12 @@ class _FunctionWriter:
         assert isinstance(call, Call), "a GPU runs no bands"
         if call.tasks == 0:
             return []
-        shape = getattr(call.kernel.workload, "shape", None)  # kernels with run-time sizes have none
-        lines = [comment(f"{', '.join(call.layers)} {'' if shape is None else shape_text(shape)}".strip())]
+        lines = [comment(f"{', '.join(call.layers)} {shape_text(call.kernel.workload.shape)}")]
         for number, choice in enumerate(self._kernels.choices(call, gated)):
             aligned = [f"is_aligned({self._argument(pointer)}, {size})" for pointer, size in choice.alignments]
-            test = "" if choice.is_certain else f"if ({' && '.join([*choice.conditions, *aligned])})"
+            test = (
+                "" if choice.is_certain else f"if ({' && '.join([*map(self._entry.c_test, choice.limits), *aligned])})"
+            )
             opening = f"{'else' if number else ''} {test}".strip()
             launch = self._launch(call, choice, gated)
             lines += [opening, *indent([launch])] if opening else [launch]
@@ -126,14 +128,15 @@ class _FunctionWriter:
 
     def _launch(self, call: Call, choice: Choice, gated: bool) -> str:
         arguments = [*map(self._argument, call.arguments), *(["at(workspace)"] if gated else [])]
-        return f"TRY(launch({choice.symbol}, {choice.blocks}, {choice.threads}, stream, {', '.join(arguments)}));"
+        blocks = self._entry.c_size(choice.blocks)
+        return f"TRY(launch({choice.symbol}, {blocks}, {choice.threads}, stream, {', '.join(arguments)}));"
 
-    def _argument(self, argument: Pointer | Scalar) -> str:
-        if isinstance(argument, Scalar):
-            return argument.expression
+    def _argument(self, argument: Pointer | Size) -> str:
+        if not isinstance(argument, Pointer):
+            return self._entry.c_size(argument)
         base, offset = f"{argument.space}{argument.index}", argument.offset
         if argument.space == "constant":
             base, offset = "constants", offset + self._constant_offsets[argument.index]
         elif argument.space == "workspace":
             base, offset = "workspace", offset + verdict_bytes(self._function)
-        return f"at({base}, {offset})" if offset else f"at({base})"
+        return f"at({base}, {self._entry.c_size(offset)})" if offset else f"at({base})"

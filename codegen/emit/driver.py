@@ -7,7 +7,7 @@ from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.steps import FunctionWriter, ModuleParts
 from opkiln.codegen.emit.text import braced, c_file, paragraphs
-from opkiln.codegen.program import Function, Scalar
+from opkiln.codegen.program import Function, Pointer
 from opkiln.targets.machines import Cpu
 
 CpuVariants = Mapping[Cpu, Sequence[Function]]
@@ -45,9 +45,8 @@ def driver_stack_bytes(variants: CpuVariants) -> int:
     """A bound on what the driver adds to a kernel's stack."""
 
     def values(function: Function) -> int:
-        scalars = sum(isinstance(argument, Scalar) for call in function.calls for argument in call.arguments)
         widest = max((len(call.arguments) for call in function.calls), default=0)
-        return len(function.inputs) + len(function.outputs) + len(function.dims) + scalars + widest
+        return len(function.inputs) + len(function.outputs) + len(function.dims) + widest
 
     most = max(values(function) for functions in variants.values() for function in functions)
     return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * most
@@ -56,7 +55,7 @@ def driver_stack_bytes(variants: CpuVariants) -> int:
 def _kernel_declarations(variants: CpuVariants, parts: ModuleParts) -> list[str]:
     declarations = {}
     for call in (call for functions in variants.values() for function in functions for call in function.calls):
-        types = [argument.c_type if isinstance(argument, Scalar) else "const void *" for argument in call.arguments]
+        types = ["const void *" if isinstance(argument, Pointer) else "int32_t" for argument in call.arguments]
         symbol = parts.kernels[call.kernel]
         declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"
     return ['#define KERNEL __attribute__((visibility("hidden"))) void', *declarations.values()]

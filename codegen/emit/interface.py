@@ -1,12 +1,12 @@
 """A module as its caller sees it. Header, manifest and every target's driver are written from this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import Identifiers, braced, c_type
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Function, Port
-from opkiln.codegen.sizes import DIMENSION_NAME
+from opkiln.schedules.sizes import DIMENSION_NAME, Limit, Size, is_open, spelled
 from opkiln.targets.machines import Machine
 
 Variants = Mapping[Machine, Sequence[Function]]  # the same functions, lowered for each machine; the best comes first
@@ -70,6 +70,19 @@ class Entry:
         """The definition of `NAME_workspace_bytes`."""
         total = f"return (size_t){self.shared_bytes} + (size_t){self.scratch_bytes} * (threads > 1 ? threads : 1);"
         return braced(self.workspace_signature(self.dim_variables), [total])
+
+    def c_size(self, size: Size, prefix: str = "") -> str:
+        return spelled(size, lambda name: f"{prefix}dim{self.dims.index(name)}")
+
+    def c_test(self, limit: Limit) -> str:
+        """Whether a size meets the limit. Products are judged as doubles, since they could overflow int64."""
+        size = self.c_size(limit.size, "" if str(limit.size) in self.dims else "(double)")
+        test = f"{size} >= {limit.least} && {size} <= {limit.most}"
+        return test if limit.multiple == 1 else f"{test} && ({self.c_size(limit.size)}) % {limit.multiple} == 0"
+
+    def limit_checks(self, limits: Iterable[Limit]) -> list[str]:
+        tests = dict.fromkeys(self.c_test(limit) for limit in limits if is_open(limit.size))
+        return [f"if (!({test})) return {Status.BAD_DIMENSION.c_name};" for test in tests]
 
     def argument_checks(self) -> list[str]:
         """Statements that return a status for what no kernel could use. An empty tensor may be NULL."""

@@ -11,8 +11,8 @@ import numpy as np
 from opkiln.codegen.emit.interface import Entry
 from opkiln.codegen.emit.text import check_symbol_prefix
 from opkiln.codegen.program import Port
-from opkiln.codegen.sizes import evaluate
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.sizes import parsed, pinned
 
 FORMAT = 1
 
@@ -154,7 +154,7 @@ def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
     optional = {key: values.get(key) for key in ("strides", "scale", "zero_point", "aliases")}
     port = Port(fields["name"], np.dtype(fields["dtype"]).name, values["shape"], **optional)
     for size in (*port.shape, *(port.strides or ())):
-        number = evaluate(size, dict.fromkeys(dims, 1)) if isinstance(size, str) and size not in dims else size
-        if size not in dims and not (isinstance(number, int) and number >= 0):
+        number = pinned(parsed(size, dims), dict.fromkeys(dims, 1)) if isinstance(size, str) else size
+        if not (isinstance(number, int) and number >= 0):
             raise ValueError(f"{port.name!r} has the size {size!r}")
     return port

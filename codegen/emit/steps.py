@@ -7,8 +7,9 @@ from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.interface import Entry
 from opkiln.codegen.emit.manifest import Timer
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
-from opkiln.codegen.program import Bands, Call, Function, Pointer, Scalar, SetupCall, Stage
+from opkiln.codegen.program import Bands, Call, Function, Pointer, SetupCall, Stage
 from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.sizes import Size, is_open, most
 
 # Handing out a chunk and waiting for it takes about a microsecond, in which a core does about this much.
 STEPS_PER_CHUNK = 1 << 16
@@ -37,7 +38,6 @@ class FunctionWriter:
         self._parts, self._entry, self._function, self._label, self._variant = parts, entry, function, label, variant
         self._constant_offsets = [parts.constants.offset_of(array) for array in function.constants]
         self._helpers: list[list[str]] = []
-        self._scalars: list[str] = []  # the frame's members besides its pointers
         self._has_frame = False
 
     def lines(self) -> list[str]:
@@ -52,7 +52,7 @@ class FunctionWriter:
                 case Call():
                     body += self._call(name, step)
         frame_type, frame = self._frame() if self._has_frame else ([], [])
-        statements = paragraphs(self._function.setup.splitlines(), frame, body, ["return OPKILN_OK;"])
+        statements = paragraphs(self._entry.limit_checks(self._function.limits), frame, body, ["return OPKILN_OK;"])
         return paragraphs(
             frame_type, *self._helpers, braced(f"static {self._entry.definition(self._label)}", statements)
         )
@@ -61,8 +61,8 @@ class FunctionWriter:
         """The frame's type, and the statements that make one."""
         entry, function = self._entry, self._function
         members = [pointer + name for pointer, name in zip(entry.tensor_types, entry.tensor_variables, strict=True)]
-        members += ["void *workspace", *self._scalars]
-        values = ", ".join(f".{name} = {name}" for name in (*entry.tensor_variables, "workspace"))
+        members += [*(f"int64_t {dim}" for dim in entry.dim_variables), "void *workspace"]
+        values = ", ".join(f".{name} = {name}" for name in (*entry.tensor_variables, *entry.dim_variables, "workspace"))
         scratch = (
             self._address(Pointer("workspace", offset=function.workspace_bytes)) if function.scratch_bytes else "0"
         )
@@ -73,7 +73,10 @@ class FunctionWriter:
 
     def _setup(self, name: str, setup: SetupCall) -> list[str]:
         self._helpers.append(braced(f"static int32_t {name}({setup.parameters})", setup.body.splitlines()))
-        values = (a.expression if isinstance(a, Scalar) else f"(void *)({self._address(a)})" for a in setup.arguments)
+        values = (
+            f"(void *)({self._address(a)})" if isinstance(a, Pointer) else self._entry.c_size(a)
+            for a in setup.arguments
+        )
         arguments = ", ".join(values)
         call = [f"const int32_t status = {name}({arguments});", "if (status) return status;"]
         return [comment(f"{', '.join(setup.layers)}: set-up"), "{", *(f"  {line}" for line in call), "}"]
@@ -81,26 +84,23 @@ class FunctionWriter:
     def _call(self, name: str, call: Call) -> list[str]:
         if call.tasks == 0:
             return []
-        chunks = _useful_chunks([call])
-        if (isinstance(chunks, int) and chunks < 2) or (isinstance(call.tasks, int) and call.tasks < 2 * call.grain):
-            arguments = [a.expression if isinstance(a, Scalar) else self._address(a) for a in call.arguments]
-            guard = f"if (({call.tasks}) > 0) " if isinstance(call.tasks, str) else ""
-            return [_describe(call), guard + self._kernel_call(call, arguments, "0", str(call.tasks))]
-        arguments, stores = self._frame_arguments(call)
-        self._step_function(name, [self._kernel_call(call, arguments, "begin", "end")])
-        return [_describe(call), *stores, f"share(&threads, {name}, {call.tasks}, {call.grain}, {chunks});"]
+        chunks, tasks = _useful_chunks([call]), self._entry.c_size(call.tasks)
+        if most(chunks) < 2 or most(call.tasks) < 2 * call.grain:
+            guard = f"if ({tasks} > 0) " if is_open(call.tasks) else ""
+            return [_describe(call), guard + self._kernel_call(call, self._arguments(call), "0", tasks)]
+        self._step_function(name, [self._kernel_call(call, self._arguments(call, in_step=True), "begin", "end")])
+        return [_describe(call), f"share(&threads, {name}, {tasks}, {call.grain}, {self._entry.c_size(chunks)});"]
 
     def _bands(self, name: str, bands: Bands) -> list[str]:
         """Bands are the tasks. A thread's first band computes all that it needs, and later ones reuse its last rows."""
-        tables, carries, calls, stores = [], [], [], []
+        tables, carries, calls = [], [], []
         for number, stage in enumerate(bands.stages):
             row = f"stage{number}[band]"
             columns = _band_columns(stage)
             tables += _table(f"stage{number}", columns)
             if "bytes" in columns:
                 carries.append(f"memmove(scratch + {row}.to, scratch + {row}.from, {row}.bytes);")
-            arguments, stage_stores = self._frame_arguments(stage.call)
-            stores += stage_stores
+            arguments = self._arguments(stage.call, in_step=True)
             arguments = [f"{a} + {row}.shift{i}" if f"shift{i}" in columns else a for i, a in enumerate(arguments)]
             calls += [
                 _describe(stage.call),
@@ -114,7 +114,6 @@ class FunctionWriter:
         count, layers = len(bands.stages[0].ranges), [layer for call in chain for layer in call.layers]
         return [
             comment(f"in {count} bands of rows: {', '.join(dict.fromkeys(layers))}"),
-            *stores,
             f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});",
         ]
 
@@ -123,18 +122,11 @@ class FunctionWriter:
         opening = f"static void {name}(const void *frame, char *scratch, int64_t begin, int64_t end)"
         self._helpers.append(braced(opening, [f"const {self._label}_frame *f = frame;", *body]))
 
-    def _frame_arguments(self, call: Call) -> tuple[list[str], list[str]]:
-        """The arguments as a step function reads them, and the statements that first put the scalars in the frame."""
-        arguments, stores = [], []
-        for argument in call.arguments:
-            if isinstance(argument, Scalar):
-                member = f"scalar{len(self._scalars)}"
-                self._scalars.append(f"{argument.c_type} {member}")
-                stores.append(f"frame.{member} = {argument.expression};")
-                arguments.append(f"f->{member}")
-            else:
-                arguments.append(self._address(argument, in_step=True))
-        return arguments, stores
+    def _arguments(self, call: Call, in_step: bool = False) -> list[str]:
+        return [
+            self._address(a, in_step) if isinstance(a, Pointer) else self._entry.c_size(a, "f->" if in_step else "")
+            for a in call.arguments
+        ]
 
     def _address(self, pointer: Pointer, in_step: bool = False) -> str:
         holder, offset = "f->" if in_step else "", pointer.offset
@@ -149,7 +141,7 @@ class FunctionWriter:
                 base = f"(char *){holder}workspace"
             case space:
                 base = f"(const char *){holder}{space}{pointer.index}"
-        return f"{base} + {offset}" if offset else base
+        return f"{base} + {self._entry.c_size(offset, holder)}" if offset else base
 
     def _kernel_call(self, call: Call, arguments: Sequence[str], begin: str, end: str) -> str:
         parts = self._parts
@@ -157,22 +149,18 @@ class FunctionWriter:
         if parts.timer_symbol is None:
             return f"{expression};"
         family = call.kernel.family.name
-        parts.timers.append(Timer(self._entry.name, self._variant, call.layers, family, call.steps, call.bytes_moved))
+        steps, moved = (0 if is_open(size) else size for size in (call.steps, call.bytes_moved))
+        parts.timers.append(Timer(self._entry.name, self._variant, call.layers, family, steps, moved))
         return f"TIMED({parts.timer_symbol}[{len(parts.timers) - 1}], {expression});"
 
 
 def _describe(call: Call) -> str:
-    shape = getattr(call.kernel.workload, "shape", None)  # kernels with run-time sizes have none
-    return comment(f"{call.kernel.family.name}{'' if shape is None else shape_text(shape)}: {', '.join(call.layers)}")
+    return comment(f"{call.kernel.family.name}{shape_text(call.kernel.workload.shape)}: {', '.join(call.layers)}")
 
 
-def _useful_chunks(calls: Sequence[Call]) -> int | str:
+def _useful_chunks(calls: Sequence[Call]) -> Size:
     """How many threads the work is worth."""
-    known = sum(max(c.steps, STEPS_PER_BYTE * c.bytes_moved) for c in calls if isinstance(c.steps, int))
-    unknown = [f"({call.steps})" for call in calls if isinstance(call.steps, str)]
-    if not unknown:
-        return known // STEPS_PER_CHUNK
-    return f"({' + '.join([*unknown, str(known)] if known else unknown)}) / {STEPS_PER_CHUNK}"
+    return sum(max(call.steps, STEPS_PER_BYTE * call.bytes_moved, key=most) for call in calls) // STEPS_PER_CHUNK
 
 
 def _band_columns(stage: Stage) -> dict[str, Sequence[int]]:

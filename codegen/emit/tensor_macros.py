@@ -8,7 +8,7 @@ import numpy as np
 from opkiln.codegen.emit.interface import Entry
 from opkiln.codegen.emit.text import c_type, comment, paragraphs
 from opkiln.codegen.program import Port
-from opkiln.codegen.sizes import Size, c_expression
+from opkiln.schedules.sizes import Size, is_open, parsed, spelled
 
 
 def tensor_macros(entry: Entry) -> list[str]:
@@ -17,56 +17,38 @@ def tensor_macros(entry: Entry) -> list[str]:
 
 
 def _macros(prefix: str, port: Port, entry: Entry) -> list[str]:
-    def define(suffix: str, value: Size) -> str:
+    def define(suffix: str, value: int | str) -> str:
         """A value that is known only at run time takes the function's dimensions."""
         if isinstance(value, int):
             return f"#define {prefix}_{suffix} {value}"
         return f"#define {prefix}_{suffix}({', '.join(entry.dim_variables)}) {value}"
 
-    shape = [_value(size, entry.dims) for size in port.shape]
-    strides = [_value(size, entry.dims) for size in port.strides or ()]
-    elements = _span(shape, strides) if strides else _product(shape)
+    shape, strides = ([parsed(size, entry.dims) for size in sizes or ()] for sizes in (port.shape, port.strides))
+    elements, factors = math.prod(shape), []
+    if strides and elements:  # from the first element to the last, gaps included
+        elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        factors = [size for size in shape if is_open(size)]
     return [
         comment(port.name),
         f"#define {prefix}_TYPE {c_type(port.dtype)}",
-        define("ELEMENTS", elements),
-        define("BYTES", _product([elements, np.dtype(port.dtype).itemsize])),
+        define("ELEMENTS", _value(elements, entry.dims, factors)),
+        define("BYTES", _value(elements * np.dtype(port.dtype).itemsize, entry.dims, factors)),
         define("RANK", len(shape)),
-        *(define(f"DIM{axis}", size) for axis, size in enumerate(shape)),
-        *(define(f"STRIDE{axis}", size) for axis, size in enumerate(strides)),
+        *(define(f"DIM{axis}", _value(size, entry.dims)) for axis, size in enumerate(shape)),
+        *(define(f"STRIDE{axis}", _value(size, entry.dims)) for axis, size in enumerate(strides)),
         *(f"#define {prefix}_{text}" for text in _quantization(port)),
     ]
 
 
-def _value(size: Size, dims: Sequence[str]) -> Size:
+def _value(size: Size, dims: Sequence[str], unless_zero: Sequence[Size] = ()) -> int | str:
     """A number, or a C expression in parentheses."""
-    if not isinstance(size, str):
-        return int(size)
-    variable = "(int64_t)(dim{})"
-    return f"({variable.format(dims.index(size)) if size in dims else c_expression(size, dims, variable)})"
 
+    def text(size: Size) -> str:
+        return spelled(size, lambda name: f"(int64_t)(dim{dims.index(name)})")
 
-def _product(sizes: Sequence[Size]) -> Size:
-    number = math.prod(size for size in sizes if isinstance(size, int))
-    terms = [size for size in sizes if isinstance(size, str)]
-    if not terms or not number:
-        return number
-    terms += [str(number)] if number > 1 else []
-    return terms[0] if len(terms) == 1 else f"({' * '.join(terms)})"
-
-
-def _span(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
-    """How many elements lie from the first to the last, gaps included."""
-    if 0 in shape:
-        return 0
-    lasts = [size - 1 if isinstance(size, int) else f"({size} - 1)" for size in shape]
-    steps = [_product(pair) for pair in zip(lasts, strides, strict=True)]
-    number = 1 + sum(step for step in steps if isinstance(step, int))
-    terms, open_sizes = ([size for size in sizes if isinstance(size, str)] for sizes in (steps, shape))
-    if not terms and not open_sizes:
-        return number
-    total = " + ".join([*terms, str(number)])
-    return f"({' && '.join(f'{size} > 0' for size in open_sizes)} ? {total} : 0)" if open_sizes else f"({total})"
+    if unless_zero:
+        return f"({' && '.join(f'{text(each)} > 0' for each in unless_zero)} ? {text(size)} : 0)"
+    return f"({text(size)})" if is_open(size) else size
 
 
 def _quantization(port: Port) -> list[str]:

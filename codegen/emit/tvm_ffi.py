@@ -11,8 +11,8 @@ import numpy as np
 from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.emit.text import braced, c_file, paragraphs, port_text
-from opkiln.codegen.program import Port
-from opkiln.codegen.sizes import c_expression, derived
+from opkiln.codegen.program import Port, derived_sizes
+from opkiln.schedules.sizes import parsed, spelled
 from opkiln.targets.ffi_headers import ffi_include_flags
 from opkiln.targets.toolchain import Toolchain
 
@@ -54,11 +54,12 @@ def _function(entry: Entry, workspace_bytes: int) -> list[str]:
     # A stride cannot be read from a tensor with one row, so only sizes count as shown.
     scalars = [index for index, dim in enumerate(entry.dims) if not any(dim in port.shape for port in ports)]
     usage = f"{entry.symbol}({', '.join([*(port.name for port in ports), *(entry.dims[i] for i in scalars)])})"
-    sizes = [*entry.dims, *derived(ports, entry.dims)]
+    sizes = [*entry.dims, *derived_sizes(ports, entry.dims)]
     rows = [_port_row("input", port, sizes) for port in entry.inputs]
     rows += [_port_row("output", port, sizes) for port in entry.outputs]
     counts = f"{len(entry.inputs)}, {len(ports)}, {len(sizes)}, {len(scalars)}"
-    values = [*(f"(void *)data[{i}]" for i in range(len(ports))), *(f"dims[{i}]" for i in range(len(entry.dims)))]
+    variables = {dim: f"dims[{i}]" for i, dim in enumerate(entry.dims)}
+    values = [*(f"(void *)data[{i}]" for i in range(len(ports))), *variables.values()]
     body = [
         *braced("const port ports[] =", rows, "};"),
         f"const signature expected = {{{_string(usage)}, {counts}, ports, {_array('int32_t', map(str, scalars))}}};",
@@ -66,7 +67,7 @@ def _function(entry: Entry, workspace_bytes: int) -> list[str]:
         f"int64_t dims[{len(sizes) + 1}];",
         "if (check_arguments(&expected, arguments, count, data, dims)) return -1;",
         *(
-            f"if (!agrees(DIM({i}), {c_expression(sizes[i], entry.dims, 'dims[{}]')}, dims)) "
+            f"if (!agrees(DIM({i}), {spelled(parsed(sizes[i]), variables.__getitem__)}, dims)) "
             f'return raise_error("ValueError", "a tensor does not have the size or stride %s", {_string(sizes[i])});'
             for i in range(len(entry.dims), len(sizes))
         ),

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkiln.codegen.graph import Graph, Shape
+from opkiln.codegen.graph import Graph
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.sizes import Shape
 
 if TYPE_CHECKING:
     from onnx import ModelProto

@@ -8,11 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Shape, Tensor, folded
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Tensor, folded
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
+from opkiln.schedules.sizes import Shape
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_NODES = 100_000

@@ -18,6 +18,7 @@ from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.banding import BandedChain, Chain
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Product
+from opkiln.schedules.sizes import least
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
@@ -150,8 +151,8 @@ def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | 
         place = producer.places[-1]
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
-        by_rows = _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer)
-        return bool(whole and private and by_rows and place.buffer.size > machine.l2_bytes // 2)
+        crowds = whole and private and least(place.buffer.size) > machine.l2_bytes // 2
+        return bool(crowds and _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer))
 
     done: list[Launch | Banded | Job] = []
     chain: list[Launch] = []

@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln.codegen.graph import Node, Rewrite, Shape, Tensor, constant
+from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.base import Strided, Type, View
 from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.products import Conv
-from opkiln.schedules.addressing import ceil_div
+from opkiln.schedules.sizes import Shape, ceil_div
 
 _SHARE_COST = 12  # vector multiply-adds that take as long as storing one vector of shares and adding it up
 

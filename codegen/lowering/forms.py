@@ -5,12 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from opkiln.codegen.graph import Node, Shape, Tensor
+from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, Op, Strided, Type, View, broadcast_shape
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.quantized import clamped, narrowed, round_to_int
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.problems import Expr
+from opkiln.schedules.sizes import Shape
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View
 from opkiln.codegen.ops.movement import Concat, Pad
 from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.sizes import is_open
 
 _MOST_FUSED = 32  # bounds a kernel's arguments and its time to compile
 
@@ -123,7 +124,10 @@ def fuse(graph: Graph) -> list[Group]:
         if not _is_kernel(node) or y in outputs or not all(isinstance(r.op, Elementwise) for r in readers[y]):
             return None
         group, *others = {group_of[reader] for reader in readers[y]}
-        if others or group.nodes[0].output.shape != y.shape or len(group.nodes) >= _MOST_FUSED:
+        shape = group.nodes[0].output.shape
+        # Computing a broadcast operand again is cheaper than a workspace that fits its bounds.
+        is_repeated = is_open(*shape) and y not in roots
+        if others or (shape != y.shape and not is_repeated) or len(group.nodes) >= _MOST_FUSED:
             return None
         return group if y not in roots or root_of.get(group, roots[y]) is roots[y] else None
 

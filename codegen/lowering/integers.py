@@ -14,7 +14,7 @@ from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
 from opkiln.codegen.ops.base import Elementwise, View
 from opkiln.codegen.ops.logic import PRelu
 from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape
-from opkiln.codegen.ops.pooling import Pool, Reduce
+from opkiln.codegen.ops.pooling import Pool, Reduce, size_beside
 from opkiln.codegen.ops.quantized import (
     Center,
     Lookup,
@@ -127,7 +127,7 @@ def sum_bytes_directly(graph: Rewrite, node: Node) -> Tensor | None:
     if not center or (zero_point := _single_value(center.inputs[1])) is None:
         return None
     total = graph.add(node.op, graph.add(Stored(), center.inputs[0]))
-    return graph.add(Add(), total, constant(-zero_point * (center.output.size // total.size), "int32"))
+    return graph.add(Add(), total, size_beside(graph, total, -zero_point * (center.output.size // total.size), "int32"))
 
 
 def merge_offsets(graph: Rewrite, node: Node) -> Tensor | None:

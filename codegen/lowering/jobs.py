@@ -24,11 +24,9 @@ def jobs_of(graph: Graph) -> list[Job]:
     planner = _Planner(graph)
     for group in fuse(graph):
         planner.add(group)
-    for index, (name, tensor) in enumerate(graph.outputs.items()):
-        place = planner.place(tensor)
-        in_place = (place.buffer.space, place.buffer.index, place.offset) == ("output", index, 0) and place.is_dense
-        if tensor.size and not in_place:
-            planner.copy((name,), place, Place.dense(tensor, "output", index))
+    for (name, tensor), target in zip(graph.outputs.items(), planner.outputs, strict=True):
+        if tensor.size and not planner.place(tensor).is_same(target):
+            planner.copy((name,), planner.place(tensor), target)
     return planner.jobs
 
 

@@ -9,10 +9,10 @@ from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.ops.base import ScalarSetup
 from opkiln.codegen.settings import KnobsFor
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Product, TileTransform, Workload
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu, Machine
 
 OVERREAD_BYTES = 64  # what an integer product may read past its input

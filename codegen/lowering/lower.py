@@ -1,6 +1,7 @@
 """From a graph to a function: kernels with their knobs and packed weights, in a planned workspace."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering import memory
@@ -15,6 +16,7 @@ from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.ops.base import ScalarSetup, View
 from opkiln.codegen.program import Block, Call, Function, Pointer, SetupCall, Step, input_ports, output_ports
 from opkiln.codegen.settings import Dump, KnobsFor
+from opkiln.schedules.sizes import Size, open_sizes
 from opkiln.targets.machines import Cpu, Machine
 
 
@@ -38,7 +40,7 @@ def lower_each_kernel(
 
 
 def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
-    jobs = jobs_of(primitives)
+    jobs = jobs_of(replace(primitives, calling=graph.calling))
     launches = launches_of(jobs, machine, knobs_for)
     remaining = iter(launches)
     ordered = [job if isinstance(job.work, ScalarSetup) else next(remaining) for job in jobs]
@@ -47,7 +49,17 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
         steps = with_siblings(in_bands(ordered, machine, knobs_for), machine)
     chains = {number: step.scratch_bytes for number, step in enumerate(steps) if isinstance(step, Banded)}
     layout = _Layout([step.places for step in steps], chains)
-    function = Function("", input_ports(graph), output_ports(graph), [], blocks=list(layout.blocks.values()))
+    calling = graph.calling
+    function = Function(
+        "" if calling.is_main else calling.function,
+        input_ports(graph),
+        output_ports(graph),
+        [],
+        dims=list(calling.dims),
+        limits=calling.limits,
+        blocks=list(layout.blocks.values()),
+        alias=(calling.function or None) if calling.is_main else None,
+    )
     function.steps += map(layout.step, steps)
     function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
     read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
@@ -75,7 +87,7 @@ class _Layout:
         for step, places in enumerate(uses):
             for buffer in (place.buffer for place in places if place.buffer.space == "workspace"):
                 first = blocks[buffer].first_step if buffer in blocks else step
-                blocks[buffer] = Block(buffer.name, 0, memory.aligned(buffer.size), first, step)
+                blocks[buffer] = Block(buffer.name, 0, memory.aligned(int(buffer.size)), first, step)
         self.blocks = dict(zip(blocks, memory.plan(list(blocks.values()), scratch), strict=True))
         self.constants: dict[Buffer, int] = {}
 
@@ -89,11 +101,12 @@ class _Layout:
     def step(self, step: Launch | Banded | Siblings | Job) -> Step:
         if isinstance(step, Job):
             assert isinstance(step.work, ScalarSetup)
-            return SetupCall(step.layers, *step.work.c_function(), tuple(map(self.pointer, step.places)))
+            return SetupCall(step.layers, *step.work.c_function(), (*map(self.pointer, step.places), *step.work.sizes))
         return self.call(step, {}) if isinstance(step, Launch) else step.step(self.call)
 
     def call(self, launch: Launch, in_scratch: Mapping[Buffer, Pointer]) -> Call:
-        arguments = tuple(in_scratch.get(place.buffer) or self.pointer(place) for place in launch.places)
+        pointers = (in_scratch.get(place.buffer) or self.pointer(place) for place in launch.places)
         kernel, moved = launch.kernel, sum(place.bytes_touched for place in launch.places)
         tasks = kernel.tasks
+        arguments: tuple[Pointer | Size, ...] = (*pointers, *open_sizes(kernel.workload))
         return Call(launch.job.layers, kernel, arguments, tasks.count, tasks.grain, kernel.workload.steps, moved)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor
+from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.fusion import Fused
 from opkiln.codegen.lowering.places import Place, destinations
 from opkiln.codegen.lowering.winograd import ToTiles
@@ -12,6 +12,7 @@ from opkiln.codegen.ops.movement import Broadcast
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access, Epilogue, Workload
+from opkiln.schedules.sizes import Shape
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,11 @@ def elementwise(tail: Tail) -> Job:
 class Placer:
     def __init__(self, graph: Graph) -> None:
         self.jobs: list[Job] = []
-        self.wanted = destinations(graph)
+        self.outputs = Place.of_caller(graph, "output")
+        self.wanted = destinations(graph, self.outputs)
         # Centered values have 9 bits and small tiles add 2, but large tiles take up all 16.
         self.large = {node.output for node in graph.nodes if isinstance(node.op, ToTiles) and node.op.size > 2}
-        self.places = {tensor: Place.dense(tensor, "input", index) for index, tensor in enumerate(graph.inputs)}
+        self.places = dict(zip(graph.inputs, Place.of_caller(graph, "input"), strict=True))
 
     def place(self, tensor: Tensor) -> Place:
         if tensor not in self.places:

@@ -7,13 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor
+from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
 from opkiln.codegen.lowering.fusion import before_setups, stored_type
 from opkiln.codegen.ops.base import Strided, View
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Transpose
-from opkiln.schedules.addressing import dense_strides, offset
+from opkiln.schedules.addressing import offset
 from opkiln.schedules.problems import Access
+from opkiln.schedules.sizes import Shape, dense_strides
 
 Space = Literal["input", "output", "constant", "workspace"]
 
@@ -39,6 +40,13 @@ class Place:
     def dense(cls, tensor: Tensor, space: Space = "workspace", index: int = 0) -> "Place":
         buffer = Buffer(tensor.name, space, tensor.nbytes, index, tensor.data if space == "constant" else None)
         return cls(buffer, stored_type(tensor.dtype), tensor.shape, dense_strides(tensor.shape))
+
+    @classmethod
+    def of_caller(cls, graph: Graph, space: Literal["input", "output"]) -> list["Place"]:
+        """Of each input or output."""
+        tensors = [(x.name, x) for x in graph.inputs] if space == "input" else graph.outputs.items()
+        dense = ((name, cls.dense(tensor, space, index)) for index, (name, tensor) in enumerate(tensors))
+        return [replace(place, strides=graph.calling.strides.get(name, place.strides)) for name, place in dense]
 
     @property
     def access(self) -> Access:
@@ -113,7 +121,7 @@ def _before_view(node: Node, place: Place) -> Place | None:
     return None
 
 
-def destinations(graph: Graph) -> dict[Tensor, Place]:
+def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     """The tensors that can be made right where a later node or the caller needs them."""
     producers, wanted = graph.producers(), dict[Tensor, Place]()
     early = before_setups(graph)
@@ -124,8 +132,8 @@ def destinations(graph: Graph) -> dict[Tensor, Place]:
         if tensor in producers and (place.strides[-1:] == (1,) or place.is_dense or tensor.shape[-1] == 1):
             wanted.setdefault(tensor, place)
 
-    for index, tensor in enumerate(graph.outputs.values()):
-        request(tensor, Place.dense(tensor, "output", index))
+    for tensor, place in zip(graph.outputs.values(), outputs, strict=True):
+        request(tensor, place)
     for node in reversed(graph.nodes):
         if isinstance(node.op, Concat | Pad):
             for part, place in parts(node, wanted.setdefault(node.output, Place.dense(node.output))):

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from opkiln.codegen.graph import Node, Shape
+from opkiln.codegen.graph import Node
 from opkiln.codegen.lowering.placer import Job, Placer, RowReach, Tail, broadcast, has_unit_stride
 from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.products import Conv
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access
+from opkiln.schedules.sizes import Shape
 
 _LONG_LINE = 14  # pixels, which fill the tallest tile
 

@@ -11,8 +11,8 @@ from opkiln.codegen.ops.arithmetic import Add, Cast
 from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
 from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.dots import byte_input_type
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu, Machine
 
 _EXACT_IN_FLOAT = 2**24

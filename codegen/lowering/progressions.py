@@ -11,8 +11,9 @@ from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type, View
 from opkiln.codegen.ops.movement import Concat, Gather
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Names
-from opkiln.schedules.addressing import dense_strides, offset
+from opkiln.schedules.addressing import offset
 from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.sizes import dense_strides
 
 _SHORTEST_MEAN_RUN = 64  # shorter ones save too little to pay for a search
 

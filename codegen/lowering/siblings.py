@@ -12,8 +12,8 @@ from opkiln.codegen.lowering.launches import Launch
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.problems import Elementwise
+from opkiln.schedules.sizes import ceil_div, open_sizes
 from opkiln.targets.machines import Cpu
 
 _LONGEST_PART = 512  # bytes; longer parts share few of their cache lines
@@ -46,7 +46,11 @@ def _shared_rows(step: Launch | Banded | Job) -> tuple[Buffer, int, bool] | None
     workload, (source, target) = step.kernel.workload, step.places
     if not isinstance(workload.problem, Elementwise) or len(workload.shape) != 2 or source.buffer is target.buffer:
         return None
-    if workload.shape[1] * target.itemsize > _LONGEST_PART or source.is_dense == target.is_dense:
+    if (
+        open_sizes(workload)
+        or workload.shape[1] * target.itemsize > _LONGEST_PART
+        or source.is_dense == target.is_dense
+    ):
         return None
     return (source if target.is_dense else target).buffer, workload.shape[0], target.is_dense
 

@@ -7,11 +7,9 @@ may name its parts, so it can stand only once in a larger expression.
 import math
 from collections.abc import Sequence
 
-from tvm import tirx
-
 from opkiln.codegen.ops.quantized import clamped
-from opkiln.schedules.intrinsics import named
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.deferred import tirx
+from opkiln.schedules.problems import Expr, named
 
 _MANTISSA_BITS = 23
 _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact

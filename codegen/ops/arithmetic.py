@@ -9,7 +9,6 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
-from opkiln.codegen.ops.deferred import tirx
 from opkiln.codegen.ops.quantized import (
     Lookup,
     Requantize,
@@ -21,6 +20,7 @@ from opkiln.codegen.ops.quantized import (
     requantize,
     requantized,
 )
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, dtype_of
 
 FACTOR_BITS = 21  # times 9 bits, twice over, fits int32

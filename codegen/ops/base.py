@@ -7,13 +7,15 @@ made from: `Elementwise`, `View`, `Indexed`, `ScalarSetup`, or a concatenation, 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Quant, Shape, Tensor
+from opkiln.codegen.graph import Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.problems import Expr, Reader
+from opkiln.schedules.sizes import Shape
 
 
 class Type(NamedTuple):
@@ -32,10 +34,10 @@ def require(condition: object, message: str) -> None:
 
 
 def broadcast_shape(*tensors: Tensor) -> Shape:
-    try:
-        return np.broadcast_shapes(*(tensor.shape for tensor in tensors))
-    except ValueError:
-        raise InvalidArgument(f"shapes {' and '.join(str(t.shape) for t in tensors)} do not broadcast") from None
+    extents = [set(axis) - {1} for axis in zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)]
+    if any(len(each) > 1 for each in extents):
+        raise InvalidArgument(f"shapes {' and '.join(str(t.shape) for t in tensors)} do not broadcast")
+    return tuple(each.pop() if each else 1 for each in reversed(extents))
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,10 @@ class Indexed(Op):
 class ScalarSetup(Op):
     """A few values worked out once a call, in written C. It may refuse them, so no output is written earlier."""
 
+    @property
+    def sizes(self) -> Shape:
+        return ()
+
     @abstractmethod
     def c_function(self) -> tuple[str, str]:
-        """Parameters (a pointer for each input, then the output) and a body that returns 0 or a status."""
+        """Parameters (pointers to each input and the output, then `sizes`) and a body that returns 0 or a status."""

@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import tirx
 
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.ops import approximations
 from opkiln.codegen.ops.approximations import real
 from opkiln.codegen.ops.arithmetic import Unary, with_factor
 from opkiln.codegen.ops.base import Type, require
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, dtype_of
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
-from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Binary, Cast, Mul, widened
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.functions import Abs, Reciprocal, Sqrt
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, dtype_of
 
 Relation = Literal["eq", "ne", "lt", "le", "gt", "ge"]

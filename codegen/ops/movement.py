@@ -7,10 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor
+from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Indexed, Op, Strided, Type, View, require, same_elements
-from opkiln.codegen.ops.deferred import tirx
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader
+from opkiln.schedules.sizes import Shape, least, most
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ class Slice(View):
 
     def infer(self, x: Tensor) -> Type:
         ends = (self.start, self.start + (self.count - 1) * self.step) if self.count else ()
-        require(all(0 <= end < x.shape[self.axis] for end in ends), f"{self} reaches outside {x.shape}")
+        outside = (most(end) < 0 or least(end - x.shape[self.axis]) >= 0 for end in ends)
+        require(not any(outside), f"{self} reaches outside {x.shape}")
         return same_elements(x, (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -157,15 +159,19 @@ class Pad(Op):
                 end = graph.add(Slice(axis, 0 if is_before else extent - 1, 1), x)
                 return graph.add(Broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :])), end)
             if self.mode == "wrap":
-                return graph.add(Slice(axis, most - count if is_before else extent - most, count), x)
+                return graph.add(Slice(axis, longest - count if is_before else extent - longest, count), x)
             return graph.add(Slice(axis, count - 1 + skipped if is_before else extent - 1 - skipped, count, -1), x)
 
         while before or after:
             extent = x.shape[axis]
-            most = max(before, after) if repeats_ends else (extent - skipped) // period * period
-            head = [part(min(before, most), True)] if before else []
-            tail = [part(min(after, most), False)] if after else []
-            x, before, after = graph.add(Concat(axis), *head, x, *tail), max(before - most, 0), max(after - most, 0)
+            longest = max(before, after) if repeats_ends else (extent - skipped) // period * period
+            head = [part(min(before, longest), True)] if before else []
+            tail = [part(min(after, longest), False)] if after else []
+            x, before, after = (
+                graph.add(Concat(axis), *head, x, *tail),
+                max(before - longest, 0),
+                max(after - longest, 0),
+            )
         return x
 
 

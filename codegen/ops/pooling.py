@@ -7,11 +7,13 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Mul, widened
-from opkiln.codegen.ops.base import Op, Type, require, same_elements
+from opkiln.codegen.ops.base import Elementwise, Op, Type, require, same_elements
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.schedules.problems import Combiner, identity
+from opkiln.schedules.deferred import tirx
+from opkiln.schedules.problems import Combiner, Expr, identity
+from opkiln.schedules.sizes import Size, is_open, least, most
 
 
 def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
@@ -43,13 +45,45 @@ class Reduce(Op):
         return combine(widened(x), self.axes, keepdims=True, initial=identity(self.combiner, x.dtype.name))
 
 
-def _mean_multiplier(node: Node, count: np.ndarray | int) -> np.ndarray:
-    return node.inputs[0].affine.scale / (node.output.affine.scale * np.asarray(count, np.float32))
+@dataclass(frozen=True)
+class SizeValue(Elementwise):
+    """An open size as a number, once for each element of the input, so that it is fused wherever that is."""
+
+    size: Size
+    dtype: str
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, self.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return np.full(x.shape, int(self.size))
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Cast(self.dtype, self.size)
 
 
-def _divided(graph: Graph, node: Node, total: Tensor, count: np.ndarray | int) -> Tensor:
+def size_beside(graph: Graph, x: Tensor, size: Size, dtype: str) -> Tensor:
+    """A size as an operand for arithmetic with `x`."""
+    return graph.add(SizeValue(size, dtype), x) if is_open(size) else constant(size, dtype)
+
+
+def mean_multiplier(x: Tensor, y: Tensor, count: np.ndarray | int) -> np.ndarray:
+    return x.affine.scale / (y.affine.scale * np.asarray(count, np.float32))
+
+
+def _divided_at_run_time(graph: Graph, node: Node, total: Tensor, count: Tensor) -> Tensor:
+    (x,), y = node.inputs, node.output
+    if y.quant is None:
+        return graph.add(Div(), total, count, like=y)
+    multiplier = graph.add(Div(), constant(x.affine.scale), graph.add(Mul(), count, constant(y.quant.scale)))
+    return requantized(graph, total, multiplier, y)
+
+
+def _divided(graph: Graph, node: Node, total: Tensor, count: np.ndarray | Size) -> Tensor:
+    if not isinstance(count, np.ndarray) and is_open(count):
+        return _divided_at_run_time(graph, node, total, graph.add(SizeValue(count, "float32"), total))
     if node.output.quant:
-        return requantized(graph, total, _mean_multiplier(node, count), node.output)
+        return requantized(graph, total, mean_multiplier(node.inputs[0], node.output, count), node.output)
     divisor = np.asarray(count, np.float32)
     if (np.frexp(divisor)[0] == 0.5).all():  # only a power of two has an exact reciprocal
         return graph.add(Mul(), total, constant(1 / divisor, "float32"), like=node.output)
@@ -66,7 +100,8 @@ class Mean(Op):
     def infer(self, x: Tensor) -> Type:
         require(x.dtype == "float32" or x.quant, f"cannot average {x.dtype}")
         count = math.prod(x.shape[axis] for axis in self.axes if axis < x.rank)
-        require(x.quant is None or 0 < count < 2**23, f"a quantized mean takes 1 to 2^23 - 1 values, not {count}")
+        fits = most(count) > 0 and least(count) < 2**23  # the function checks an open count
+        require(x.quant is None or fits, f"a quantized mean takes 1 to 2^23 - 1 values, not {count}")
         return same_elements(x, _kept_shape(x, self.axes))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -74,7 +109,7 @@ class Mean(Op):
         if node.output.quant is None:
             return x.sum(self.axes, np.float64, keepdims=True) / count
         total = centered_values(x, node.inputs[0]).sum(self.axes, keepdims=True)
-        return requantize(total, _mean_multiplier(node, count), node.output)
+        return requantize(total, mean_multiplier(node.inputs[0], node.output, count), node.output)
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs
@@ -127,7 +162,7 @@ class AveragePool(Op):
         total = np.sum([seen for _, _, seen in self.sliding.taps(values, self.size, 0)], 0)
         if node.output.quant is None:
             return total / self.counts(node)
-        return requantize(total, _mean_multiplier(node, self.counts(node)), node.output)
+        return requantize(total, mean_multiplier(node.inputs[0], node.output, self.counts(node)), node.output)
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor
+from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Indexed, Type, same_elements
-from opkiln.codegen.ops.deferred import tirx
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.sizes import Shape
 
 LONGEST_TABLE = 2**14  # elements; a shorter one stays in the cache, and what follows from it is folded at build time
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Quant, Tensor, constant
 from opkiln.codegen.ops.base import Elementwise, Indexed, Op, Type, broadcast_shape, require, same_elements
-from opkiln.codegen.ops.deferred import tirx
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, dtype_of
 
 BYTE_TYPES = ("int8", "uint8")

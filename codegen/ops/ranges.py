@@ -12,6 +12,7 @@ import numpy as np
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import ScalarSetup, Type, require
+from opkiln.schedules.sizes import Shape
 
 END_NAMES = ("min_x", "max_x", "min_y", "max_y")
 HEADROOM = 2**14  # the output's range over the widest end
@@ -93,10 +94,7 @@ class RangeCodes(ScalarSetup):
         real = (np.float64(start) + q * scale).astype(np.float32).astype(np.float64)
         return _round_half_away(real * steps) - _round_half_away(-reach * steps) - 2**31
 
-    def c_function(self) -> tuple[str, str]:
-        return self.c_function_of("q[i]")
-
-    def c_function_of(self, byte: str) -> tuple[str, str]:
+    def c_function(self, byte: str = "q[i]") -> tuple[str, str]:
         """With the C expression `byte` as the i-th byte."""
         body = f"""{_C_REACH}\
 const double steps = 4294967296.0 / (2.0 * reach * (4294967296.0 / 4294967295.0));
@@ -109,3 +107,27 @@ for (int32_t i = 0; i < {self.count}; ++i) {{
 }}
 return 0;"""
         return f"const uint8_t *q, {_C_ENDS}, int32_t *codes", body
+
+
+@dataclass(frozen=True)
+class RangeLine(RangeCodes):
+    """(q, *ends) -> the codes of the bytes 0 and 1, or twice that of q's own byte, which makes a level line.
+
+    The second holds if the call's sizes give q a single element. If they give x one too, only x is converted so.
+    """
+
+    count: int = 2
+    elements: Shape = ()  # of x and y
+
+    @property
+    def sizes(self) -> Shape:
+        return self.elements
+
+    def infer(self, q: Tensor, *ends: Tensor) -> Type:
+        _check_end_types(ends)
+        return Type((self.count,), "int32")
+
+    def c_function(self, byte: str = "i") -> tuple[str, str]:
+        is_single = "x_size == 1" if self.side == "x" else "y_size == 1 && x_size != 1"
+        parameters, body = super().c_function(f"{is_single} ? *q : {byte}")
+        return f"{parameters}, int64_t x_size, int64_t y_size", body

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant, evaluate_node
+from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.arithmetic import Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Indexed, Op, Type, require, same_elements
-from opkiln.codegen.ops.deferred import tirx
 from opkiln.codegen.ops.functions import Ceil, Floor, Round
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
@@ -18,7 +17,9 @@ from opkiln.codegen.ops.positions import LONGEST_TABLE, Positions
 from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.sizes import Shape
 
 Step = tuple[Any, ...]  # an elementwise operator, and any number that is its second input
 

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import tirx
 
-from opkiln.codegen.graph import Node, Shape, Tensor
+from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.codegen.ops.positions import Names
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.sizes import Shape
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0
 _NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry

@@ -1,6 +1,7 @@
 """Rewrites of the imported graph that pay on every target. Quantized results keep their bits."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.passes import channels, cleanup, concats, layout, patterns, scaling, tables, views, windows
@@ -45,9 +46,9 @@ PASSES: tuple[Callable[[Graph], Graph], ...] = (
 
 def optimize(graph: Graph, dump: Dump | None = None) -> Graph:
     """The graph after every pass. `dump` is given the name of each, and the graph's text after it."""
-    graph = graph.pruned()
+    calling, graph = graph.calling, graph.pruned()
     for rewrite in PASSES:
         graph = rewrite(graph)
         if dump:
             dump(rewrite.__name__, str(graph))
-    return graph
+    return replace(graph, calling=calling)

@@ -25,6 +25,7 @@ from opkiln.codegen.passes.rewriting import (
     with_data,
 )
 from opkiln.codegen.passes.views import MOST_PARTS, joined, picked, picked_indices, reshaped
+from opkiln.schedules.sizes import most
 
 _MOST_CHANNELS = 2**20  # a longer last axis is not worth a list of its indices
 
@@ -33,7 +34,7 @@ def _picked_channels(node: Node | None) -> np.ndarray | None:
     if node is None or not isinstance(node.op, Slice | Gather) or relabels(node) or is_per_axis(node):
         return None
     (*outer, channels) = node.inputs[0].shape
-    return picked_indices(node) if node.op.axis == len(outer) and channels <= _MOST_CHANNELS else None
+    return picked_indices(node) if node.op.axis == len(outer) and most(channels) <= _MOST_CHANNELS else None
 
 
 def _is_order(indices: np.ndarray, channels: int) -> bool:

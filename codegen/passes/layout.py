@@ -4,7 +4,7 @@ import itertools
 import operator
 from dataclasses import replace
 
-from opkiln.codegen.graph import MAX_RANK, Graph, Node, Rewrite, Shape, Tensor
+from opkiln.codegen.graph import MAX_RANK, Graph, Node, Rewrite, Tensor
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
@@ -22,6 +22,7 @@ from opkiln.codegen.passes.views import (
     reshaped,
     transposed,
 )
+from opkiln.schedules.sizes import Shape
 
 
 def _in_order(node: Node, order: Order) -> Op | None:

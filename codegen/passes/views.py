@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Shape, Tensor, constant
+from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from opkiln.codegen.passes.rewriting import (
     apply,
@@ -17,6 +17,7 @@ from opkiln.codegen.passes.rewriting import (
     varying,
     with_data,
 )
+from opkiln.schedules.sizes import Shape
 
 Order = tuple[int, ...]
 

@@ -63,8 +63,8 @@ def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], 
         start = partial(peers.litert, model, feeds, 1)
         return peers.available(*(partial(start, kernels, kernels != "XNNPACK") for kernels in peers.LITERT_KERNELS))
 
-    engines, reasons = started(tflite_forms.for_litert(path, graph.naming.function))
-    return (engines or started(tflite_forms.rewritten(path, graph.naming.function))[0]), reasons
+    engines, reasons = started(tflite_forms.for_litert(path, graph.calling.function))
+    return (engines or started(tflite_forms.rewritten(path, graph.calling.function))[0]), reasons
 
 
 def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:

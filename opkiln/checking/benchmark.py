@@ -13,7 +13,7 @@ from opkiln.checking.samples import model_inputs, operator_sample
 from opkiln.checking.timing import Times
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.operators import Operator
+from opkiln.codegen.importers.core import Operator
 from opkiln.columns import in_columns
 from opkiln.targets.cuda_driver import open_device
 

@@ -8,8 +8,8 @@ from opkiln.checking.drift import MOVEMENTS, is_quantized
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
+from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.lowering.lower import lower
-from opkiln.codegen.operators import Operator
 from opkiln.codegen.ops.products import MatMul, Product
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.resampling import ConvTranspose
@@ -20,7 +20,7 @@ from opkiln.targets.machines import Machine
 
 def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
     optimized = optimize(graph)
-    function = lower(optimized, machine).named_after(graph)
+    function = lower(optimized, machine)
     counts = Counter(node.op.label for node in optimized.nodes)
     constants = {tensor for node in graph.nodes for tensor in node.inputs if tensor.data is not None}
     yield from _ports(function)
@@ -39,7 +39,7 @@ def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
 
 def describe_operators(operators: Iterable[Operator], machine: Machine) -> Iterator[str]:
     for operator in operators:
-        function = operator.function(machine)
+        function = lower(optimize(operator.graph()), machine)
         yield f"{operator.name} ({operator.op})"
         yield from _ports(function)
         if function.dims:

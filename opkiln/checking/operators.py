@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from opkiln import peers
-from opkiln.building import list_program
 from opkiln.checking.differences import Allowance, Arrays, Finding
 from opkiln.checking.rig import Rig
 from opkiln.checking.samples import operator_sample, read_inputs
 from opkiln.checking.tflite_forms import operator_file
 from opkiln.checking.tolerances import Given, Tolerance, closeness, compare, conclusion, first_fault, is_blank
-from opkiln.codegen.operators import Operator
+from opkiln.codegen.compiler import graph_program
+from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.program import Port
 from opkiln.module import Module
 from opkiln.targets.runners import CallFailed
@@ -28,7 +28,7 @@ class _Trial:
 
 
 def build_list(operators: Sequence[Operator], rig: Rig) -> Module:
-    return rig.build(list_program(operators, rig.settings))
+    return rig.build(graph_program([operator.graph() for operator in operators], rig.settings))
 
 
 def allowances(operator: Operator, feeds: Arrays, for_peer: bool = False) -> Mapping[str, Allowance]:

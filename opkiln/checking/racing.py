@@ -14,7 +14,7 @@ from opkiln.checking.operators import allowances
 from opkiln.checking.rig import Rig
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times, take_turns
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.operators import Operator
+from opkiln.codegen.importers.core import Operator
 from opkiln.errors import WrongResult
 from opkiln.executors import harness_call
 from opkiln.gpu.library import StagedCall, library_of
@@ -45,7 +45,7 @@ def race_model(path: Path, graph: Graph, module: Module, feeds: Arrays, rig: Rig
 def model_starters(path: Path, graph: Graph, feeds: Arrays, rig: Rig) -> list[Callable[[], Peer]]:
     starters: list[Callable[[], Peer]] = []
     if path.suffix.lower() == ".tflite":
-        starters.append(partial(_litert, path, graph.naming.function, feeds, rig.threads))
+        starters.append(partial(_litert, path, graph.calling.function, feeds, rig.threads))
     else:
         starters.append(partial(peers.onnx_runtime, path, feeds, rig.threads))
         if is_quantized(graph):

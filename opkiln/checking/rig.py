@@ -80,7 +80,7 @@ class Rig:
         return build_program(program, replace(self.settings, target=target))
 
     def build_graph(self, graph: Graph) -> Module:
-        return self.build(graph_program(graph, self.settings))
+        return self.build(graph_program(graph.functions, self.settings))
 
     def harness(self, module: Module) -> runners.Harness:
         return link_module(manifest_of(module), files_of(module)[0].parent, self.toolchain)

@@ -12,11 +12,12 @@ from opkiln.arguments import Sizes, bind, by_own_names, match_shape
 from opkiln.checking.differences import Arrays
 from opkiln.checking.drift import blank_outputs
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor
-from opkiln.codegen.operators import Operator
+from opkiln.codegen.graph import Graph, Node, Tensor
+from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.ops.checks import Check
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.sizes import Shape
 from opkiln.tensor_files import read_tensors
 
 Span = tuple[int, int]  # from, and up to but without
@@ -120,7 +121,7 @@ def operator_sample(operator: Operator, files: Sequence[str], rng: np.random.Gen
 
 
 def chosen_signature(model: Graph, function: str | None, notice: Callable[[str], None]) -> Graph:
-    graphs = {graph.naming.function: graph for graph in model.functions}
+    graphs = {graph.calling.function: graph for graph in model.functions}
     names = ", ".join(graphs)
     if function in graphs:
         return graphs[function]
@@ -131,10 +132,10 @@ def chosen_signature(model: Graph, function: str | None, notice: Callable[[str],
             )
         raise InvalidArgument(f"the model has no function {function!r}; name one of: {names}")
     if model.siblings:
-        if not model.naming.is_main:
+        if not model.calling.is_main:
             raise InvalidArgument(f"the model has several functions; name one with --function: {names}")
-        notice(f"this is for {model.naming.function!r} alone; --function chooses among: {names}")
-    return graphs[model.naming.function]
+        notice(f"this is for {model.calling.function!r} alone; --function chooses among: {names}")
+    return graphs[model.calling.function]
 
 
 def chosen_operators(operators: Sequence[Operator], function: str | None, has_files: bool) -> Sequence[Operator]:

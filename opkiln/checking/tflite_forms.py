@@ -5,17 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.export_tflite import one_operator, to_bytes
+from opkiln.codegen.exporters.tflite import one_operator, to_bytes
 from opkiln.codegen.graph import Quant, Tensor
+from opkiln.codegen.importers.core import Operator
+from opkiln.codegen.importers.core.add import ScaledAdd
+from opkiln.codegen.importers.core.clamp import Clamp
+from opkiln.codegen.importers.core.hardswish import HardSwish
+from opkiln.codegen.importers.core.pooling import GlobalAveragePool
+from opkiln.codegen.importers.core.split import Split
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
-from opkiln.codegen.operators import Operator
-from opkiln.codegen.operators.add import Add
-from opkiln.codegen.operators.base import tensor_of
-from opkiln.codegen.operators.clamp import Clamp
-from opkiln.codegen.operators.hardswish import HardSwish
-from opkiln.codegen.operators.pooling import GlobalAveragePool
-from opkiln.codegen.operators.split import Split
 from opkiln.codegen.ops import arithmetic
 
 _RELUS: dict[tuple[float, float], str] = {(0, np.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
@@ -24,7 +23,7 @@ _WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMU
 
 def operator_file(operator: Operator) -> bytes | None:
     """None where TFLite lacks the operator: TensorFlow's quantized add, and hardswish with another slope."""
-    inputs, outputs = ([_stored(tensor_of(port)) for port in ports] for ports in (operator.inputs, operator.outputs))
+    inputs, outputs = ([_stored(x) for x in tensors] for tensors in (operator.operands, operator.results))
     match operator:
         case HardSwish() if (np.float32(operator.alpha), operator.beta) == (np.float32(1 / 6), 0.5):
             return to_bytes(one_operator("HARD_SWISH", inputs, outputs))
@@ -35,7 +34,7 @@ def operator_file(operator: Operator) -> bytes | None:
             return to_bytes(one_operator(_RELUS[operator.bounds], inputs, outputs))
         case Clamp():
             model = FileModel(inputs, [], (0,), (0,))
-        case Add():
+        case ScaledAdd():
             model = one_operator("ADD", inputs, outputs, "AddOptions")
         case GlobalAveragePool():
             rank = len(operator.shape)
@@ -43,7 +42,7 @@ def operator_file(operator: Operator) -> bytes | None:
             model = one_operator("MEAN", given, outputs, "ReducerOptions", KeepDims=rank == 4)
         case _:
             return None
-    y = tensor_of(operator.outputs[0])
+    y = operator.results[0]
     return to_bytes(_bounded(model, outputs[0], *arithmetic.Clamp(*operator.bounds).bounds(y)))
 
 

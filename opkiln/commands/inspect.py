@@ -21,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
     source = read_source(options.source, shapes_of(options), notice)
     if isinstance(source, Graph):
         for graph in source.functions:
-            signature = f", signature {graph.naming.function!r}" if source.siblings else ""
+            signature = f", signature {graph.calling.function!r}" if source.siblings else ""
             print(options.source.name + signature, *describe_model(graph, machine), sep="\n")
     else:
         print(*describe_operators(source, machine), sep="\n")

@@ -24,7 +24,7 @@ from opkiln.errors import InvalidArgument
 if TYPE_CHECKING:
     from opkiln.checking.rig import Rig
     from opkiln.codegen.graph import Graph
-    from opkiln.codegen.operators import Operator
+    from opkiln.codegen.importers.core import Operator
     from opkiln.tuning.choices import Tuning
 
 

@@ -7,21 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.building import build_program, build_source, list_program
+from opkiln.building import build_program, build_source
 from opkiln.checking import drift
 from opkiln.checking.samples import case_shapes, model_inputs
+from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.emit.text import Identifiers
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
-from opkiln.codegen.operators import Operator
-from opkiln.codegen.operators.clamp import Clamp
-from opkiln.codegen.operators.hardswish import HardSwish
-from opkiln.codegen.operators.pooling import GlobalAveragePool
-from opkiln.codegen.operators.quantized_add import QuantizedAdd
-from opkiln.codegen.operators.split import Split
+from opkiln.codegen.importers.core import Operator
+from opkiln.codegen.importers.core.clamp import Clamp
+from opkiln.codegen.importers.core.hardswish import HardSwish
+from opkiln.codegen.importers.core.pooling import GlobalAveragePool
+from opkiln.codegen.importers.core.quantized_add import QuantizedAdd
+from opkiln.codegen.importers.core.split import Split
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.gpu.trials import Arrays, Tensors, Trial, check_index_place, write_index
+from opkiln.schedules.sizes import dimensions
 from opkiln.targets.table import resolve_target
 
 _SUFFIXES = (".onnx", ".tflite")
@@ -30,7 +32,7 @@ _QUANTIZED: dict[str, Any] = {"input_scale": 0.5, "input_zero_point": 3, "output
 # Each operator's first size is the one that is timed. The others reach its tails and its narrower kernels.
 _ROWS = [{"rows": 16, "columns": 1024}, {"rows": 1, "columns": 4102}, {"rows": 37, "columns": 6}]
 _IMAGES = [{"rows": 2, "width": 49, "columns": 1024}, {"rows": 3, "width": 169, "columns": 1001}]
-_MATRIX, _IMAGE = ("rows", "columns"), ("rows", "width", "columns")
+_MATRIX, _IMAGE = dimensions("rows", "columns"), dimensions("rows", "width", "columns")
 _OPERATORS: list[tuple[Operator, list[dict[str, int]]]] = [
     (QuantizedAdd(name="quantized_add", shape=_MATRIX), _ROWS),
     (HardSwish(name="hardswish", shape=_MATRIX, alpha=1 / 6), _ROWS),
@@ -68,7 +70,7 @@ def _for_host(settings: Settings) -> Settings:
 
 
 def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
-    program = list_program([operator for operator, _ in _OPERATORS], settings)
+    program = graph_program([operator.graph() for operator, _ in _OPERATORS], settings)
     build_program(program, settings).save(folder / settings.name)
     host, rng = build_program(program, _for_host(settings)), np.random.default_rng(0)
     for operator, sizes in _OPERATORS:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from opkiln.checking.racing import Race
 from opkiln.checking.rig import Rig
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.operators import Operator
+from opkiln.codegen.importers.core import Operator
 from opkiln.reports.page import Engines, Report, Search
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import Profile, measure_profile

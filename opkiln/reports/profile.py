@@ -11,6 +11,7 @@ from opkiln.codegen.settings import KnobsFor
 from opkiln.errors import WrongResult
 from opkiln.reports.peaks import Peaks
 from opkiln.schedules.problems import Product
+from opkiln.schedules.sizes import is_open
 from opkiln.targets.runners import Timing
 from opkiln.tuning.subjects import Subject
 from opkiln.tuning.workshop import Run, Workshop, timed_calls
@@ -69,7 +70,7 @@ def measure_profile(subject: Subject, knobs_for: KnobsFor | None, workshop: Work
 def _rows(function: Function, feeds: Arrays, run: Run) -> Iterator[Row]:
     calls, tensors = timed_calls([function]), [*feeds.values(), *run.outputs.values()]
     for call, seconds in zip(calls, np.median(run.call_seconds, 0), strict=True):
-        if isinstance(call.steps, int):
+        if not is_open(call.steps):
             steps, moved = float(call.steps), float(call.bytes_moved)
         else:  # a core operator, whose calls share its tensors evenly
             steps, moved = max(x.size for x in tensors) / len(calls), sum(x.nbytes for x in tensors) / len(calls)

@@ -15,6 +15,7 @@ import numpy as np
 
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.sizes import is_open
 from opkiln.targets.machines import CPUS, Cpu, Machine
 
 FORMAT = 1
@@ -91,6 +92,8 @@ def _plain(value: Any) -> object:
     if is_dataclass(value):
         keyed = (field for field in fields(value) if field.compare and field.metadata.get("affects_tuning", True))
         return [type(value).__name__, *(getattr(value, field.name) for field in keyed)]
+    if is_open(value):
+        return str(value)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, bytes):

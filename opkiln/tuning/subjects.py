@@ -10,11 +10,11 @@ from opkiln.checking.drift import ROUNDING, plain_allowances, reference_mismatch
 from opkiln.checking.operators import allowances
 from opkiln.checking.samples import model_inputs, operator_sample
 from opkiln.codegen.graph import Graph
+from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.primitives import primitive_graph
-from opkiln.codegen.operators import Operator
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import KnobsFor
@@ -49,8 +49,7 @@ class Model(Subject):
         self.feeds = [model_inputs(each, () if number else files, seed) for number, each in enumerate(self._graphs)]
 
     def functions(self, knobs_for: KnobsFor | None) -> list[Function]:
-        pairs = zip(self._graphs, self._optimized, strict=True)
-        return [lower(optimized, self._machine, knobs_for).named_after(graph) for graph, optimized in pairs]
+        return [lower(optimized, self._machine, knobs_for) for optimized in self._optimized]
 
     def reference_mismatch(self, outputs: Sequence[Arrays]) -> str | None:
         for graph, feeds, actual in zip(self._graphs, self.feeds, outputs, strict=True):
@@ -77,7 +76,7 @@ class OperatorList(Subject):
         self.feeds = [feeds for _, feeds in self._samples]
 
     def functions(self, knobs_for: KnobsFor | None) -> list[Function]:
-        return [operator.function(self._machine, knobs_for) for operator in self._operators]
+        return [lower(optimize(operator.graph()), self._machine, knobs_for) for operator in self._operators]
 
     def reference_mismatch(self, outputs: Sequence[Arrays]) -> str | None:
         for (operator, feeds), actual, expected in zip(self._samples, outputs, self._expected, strict=True):

@@ -4,15 +4,6 @@ from opkiln.schedules.cuda.elementwise import Streams
 from opkiln.schedules.cuda.family import GpuFamily
 from opkiln.schedules.cuda.product import SharedTiles
 from opkiln.schedules.cuda.reduction import ColumnSlices, RowTeams
-from opkiln.schedules.cuda.sized import SizedColumns, SizedStreams
 from opkiln.schedules.cuda.window import Patches
 
-FAMILIES: tuple[type[GpuFamily], ...] = (
-    SharedTiles,
-    Patches,
-    RowTeams,
-    ColumnSlices,
-    Streams,
-    SizedColumns,
-    SizedStreams,
-)
+FAMILIES: tuple[type[GpuFamily], ...] = (SharedTiles, Patches, RowTeams, ColumnSlices, Streams)

@@ -1,4 +1,4 @@
-"""The general schedule: any elementwise or indexed workload, as coalesced vectors along its last axis."""
+"""The general schedule: any problem's plain expression, as coalesced vectors along the last axis."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from opkiln.schedules.addressing import ceil_div
-from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
+from opkiln.schedules.addressing import unravel, with_variables
+from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily, whole_vectors
 from opkiln.schedules.cuda.grid import Grid
 from opkiln.schedules.cuda.results import Index, Operand, Results, along_last, spread, vector_at, vector_lanes
 from opkiln.schedules.kernel import PrimFunc, Tasks
-from opkiln.schedules.problems import Elementwise, Expr, Indexed, Workload
+from opkiln.schedules.nests import reducer
+from opkiln.schedules.problems import Expr, Reader, Workload
+from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most, open_sizes
 from opkiln.targets.machines import Gpu
 
 _MOST_ITEMS = 8
@@ -28,30 +30,35 @@ class StreamKnobs:
         return replace(self, lanes=lanes, items=min(self.items * self.lanes // lanes, _MOST_ITEMS))
 
 
-def _vector_count(shape: Sequence[int], lanes: int) -> int:
+def _vector_count(shape: Sequence[Size], lanes: int) -> Size:
     return math.prod(shape[:-1]) * (shape[-1] // lanes)
 
 
+def _may_end_in_scalars(workload: Workload) -> bool:
+    """A single row may. Several rows must hold whole vectors."""
+    return all(extent == 1 for extent in workload.shape[:-1]) and not workload.problem.combination
+
+
 def _widest(workload: Workload) -> int:
-    """A single row may end in a few scalars. Several rows must hold whole vectors."""
-    accesses = [*workload.epilogue.operands, workload.epilogue.output]
+    accesses, last = [*workload.epilogue.operands, workload.epilogue.output], workload.shape[-1]
     lanes = vector_lanes(*(access.dtype for access in accesses if access.strides[-1]), workload.epilogue.output.dtype)
-    if isinstance(workload.problem, Indexed):
+    if workload.problem.sources(workload.shape):
         lanes = min(lanes, 4)  # it reads scalars, which wider vectors would spread over more cache lines
-    *outer, last = workload.shape
-    return math.gcd(lanes, last) if math.prod(outer) > 1 else min(lanes, 1 << last.bit_length() - 1)
+    if is_open(last):
+        return lanes
+    return min(lanes, 1 << last.bit_length() - 1) if _may_end_in_scalars(workload) else math.gcd(lanes, last)
 
 
 class Streams(GpuFamily):
     name = "cuda-streams"
+    takes_open_sizes = True
 
-    def why_not(self, workload: object, machine: Gpu) -> str | None:
-        plain = isinstance(getattr(workload, "problem", None), Elementwise | Indexed)
-        return None if plain else "it is no elementwise or indexed workload of fixed size"
+    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
+        return None
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> StreamKnobs:
         lanes = _widest(workload)
-        if _vector_count(workload.shape, lanes) < 2 * FULL_DEVICE:
+        if most(_vector_count(workload.shape, lanes)) < 2 * FULL_DEVICE:
             # One wave of threads does it all, so the time is that of the longest thread.
             return StreamKnobs(min(lanes, 4), 1, 128)
         return StreamKnobs(lanes, 2 if lanes > 2 else 4, 256)
@@ -64,14 +71,27 @@ class Streams(GpuFamily):
     def narrowed(self, knobs: StreamKnobs, lanes: int) -> StreamKnobs:
         return knobs.narrowed(lanes)
 
+    def choices(self, workload: Workload, knobs: StreamKnobs) -> list[tuple[StreamKnobs, list[Limit]]]:
+        if not open_sizes(workload):
+            return super().choices(workload, knobs)
+
+        def needs(lanes: int) -> list[Limit]:
+            if lanes > 1 and _may_end_in_scalars(workload):
+                return [Limit("the row", workload.shape[-1], least=lanes)]
+            return whole_vectors(workload, lanes)
+
+        widths = (knobs.lanes, 1 << (knobs.lanes.bit_length() - 1) // 2, 1)
+        return [(knobs.narrowed(lanes), needs(lanes)) for lanes in dict.fromkeys(widths)]
+
     def tasks(self, workload: Workload, machine: Gpu, knobs: StreamKnobs) -> Tasks:
         return Tasks(ceil_div(_vector_count(workload.shape, knobs.lanes), knobs.items * knobs.threads))
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: StreamKnobs) -> PrimFunc:
+        last, may_end_in_scalars = workload.shape[-1], _may_end_in_scalars(workload)
+        workload, sizes = with_variables(workload)
         shape, problem = workload.shape, workload.problem
-        grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads)
-        sources = zip(problem.operands, problem.shapes, strict=True) if isinstance(problem, Indexed) else ()
-        readers = [Operand.of(grid, f"x{i}", *source) for i, source in enumerate(sources)]
+        grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads, sizes)
+        readers = [Operand.of(grid, f"x{i}", *source) for i, source in enumerate(problem.sources(shape))]
         results = Results.of(grid, workload)
         first = grid.block * (knobs.items * knobs.threads)
         number = spread(grid, _vector_count(shape, knobs.lanes), knobs.items, first)
@@ -80,13 +100,26 @@ class Streams(GpuFamily):
             vector, inside = number(item)
             return vector_at(vector, shape, knobs.lanes), inside
 
-        def picked(*index: Expr) -> Expr:
-            assert isinstance(problem, Indexed)
-            return problem.rule.element(readers, problem.shapes, [tirx.convert(i) for i in index])
+        def term(index: Index, step: Index = ()) -> Expr:
+            return problem.term(readers, [tirx.convert(i) for i in index], step)
+
+        def values() -> Reader:
+            if not problem.combination:
+                return lambda item, lane: term(along_last(place(item)[0], lane))
+            combiner, extents, _ = problem.combination
+            with grid.loop("step", math.prod(extents)) as step:
+                return grid.reduce(
+                    "totals",
+                    (knobs.items, knobs.lanes),
+                    (1,),
+                    lambda item, lane, _: term(along_last(place(item)[0], lane), unravel(tirx.convert(step), extents)),
+                    reducer(combiner),
+                )
 
         finish = results.prepare(knobs.items, knobs.lanes, place)
-        finish((lambda item, lane: picked(*along_last(place(item)[0], lane))) if readers else None)
-        if tail := shape[-1] % knobs.lanes:
-            index = [*[0] * (len(shape) - 1), shape[-1] - tail + grid.thread]
-            results.store_one(index, tirx.all(grid.block == 0, grid.thread < tail), picked if readers else None)
+        finish(values() if readers else None)
+        if may_end_in_scalars and last % knobs.lanes:
+            tail = shape[-1] % knobs.lanes
+            index, inside = [*[0] * (len(shape) - 1), shape[-1] - tail + grid.thread], grid.thread < tail
+            results.store_one(index, tirx.all(grid.block == 0, inside), (lambda *i: term(i)) if readers else None)
         return grid.function()

@@ -1,10 +1,11 @@
 """What the launcher needs from a CUDA family, beyond the interface of all families. A task is a thread block."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from opkiln.schedules.kernel import Family
+from opkiln.schedules.problems import Workload
+from opkiln.schedules.sizes import Limit, open_sizes
 
 # Defaults are sized for an H100.
 MULTIPROCESSORS = 132
@@ -18,6 +19,13 @@ class GpuFamily(Family):
         """The knobs of a twin for pointers that are less aligned."""
         return replace(knobs, lanes=lanes)
 
-    def choices(self, workload: Any, knobs: Any, sizes: Mapping[str, str]) -> list[tuple[Any, list[str]]]:
-        """Knobs, best first, each with the C conditions that it puts on run-time sizes. The last has one lane."""
+    def choices(self, workload: Workload, knobs: Any) -> list[tuple[Any, list[Limit]]]:
+        """Knobs, best first, each with what it needs of the open sizes. The last has one lane, and needs nothing."""
         return [(knobs, []), (self.narrowed(knobs, 1), [])]
+
+
+def whole_vectors(workload: Workload, lanes: int) -> list[Limit]:
+    """What open sizes must meet for every row to hold whole, aligned vectors."""
+    epilogue, sources = workload.epilogue, workload.problem.sources(workload.shape)
+    sizes = open_sizes((workload.shape[-1], *(access for access, _ in sources), epilogue.operands, epilogue.output))
+    return [Limit("a row", size, multiple=lanes) for size in sizes if size % lanes]

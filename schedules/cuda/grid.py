@@ -14,12 +14,12 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.cuda.family import MULTIPROCESSORS
 from opkiln.schedules.intrinsics import substituted
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.names import tensor_function
-from opkiln.schedules.problems import Expr, Reader, Shape
+from opkiln.schedules.problems import Expr, Reader
+from opkiln.schedules.sizes import Shape, ceil_div
 
 VECTOR_BYTES = 16  # the widest load or store
 WARP = 32

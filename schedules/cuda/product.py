@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.addressing import ceil_div, flat_offset, unravel
+from opkiln.schedules.addressing import flat_offset, unravel
 from opkiln.schedules.cuda.family import GpuFamily
 from opkiln.schedules.cuda.grid import Grid
 from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, Sizes, TileKnobs, ranked_tiles
@@ -17,6 +17,7 @@ from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked
 from opkiln.schedules.kernel import PrimFunc, Tasks
 from opkiln.schedules.nests import reducer
 from opkiln.schedules.problems import Expr, Product, Reader, Workload
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Gpu
 
 _CANDIDATES = 24
@@ -45,8 +46,8 @@ def _sizes(workload: Workload) -> Sizes:
 class SharedTiles(GpuFamily):
     name = "cuda-shared-tiles"
 
-    def why_not(self, workload: object, machine: Gpu) -> str | None:
-        return None if isinstance(getattr(workload, "problem", None), Product) else "it is no product"
+    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
+        return None if isinstance(workload.problem, Product) else "it is no product"
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> TileKnobs:
         return ranked_tiles(_sizes(workload))[0]

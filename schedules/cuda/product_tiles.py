@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.cuda.family import MULTIPROCESSORS
+from opkiln.schedules.sizes import ceil_div
 
 COLUMNS = 4  # for each thread: one 128-bit read of weights
 WORDS = 4  # in a chunk of the depth: one 128-bit read of a row

@@ -1,13 +1,13 @@
 """Reductions. Threads lie along whichever axis is contiguous, and a fixed tree combines their partial results."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tvm import tirx
 
-from opkiln.schedules.addressing import ceil_div, unravel
-from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
+from opkiln.schedules.addressing import unravel, with_variables
+from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily, whole_vectors
 from opkiln.schedules.cuda.grid import WARP, Grid
 from opkiln.schedules.cuda.results import (
     Index,
@@ -24,6 +24,7 @@ from opkiln.schedules.cuda.results import (
 from opkiln.schedules.kernel import PrimFunc, Tasks
 from opkiln.schedules.nests import combine, reducer
 from opkiln.schedules.problems import Combiner, Expr, Reader, Reduction, Workload, dtype_of, identity
+from opkiln.schedules.sizes import Limit, ceil_div, is_open, open_sizes
 from opkiln.targets.machines import Gpu
 
 LOADS_IN_FLIGHT = 8  # for each thread
@@ -68,9 +69,9 @@ class RowTeams(GpuFamily):
 
     name = "cuda-row-teams"
 
-    def why_not(self, workload: object, machine: Gpu) -> str | None:
-        if not isinstance(workload, Workload) or not isinstance(problem := workload.problem, Reduction):
-            return "it is no reduction of fixed size"
+    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
+        if not isinstance(problem := workload.problem, Reduction):
+            return "it is no reduction"
         if _is_sequential(problem):
             return "its floats are added in order"
         if problem.x.strides[-1] != 1 or math.prod(problem.extents) < 8:
@@ -136,34 +137,31 @@ class ColumnKnobs:
         return self.threads // self.slices
 
 
-@dataclass(frozen=True)
-class Columns:
-    """For each index of `shape`, combine `x` over `extents`. Sizes may be run-time values."""
+class _Columns:
+    def __init__(self, grid: Grid, workload: Workload, knobs: ColumnKnobs) -> None:
+        self.grid, self.shape, self.knobs = grid, workload.shape, knobs
+        self.combiner, self.extents, self.accumulator = workload.problem_of(Reduction).combination
+        self.x = Operand.of(grid, "x", *workload.problem.sources(workload.shape)[0])
+        self.results = Results.of(grid, workload)
 
-    x: Operand  # over the shape and then the extents
-    shape: Sequence[Expr]
-    extents: Sequence[Expr]
-    combiner: Combiner
-    accumulator: str
-
-    def compute(self, results: Results, knobs: ColumnKnobs) -> None:
-        grid, lanes, across = results.grid, knobs.lanes, knobs.across
+    def compute(self) -> None:
+        grid, lanes, across = self.grid, self.knobs.lanes, self.knobs.across
         vectors = math.prod(self.shape[:-1]) * (self.shape[-1] // lanes)
 
         def place(column: Expr) -> tuple[Index, Expr]:
             wanted = grid.block * across + column
             return vector_at(tirx.min(wanted, vectors - 1), self.shape, lanes), wanted < vectors
 
-        if knobs.slices == 1:
-            finish = results.prepare(1, lanes, lambda _: place(grid.thread))
-            sums = self._partial(grid, knobs, place(grid.thread)[0])
+        if self.knobs.slices == 1:
+            finish = self.results.prepare(1, lanes, lambda _: place(grid.thread))
+            sums = self._partial(place(grid.thread)[0])
             finish(lambda _, lane: sums(lane))
         else:
-            self._sliced(results, knobs, place)
+            self._sliced(place)
 
-    def _sliced(self, results: Results, knobs: ColumnKnobs, place: Callable[[Expr], tuple[Index, Expr]]) -> None:
+    def _sliced(self, place: Callable[[Expr], tuple[Index, Expr]]) -> None:
         """The block's results are dealt out again, one by one, to add up their slices."""
-        grid, lanes, across = results.grid, knobs.lanes, knobs.across
+        grid, knobs, lanes, across = self.grid, self.knobs, self.knobs.lanes, self.knobs.across
         items = ceil_div(lanes, knobs.slices)
         number = spread(grid, across * lanes, items)
 
@@ -176,15 +174,15 @@ class Columns:
             position, _ = number(item)
             return parts(0, part * across + position // lanes, position % lanes)
 
-        finish = results.prepare(items, 1, scalar_place)
-        partial = self._partial(grid, knobs, place(grid.thread % across)[0])
+        finish = self.results.prepare(items, 1, scalar_place)
+        partial = self._partial(place(grid.thread % across)[0])
         width = min(lanes, vector_lanes(self.accumulator))
         parts = grid.exchange("parts", (1, lanes), lambda _, lane: partial(lane), width)
         sums = grid.reduce("total", (items,), (knobs.slices,), term, reducer(self.combiner))
         finish(lambda item, _: sums(item))
 
-    def _partial(self, grid: Grid, knobs: ColumnKnobs, index: Index) -> Reader:
-        x, slices, rows = self.x, knobs.slices, math.prod(self.extents)
+    def _partial(self, index: Index) -> Reader:
+        grid, knobs, x, slices, rows = self.grid, self.knobs, self.x, self.knobs.slices, math.prod(self.extents)
         loads = LOADS_IN_FLIGHT * (4 if knobs.lanes == slices == 1 else 1)  # few threads must ask for more at once
         if isinstance(rows, int):
             loads = _even_share(ceil_div(rows, slices), loads)
@@ -208,15 +206,16 @@ class ColumnSlices(GpuFamily):
     """Threads along the results, as in global pooling. With few results, slices of the extents run side by side."""
 
     name = "cuda-column-slices"
+    takes_open_sizes = True
 
-    def why_not(self, workload: object, machine: Gpu) -> str | None:
-        return None if isinstance(getattr(workload, "problem", None), Reduction) else "it is no reduction of fixed size"
+    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
+        return None if isinstance(workload.problem, Reduction) else "it is no reduction"
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> ColumnKnobs:
-        problem, count = workload.problem_of(Reduction), math.prod(workload.shape)
+        problem, count, last = workload.problem_of(Reduction), math.prod(workload.shape), workload.shape[-1]
         contiguous = problem.x.strides[len(workload.shape) - 1] == 1
-        lanes = math.gcd(vector_lanes(problem.x.dtype), workload.shape[-1]) if contiguous else 1
-        if count // lanes >= FULL_DEVICE // 4:
+        lanes = math.gcd(vector_lanes(problem.x.dtype), 0 if is_open(last) else last) if contiguous else 1
+        if open_sizes(workload) or count // lanes >= FULL_DEVICE // 4:
             return ColumnKnobs(lanes, 1, 128)
         if _is_sequential(problem):
             return ColumnKnobs(1, 1, WARP)  # only more threads on more multiprocessors can hide the latency
@@ -231,12 +230,26 @@ class ColumnSlices(GpuFamily):
         for slices in (1,) if _is_sequential(workload.problem_of(Reduction)) else (1, 4, 8, 16, 32, 64):
             yield from (ColumnKnobs(default.lanes, slices, threads) for threads in (64, 128, 256))
 
+    def choices(self, workload: Workload, knobs: ColumnKnobs) -> list[tuple[ColumnKnobs, list[Limit]]]:
+        """With few results, threads share each integer sum. Floats keep their order, and take one thread each."""
+        if not open_sizes(workload):
+            return super().choices(workload, knobs)
+
+        def wide(lanes: int) -> tuple[ColumnKnobs, list[Limit]]:
+            many = Limit("the results", math.prod(workload.shape), least=FULL_DEVICE // 4 * lanes)
+            return self.narrowed(knobs, lanes), [many, *whole_vectors(workload, lanes)]
+
+        if _is_sequential(workload.problem_of(Reduction)):
+            return [wide(knobs.lanes), (ColumnKnobs(1, 1, 2 * WARP), [])]
+        shared = ColumnKnobs(min(knobs.lanes, 4), 16, 256)
+        widths = dict.fromkeys((knobs.lanes, min(knobs.lanes, 8)))
+        return [*map(wide, widths), (shared, whole_vectors(workload, shared.lanes)), (ColumnKnobs(1, 8, 256), [])]
+
     def tasks(self, workload: Workload, machine: Gpu, knobs: ColumnKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(workload.shape) // knobs.lanes, knobs.across))
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: ColumnKnobs) -> PrimFunc:
-        problem, grid = workload.problem_of(Reduction), Grid(self.tasks(workload, machine, knobs).count, knobs.threads)
-        x = Operand.of(grid, "x", problem.x, (*workload.shape, *problem.extents))
-        columns = Columns(x, workload.shape, problem.extents, problem.combiner, problem.accumulator)
-        columns.compute(Results.of(grid, workload), knobs)
+        workload, sizes = with_variables(workload)
+        grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads, sizes)
+        _Columns(grid, workload, knobs).compute()
         return grid.function()

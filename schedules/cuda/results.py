@@ -41,12 +41,11 @@ def masked(inside: Expr, value: Expr, fill: float = 0) -> Expr:
 
 @dataclass(frozen=True)
 class Operand:
-    """Where a run-time stride or start stands in for a number, the launcher checks that vectors stay aligned."""
+    """Where a run-time stride stands in for a number, the launcher checks that vectors stay aligned."""
 
     pointer: Tensor
     dtype: str
     strides: Sequence[Expr]
-    start: Expr = 0
 
     @classmethod
     def of(cls, grid: Grid, name: str, access: Access, shape: Sequence[int]) -> "Operand":
@@ -64,7 +63,7 @@ class Operand:
         return math.gcd(lanes, vector_lanes(self.dtype), *(stride for stride in others if isinstance(stride, int)))
 
     def offset(self, index: Index) -> Expr:
-        return tirx.convert(self.start + offset(index, self.strides))
+        return tirx.convert(offset(index, self.strides))
 
     def stored(self, *index: Expr) -> Expr:
         return self.pointer(self.offset(index))

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from opkiln.schedules.addressing import ceil_div, dense_strides
 from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
 from opkiln.schedules.cuda.grid import Grid
 from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked, spread, vector_at
 from opkiln.schedules.kernel import PrimFunc, Tasks
 from opkiln.schedules.nests import reducer
-from opkiln.schedules.problems import Access, Expr, Reader, Window, Workload, identity
+from opkiln.schedules.problems import Expr, Reader, Window, Workload, identity
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Gpu
 
 _LONGEST_UNROLLED_SIDE = 7
@@ -42,8 +42,8 @@ def _patches(workload: Workload, knobs: PatchKnobs) -> tuple[int, ...]:
 class Patches(GpuFamily):
     name = "cuda-patches"
 
-    def why_not(self, workload: object, machine: Gpu) -> str | None:
-        return None if isinstance(getattr(workload, "problem", None), Window) else "it has no window"
+    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
+        return None if isinstance(workload.problem, Window) else "it has no window"
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> PatchKnobs:
         lanes = math.gcd(4, workload.shape[3])
@@ -63,12 +63,12 @@ class Patches(GpuFamily):
         return Tasks(ceil_div(math.prod(_patches(workload, knobs)) // knobs.lanes, knobs.threads))
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> PrimFunc:
-        problem, (batch, _, width, channels) = workload.problem_of(Window), workload.shape
+        problem, width = workload.problem_of(Window), workload.shape[2]
         grid, patches = Grid(self.tasks(workload, machine, knobs).count, knobs.threads), _patches(workload, knobs)
-        x, w = Operand.of(grid, "x", problem.x, (batch, *problem.image, channels)), None
-        if problem.weighted:
-            taps = (*problem.size, channels)
-            w = Operand.of(grid, "w", Access(problem.weight_type, dense_strides(taps)), taps)
+        x, *weights = (
+            Operand.of(grid, name, *source) for name, source in zip("xw", problem.sources(workload.shape), strict=False)
+        )
+        w = weights[0] if weights else None
         vector, dealt = spread(grid, math.prod(patches) // knobs.lanes, 1, grid.block * knobs.threads)(0)
         image, row, patch, channel = vector_at(vector, patches, knobs.lanes)
 

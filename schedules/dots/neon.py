@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.addressing import ceil_div
 from opkiln.schedules.arm import kept, vmla
 from opkiln.schedules.dots.base import DEPTH_MARK, Dot, StepOperands, store
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, vector_load
 from opkiln.schedules.problems import Expr, Product
+from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
 _LANES = 4

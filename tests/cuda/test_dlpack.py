@@ -9,7 +9,7 @@ from support.core_operators import build_operators
 from support.device_tensors import Tensor, from_numpy
 
 import opkiln
-from opkiln.codegen.operators import Clamp, QuantizedAdd
+from opkiln.codegen.importers.core import Clamp, QuantizedAdd
 
 ADD = QuantizedAdd(name="add", shape=("n",))
 OPERATORS = [

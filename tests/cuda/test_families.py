@@ -9,7 +9,6 @@ from support.gpu_layers import layers
 from support.random_graphs import assert_same_outputs, random_graph
 
 from opkiln.schedules.cuda import FAMILIES
-from opkiln.schedules.sized_problems import SizedFamily
 
 
 def check(cases, knobs_for=None):
@@ -27,7 +26,7 @@ def candidates(kernel):
 def test_default_knobs_of_every_family(device):
     used = defaultdict(list)
     check(layers(), lambda kernel: used[kernel.family].append(kernel))
-    assert set(used) == {family for family in FAMILIES if not issubclass(family, SizedFamily)}
+    assert set(used) == set(FAMILIES)
     assert all(candidates(kernel)[0] == kernel.knobs for kernels in used.values() for kernel in kernels)
 
 

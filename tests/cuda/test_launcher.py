@@ -9,16 +9,17 @@ from support.random_graphs import assert_same_outputs
 
 import opkiln
 from opkiln.arguments import bind
-from opkiln.codegen.operators import Clamp, QuantizedAdd
+from opkiln.codegen.importers.core import Clamp, HardSwish, QuantizedAdd
 from opkiln.gpu.library import StagedCall, library_of
 
 CLAMP, ADD = Clamp(name="clamp", shape=("n",), min=-1.0, max=2.0), QuantizedAdd(name="add", shape=("n",))
+TABLE = HardSwish(name="table", dtype="int8", shape=("n",), input_scale=0.1, output_scale=0.05)
 X = np.linspace(-3, 3, 4099, dtype=np.float32)
 
 
 @pytest.fixture(scope="module")
 def module(shim):
-    return build_operators([CLAMP, ADD], "cuda")
+    return build_operators([CLAMP, ADD, TABLE], "cuda")
 
 
 def staged(module, stream, function, feeds):
@@ -29,15 +30,16 @@ def staged(module, stream, function, feeds):
 
 def test_only_the_first_call_in_a_context_waits(shim, module):
     shim.reset_device()
+    feeds = TABLE.pinned({"n": 999}).sample_inputs(np.random.default_rng(0))
     with library_of(module).stream() as stream:
-        call, (y,) = staged(module, stream, "clamp", {"x": X})
+        call, (y,) = staged(module, stream, "table", feeds)
         counts = [shim.blocking_calls]
         for _ in range(3):
             call.enqueue()
             counts.append(shim.blocking_calls)
         call.finish()
     assert counts[0] < counts[1] == counts[2] == counts[3]
-    np.testing.assert_array_equal(y, X.clip(-1, 2))
+    np.testing.assert_array_equal(y, TABLE.pinned({"n": 999}).reference(feeds)["y"])
 
 
 def test_the_first_call_after_a_reset_can_be_captured(shim, module):

@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 from support.compiled import settings_for
+from support.core_operators import function_of
 from support.functions import build_functions
 from support.gpu_layers import layers
 
 import opkiln
 from opkiln.building import build_program
 from opkiln.codegen.compiler import graph_program
-from opkiln.codegen.operators import Clamp, GlobalAveragePool, QuantizedAdd
+from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, QuantizedAdd
 from opkiln.module import files_of
 from opkiln.schedules.cuda import FAMILIES
 from opkiln.targets import cuda
@@ -27,7 +28,7 @@ LAYERS = ["residual_float32", "residual_int8", "depthwise_int8", "softmax_int8",
 
 
 def build_relu(name, arch=None):
-    return build_functions(lambda machine: [RELU.function(machine)], resolve_target("cuda", arch=arch), name=name)
+    return build_functions(lambda machine: [function_of(RELU, machine)], resolve_target("cuda", arch=arch), name=name)
 
 
 @pytest.fixture(scope="module")
@@ -39,8 +40,8 @@ def entries():
     compile_source, graphs = cuda.Nvcc.compile, layers()
 
     def program(machine):
-        operators = [each.function(machine) for each in (RELU, pool, QuantizedAdd(name="add", shape=("n",)))]
-        return operators + [replace(graph_program(graphs[n][0], settings)(machine)[0], name=n) for n in LAYERS]
+        operators = [function_of(each, machine) for each in (RELU, pool, QuantizedAdd(name="add", shape=("n",)))]
+        return operators + [replace(graph_program([graphs[n][0]], settings)(machine)[0], name=n) for n in LAYERS]
 
     def keep_text(nvcc, source):
         compiled = compile_source(nvcc, source)

@@ -6,7 +6,7 @@ from support.core_operators import SPECIALS, assert_near_reference, assert_same_
 from support.gpu import run_poisoned
 
 import opkiln
-from opkiln.codegen.operators import Add, Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, Split
+from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, ScaledAdd, Split
 
 ROWS, IMAGES = ("rows", "columns"), ("rows", "width", "columns")
 QUANTIZED = {"input_scale": 0.7, "input_zero_point": 100, "output_scale": 0.3, "output_zero_point": 90}
@@ -15,7 +15,7 @@ OPERATORS = [
     QuantizedAdd(name="add_equal", shape=ROWS),
     QuantizedAdd(name="add_row", shape=ROWS, y_shape=("columns",)),
     QuantizedAdd(name="add_one", shape=(), y_shape=ROWS),
-    Add(name="add_int8", dtype="int8", shape=ROWS, **SCALES, output_scale=0.6, output_zero_point=1),
+    ScaledAdd(name="add_int8", dtype="int8", shape=ROWS, **SCALES, output_scale=0.6, output_zero_point=1),
     HardSwish(name="hardswish", shape=ROWS),
     HardSwish(name="hardswish_uint8", dtype="uint8", shape=ROWS, **QUANTIZED),
     Clamp(name="relu", shape=ROWS, min=0.0),

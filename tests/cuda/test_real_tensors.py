@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from support.core_operators import build_operators
 
-from opkiln.codegen.operators import Clamp
+from opkiln.codegen.importers.core import Clamp
 
 X = np.arange(-500, 503, dtype=np.float32)
 

@@ -6,9 +6,9 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import opkiln
-from opkiln.codegen import operators
-from opkiln.codegen.export_onnx import to_onnx
+from opkiln.codegen.exporters.onnx import to_onnx
 from opkiln.codegen.graph import Graph, Tensor
+from opkiln.codegen.importers import core as operators
 from opkiln.codegen.importers.onnx import read_onnx
 from opkiln.codegen.ops.functions import Tanh
 
@@ -18,7 +18,7 @@ OPERATORS = [
     operators.QuantizedAdd(shape=(5, 40)),
     operators.QuantizedAdd(shape=(5, 40), y_shape=(40,)),
     operators.QuantizedAdd(shape=(1,), y_shape=(33,)),
-    operators.Add(shape=(5, 40), dtype="uint8", **ADDED, output_scale=0.1, output_zero_point=70, output_min=0),
+    operators.ScaledAdd(shape=(5, 40), dtype="uint8", **ADDED, output_scale=0.1, output_zero_point=70, output_min=0),
     operators.HardSwish(shape=(3, 50)),
     operators.HardSwish(shape=(3, 90), dtype="int8", alpha=1 / 6, **RESCALED),
     operators.Clamp(shape=(3, 50), min=0),

@@ -7,7 +7,7 @@ from support.tflite_files import TfliteFile
 
 import opkiln
 from opkiln.cli import main
-from opkiln.codegen.export_tflite import to_bytes
+from opkiln.codegen.exporters.tflite import to_bytes
 from opkiln.codegen.importers import read_model
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 
@@ -92,7 +92,7 @@ def test_without_a_default_none_is_guessed(tmp_path, capsys):
 
 def test_a_tensors_own_name_wins_over_a_signatures(tmp_path):
     path = saved(tmp_path, signature("f", "SUB", input_names={"f_a:0": 0, "a": 1}))
-    assert read_model(path, {}, pytest.fail).naming.inputs == {"f_b:0": (), "f_a:0": ("a",)}
+    assert read_model(path, {}, pytest.fail).calling.inputs == {"f_b:0": (), "f_a:0": ("a",)}
 
 
 def test_shapes_are_pinned_by_either_name(tmp_path):

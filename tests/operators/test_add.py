@@ -6,7 +6,7 @@ from support.core_operators import BYTE_TYPES, assert_near_reference, poisoned, 
 
 import opkiln
 from opkiln import ops
-from opkiln.codegen.operators import Add, QuantizedAdd
+from opkiln.codegen.importers.core import QuantizedAdd, ScaledAdd
 from opkiln.codegen.ops.ranges import END_NAMES
 
 ONE_WAY = [((70,), (70,)), ((3, 41), (1,)), ((3, 41), ()), ((4, 37), (37,)), ((2, 5, 2), (5, 2)), ((3, 9), (1, 1, 9))]
@@ -84,7 +84,7 @@ def test_the_affine_add_is_near_the_real_sum(rng, dtype, a_shape, b_shape):
         q = random_quantization(rng, dtype, "a", "b", "output") | {"output_min": low, "output_max": high}
         feeds = {"a": random_array(rng, a_shape, dtype), "b": random_array(rng, b_shape, dtype)}
         y = ops.add(**feeds, **q, out=poisoned(np.broadcast_shapes(a_shape, b_shape), dtype))
-        assert_near_reference(Add(dtype=dtype, shape=a_shape, b_shape=b_shape, **q), feeds, {"y": y})
+        assert_near_reference(ScaledAdd(dtype=dtype, shape=a_shape, b_shape=b_shape, **q), feeds, {"y": y})
         real = sum((feeds[side].astype(int) - q[f"{side}_zero_point"]) * q[f"{side}_scale"] for side in "ab")
         levels = np.clip(real, low, high) / q["output_scale"] + q["output_zero_point"]
         assert (np.abs(y - np.clip(levels, limits.min, limits.max)) <= 0.6).all(), q

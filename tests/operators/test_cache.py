@@ -9,7 +9,7 @@ import pytest
 
 from opkiln import cache as disk
 from opkiln import direct, ops
-from opkiln.codegen.operators import Split
+from opkiln.codegen.importers.core import Split
 from opkiln.targets.table import resolve_target
 
 USE = """

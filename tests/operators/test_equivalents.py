@@ -10,7 +10,7 @@ from support.core_operators import add_to_graph, assert_same_bits, build_operato
 from support.tflite_files import TfliteFile
 
 import opkiln
-from opkiln.codegen.operators import Add, Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, Split
+from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, ScaledAdd, Split
 
 IMAGE = (2, 7, 5, 42)
 X, Y, B = (0.05, 7), (0.03, 11), (0.02, 100)
@@ -36,8 +36,8 @@ OPERATORS = {
         GlobalAveragePool(name="pool_one_channel", shape=(1, 300, 1), output_min=-4),
         GlobalAveragePool(name="pool_s8", dtype="int8", shape=IMAGE, **SCALES),
         GlobalAveragePool(name="pool_u8", dtype="uint8", shape=(3, 9, 20), output_min=5, output_max=6.5, **SCALES),
-        Add(name="add_s8", dtype="int8", shape=IMAGE, b_shape=IMAGE[-1:], output_min=0, **ADD_SCALES),
-        Add(name="add_u8", dtype="uint8", shape=IMAGE, **ADD_SCALES),
+        ScaledAdd(name="add_s8", dtype="int8", shape=IMAGE, b_shape=IMAGE[-1:], output_min=0, **ADD_SCALES),
+        ScaledAdd(name="add_u8", dtype="uint8", shape=IMAGE, **ADD_SCALES),
         QuantizedAdd(name="tf_equal", shape=(3, 41)),
         QuantizedAdd(name="tf_rows", shape=(5, 2), y_shape=(2, 5, 2)),
         QuantizedAdd(name="tf_x_alone", shape=(1, 1), y_shape=(41,)),

@@ -6,7 +6,7 @@ import tvm_ffi
 
 import opkiln
 from opkiln.cli import main
-from opkiln.codegen.operators import Clamp, read_list
+from opkiln.codegen.importers.core import Clamp, read_list
 
 RELU6 = """\
 format = 1
@@ -60,7 +60,7 @@ def test_a_list_becomes_one_library(tmp_path):
 
 def test_shapes_pin_dimensions(read):
     def shapes(pins):
-        return [operator.shape for operator in read(RELU6 + POOL, pins)]
+        return [operator.inputs[0].shape for operator in read(RELU6 + POOL, pins)]
 
     assert shapes({"batch": (2,)}) == [(2, 64), (2, "width", 3)]
     assert shapes({"pool.x": (1, 49, 3)}) == [("batch", 64), (1, 49, 3)]
@@ -105,7 +105,7 @@ def test_wrong_pins(read, pins, message):
         ('"batch"', '"8"', "a number without quotes"),
         ('"batch"', "-1", "give a run-time dimension a name"),
         ('"batch"', "1.5", "must be an integer"),
-        ('"batch"', "100000, 100000", "must be at most 2147483647"),
+        ('"batch"', "100000, 100000", "must have fewer than 2.31"),
         ('"batch"', "1, " * 7 + "1", "the limit is 8"),
         ("80", "63", "below channels"),
         ("80", '"80"', "input_stride must be an integer"),

@@ -4,7 +4,7 @@ from support.core_operators import BYTE_TYPES, TYPES, assert_near_reference, poi
 
 import opkiln
 from opkiln import ops
-from opkiln.codegen.operators import GlobalAveragePool
+from opkiln.codegen.importers.core import GlobalAveragePool
 
 
 def check(x, y, keywords):

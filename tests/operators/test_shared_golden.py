@@ -7,7 +7,7 @@ import numpy as np
 from support.core_operators import add_to_graph, assert_same_bits, call_directly
 
 import opkiln
-from opkiln.codegen.operators import QuantizedAdd
+from opkiln.codegen.importers.core import QuantizedAdd
 from opkiln.codegen.ops.ranges import END_NAMES
 
 

@@ -9,12 +9,11 @@ from support.compiled import run_compiled
 from support.core_operators import BYTE_TYPES, assert_same_bits
 
 from opkiln.codegen.graph import Graph
+from opkiln.codegen.importers.core import HardSwish, ScaledAdd
 from opkiln.codegen.lowering.digit_sums import DigitSum
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.short_hardswish import GatedProduct
-from opkiln.codegen.operators import Add, HardSwish
-from opkiln.codegen.operators.base import tensor_of
 from opkiln.codegen.ops.quantized import every_byte
 from opkiln.schedules.native import compile_kernel
 from opkiln.targets.machines import X86_AVX2, X86_AVX512
@@ -28,7 +27,7 @@ def add_of(rng, dtype, scales, shape=(256, 256), b_shape=(256,)):
     keywords = {}
     for tensor, scale, zero_point in zip(("a", "b", "output"), scales, zero_points, strict=True):
         keywords |= {f"{tensor}_scale": scale, f"{tensor}_zero_point": zero_point}
-    return Add(dtype=dtype, shape=shape, b_shape=b_shape, **keywords)
+    return ScaledAdd(dtype=dtype, shape=shape, b_shape=b_shape, **keywords)
 
 
 def hardswish_of(rng, dtype):
@@ -45,7 +44,7 @@ def joined(operators):
     """One graph, with inputs in which every byte meets every other."""
     graph, feeds = Graph(), {}
     for number, operator in enumerate(operators):
-        inputs = [replace(tensor_of(port), name=f"{port.name}{number}") for port in operator.inputs]
+        inputs = [replace(x, name=f"{x.name}{number}") for x in operator.operands]
         for x in inputs:
             values = every_byte(x.dtype)
             feeds[x.name] = np.resize(values.repeat(256) if x.size > 256 else values[::-1], x.shape)

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.core_operators import build_operators, check_fenced
+from support.core_operators import build_operators, check_fenced, function_of
 
 from opkiln.codegen.emit.status import Status
-from opkiln.codegen.operators import Add, Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, Split
+from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, ScaledAdd, Split
 from opkiln.executors import link_module
 from opkiln.module import files_of, manifest_of
 from opkiln.schedules.native import compile_kernel
@@ -36,8 +36,8 @@ OPERATORS = {
         GlobalAveragePool(name="pool_f32", shape=IMAGES, output_min=-2, **PADDED),
         GlobalAveragePool(name="pool_s8", dtype="int8", shape=IMAGES, output_max=1, **SCALES),
         GlobalAveragePool(name="pool_u8", dtype="uint8", shape=("rows", "width", 2, "columns"), **SCALES, **PADDED),
-        Add(name="add_s8", dtype="int8", shape=ROWS, b_shape=("columns",), **ADD_SCALES),
-        Add(name="add_u8", dtype="uint8", shape=(1,), b_shape=ROWS, output_min=0.5, **ADD_SCALES),
+        ScaledAdd(name="add_s8", dtype="int8", shape=ROWS, b_shape=("columns",), **ADD_SCALES),
+        ScaledAdd(name="add_u8", dtype="uint8", shape=(1,), b_shape=ROWS, output_min=0.5, **ADD_SCALES),
         QuantizedAdd(name="tf_rows", shape=("columns",), y_shape=ROWS),
         QuantizedAdd(name="tf_scalar", shape=ROWS, y_shape=(1,)),
     ]
@@ -133,6 +133,6 @@ def innermost_loops(assembly):
     ],
 )
 def test_the_hot_loop_is_vector_code(name, machine, instruction, least):
-    kernel = OPERATORS[name].function(machine).steps[-1].kernel
+    kernel = function_of(OPERATORS[name], machine).calls[-1].kernel
     loops = innermost_loops(compile_kernel(kernel, "kernel", listings=True).assembly)
     assert max(len(re.findall(instruction, loop)) for loop in loops) >= least

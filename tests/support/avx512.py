@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import element_type, lanes_of, named, shuffle
+from opkiln.schedules.intrinsics import element_type, lanes_of, shuffle
+from opkiln.schedules.problems import named
 from opkiln.targets.table import resolve_target
 
 _call = tirx.call_llvm_pure_intrin

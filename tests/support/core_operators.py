@@ -7,6 +7,8 @@ from support.compiled import run_all_fenced
 from support.functions import build_functions
 
 import opkiln
+from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.passes import optimize
 
 BYTE_TYPES = ("int8", "uint8")
 TYPES = ("float32", *BYTE_TYPES)
@@ -61,8 +63,12 @@ def add_to_graph(graph, operator, prefix=""):
         graph.output(prefix + name, value)
 
 
+def function_of(operator, machine):
+    return lower(optimize(operator.graph()), machine)
+
+
 def build_operators(operators, target="host"):
-    return build_functions(lambda machine: [operator.function(machine) for operator in operators], target)
+    return build_functions(lambda machine: [function_of(operator, machine) for operator in operators], target)
 
 
 def assert_same_bits(found, expected, context):

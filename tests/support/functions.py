@@ -9,6 +9,7 @@ from opkiln.building import build_program
 from opkiln.codegen.program import Bands, Call, Function, Pointer, Port, SetupCall, Stage
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.problems import Access, Elementwise, Epilogue, Workload
+from opkiln.schedules.sizes import Limit, dimension
 
 INPUT, OUTPUT, WORKSPACE = Pointer("input"), Pointer("output"), Pointer("workspace")
 LARGE = 300_007  # worth four threads, and no multiple of a grain
@@ -67,9 +68,10 @@ def neighbour_sums(machine, bands=7, height=4, width=16):
 
 def double_rows(machine, width=16):
     """y = 2 x, for a run-time number of rows up to 1000."""
-    call = replace(add_call(machine, (1000, width), [INPUT, INPUT, OUTPUT]), tasks="dim0", steps="dim0 * 10000")
+    rows = dimension("rows")
+    call = replace(add_call(machine, (1000, width), [INPUT, INPUT, OUTPUT]), tasks=rows, steps=rows * 10000)
     x, y = (Port(name, "float32", ("rows", width)) for name in "xy")
-    return Function("rows", [x], [y], [call], dims=["rows"], setup="if (dim0 > 1000) return OPKILN_BAD_DIMENSION;")
+    return Function("rows", [x], [y], [call], dims=["rows"], limits=[Limit("rows", rows, most=1000)])
 
 
 def add_square_less_one(machine, size=16):

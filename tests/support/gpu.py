@@ -16,7 +16,7 @@ def build_graphs(graphs, target="cuda", **options):
     settings = settings_for(target, **options)
 
     def program(machine):
-        return [replace(graph_program(graph, settings)(machine)[0], name=name) for name, graph in graphs.items()]
+        return [replace(graph_program([graph], settings)(machine)[0], name=name) for name, graph in graphs.items()]
 
     return build_program(program, settings)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opkiln.codegen.export_tflite import to_bytes
+from opkiln.codegen.exporters.tflite import to_bytes
 from opkiln.codegen.graph import Quant
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.peers import LITERT_KERNELS

@@ -149,7 +149,7 @@ def test_every_candidate_of_an_operator_list_is_right(tmp_path):
     path = tmp_path / "t.jsonl"
     assert tune(source, path) == 0
     trials = Counter((line["family"], line["result"]) for line in lines_of(path) if line["result"] != "chosen")
-    assert trials == {("sized_vectors", "timed"): 3, ("sized_column_sums", "timed"): 2}
+    assert trials == {("vectors", "timed"): 7, ("column_reduction", "timed"): 5}
     line = lines_of(path)[0]
     path.write_text(path.read_text().split("\n")[0].replace('"timed"', '"chosen"'))
     assert main(["build", str(source), "-o", str(tmp_path / "o"), "--tuning", str(path), "--dump", str(tmp_path)]) == 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from opkiln.codegen.graph import Graph, Shape, Tensor
+from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.importers.common import Notice, Unsupported, check_node_count, pin_shapes
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.importers.onnx.call import BLOCKED
@@ -15,6 +15,7 @@ from opkiln.codegen.importers.onnx.qdq import fold_quantization
 from opkiln.codegen.importers.onnx.translation import Scope, default_opset
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.errors import Error
+from opkiln.schedules.sizes import Shape
 
 
 def read_onnx(source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Shape], notice: Notice) -> Graph:

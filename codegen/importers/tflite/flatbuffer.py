@@ -11,10 +11,11 @@ import flatbuffers
 import numpy as np
 import tflite
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Quant, Shape
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Quant
 from opkiln.codegen.importers.common import check_node_count, is_tflite, read_model_file
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.errors import Error
+from opkiln.schedules.sizes import Shape
 
 NUMPY_TYPES = {"bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Naming, Shape, Tensor
+from opkiln.codegen.graph import Calling, Graph, Tensor
 from opkiln.codegen.importers.common import AfterBlocker, Builder, Notice, Unsupported, check_shape_names, pin_shapes
 from opkiln.codegen.importers.tflite import arithmetic, movement, windows  # noqa: F401  (they fill TRANSLATORS)
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
@@ -16,6 +16,7 @@ from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOper
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.quantized import BYTE_TYPES
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
+from opkiln.schedules.sizes import Shape
 
 _DEFAULT_SIGNATURE = "serving_default"
 _TYPES = ("float32", *BYTE_TYPES, "int16", "int32", "int64", "bool")
@@ -34,13 +35,13 @@ def read_tflite(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> Grap
     namings = [_naming(model, len(models) == 1 or model.key == _DEFAULT_SIGNATURE) for model in models]
     pins = _shapes_of_each(shapes, namings)
     graphs, refusals = [], []
-    for model, naming, pinned in zip(models, namings, pins, strict=True):
+    for model, calling, pinned in zip(models, namings, pins, strict=True):
         label = Path(path).name + (f"'s signature {model.key!r}" if len(models) > 1 else "")
         try:
-            graphs.append(replace(_Reader(label, model).read(pinned, notice), naming=naming))
+            graphs.append(replace(_Reader(label, model).read(pinned, notice), calling=calling))
         except (UnsupportedModel, InvalidArgument) as refusal:
             # One that trains, say, must not keep the others from compiling.
-            if naming.is_main or (pinned and isinstance(refusal, InvalidArgument)):
+            if calling.is_main or (pinned and isinstance(refusal, InvalidArgument)):
                 raise
             refusals.append((model.key, refusal))
     if not graphs:
@@ -61,22 +62,22 @@ def _by_name(model: FileModel, indices: Sequence[int]) -> dict[str, int]:
     return named
 
 
-def _naming(model: FileModel, is_main: bool) -> Naming:
+def _naming(model: FileModel, is_main: bool) -> Calling:
     def aliases(indices: Sequence[int], signed: Mapping[str, int]) -> dict[str, tuple[str, ...]]:
         own = _by_name(model, indices)  # a name that is some tensor's own always means that tensor
         return {name: tuple(a for a in signed if signed[a] == index and a not in own) for name, index in own.items()}
 
     inputs, outputs = aliases(model.inputs, model.input_names), aliases(model.outputs, model.output_names)
-    return Naming(model.key, is_main, inputs, outputs)
+    return Calling(model.key, is_main, inputs, outputs)
 
 
-def _shapes_of_each(shapes: Mapping[str, Shape], namings: Sequence[Naming]) -> list[dict[str, Shape]]:
+def _shapes_of_each(shapes: Mapping[str, Shape], namings: Sequence[Calling]) -> list[dict[str, Shape]]:
     """By the inputs' own names, whose shapes win over those given for a name that signatures may share."""
-    known = [name for naming in namings for own, aliases in naming.inputs.items() for name in (own, *aliases)]
+    known = [name for calling in namings for own, aliases in calling.inputs.items() for name in (own, *aliases)]
     check_shape_names(shapes, dict.fromkeys(known))
     return [
-        {own: shapes[name] for own, aliases in naming.inputs.items() for name in (*aliases, own) if name in shapes}
-        for naming in namings
+        {own: shapes[name] for own, aliases in calling.inputs.items() for name in (*aliases, own) if name in shapes}
+        for calling in namings
     ]
 
 

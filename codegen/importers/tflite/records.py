@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import Quant, Shape
+from opkiln.codegen.graph import Quant
+from opkiln.schedules.sizes import Shape
 
 OMITTED = -1  # the tensor index of an optional input that is left out
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from tflite import Padding
 
-from opkiln.codegen.graph import Shape, Tensor
+from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.tflite.layer import Layer, require_image, translates
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
@@ -17,6 +17,7 @@ from opkiln.codegen.ops.pooling import AveragePool, Pool
 from opkiln.codegen.ops.products import Conv, MatMul, Product
 from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling, Step
 from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.schedules.sizes import Shape
 
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")  # padding, stride along the width, stride along the height
 _MEDIAPIPE_SAME = 1

@@ -186,6 +186,7 @@ int32_t net_bands_run(const float *input0, float *output0, void *workspace, cons
 typedef struct {
   const uint8_t *input0;
   float *output0;
+  int64_t dim0;
   void *workspace;
 } function1_variant0_frame;
 
@@ -195,13 +196,13 @@ static void function1_variant0_step0(const void *frame, char *scratch, int64_t b
 }
 
 static int32_t function1_variant0(const uint8_t *input0, float *output0, int64_t dim0, void *workspace, const opkiln_context *context) {
-  if (dim0 > 1000) return OPKILN_BAD_DIMENSION;
+  if (!(dim0 >= 0 && dim0 <= 1000)) return OPKILN_BAD_DIMENSION;
 
-  function1_variant0_frame frame = {.input0 = input0, .output0 = output0, .workspace = workspace};
+  function1_variant0_frame frame = {.input0 = input0, .output0 = output0, .dim0 = dim0, .workspace = workspace};
   const team threads = {&frame, context, 0, 0};
 
   /* vectors[1000, 16]: add */
-  share(&threads, function1_variant0_step0, dim0, 1, ((dim0 * 10000)) / 65536);
+  share(&threads, function1_variant0_step0, dim0, 1, dim0*10000/65536);
 
   return OPKILN_OK;
 }

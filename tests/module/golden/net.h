@@ -86,8 +86,8 @@ int32_t net_bands_run(
 
 /* input:0 */
 #define NET_ROWS_INPUT0_TYPE uint8_t
-#define NET_ROWS_INPUT0_ELEMENTS(dim0) (((int64_t)(dim0)) > 0 ? ((((int64_t)(dim0)) - 1) * 80) + 16 : 0)
-#define NET_ROWS_INPUT0_BYTES(dim0) (((int64_t)(dim0)) > 0 ? ((((int64_t)(dim0)) - 1) * 80) + 16 : 0)
+#define NET_ROWS_INPUT0_ELEMENTS(dim0) ((int64_t)(dim0) > 0 ? (int64_t)(dim0)*80 - 64 : 0)
+#define NET_ROWS_INPUT0_BYTES(dim0) ((int64_t)(dim0) > 0 ? (int64_t)(dim0)*80 - 64 : 0)
 #define NET_ROWS_INPUT0_RANK 2
 #define NET_ROWS_INPUT0_DIM0(dim0) ((int64_t)(dim0))
 #define NET_ROWS_INPUT0_DIM1 16
@@ -98,8 +98,8 @@ int32_t net_bands_run(
 
 /* y */
 #define NET_ROWS_OUTPUT0_TYPE float
-#define NET_ROWS_OUTPUT0_ELEMENTS(dim0) (((int64_t)(dim0)) * 16)
-#define NET_ROWS_OUTPUT0_BYTES(dim0) ((((int64_t)(dim0)) * 16) * 4)
+#define NET_ROWS_OUTPUT0_ELEMENTS(dim0) ((int64_t)(dim0)*16)
+#define NET_ROWS_OUTPUT0_BYTES(dim0) ((int64_t)(dim0)*64)
 #define NET_ROWS_OUTPUT0_RANK 2
 #define NET_ROWS_OUTPUT0_DIM0(dim0) ((int64_t)(dim0))
 #define NET_ROWS_OUTPUT0_DIM1 16

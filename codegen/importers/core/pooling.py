@@ -2,38 +2,23 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Quant, Tensor
-from opkiln.codegen.operators import keywords
-from opkiln.codegen.operators.base import port, tensor_of
-from opkiln.codegen.operators.formulas import Applied, output_constants, requantized_value, uniforms
-from opkiln.codegen.operators.launches import Launch, pointers
-from opkiln.codegen.operators.rows import RowOperator
-from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.importers.core import keywords
+from opkiln.codegen.importers.core.base import GeneralCall
+from opkiln.codegen.importers.core.rounding import rounded, rounding_parameters
+from opkiln.codegen.importers.core.rows import RowOperator
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.movement import Reshape
-from opkiln.codegen.ops.pooling import Mean
-from opkiln.codegen.ops.quantized import clamped
-from opkiln.codegen.program import Port
-from opkiln.codegen.sizes import Limit, Size, product
-from opkiln.schedules.problems import Expr
-from opkiln.schedules.sized_problems import Operand, SizedColumnSum
+from opkiln.codegen.ops.pooling import Mean, Reduce, mean_multiplier
+from opkiln.schedules.sizes import Limit, Size, dimensions
 
 MAX_WIDTH = 2**23 - 1  # so that a sum of bytes fits int32
-
-
-def _float_mean(total: Expr, width: Expr, low: Expr, high: Expr) -> Expr:
-    return clamped(total / width.astype("float32"), low, high)
-
-
-def _quantized_mean(
-    dtype: str, total: Expr, width: Expr, x_zero_point: Expr, x_scale: Expr, y_scale: Expr, *output: Expr
-) -> Expr:
-    multiplier = x_scale / (y_scale * width.astype("float32"))
-    return requantized_value(dtype, total - width * x_zero_point, multiplier, *output)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +55,7 @@ class GlobalAveragePool(RowOperator):
 
     @property
     def _pixels(self) -> Size:
-        return product(self.shape[1:-1])
+        return math.prod(self.shape[1:-1])
 
     @property
     def _quants(self) -> tuple[Quant | None, Quant | None]:
@@ -84,16 +69,16 @@ class GlobalAveragePool(RowOperator):
         return keywords.real_bounds("output_", self.output_min, self.output_max)
 
     @property
-    def inputs(self) -> list[Port]:
-        return [port("x", self.dtype, self.shape, self._quants[0], self.strides[0])]
+    def operands(self) -> list[Tensor]:
+        return [Tensor("x", self.shape, self.dtype, self._quants[0])]
 
     @property
-    def outputs(self) -> list[Port]:
+    def results(self) -> list[Tensor]:
         image = (1, 1) if len(self.shape) == 4 else ()
-        return [port("y", self.dtype, (self.shape[0], *image, self.columns), self._quants[1], self.strides[1])]
+        return [Tensor("y", (self.shape[0], *image, self.columns), self.dtype, self._quants[1])]
 
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
-        output = tensor_of(self.outputs[0])
+        output = self.results[0]
         y = graph.add(Mean(tuple(range(1, x.rank - 1)), ordered=True), x, like=output)
         if self.bounds != (-math.inf, math.inf):
             y = graph.add(Clamp(*self.bounds), y)
@@ -106,15 +91,24 @@ class GlobalAveragePool(RowOperator):
         magnitude = np.abs(x).mean(tuple(range(1, x.ndim - 1)), np.float64, keepdims=x.ndim == 4)
         return 1e-6 * max(1, math.sqrt(math.prod(x.shape[1:-1])) / 7) * np.nan_to_num(magnitude, posinf=0)
 
-    def constants(self) -> list[np.ndarray]:
-        x, y = self._quants
-        if x is None or y is None:
-            return [np.array(bound, np.float32) for bound in self.bounds]
-        output = output_constants(tensor_of(replace(self.outputs[0], shape=())), self.bounds)
-        return [np.array(x.zero_point, np.int32), np.array(x.scale), np.array(y.scale), *output]
+    def parameters(self) -> list[np.ndarray]:
+        (x,), (y,) = self.operands, self.results
+        if x.quant is None:
+            return [np.array(value, np.float32) for value in (self._pixels, *self.bounds)]
+        rounding = rounding_parameters(mean_multiplier(x, y, self._pixels).item(), y, self.bounds)
+        return [np.array(-self._pixels * x.quant.zero_point, np.int32), *rounding]
 
-    def launches(self) -> list[Launch]:
-        formula = Applied(_float_mean) if self.dtype == "float32" else Applied(_quantized_mean, (self.dtype,))
-        operands = (Operand(self.dtype, "rows"), *uniforms(self.constants()))
-        sizes = (self.shape[0], self._pixels, self.columns, *self.strides)
-        return [Launch(SizedColumnSum(formula, operands), pointers(1, len(operands) - 1), sizes)]
+    def general_graphs(self) -> list[Graph]:
+        dims = dimensions("batch", "width", "channels", "x_stride", "y_stride")
+        _, width, _, x_stride, y_stride = dims
+
+        def nodes(graph: Graph, x: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
+            total = graph.add(Reduce("sum", (1,), ordered=True), x)
+            if self.dtype == "float32":
+                return graph.add(Clip(), graph.add(Div(), total, first), *rest)
+            return rounded(graph, self.dtype, graph.add(Add(), total, first), *rest)
+
+        return [self._general_graph(dims, [dims[:3]], nodes, x0=(width * x_stride, x_stride, 1), y=(y_stride, 0, 1))]
+
+    def general_calls(self) -> list[GeneralCall]:
+        return [GeneralCall(0, (self.shape[0], self._pixels, self.columns, *self.row_strides))]

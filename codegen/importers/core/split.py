@@ -1,25 +1,17 @@
 """Equal parts along one axis, each a dense copy."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opkiln.codegen.graph import Graph, Tensor
-from opkiln.codegen.operators import keywords
-from opkiln.codegen.operators.base import Operator, port
-from opkiln.codegen.operators.formulas import Applied
-from opkiln.codegen.operators.launches import Launch, pointers
+from opkiln.codegen.importers.core import keywords
+from opkiln.codegen.importers.core.base import GeneralCall, Operator
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Slice
-from opkiln.codegen.program import Port
-from opkiln.codegen.sizes import Limit, Sizes, product, quotient
-from opkiln.schedules.problems import Expr
-from opkiln.schedules.sized_problems import Operand, SizedElementwise
+from opkiln.schedules.sizes import Limit, Shape, dimensions
 
 MAX_PARTS = 100_000  # as many as a model may have nodes
-
-
-def _copied(x: Expr) -> Expr:
-    return x
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +33,7 @@ class Split(Operator):
         yield Limit(
             f"with num_splits = {self.num_splits}, axis {self.axis}", self.shape[self.axis], multiple=self._parts
         )
-        yield Limit("the number of elements of x", product(self.shape))
+        yield Limit("the number of elements of x", math.prod(self.shape))
 
     @property
     def _parts(self) -> int:
@@ -52,27 +44,27 @@ class Split(Operator):
         return int(self.axis) % len(self.shape)
 
     @property
-    def _part_shape(self) -> Sizes:
+    def _part_shape(self) -> Shape:
         axis = self._axis
-        return (*self.shape[:axis], quotient(self.shape[axis], self._parts), *self.shape[axis + 1 :])
+        return (*self.shape[:axis], self.shape[axis] // self._parts, *self.shape[axis + 1 :])
 
     @property
-    def inputs(self) -> list[Port]:
-        return [port("x", self.dtype, self.shape)]
+    def operands(self) -> list[Tensor]:
+        return [Tensor("x", self.shape, self.dtype)]
 
     @property
-    def outputs(self) -> list[Port]:
-        return [port(f"y{i}", self.dtype, self._part_shape) for i in range(self._parts)]
+    def results(self) -> list[Tensor]:
+        return [Tensor(f"y{i}", self._part_shape, self.dtype) for i in range(self._parts)]
 
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
         count = x.shape[self._axis] // self._parts
         return [graph.add(Slice(self._axis, i * count, count), x) for i in range(self._parts)]
 
-    def launches(self) -> list[Launch]:
-        workload = SizedElementwise(Applied(_copied), (Operand(self.dtype, "rows"),), self.dtype)
-        rows, stride = product(self.shape[: self._axis]), product(self.shape[self._axis :])
-        columns = product(self._part_shape[self._axis :])
-        return [
-            Launch(workload, pointers(1, 0, output=i), (rows, columns, product([columns, i]), stride, columns))
-            for i in range(self._parts)
-        ]
+    def general_graphs(self) -> list[Graph]:
+        rows, length, start, count = dims = dimensions("rows", "length", "start", "count")
+        return [self._general_graph(dims, [(rows, length)], lambda graph, x: graph.add(Slice(1, start, count), x))]
+
+    def general_calls(self) -> list[GeneralCall]:
+        rows, length = math.prod(self.shape[: self._axis]), math.prod(self.shape[self._axis :])
+        count = length // self._parts
+        return [GeneralCall(0, (rows, length, i * count, count), slice(i, i + 1)) for i in range(self._parts)]

@@ -7,21 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Tensor, evaluate_node
-from opkiln.codegen.operators import keywords
-from opkiln.codegen.operators.base import Operator, port, tensor_of
-from opkiln.codegen.operators.formulas import Applied, uniforms
-from opkiln.codegen.operators.launches import Launch, pointers
+from opkiln.codegen.importers.core import keywords
+from opkiln.codegen.importers.core.base import GeneralCall, Operator
 from opkiln.codegen.ops import arithmetic
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.quantized import Lookup, every_byte
-from opkiln.codegen.program import Port
-from opkiln.codegen.sizes import product
-from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sized_problems import Operand, SizedElementwise
+from opkiln.schedules.sizes import dimension
 
 
-def _looked_up(q: Expr, table: Reader) -> Expr:
-    return Lookup().element((lambda: q, table), (), ())
+def _in_floats(graph: Graph, x: Tensor, alpha: Tensor, beta: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The steps of `arithmetic.HardSwish`, and so its bits."""
+    line = graph.add(arithmetic.Clip(), graph.add(arithmetic.Mul(), x, alpha), low, high)
+    return graph.add(arithmetic.Mul(), x, graph.add(arithmetic.Add(), line, beta))
+
+
+def _by_table(graph: Graph, x: Tensor, table: Tensor) -> Tensor:
+    return graph.add(Lookup(), x, table)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,31 +42,31 @@ class HardSwish(Operator):
         require(math.isfinite(beta), f"beta must be a finite float32, not {self.beta}")
 
     @property
-    def inputs(self) -> list[Port]:
+    def operands(self) -> list[Tensor]:
         quant = keywords.quantization("input", self.dtype, self.input_scale, self.input_zero_point)
-        return [port("x", self.dtype, self.shape, quant)]
+        return [Tensor("x", self.shape, self.dtype, quant)]
 
     @property
-    def outputs(self) -> list[Port]:
+    def results(self) -> list[Tensor]:
         quant = keywords.quantization("output", self.dtype, self.output_scale, self.output_zero_point)
-        return [port("y", self.dtype, self.shape, quant)]
+        return [Tensor("y", self.shape, self.dtype, quant)]
 
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
         op = arithmetic.HardSwish(float(self.alpha), float(self.beta))
-        return [graph.add(op, x, like=tensor_of(self.outputs[0]))]
+        return [graph.add(op, x, like=self.results[0])]
 
     def tolerance(self, feeds: Mapping[str, np.ndarray]) -> np.ndarray | float:
         return 1e-6 * np.fmax(1, np.abs(feeds["x"])) * max(1, abs(self.beta)) if self.dtype == "float32" else 0.0
 
-    def constants(self) -> list[np.ndarray]:
+    def parameters(self) -> list[np.ndarray]:
         if self.dtype == "float32":
-            return [np.array(self.alpha, np.float32), np.array(self.beta, np.float32)]
+            beta = np.float32(self.beta)
+            return [np.array(value, np.float32) for value in (self.alpha, beta, 0 - beta, 1 - beta)]
         return [evaluate_node(self.example_node(), [every_byte(self.dtype)])]
 
-    def launches(self) -> list[Launch]:
-        x = Operand(self.dtype, "rows")
-        if self.dtype == "float32":
-            workload = SizedElementwise(Applied(arithmetic.hard_swish), (x, *uniforms(self.constants())), self.dtype)
-        else:
-            workload = SizedElementwise(Applied(_looked_up), (x, Operand(self.dtype, "table")), self.dtype)
-        return [Launch(workload, pointers(1, len(workload.operands) - 1), (1, product(self.shape), 0, 0, 0))]
+    def general_graphs(self) -> list[Graph]:
+        shape = (dimension("length"),)
+        return [self._general_graph(shape, [shape], _in_floats if self.dtype == "float32" else _by_table)]
+
+    def general_calls(self) -> list[GeneralCall]:
+        return [GeneralCall(0, (math.prod(self.shape),))]

@@ -8,22 +8,21 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from opkiln.codegen.graph import Shape
-from opkiln.codegen.operators.add import Add
-from opkiln.codegen.operators.base import Operator
-from opkiln.codegen.operators.clamp import Clamp
-from opkiln.codegen.operators.hardswish import HardSwish
-from opkiln.codegen.operators.pooling import GlobalAveragePool
-from opkiln.codegen.operators.quantized_add import QuantizedAdd
-from opkiln.codegen.operators.split import Split
+from opkiln.codegen.importers.core.add import ScaledAdd
+from opkiln.codegen.importers.core.base import Operator
+from opkiln.codegen.importers.core.clamp import Clamp
+from opkiln.codegen.importers.core.hardswish import HardSwish
+from opkiln.codegen.importers.core.pooling import GlobalAveragePool
+from opkiln.codegen.importers.core.quantized_add import QuantizedAdd
+from opkiln.codegen.importers.core.split import Split
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.ranges import END_NAMES
-from opkiln.codegen.sizes import pinned
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.sizes import Shape
 
 FORMAT = 1
 OPERATORS: dict[str, type[Operator]] = {
-    kind.op: kind for kind in (QuantizedAdd, Add, HardSwish, Clamp, Split, GlobalAveragePool)
+    kind.op: kind for kind in (QuantizedAdd, ScaledAdd, HardSwish, Clamp, Split, GlobalAveragePool)
 }
 
 
@@ -110,7 +109,9 @@ def _dimensions_from(operator: Operator, key: str, shape: Shape) -> dict[str, in
     for port in operator.inputs:
         if key in (port.name, f"{operator.name}.{port.name}"):
             values = {size: n for size, n in zip(port.shape, shape, strict=False) if isinstance(size, str)}
-            fits = pinned(port.shape, values) == tuple(shape)
+            fits = [values[size] if isinstance(size, str) and size in values else size for size in port.shape] == [
+                *shape
+            ]
             require(fits, f"it does not fit {operator.name}.{port.name}, whose shape is {[*port.shape]}")
             return values
     return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from opkiln.codegen.graph import MAX_RANK, Quant
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.sizes import DIMENSION_NAME, Size, Sizes
+from opkiln.schedules.sizes import DIMENSION_NAME, Shape, Size, dimension, is_open
 
 
 def integer(keyword: str, value: Any) -> int:
@@ -39,20 +39,22 @@ def element_type(value: Any, allowed: Sequence[str]) -> str:
     return value
 
 
-def shape(keyword: str, value: Any) -> Sizes:
+def shape(keyword: str, value: Any) -> Shape:
     require(isinstance(value, list | tuple), f'{keyword} must be a list such as ["batch", 64], not {value!r}')
     require(len(value) <= MAX_RANK, f"{keyword} has rank {len(value)}; the limit is {MAX_RANK}")
     return tuple(_dimension(keyword, size) for size in value)
 
 
 def _dimension(keyword: str, size: Any) -> Size:
+    if is_open(size):
+        return size
     if isinstance(size, str):
         require(
             DIMENSION_NAME.fullmatch(size),
             f"{size!r} in {keyword} cannot name a run-time dimension; "
             "write a name of ASCII letters, digits and underscores, or a number without quotes",
         )
-        return size
+        return dimension(size)
     size = integer(f"each dimension in {keyword}", size)
     require(size >= 0, f"{keyword} has the negative dimension {size}; give a run-time dimension a name instead")
     return size
@@ -105,7 +107,7 @@ def row_stride(keyword: str, value: Any, channels: Size) -> Size:
     if value is None:
         return channels
     stride = integer(keyword, value)
-    least = channels if isinstance(channels, int) else 1
+    least = 1 if is_open(channels) else channels
     require(stride >= least, f"{keyword} ({stride}) must not be below channels ({channels}); strides count elements")
     return stride
 

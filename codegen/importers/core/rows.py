@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from opkiln.codegen.graph import Shape
-from opkiln.codegen.operators import keywords
-from opkiln.codegen.operators.base import Operator
+from opkiln.codegen.graph import Tensor
+from opkiln.codegen.importers.core import keywords
+from opkiln.codegen.importers.core.base import Operator
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.sizes import Limit, Size
+from opkiln.schedules.sizes import Limit, Shape, Size, is_open
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,12 +25,17 @@ class RowOperator(Operator):
         return self.shape[-1] if self.shape else 1
 
     @property
-    def strides(self) -> tuple[Size, Size]:
+    def row_strides(self) -> tuple[Size, Size]:
         """The input's and the output's."""
         return (
             keywords.row_stride("input_stride", self.input_stride, self.columns),
             keywords.row_stride("output_stride", self.output_stride, self.columns),
         )
+
+    @property
+    def strides(self) -> dict[str, Shape]:
+        tensors = zip((*self.operands, *self.results), self.row_strides, strict=True)
+        return {x.name: _strides(x, stride) for x, stride in tensors if x.rank > 1 and stride != self.columns}
 
     def check(self) -> None:
         keywords.restated("channels", self.channels, self.columns)
@@ -39,10 +44,14 @@ class RowOperator(Operator):
         if len(self.shape) > 1:  # a plain vector may be empty
             yield Limit("channels", self.columns, least=1)
         yield from super().limits()
-        for stride in self.strides:
-            if isinstance(stride, int):
+        for stride in self.row_strides:
+            if not is_open(stride):
                 yield Limit("a stride", stride)
                 yield Limit("channels", self.columns, most=stride)
+
+
+def _strides(x: Tensor, stride: Size) -> Shape:
+    return (*(stride * math.prod(x.shape[axis + 1 : -1]) for axis in range(x.rank - 1)), 1)
 
 
 def shape_in_buffer(buffer: Shape, channels: Any, stride: Any, width: Any = None) -> Shape:
