@@ -15,10 +15,10 @@ from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.cpu.native import compile_kernel
+from opkiln.schedules.cpu.product import ProductTiles
+from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.native import compile_kernel
-from opkiln.schedules.product import ProductTiles
-from opkiln.schedules.window import WindowTiles
 from opkiln.targets.table import resolve_target
 from opkiln.targets.tools import find_tool, run_tool
 

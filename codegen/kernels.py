@@ -15,7 +15,7 @@ from opkiln.schedules.kernel import Kernel
 from opkiln.targets.tools import end_at_once_on_signals
 
 if TYPE_CHECKING:
-    from opkiln.schedules.native import Compiled
+    from opkiln.schedules.cpu.native import Compiled
 
 _MOST_WORKERS = 8  # more add memory, and little speed to a build that lasts seconds
 _KERNELS_PER_WORKER = 3  # with fewer, starting a worker costs more than it saves
@@ -40,7 +40,7 @@ def compile_kernels(symbols: Mapping[Kernel, str], settings: Settings) -> dict[K
 
 
 def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
-    from opkiln.schedules.native import compile_kernel
+    from opkiln.schedules.cpu.native import compile_kernel
 
     workers = min(len(os.sched_getaffinity(0)), len(jobs) // _KERNELS_PER_WORKER, _MOST_WORKERS)
     if workers < 2 or multiprocessing.current_process().daemon:  # a daemon may have no children

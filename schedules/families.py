@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from opkiln.schedules.crossed import CrossedTiles
-from opkiln.schedules.elementwise import Vectors
+from opkiln.schedules.cpu.product import ProductTiles
+from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.cpu.vectors import Vectors
+from opkiln.schedules.cpu.window import WindowTiles
+from opkiln.schedules.cpu.winograd import TileTransforms
 from opkiln.schedules.kernel import Family, Kernel
 from opkiln.schedules.problems import Workload
-from opkiln.schedules.product import ProductTiles
-from opkiln.schedules.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.sizes import open_sizes
-from opkiln.schedules.window import WindowTiles
-from opkiln.schedules.winograd import TileTransforms
+from opkiln.schedules.x86.crossed import CrossedTiles
 from opkiln.targets.machines import Gpu, Machine
 
 CPU_FAMILIES: tuple[type[Family], ...] = (

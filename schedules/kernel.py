@@ -10,7 +10,11 @@ import numpy as np
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import Size
 
-PrimFunc = Any  # a TVM function
+# TVM's own classes, which have no type annotations.
+PrimFunc = Any
+Stmt = Any
+Schedule = Any
+Tensor = Any  # of a tensor expression
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from opkiln.codegen.settings import Settings
 from opkiln.targets.toolchain import Toolchain
 
 if TYPE_CHECKING:
-    from opkiln.schedules.native import Compiled
+    from opkiln.schedules.cpu.native import Compiled
 
 _TIMERS_NOTE = (
     "/* Each kernel call adds its time here, summed over threads. The manifest's timers name the elements. */"

@@ -15,7 +15,7 @@ from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.codegen.settings import KnobsFor
-from opkiln.schedules.banding import BandedChain, Chain
+from opkiln.schedules.cpu.banding import BandedChain, Chain
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Product
 from opkiln.schedules.sizes import least

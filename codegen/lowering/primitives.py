@@ -11,7 +11,7 @@ from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.codegen.settings import Dump
-from opkiln.schedules.byte_pairs import has_byte_pairs
+from opkiln.schedules.x86.byte_pairs import has_byte_pairs
 from opkiln.targets.machines import Cpu, Machine
 
 

@@ -11,7 +11,7 @@ from opkiln.codegen.ops.arithmetic import Add, Cast
 from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
 from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
-from opkiln.schedules.dots import byte_input_type
+from opkiln.schedules.cpu.dots import byte_input_type
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu, Machine
 

@@ -14,9 +14,9 @@ from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.base import Elementwise, Op, Type
 from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, Product
 from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.schedules.cpu.product import is_bound_by_weights
+from opkiln.schedules.cpu.winograd import LARGEST_ENERGY_RATIO, basis, filter_taps, tile_starts, watched_points
 from opkiln.schedules.problems import Expr
-from opkiln.schedules.product import is_bound_by_weights
-from opkiln.schedules.winograd import LARGEST_ENERGY_RATIO, basis, filter_taps, tile_starts, watched_points
 
 # A library may hold this many times the model's weights, and a little more.
 _MOST_GROWTH, _SPARE_BYTES = 2.1, 128 << 10

@@ -9,7 +9,7 @@ import numpy as np
 
 from opkiln.codegen.program import Call, Function
 from opkiln.codegen.settings import KnobsFor
-from opkiln.schedules.banding import Chain
+from opkiln.schedules.cpu.banding import Chain
 from opkiln.schedules.kernel import Kernel
 from opkiln.tuning.records import CHOSEN, TIMED, Record, candidates_of, kernel_key
 from opkiln.tuning.subjects import Subject

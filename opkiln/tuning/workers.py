@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from opkiln.codegen.kernels import start_worker
-from opkiln.schedules import native
+from opkiln.schedules.cpu import native
 from opkiln.schedules.kernel import Kernel
 
 COMPILE_SECONDS = 30.0  # a hundred times what a kernel usually takes

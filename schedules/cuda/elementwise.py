@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from tvm import tirx
 
 from opkiln.schedules.addressing import unravel, with_variables
+from opkiln.schedules.combining import reducer
 from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily, whole_vectors
 from opkiln.schedules.cuda.grid import Grid
 from opkiln.schedules.cuda.results import Index, Operand, Results, along_last, spread, vector_at, vector_lanes
 from opkiln.schedules.kernel import PrimFunc, Tasks
-from opkiln.schedules.nests import reducer
 from opkiln.schedules.problems import Expr, Reader, Workload
 from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most, open_sizes
 from opkiln.targets.machines import Gpu

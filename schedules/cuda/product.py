@@ -10,12 +10,12 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.addressing import flat_offset, unravel
+from opkiln.schedules.combining import reducer
 from opkiln.schedules.cuda.family import GpuFamily
 from opkiln.schedules.cuda.grid import Grid
 from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, Sizes, TileKnobs, ranked_tiles
 from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked, spread
 from opkiln.schedules.kernel import PrimFunc, Tasks
-from opkiln.schedules.nests import reducer
 from opkiln.schedules.problems import Expr, Product, Reader, Workload
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Gpu

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from opkiln.schedules.addressing import unravel, with_variables
+from opkiln.schedules.combining import combine, reducer
 from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily, whole_vectors
 from opkiln.schedules.cuda.grid import WARP, Grid
 from opkiln.schedules.cuda.results import (
@@ -22,7 +23,6 @@ from opkiln.schedules.cuda.results import (
     vector_lanes,
 )
 from opkiln.schedules.kernel import PrimFunc, Tasks
-from opkiln.schedules.nests import combine, reducer
 from opkiln.schedules.problems import Combiner, Expr, Reader, Reduction, Workload, dtype_of, identity
 from opkiln.schedules.sizes import Limit, ceil_div, is_open, open_sizes
 from opkiln.targets.machines import Gpu

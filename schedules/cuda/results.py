@@ -10,8 +10,8 @@ from tvm import tirx
 
 from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.cuda.grid import VECTOR_BYTES, Grid
+from opkiln.schedules.kernel import Tensor
 from opkiln.schedules.names import with_opaque_names
-from opkiln.schedules.nests import Tensor
 from opkiln.schedules.problems import Access, Expr, Formula, Reader, Workload
 
 Index = Sequence[Expr]

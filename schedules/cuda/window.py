@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from opkiln.schedules.combining import reducer
 from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
 from opkiln.schedules.cuda.grid import Grid
 from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked, spread, vector_at
 from opkiln.schedules.kernel import PrimFunc, Tasks
-from opkiln.schedules.nests import reducer
 from opkiln.schedules.problems import Expr, Reader, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Gpu

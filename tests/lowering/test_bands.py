@@ -11,7 +11,7 @@ from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import Bands
 from opkiln.reports.charts import workspace_map
-from opkiln.schedules.banding import BandedChain, BandKnobs
+from opkiln.schedules.cpu.banding import BandedChain, BandKnobs
 
 TINY_CACHE = host_with(l2_bytes=4096)
 

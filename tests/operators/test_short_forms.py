@@ -15,7 +15,7 @@ from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.short_hardswish import GatedProduct
 from opkiln.codegen.ops.quantized import every_byte
-from opkiln.schedules.native import compile_kernel
+from opkiln.schedules.cpu.native import compile_kernel
 from opkiln.targets.machines import X86_AVX2, X86_AVX512
 
 # Scales of a, b and the sum: unrelated ones, ones that give exact ties, and very unequal ones.

@@ -12,11 +12,11 @@ from opkiln.codegen.graph import constant
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.quantized import Lookup, Quantize
-from opkiln.schedules.elementwise import Vectors
-from opkiln.schedules.native import compile_kernel
-from opkiln.schedules.product import ProductTiles
-from opkiln.schedules.reduction import ColumnReduction
-from opkiln.schedules.window import WindowTiles
+from opkiln.schedules.cpu.native import compile_kernel
+from opkiln.schedules.cpu.product import ProductTiles
+from opkiln.schedules.cpu.reduction import ColumnReduction
+from opkiln.schedules.cpu.vectors import Vectors
+from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.targets.machines import CPUS
 from opkiln.targets.table import TARGETS
 from opkiln.targets.toolchain import Toolchain

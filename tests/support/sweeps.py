@@ -23,13 +23,13 @@ from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.windows import Sliding
-from opkiln.schedules.crossed import CrossedTiles
-from opkiln.schedules.dots import dot_for
-from opkiln.schedules.elementwise import Vectors
-from opkiln.schedules.product import ProductTiles
-from opkiln.schedules.reduction import ColumnReduction, RowReduction
-from opkiln.schedules.window import WindowTiles
-from opkiln.schedules.winograd import TileTransforms
+from opkiln.schedules.cpu.dots import dot_for
+from opkiln.schedules.cpu.product import ProductTiles
+from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.cpu.vectors import Vectors
+from opkiln.schedules.cpu.window import WindowTiles
+from opkiln.schedules.cpu.winograd import TileTransforms
+from opkiln.schedules.x86.crossed import CrossedTiles
 
 
 @dataclass(frozen=True)

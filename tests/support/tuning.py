@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from opkiln.codegen.importers import read_model
-from opkiln.schedules import native
+from opkiln.schedules.cpu import native
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain

@@ -14,8 +14,8 @@ from support.sshd import running_sshd
 from support.tuning import choice, keep_few_candidates, lines_of, saved, sites_in, start_tune, tamper, tuning_file
 
 from opkiln.cli import main
+from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.families import CPU_FAMILIES
-from opkiln.schedules.product import ProductTiles
 from opkiln.targets.host import host_processor
 from opkiln.targets.runners.rpc import RpcRunner
 from opkiln.tuning import subjects, workers

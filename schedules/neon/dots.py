@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.arm import kept, vmla
-from opkiln.schedules.dots.base import DEPTH_MARK, Dot, StepOperands, store
+from opkiln.schedules.cpu.dot import DEPTH_MARK, Dot, StepOperands, store
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, vector_load
+from opkiln.schedules.neon.rewrites import kept, vmla
 from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu

@@ -6,8 +6,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.byte_pairs import use_pair_sums
-from opkiln.schedules.dots.base import DEPTH_MARK, DOT_MARK, Dot, StepOperands
+from opkiln.schedules.cpu.dot import DEPTH_MARK, DOT_MARK, Dot, StepOperands
+from opkiln.schedules.cpu.nests import sequence
+from opkiln.schedules.cpu.tables import table_lookup
 from opkiln.schedules.intrinsics import (
     ROUNDING_SHIFT,
     by_register,
@@ -20,10 +21,10 @@ from opkiln.schedules.intrinsics import (
     splat,
     substituted,
 )
-from opkiln.schedules.nests import Stmt, sequence
-from opkiln.schedules.packs import use_packs
+from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, named
-from opkiln.schedules.tables import table_lookup
+from opkiln.schedules.x86.byte_pairs import use_pair_sums
+from opkiln.schedules.x86.packs import use_packs
 from opkiln.targets.machines import Cpu
 
 Load = tvm.ir.TensorLoad

@@ -18,14 +18,10 @@ from tvm.tirx.buffer import buffer_data_pointer_type
 
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.intrinsics import prefetch
-from opkiln.schedules.kernel import PrimFunc
+from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt, Tensor
 from opkiln.schedules.names import tensor_function, with_opaque_names
-from opkiln.schedules.problems import Access, Combiner, Epilogue, Expr, identity
+from opkiln.schedules.problems import Access, Epilogue, Expr
 from opkiln.schedules.sizes import ceil_div, dense_strides
-
-Stmt = Any
-Schedule = Any
-Tensor = Any  # of a tensor expression
 
 PASS_MARK = "opkiln_pass"
 
@@ -56,16 +52,6 @@ def first_that_holds(choices: Iterable[tuple[Expr, Callable[[], Stmt]]]) -> Stmt
     if isinstance(condition, bool):
         return statement() if condition else first_that_holds(choices)
     return tirx.IfThenElse(condition, statement(), first_that_holds(choices))
-
-
-def reducer(combiner: Combiner) -> Callable[..., Expr]:
-    return te.comm_reducer(
-        lambda a, b: combine(combiner, a, b), lambda dtype: tirx.const(identity(combiner, str(dtype)), dtype), combiner
-    )
-
-
-def combine(combiner: Combiner, a: Expr, b: Expr) -> Expr:
-    return {"sum": tirx.Add, "prod": tirx.Mul, "max": tirx.Max, "min": tirx.Min}[combiner](a, b)
 
 
 def widest_run(dtypes: Sequence[str], vector_bytes: int) -> int:

@@ -11,9 +11,9 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel
+from opkiln.schedules.cpu.nests import Finish, Nest, Store, sequence, unroll_vectors, widest_run
 from opkiln.schedules.intrinsics import ramp, splat
-from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, Store, Tensor, sequence, unroll_vectors, widest_run
+from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
 from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of, named
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu

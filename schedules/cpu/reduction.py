@@ -8,7 +8,9 @@ from functools import partial, reduce
 from tvm import te
 
 from opkiln.schedules.addressing import offset
-from opkiln.schedules.elementwise import (
+from opkiln.schedules.combining import combine, reducer
+from opkiln.schedules.cpu.nests import Finish, Nest, unroll_vectors, widest_run
+from opkiln.schedules.cpu.vectors import (
     Rung,
     VectorKnobs,
     Vectors,
@@ -17,8 +19,7 @@ from opkiln.schedules.elementwise import (
     fitted,
     keep_in_registers,
 )
-from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, combine, reducer, unroll_vectors, widest_run
+from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Access, Expr, Problem, Reduction, Workload
 from opkiln.schedules.sizes import least, most
 from opkiln.targets.machines import Cpu

@@ -8,16 +8,16 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from opkiln.schedules.arm import use_neon, with_assembly
-from opkiln.schedules.exact import in_wider_integers, keep_nan, wrap_overflows
-from opkiln.schedules.instructions import (
+from opkiln.schedules.cpu.rewrites import (
     skip_empty_terms,
     use_vector_instructions,
     vectorizable_calls,
     widen_addresses,
 )
+from opkiln.schedules.exact import in_wider_integers, keep_nan, wrap_overflows
 from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.names import names_to_variables, unmarked
+from opkiln.schedules.neon.rewrites import use_neon, with_assembly
 from opkiln.targets.llvm import llvm_target
 
 _VECTORS_IN_FLIGHT = 4  # of an epilogue: about a float operation's latency, and few enough to stay in registers

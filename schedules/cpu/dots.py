@@ -1,9 +1,9 @@
 """Which multiply-add step a machine uses for a product."""
 
-from opkiln.schedules.dots.base import Dot
-from opkiln.schedules.dots.neon import ByteDot, FloatDot, MatrixDot, WideningDot
-from opkiln.schedules.dots.x86 import PairDot, QuadDot
+from opkiln.schedules.cpu.dot import Dot
+from opkiln.schedules.neon.dots import ByteDot, FloatDot, MatrixDot, WideningDot
 from opkiln.schedules.problems import Product
+from opkiln.schedules.x86.dots import PairDot, QuadDot
 from opkiln.targets.machines import Cpu
 
 

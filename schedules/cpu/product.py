@@ -6,12 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opkiln.schedules.dots import dot_for
-from opkiln.schedules.instructions import use_dot
-from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Stmt
+from opkiln.schedules.cpu.dots import dot_for
+from opkiln.schedules.cpu.product_nest import Builder, ProductKnobs, Sizes
+from opkiln.schedules.cpu.rewrites import use_dot
+from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Product, Workload
-from opkiln.schedules.product_nest import Builder, ProductKnobs, Sizes
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 

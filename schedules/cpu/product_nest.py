@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, offset
-from opkiln.schedules.dots.base import Dot
-from opkiln.schedules.kernel import PrimFunc
-from opkiln.schedules.nests import PASS_MARK, Finish, Nest, Schedule, Stmt, sequence
+from opkiln.schedules.cpu.dot import Dot
+from opkiln.schedules.cpu.nests import PASS_MARK, Finish, Nest, sequence
+from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.problems import Access, Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, dense_strides
 from opkiln.targets.machines import Cpu

@@ -12,8 +12,9 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel
-from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import Finish, Nest, Schedule, Stmt, reducer, sequence, unroll_vectors
+from opkiln.schedules.combining import reducer
+from opkiln.schedules.cpu.nests import Finish, Nest, sequence, unroll_vectors
+from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu

@@ -4,7 +4,7 @@ from typing import Any
 
 from tvm import tirx
 
-from opkiln.schedules.dots.base import Dot, StepOperands, store
+from opkiln.schedules.cpu.dot import Dot, StepOperands, store
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, vector_load
 from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu

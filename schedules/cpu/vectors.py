@@ -11,20 +11,9 @@ from functools import partial
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, with_variables
-from opkiln.schedules.kernel import Family, PrimFunc, Tasks
-from opkiln.schedules.nests import (
-    Finish,
-    Nest,
-    Schedule,
-    Stmt,
-    Store,
-    Tensor,
-    first_that_holds,
-    reducer,
-    sequence,
-    unroll_vectors,
-    widest_run,
-)
+from opkiln.schedules.combining import reducer
+from opkiln.schedules.cpu.nests import Finish, Nest, Store, first_that_holds, sequence, unroll_vectors, widest_run
+from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
 from opkiln.schedules.problems import Access, Elementwise, Expr, Problem, Reader, TileTransform, Workload
 from opkiln.schedules.sizes import Size, is_open, most
 from opkiln.targets.machines import Cpu

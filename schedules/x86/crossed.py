@@ -17,15 +17,15 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.addressing import offset
-from opkiln.schedules.dots.base import StepOperands, store
-from opkiln.schedules.dots.x86 import PairDot, pair_products
+from opkiln.schedules.cpu.dot import StepOperands, store
+from opkiln.schedules.cpu.nests import marked_loops, replace_loop
+from opkiln.schedules.cpu.product import ProductTiles
+from opkiln.schedules.cpu.product_nest import Builder, ProductKnobs, Sizes
 from opkiln.schedules.intrinsics import in_order, intrinsic, ramp, shuffle, splat, vector_load
-from opkiln.schedules.kernel import PrimFunc
-from opkiln.schedules.nests import Stmt, marked_loops, replace_loop
+from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.problems import Expr, Product, Workload, named
-from opkiln.schedules.product import ProductTiles
-from opkiln.schedules.product_nest import Builder, ProductKnobs, Sizes
 from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.x86.dots import PairDot, pair_products
 from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_IN_BLOCK = 1024  # each has a term on the stack

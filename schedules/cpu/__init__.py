@@ -1,0 +1,1 @@
+"""The loop structures that all CPUs share, and the general schedule."""

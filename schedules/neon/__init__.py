@@ -1,0 +1,1 @@
+"""The tiles and instructions of NEON, on arm64 and armv7."""

@@ -1,0 +1,1 @@
+"""The tiles, instructions and own families of x86-64."""
