@@ -28,10 +28,10 @@ from tvm import s_tir, te, tirx
 from tvm.s_tir import meta_schedule
 
 import opkiln
-from opkiln.arguments import bind, new_array
 from opkiln.checking.timing import take_turns
-from opkiln.module import executor_of
-from opkiln.native import NativeLibrary
+from opkiln.runtime.arguments import bind, new_array
+from opkiln.runtime.module import executor_of
+from opkiln.runtime.native import NativeLibrary
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import resolve_target
 from opkiln.tuning.records import CHOSEN, read_records

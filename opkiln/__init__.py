@@ -11,12 +11,12 @@ if typing.TYPE_CHECKING:
     from opkiln import ops
     from opkiln.building import build
     from opkiln.graph import Graph
-    from opkiln.module import Module, load
+    from opkiln.runtime.module import Module, load
 
 __all__ = ["Error", "Graph", "Module", "build", "load", "ops"]
 
 # Names are imported on first use, so that the command starts, and can take Ctrl-C, without waiting for them.
-_HOMES = {"Graph": "graph", "Module": "module", "build": "building", "load": "module"}
+_HOMES = {"Graph": "graph", "Module": "runtime.module", "build": "building", "load": "runtime.module"}
 
 
 def __getattr__(name: str) -> typing.Any:

@@ -18,9 +18,9 @@ from opkiln.codegen.importers.core import Operator, read_list
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.folders import check_destination, checked_path
 from opkiln.graph import Graph, internal_graph
-from opkiln.module import Module
+from opkiln.runtime.folders import check_destination, checked_path
+from opkiln.runtime.module import Module
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning.choices import Tuning

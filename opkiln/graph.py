@@ -18,8 +18,8 @@ from opkiln.codegen.importers.core.rows import RowOperator, shape_in_buffer
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.ranges import END_NAMES
-from opkiln.direct import dense, number
 from opkiln.errors import InvalidArgument
+from opkiln.ops.direct import dense, number
 from opkiln.schedules.sizes import is_open
 
 _DTYPES = ("float32", "int8", "uint8", "int32")

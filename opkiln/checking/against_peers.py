@@ -11,15 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln import peers
-from opkiln.checking import drift, tflite_forms
+from opkiln.checking import drift, peers, tflite_forms
 from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, magnitudes, mismatch
+from opkiln.checking.peers import Peer
 from opkiln.checking.tolerances import Given, Tolerance, compare, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Cast, Clamp
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import BYTE_TYPES, Quantize
-from opkiln.peers import Peer
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
 # The shares of a quantized layer's values that a right engine may put a step away: those on a tie, and in TFLite also

@@ -8,6 +8,7 @@ from pathlib import Path
 from opkiln.checking.against_peers import check_against_peers, check_outputs
 from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.drift import against_reference, blank_outputs, reference_mismatch
+from opkiln.checking.peers import Peer
 from opkiln.checking.rig import Rig
 from opkiln.checking.samples import model_inputs, read_inputs, telling_inputs
 from opkiln.checking.stretches import check_stretches
@@ -17,7 +18,6 @@ from opkiln.codegen.lowering.lower import lower_each_kernel
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Call, Function, output_ports
-from opkiln.peers import Peer
 from opkiln.targets.machines import Machine
 from opkiln.targets.runners import CallFailed
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln import peers
+from opkiln.checking import peers
 from opkiln.checking.differences import Allowance, Arrays, Finding
 from opkiln.checking.rig import Rig
 from opkiln.checking.samples import operator_sample, read_inputs
@@ -14,7 +14,7 @@ from opkiln.checking.tolerances import Given, Tolerance, closeness, compare, con
 from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.program import Port
-from opkiln.module import Module
+from opkiln.runtime.module import Module
 from opkiln.targets.runners import CallFailed
 
 _ROUNDS = 3  # of fresh sizes and data

@@ -5,23 +5,22 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from opkiln import peers
-from opkiln.arguments import bind, new_array
-from opkiln.checking import tflite_forms
+from opkiln.checking import peers, tflite_forms
 from opkiln.checking.differences import Arrays, first_mismatch
 from opkiln.checking.drift import is_quantized, reference_mismatch
 from opkiln.checking.operators import allowances
+from opkiln.checking.peers import Peer
 from opkiln.checking.rig import Rig
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times, take_turns
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.core import Operator
 from opkiln.errors import WrongResult
-from opkiln.executors import harness_call
-from opkiln.gpu.library import StagedCall, library_of
 from opkiln.gpu.timing import time_replay
-from opkiln.module import Module, executor_of, manifest_of
-from opkiln.native import NativeLibrary
-from opkiln.peers import Peer
+from opkiln.runtime.arguments import bind, new_array
+from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.executors import harness_call
+from opkiln.runtime.module import Module, executor_of, manifest_of
+from opkiln.runtime.native import NativeLibrary
 from opkiln.targets.runners import Timing
 
 OURS = "opkiln"

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import Sizes, bind, by_own_names, match_shape
 from opkiln.checking.differences import Arrays
 from opkiln.checking.drift import blank_outputs
 from opkiln.codegen.emit.manifest import Signature
@@ -17,8 +16,9 @@ from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.ops.checks import Check
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
+from opkiln.runtime.arguments import Sizes, bind, by_own_names, match_shape
+from opkiln.runtime.tensor_files import read_tensors
 from opkiln.schedules.sizes import Shape
-from opkiln.tensor_files import read_tensors
 
 Span = tuple[int, int]  # from, and up to but without
 

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import bind
 from opkiln.checking.differences import Finding, agreement, first_mismatch
 from opkiln.checking.timing import Times
 from opkiln.errors import Error
 from opkiln.gpu import torch_peer
-from opkiln.gpu.library import StagedCall, library_of
 from opkiln.gpu.timing import time_enqueued, time_replay
 from opkiln.gpu.trials import Arrays, Tensors, Trial
-from opkiln.module import load, manifest_of
+from opkiln.runtime.arguments import bind
+from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.module import load, manifest_of
 from opkiln.targets.cuda import find_cuda_tool
 from opkiln.targets.cuda_driver import Stream
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times
-from opkiln.gpu.library import StagedCall
+from opkiln.runtime.cuda import StagedCall
 from opkiln.targets.cuda_driver import Stream
 
 _MOST_RUNS = 1000  # in a round

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln import peers
+from opkiln.checking import peers
 from opkiln.checking.racing import model_starters
 from opkiln.checking.timing import take_turns
 from opkiln.reports.page import Engines, Report, Search

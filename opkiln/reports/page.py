@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from opkiln.folders import replacing
 from opkiln.reports import charts
 from opkiln.reports.markup import tag
 from opkiln.reports.profile import Profile
 from opkiln.reports.tables import Table, microseconds, peaks_line, printable, profile_table, total_line
+from opkiln.runtime.folders import replacing
 from opkiln.tuning.records import Record
 from opkiln.tuning.sites import Site
 

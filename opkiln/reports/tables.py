@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opkiln.columns import in_columns
+from opkiln.reports.columns import in_columns
 from opkiln.reports.peaks import Peaks
 from opkiln.reports.profile import Profile
 from opkiln.tuning.finals import Verdict

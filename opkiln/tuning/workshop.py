@@ -10,7 +10,6 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import bind
 from opkiln.checking.differences import Arrays
 from opkiln.checking.rig import Rig
 from opkiln.codegen.emit.constants import ConstantPool
@@ -22,7 +21,8 @@ from opkiln.codegen.emit.status import describe_status
 from opkiln.codegen.emit.steps import ModuleParts
 from opkiln.codegen.program import Call, Function
 from opkiln.errors import Error
-from opkiln.executors import harness_call, link_with_pool
+from opkiln.runtime.arguments import bind
+from opkiln.runtime.executors import harness_call, link_with_pool
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
 from opkiln.targets.machines import Cpu

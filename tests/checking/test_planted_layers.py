@@ -9,11 +9,11 @@ from support.onnx_models import in_onnx_runtime, model_of, weights
 
 from opkiln.checking.against_peers import check_against_peers, check_outputs
 from opkiln.checking.drift import reference_mismatch
+from opkiln.checking.peers import Peer
 from opkiln.codegen import passes
 from opkiln.codegen.graph import constant
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.ops.products import MatMul
-from opkiln.peers import Peer
 
 KINDS = ("float", "static", "dynamic")
 LAYERS, ROWS, WIDTH = 6, 64, 64

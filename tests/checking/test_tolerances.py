@@ -9,12 +9,12 @@ from support.tflite_cases import Maker
 from opkiln.checking.against_peers import check_against_peers, check_outputs
 from opkiln.checking.differences import mismatch
 from opkiln.checking.drift import reference_mismatch
+from opkiln.checking.peers import Peer
 from opkiln.checking.samples import model_inputs
 from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.ops.arithmetic import Add
 from opkiln.codegen.ops.quantized import Quantize
-from opkiln.peers import Peer
 
 
 def judged(graph, feeds, y):

@@ -8,7 +8,7 @@ import onnx
 import pytest
 from support.sshd import running_sshd
 
-from opkiln import peers
+from opkiln.checking import peers
 from opkiln.codegen import passes
 from opkiln.codegen.importers.tflite import arithmetic as translators
 from opkiln.codegen.lowering import memory

@@ -5,11 +5,11 @@ from support.gpu import build_graphs, run_poisoned
 from support.random_graphs import assert_same_outputs
 from support.refusals import onnx_case, with_value
 
-from opkiln.arguments import bind
 from opkiln.codegen.importers import read_model
 from opkiln.errors import InvalidArgument
-from opkiln.gpu.library import StagedCall, library_of
-from opkiln.module import manifest_of
+from opkiln.runtime.arguments import bind
+from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.module import manifest_of
 
 
 def test_faults_give_a_status_and_no_output(device):

@@ -17,7 +17,7 @@ import opkiln
 from opkiln.building import build_program
 from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, QuantizedAdd
-from opkiln.module import files_of
+from opkiln.runtime.module import files_of
 from opkiln.schedules.cuda import FAMILIES
 from opkiln.targets import cuda
 from opkiln.targets.table import resolve_target

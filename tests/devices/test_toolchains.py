@@ -16,8 +16,8 @@ from support.processors import CPUINFO
 import opkiln
 from opkiln.cli import main
 from opkiln.errors import Error, InvalidArgument
-from opkiln.executors import link_module
-from opkiln.module import executor_of, files_of, manifest_of
+from opkiln.runtime.executors import link_module
+from opkiln.runtime.module import executor_of, files_of, manifest_of
 from opkiln.targets import host
 from opkiln.targets.runners import Call, NativeRunner, QemuRunner, open_runner, run_guarded
 from opkiln.targets.table import resolve_target

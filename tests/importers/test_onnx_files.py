@@ -8,8 +8,8 @@ import pytest
 from onnx import helper, numpy_helper
 from support.onnx_models import model_of, weights
 
+from opkiln.cli.depfile import source_files
 from opkiln.codegen.importers import common, read_model
-from opkiln.depfile import source_files
 from opkiln.errors import Error, UnsupportedModel
 
 DENSE = "(float[2,30] x) => (float[2,40] y) { y = MatMul(x, w) }"

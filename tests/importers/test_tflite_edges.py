@@ -12,10 +12,10 @@ from support.compiled import run_compiled
 from support.tflite_edges import EDGE_CASES, TYPES, edge_files
 from support.tflite_files import run_litert
 
+from opkiln.checking.peers import LITERT_KERNELS
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.tflite import read_tflite, supported_operators
 from opkiln.errors import UnsupportedModel
-from opkiln.peers import LITERT_KERNELS
 
 LARGEST = np.finfo(np.float32).max
 COMPARISONS = {"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}

@@ -16,7 +16,7 @@ from opkiln.codegen.emit.interface import Entry, Interface
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import Identifiers, c_file, check_module_name, comment, default_module_name
 from opkiln.codegen.program import Function, Port
-from opkiln.module import files_of
+from opkiln.runtime.module import files_of
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 

@@ -227,7 +227,7 @@ def test_ctrl_c_counts_when_it_lands_in_a_finalizer(monkeypatch, capsys):
         time.sleep(10)
         return 0
 
-    monkeypatch.setattr("opkiln.commands.targets.run", long_command)
+    monkeypatch.setattr("opkiln.cli.targets.run", long_command)
     assert main(["targets"]) == 130
     assert capsys.readouterr().err == "opkiln: interrupted\n"
 

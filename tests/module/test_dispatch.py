@@ -10,8 +10,8 @@ from support.functions import add_ramp_twice, build_functions, ramp
 from support.onnx_models import model_of, weights
 
 import opkiln
-from opkiln.arguments import aligned_bytes
 from opkiln.codegen.emit.status import Status
+from opkiln.runtime.arguments import aligned_bytes
 from opkiln.targets.host import host_processor
 from opkiln.targets.llvm import _instructions
 from opkiln.targets.machines import CPUS, X86_AVX2, X86_SSE2

@@ -9,10 +9,10 @@ from support.compiled import run_all_fenced
 from support.functions import LARGE, build_functions, every_kind_of_step, ramp
 
 import opkiln
-from opkiln.arguments import aligned_bytes
 from opkiln.codegen.emit.status import Status
-from opkiln.module import files_of, manifest_of
-from opkiln.native import Context
+from opkiln.runtime.arguments import aligned_bytes
+from opkiln.runtime.module import files_of, manifest_of
+from opkiln.runtime.native import Context
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)
 PARALLEL_FOR = ctypes.CFUNCTYPE(None, ctypes.c_void_p, TASK, ctypes.c_void_p, ctypes.c_int32)

@@ -7,7 +7,8 @@ import pytest
 from support.core_operators import random_array
 
 import opkiln
-from opkiln import direct, ops
+from opkiln import ops
+from opkiln.ops import direct
 
 
 def read_only(x):

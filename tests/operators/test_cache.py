@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opkiln import cache as disk
-from opkiln import direct, ops
+from opkiln import ops
 from opkiln.codegen.importers.core import Split
+from opkiln.ops import cache as disk
+from opkiln.ops import direct
 from opkiln.targets.table import resolve_target
 
 USE = """

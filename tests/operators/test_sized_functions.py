@@ -9,8 +9,8 @@ from support.core_operators import build_operators, check_fenced, function_of
 
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, ScaledAdd, Split
-from opkiln.executors import link_module
-from opkiln.module import files_of, manifest_of
+from opkiln.runtime.executors import link_module
+from opkiln.runtime.module import files_of, manifest_of
 from opkiln.schedules.cpu.native import compile_kernel
 from opkiln.targets.machines import ARM64_NEON, X86_AVX2, X86_SSE2
 from opkiln.targets.runners import open_runner, run_guarded

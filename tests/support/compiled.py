@@ -1,11 +1,11 @@
 """Building graphs, and running modules between guard pages with poisoned outputs and workspace."""
 
-from opkiln.arguments import bind
 from opkiln.building import build_source
 from opkiln.codegen.emit.status import describe_status
 from opkiln.codegen.settings import Settings
-from opkiln.executors import harness_call, link_module
-from opkiln.module import files_of, manifest_of
+from opkiln.runtime.arguments import bind
+from opkiln.runtime.executors import harness_call, link_module
+from opkiln.runtime.module import files_of, manifest_of
 from opkiln.targets.runners import open_runner, run_guarded
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain

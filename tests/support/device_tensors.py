@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from opkiln.gpu.dlpack import tensor_in
+from opkiln.runtime.dlpack import tensor_in
 from opkiln.targets.cuda_driver import Stream, open_device
 
 float32, int32 = np.float32, np.int32

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from support.compiled import settings_for
 
-from opkiln.arguments import bind
 from opkiln.building import build_program
 from opkiln.codegen.compiler import graph_program
-from opkiln.gpu.library import StagedCall, library_of
-from opkiln.module import manifest_of
+from opkiln.runtime.arguments import bind
+from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.module import manifest_of
 
 
 def build_graphs(graphs, target="cuda", **options):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from opkiln.checking.peers import LITERT_KERNELS
 from opkiln.codegen.exporters.tflite import to_bytes
 from opkiln.codegen.graph import Quant
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
-from opkiln.peers import LITERT_KERNELS
 
 
 class TfliteFile:

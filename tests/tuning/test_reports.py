@@ -11,8 +11,8 @@ from support.networks import convolutions
 from support.tuning import choice, keep_few_candidates, saved, sites_in, tuning_file
 
 from opkiln.cli import main
+from opkiln.cli.options import REPORT_MARK
 from opkiln.codegen.ownership import is_own
-from opkiln.commands.options import REPORT_MARK
 from opkiln.schedules.families import CPU_FAMILIES
 
 NAME = '</title></svg><script>document.title="run"</script><img src="x">&amp; \x1b[2J é'

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import Arguments
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.errors import Error
-from opkiln.module import Module, check_status, executor_of
-from opkiln.native import Context, run_function
+from opkiln.runtime.arguments import Arguments
+from opkiln.runtime.module import Module, check_status, executor_of
+from opkiln.runtime.native import Context, run_function
 from opkiln.targets.cuda_driver import Stream, open_device
 from opkiln.targets.runners.jobs import byte_span
 

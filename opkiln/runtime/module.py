@@ -10,11 +10,11 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, Protocol
 
-from opkiln.arguments import Arguments, Outputs, bind
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
-from opkiln.folders import checked_path, copy_checked, find_manifest, write_module
+from opkiln.runtime.arguments import Arguments, Outputs, bind
+from opkiln.runtime.folders import checked_path, copy_checked, find_manifest, write_module
 
 MOST_THREADS = 1024
 Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were given; none means this machine
@@ -70,7 +70,7 @@ class Module:
         """
         signature = self._manifest.function(function)
         if self.target == "cuda":
-            from opkiln.gpu.dlpack import any_on_gpu, run_in_place
+            from opkiln.runtime.dlpack import any_on_gpu, run_in_place
 
             if any_on_gpu(inputs, out):
                 return run_in_place(self, signature, inputs, out or {})
@@ -132,7 +132,7 @@ def files_of(module: Module) -> list[Path]:
 
 
 def executor_of(module: Module) -> Executor:
-    from opkiln.executors import open_executor
+    from opkiln.runtime.executors import open_executor
 
     with module._lock:
         if module._executor is None:

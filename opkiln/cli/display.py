@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opkiln.cli.progress import terminal_progress
 from opkiln.codegen.settings import Progress
-from opkiln.progress import terminal_progress
 
 _LOG_SECONDS = 5.0
 

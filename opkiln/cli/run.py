@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from opkiln.commands.options import add_compiler, add_device, add_tensor_files, add_threads, check_writable, device_of
+from opkiln.cli.options import add_compiler, add_device, add_tensor_files, add_threads, check_writable, device_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from opkiln.module import load, manifest_of
-    from opkiln.tensor_files import place_files, place_outputs, read_tensors, write_tensors
+    from opkiln.runtime.module import load, manifest_of
+    from opkiln.runtime.tensor_files import place_files, place_outputs, read_tensors, write_tensors
 
     module = load(options.folder, cc=options.cc, **device_of(options))
     signature = manifest_of(module).function(options.function)

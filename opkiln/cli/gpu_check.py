@@ -6,7 +6,7 @@ Running the folder needs only numpy and NVIDIA's driver. The exit status is 0 if
 import argparse
 from pathlib import Path
 
-from opkiln.commands.options import add_architectures, positive_integer
+from opkiln.cli.options import add_architectures, positive_integer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +31,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _prepare(options: argparse.Namespace) -> int:
+    from opkiln.cli.progress import notice
     from opkiln.codegen.settings import Settings
-    from opkiln.folders import check_destination
     from opkiln.gpu.preparing import prepare
-    from opkiln.progress import notice
+    from opkiln.runtime.folders import check_destination
     from opkiln.targets.table import resolve_target
 
     check_destination(options.folder)

@@ -74,7 +74,7 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":
-    from opkiln.progress import warning
+    from opkiln.cli.progress import warning
     from opkiln.targets.table import resolve_target
     from opkiln.tuning.choices import Tuning
 
@@ -90,7 +90,7 @@ def check_writable(inputs: Sequence[Path | None], outputs: Sequence[Path | None]
     `mark` tells opkiln's own files of their kind from others. Tensor files can carry none.
     """
     from opkiln.codegen.ownership import check_replaceable
-    from opkiln.folders import check_destination
+    from opkiln.runtime.folders import check_destination
 
     check_distinct(inputs, outputs)
     for path in filter(None, outputs):

@@ -2,7 +2,7 @@
 
 import argparse
 
-from opkiln.columns import in_columns
+from opkiln.reports.columns import in_columns
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import Cpu
 from opkiln.targets.table import TARGETS, Target, resolve_target

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import Arguments, aligned_bytes
 from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.errors import Error, MissingTool
+from opkiln.runtime.arguments import Arguments, aligned_bytes
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 

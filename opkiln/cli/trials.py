@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from opkiln.commands.options import (
+from opkiln.cli.options import (
     add_device,
     add_source,
     add_target,
@@ -56,8 +56,8 @@ def repeat_of(options: argparse.Namespace) -> int | None:
 def open_rig(options: argparse.Namespace, tuning: Tuning | None) -> Iterator[Rig]:
     from opkiln.building import source_name
     from opkiln.checking.rig import Rig
+    from opkiln.cli.progress import terminal_progress
     from opkiln.codegen.settings import Settings
-    from opkiln.progress import terminal_progress
     from opkiln.targets.table import resolve_target
 
     target = resolve_target(options.target, options.cpu, options.arch)
@@ -74,7 +74,7 @@ def read_trial_source(options: argparse.Namespace) -> Graph | Sequence[Operator]
     """One function of a model as imported, or those operators of a list that are to be tried."""
     from opkiln.building import read_source
     from opkiln.checking.samples import chosen_operators, chosen_signature
-    from opkiln.progress import notice
+    from opkiln.cli.progress import notice
 
     source = read_source(options.source, shapes_of(options), notice)
     if isinstance(source, list):

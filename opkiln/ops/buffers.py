@@ -8,8 +8,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from opkiln.codegen.importers.core.keywords import row_stride as checked_stride
 from opkiln.codegen.importers.core.rows import shape_in_buffer
-from opkiln.direct import Plan, as_array, check_out, dense, row_stride
 from opkiln.errors import InvalidArgument
+from opkiln.ops.direct import Plan, as_array, check_out, dense, row_stride
 
 
 def _rows_of(buffer: np.ndarray, shape: tuple[int, ...], stride: int) -> np.ndarray:

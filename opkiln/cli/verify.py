@@ -7,8 +7,8 @@ operator list is checked against numpy, each operator's ONNX graph, and LiteRT.
 import argparse
 import math
 
-from opkiln.commands.options import add_tensor_files, tuning_of
-from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
+from opkiln.cli.options import add_tensor_files, tuning_of
+from opkiln.cli.trials import add_trial, open_rig, read_trial_source, repeat_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

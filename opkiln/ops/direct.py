@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.arguments import aligned_bytes
-from opkiln.cache import cached_library
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.errors import Error, InvalidArgument
+from opkiln.ops.cache import cached_library
+from opkiln.runtime.arguments import aligned_bytes
 from opkiln.schedules.sizes import MAX_ELEMENTS
 from opkiln.targets.table import resolve_target
 

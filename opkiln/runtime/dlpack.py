@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.arguments import Outputs, bind, by_own_names
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.errors import InvalidArgument
-from opkiln.gpu.library import StagedCall, library_of
-from opkiln.module import Module
+from opkiln.runtime.arguments import Outputs, bind, by_own_names
+from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.module import Module
 from opkiln.targets.runners.jobs import byte_span
 
 _CUDA_MEMORY = (2, 13)  # plain and managed

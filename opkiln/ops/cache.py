@@ -12,7 +12,7 @@ from pathlib import Path
 
 from opkiln.errors import Error
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.checking.inspection import multiply_adds
 from opkiln.checking.operators import build_list
 from opkiln.checking.racing import OURS, Race, race_model, race_operator
 from opkiln.checking.rig import Rig
@@ -14,7 +13,8 @@ from opkiln.checking.timing import Times
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.core import Operator
-from opkiln.columns import in_columns
+from opkiln.reports.columns import in_columns
+from opkiln.reports.inspection import multiply_adds
 from opkiln.targets.cuda_driver import open_device
 
 Columns = Mapping[str, Callable[[Times], str]]  # by heading

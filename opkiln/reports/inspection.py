@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from opkiln.arguments import listed
 from opkiln.checking.drift import MOVEMENTS, is_quantized
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
@@ -15,6 +14,7 @@ from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.resampling import ConvTranspose
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Function
+from opkiln.runtime.arguments import listed
 from opkiln.targets.machines import Machine
 
 

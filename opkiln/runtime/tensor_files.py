@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.arguments import listed
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.program import Port
 from opkiln.errors import InvalidArgument
-from opkiln.folders import replacing
+from opkiln.runtime.arguments import listed
+from opkiln.runtime.folders import replacing
 
 Placed = list[tuple[Path, list[Port]]]  # each file, and the ports that it is for
 

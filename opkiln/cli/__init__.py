@@ -10,17 +10,17 @@ from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 
+from opkiln.cli.interrupts import interruptible, signal_of
 from opkiln.errors import Error, WrongResult
-from opkiln.interrupts import interruptible, signal_of
 
-# Each is a file of opkiln/commands/.
+# Each is a file here, with `add_arguments(parser)` and `run(options)`. Its docstring is its help.
 COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "gpu-check", "targets", "rpc")
 WRONG_RESULT, BAD_INPUT = 1, 2
 
 
 class _PrintCmakeFolder(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:
-        print(Path(__file__).with_name("cmake"))
+        print(Path(__file__).parents[1] / "cmake")
         parser.exit()
 
 
@@ -32,7 +32,7 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--cmake-dir", action=_PrintCmakeFolder, nargs=0, help="print where the CMake package is")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        command = import_module(f"opkiln.commands.{name.replace('-', '_')}")
+        command = import_module(f"opkiln.cli.{name.replace('-', '_')}")
         summary = (command.__doc__ or "").partition("\n")[0]
         subparser = commands.add_parser(name, help=summary, description=command.__doc__)
         command.add_arguments(subparser)

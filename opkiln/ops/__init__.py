@@ -12,11 +12,11 @@ from itertools import combinations
 import numpy as np
 from numpy.typing import ArrayLike
 
-from opkiln import buffers, direct
 from opkiln.codegen.importers import core as operators
 from opkiln.codegen.importers.core.keywords import single
 from opkiln.codegen.ops.ranges import END_NAMES, checked_ends
 from opkiln.errors import InvalidArgument
+from opkiln.ops import buffers, direct
 
 __all__ = ["add", "clamp", "global_average_pool", "hardswish", "quantized_add", "split"]
 

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkiln.commands.options import (
+from opkiln.cli.options import (
     REPORT_MARK,
     add_device,
     add_report,
@@ -65,11 +65,11 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     from opkiln.building import read_source, source_name
     from opkiln.checking.rig import Rig
     from opkiln.checking.samples import chosen_operators
+    from opkiln.cli.deadline import cut_off_at
+    from opkiln.cli.display import open_display
+    from opkiln.cli.progress import notice, warning
     from opkiln.codegen.settings import Settings
-    from opkiln.progress import notice, warning
     from opkiln.targets.table import resolve_target
-    from opkiln.tuning.deadline import cut_off_at
-    from opkiln.tuning.display import open_display
     from opkiln.tuning.records import append_records, read_records
 
     path, target = options.output, resolve_target(options.target, options.cpu)
@@ -110,7 +110,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
 
 
 def _show_outcome(session: "Session", report: "TuningReport | None", options: argparse.Namespace) -> None:
-    from opkiln.progress import warning
+    from opkiln.cli.progress import warning
     from opkiln.reports.of_tuning import closing_lines
     from opkiln.reports.tables import tuning_table
 

@@ -4,7 +4,7 @@ import argparse
 import os
 from pathlib import Path
 
-from opkiln.commands.options import (
+from opkiln.cli.options import (
     add_source,
     add_target,
     add_tuning,
@@ -31,13 +31,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from opkiln.building import build_source, source_name
+    from opkiln.cli.depfile import DEPFILE_MARK, depfile_text, source_files
+    from opkiln.cli.progress import notice, terminal_progress
     from opkiln.codegen.emit.text import check_module_name
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
-    from opkiln.depfile import DEPFILE_MARK, depfile_text, source_files
-    from opkiln.folders import POOL_FILES, check_destination, check_module_place, module_marks, write_module
-    from opkiln.module import files_of
-    from opkiln.progress import notice, terminal_progress
+    from opkiln.runtime.folders import POOL_FILES, check_destination, check_module_place, module_marks, write_module
+    from opkiln.runtime.module import files_of
     from opkiln.targets.table import resolve_target
 
     name = source_name(options.source) if options.name is None else options.name

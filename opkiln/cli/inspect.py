@@ -2,7 +2,7 @@
 
 import argparse
 
-from opkiln.commands.options import add_source, shapes_of
+from opkiln.cli.options import add_source, shapes_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,9 +12,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from opkiln.building import read_source
-    from opkiln.checking.inspection import describe_model, describe_operators
+    from opkiln.cli.progress import notice
     from opkiln.codegen.graph import Graph
-    from opkiln.progress import notice
+    from opkiln.reports.inspection import describe_model, describe_operators
     from opkiln.targets.table import resolve_target
 
     machine = resolve_target(options.target).variants[0]

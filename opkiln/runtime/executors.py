@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from opkiln.arguments import Arguments
 from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.text import c_file
 from opkiln.errors import Error
-from opkiln.gpu.library import GpuLibrary
-from opkiln.module import MOST_THREADS, Device, Executor
-from opkiln.native import NativeLibrary
+from opkiln.runtime.arguments import Arguments
+from opkiln.runtime.cuda import GpuLibrary
+from opkiln.runtime.module import MOST_THREADS, Device, Executor
+from opkiln.runtime.native import NativeLibrary
 from opkiln.targets import runners
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import TARGETS

@@ -2,8 +2,8 @@
 
 import argparse
 
-from opkiln.commands.options import REPORT_MARK, add_report, check_writable, tuning_of
-from opkiln.commands.trials import add_trial, open_rig, read_trial_source, repeat_of
+from opkiln.cli.options import REPORT_MARK, add_report, check_writable, tuning_of
+from opkiln.cli.trials import add_trial, open_rig, read_trial_source, repeat_of
 from opkiln.errors import InvalidArgument
 
 
@@ -14,9 +14,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from opkiln.checking.benchmark import bench_model, bench_operators
     from opkiln.checking.racing import Race
     from opkiln.codegen.graph import Graph
+    from opkiln.reports.benchmark import bench_model, bench_operators
 
     check_writable([options.source, options.tuning], [options.report], REPORT_MARK)
     races: dict[str, Race] = {}

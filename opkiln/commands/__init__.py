@@ -1,1 +1,0 @@
-"""One file a command, each with `add_arguments(parser)` and `run(options)`. Its docstring is its help."""
