@@ -11,8 +11,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Shape, Size, dense_strides
@@ -25,9 +23,7 @@ def identity(combiner: Combiner, dtype: str) -> float:
     """The result of combining nothing."""
     if combiner in ("sum", "prod"):
         return int(combiner == "prod")
-    if dtype.startswith("float"):
-        return np.inf if combiner == "min" else -np.inf
-    return np.iinfo(dtype).max if combiner == "min" else np.iinfo(dtype).min
+    return DType(dtype).limits[combiner == "min"]
 
 
 def dtype_of(value: Expr) -> str:
@@ -80,7 +76,7 @@ class Epilogue:
 class Combination(NamedTuple):
     combiner: Combiner
     extents: Shape
-    accumulator: str
+    accumulator: DType
 
 
 class Problem:
@@ -126,7 +122,7 @@ class Reduction(Problem):
     combiner: Combiner
     x: Access
     extents: Shape
-    accumulator: str
+    accumulator: DType
     ordered: bool = False  # floats are added one by one in index order, so the bits never vary
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
@@ -150,7 +146,7 @@ class Product(Problem):
     x: Access  # over (groups, *rows, *depth); for integers the last stride is 1
     depth: Shape
     w: Access | None  # over (groups, *depth, columns); None for constant weights, which the family packs
-    w_dtype: str
+    w_dtype: DType
     small: bool = False  # integers so small that any x plus any w fits int16
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
@@ -159,7 +155,7 @@ class Product(Problem):
 
     @property
     def combination(self) -> Combination:
-        return Combination("sum", self.depth, "float32" if self.x.dtype == "float32" else "int32")
+        return Combination("sum", self.depth, DType.float32 if self.x.dtype.is_float else DType.int32)
 
     def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
         (x, w), (group, *row, column), dtype = operands, index, self.combination.accumulator
@@ -178,11 +174,11 @@ class Window(Problem):
     dilations: tuple[int, int]
     pads: tuple[int, int]  # top and left
     weighted: bool
-    accumulator: str
+    accumulator: DType
 
     @property
-    def weight_type(self) -> str:
-        return "float32" if self.accumulator == "float32" else "int16"
+    def weight_type(self) -> DType:
+        return DType.float32 if DType(self.accumulator).is_float else DType.int16
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
         taps = (*self.size, shape[3])

@@ -14,6 +14,7 @@ from opkiln.codegen.ops.arithmetic import FACTOR_BITS, Add
 from opkiln.codegen.ops.base import Elementwise, Type, View, broadcast_shape
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.quantized import Lookup, Uncenter, every_byte, narrowed
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, dtype_of
 
 _BITS, _DIGITS = 7, 3
@@ -36,7 +37,7 @@ class DigitSum(Elementwise):
     It reads uint8 values less 128. With `has_ties`, a result that is odd and dropped only zero bits is lowered by one.
     """
 
-    dtype: str
+    dtype: DType
     shift: int
     has_ties: bool
     biased: tuple[bool, ...]  # the others are zero
@@ -51,8 +52,7 @@ class DigitSum(Elementwise):
         total = a * (for_a @ places) + b * (for_b @ places) + biases @ places
         bits = self.shift + _BITS * (_DIGITS - 1)
         is_odd_tie = total % 2 ** (bits + 1) == 2**bits
-        limits = np.iinfo(self.dtype)
-        return np.clip((total >> bits) - (is_odd_tie & self.has_ties) + constants[-1], limits.min, limits.max)
+        return np.clip((total >> bits) - (is_odd_tie & self.has_ties) + constants[-1], *self.dtype.limits)
 
     def expression(self, a: Expr, b: Expr, *constants: Expr) -> Expr:
         # After a cast in place of the reinterpretation, TVM's simplifier would take it that no value is negative.

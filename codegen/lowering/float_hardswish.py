@@ -12,7 +12,7 @@ from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Rounded
 from opkiln.codegen.ops.arithmetic import Cast, Clip
 from opkiln.codegen.ops.base import Elementwise
-from opkiln.codegen.ops.quantized import BYTE_TYPES, Center, Lookup, Uncenter, clamped, every_byte
+from opkiln.codegen.ops.quantized import Center, Lookup, Uncenter, clamped, every_byte
 from opkiln.schedules.intrinsics import in_steps
 from opkiln.schedules.problems import Expr
 
@@ -51,7 +51,7 @@ def hardswish_in_floats(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(node.op, Lookup):
         return None
     (q, table), y = node.inputs, node.output
-    if not (q.quant and y.quant and y.dtype in BYTE_TYPES and table.data is not None and graph.producer(q)):
+    if not (q.quant and y.quant and y.dtype.is_byte and table.data is not None and graph.producer(q)):
         return None
     every_x = (every_byte(q.dtype).astype(np.int32) - q.quant.zero_point).astype(np.float32)
     wanted = table.data.astype(np.int32) - y.quant.zero_point

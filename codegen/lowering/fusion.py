@@ -8,14 +8,11 @@ from tvm import tirx
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View
 from opkiln.codegen.ops.movement import Concat, Pad
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, dtype_of
 from opkiln.schedules.sizes import is_open
 
 _MOST_FUSED = 32  # bounds a kernel's arguments and its time to compile
-
-
-def stored_type(dtype: str) -> str:
-    return "uint8" if dtype == "bool" else dtype
 
 
 @dataclass(frozen=True)
@@ -31,7 +28,7 @@ class Fused:
         bindings: list[tuple[Expr, Expr]] = []
 
         def bind(value: Expr) -> Expr:
-            named = dtype_of(value) != "bool"  # TVM fails on a name for a vector of comparisons
+            named = DType.of(value).kind != "bool"  # TVM fails on a name for a vector of comparisons
             bindings.append((tirx.Var(f"v{len(bindings)}", dtype_of(value)) if named else value, value))
             return bindings[-1][0]
 
@@ -44,7 +41,7 @@ class Fused:
             operands = [bind(names[i]) if i in arguments[:place] else names[i] for place, i in enumerate(arguments)]
             names.append(bind(op.expression(*operands)))
         result = bindings.pop()[1]
-        result = result.astype(stored_type(dtype_of(result)))
+        result = result.astype(DType.of(result).stored)
         for variable, value in reversed(bindings):
             result = result if variable is value else tirx.Let(variable, value, result)
         return result
@@ -81,7 +78,7 @@ class Group:
             if isinstance(node.op, Elementwise):
                 steps.append((node.op, tuple(numbers[t] for t in node.inputs)))
                 numbers[node.output] = len(numbers)
-        return Fused(tuple(steps), tuple(i for i, tensor in enumerate(operands) if tensor.dtype == "bool"))
+        return Fused(tuple(steps), tuple(i for i, tensor in enumerate(operands) if tensor.dtype.kind == "bool"))
 
 
 def _is_kernel(node: Node) -> bool:

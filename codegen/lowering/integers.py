@@ -175,8 +175,8 @@ def _reach(graph: Rewrite, x: Tensor) -> float:
     """A bound on the size of an accumulator's values."""
     if x.data is not None:
         return float(np.abs(x.data.astype(np.float64)).max(initial=0))
-    if "int" in x.dtype:
-        return 2.0 ** np.iinfo(x.dtype).bits / (1 if x.dtype[0] == "u" else 2)
+    if x.dtype.is_integer:
+        return x.dtype.limits[1] + 1.0
     if graph.producer(x, Depthwise):
         return 2.0**24
     if graph.producer(x, Rounded | RoundScaledWide):

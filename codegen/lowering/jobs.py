@@ -4,8 +4,16 @@ from dataclasses import replace
 
 from opkiln.codegen.graph import Graph, Node, constant
 from opkiln.codegen.lowering.forms import Depthwise
-from opkiln.codegen.lowering.fusion import Group, fuse, stored_type
-from opkiln.codegen.lowering.placer import Job, Placer, RowReach, Tail, broadcast, elementwise, has_unit_stride
+from opkiln.codegen.lowering.fusion import Group, fuse
+from opkiln.codegen.lowering.placer import (
+    Job,
+    PlacedEpilogue,
+    Placer,
+    RowReach,
+    broadcast,
+    elementwise,
+    has_unit_stride,
+)
 from opkiln.codegen.lowering.places import Place, borders, parts
 from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
@@ -17,6 +25,7 @@ from opkiln.codegen.ops.quantized import Lookup
 from opkiln.codegen.ops.resampling import Interpolate
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Access
 
 
@@ -41,8 +50,8 @@ class _Planner(Placer):
             self.jobs.append(Job(group.layers, node.op, tuple(self.place(t) for t in (*node.inputs, node.output))))
         else:
             sides = (broadcast(self.place(side), group.output.shape) for side in group.sides)
-            tail = Tail(group.layers, group.formula, (*sides, self.place(group.output)))
-            job = self._anchored(node, tail) if node else elementwise(tail)
+            epilogue = PlacedEpilogue(group.layers, group.formula, (*sides, self.place(group.output)))
+            job = self._anchored(node, epilogue) if node else elementwise(epilogue)
             self.jobs.append(job)
 
     def _view(self, node: Node, op: View) -> None:
@@ -61,22 +70,22 @@ class _Planner(Placer):
             for box in borders(node.op, whole):
                 self.copy((node.name,), value, box)
 
-    def _anchored(self, node: Node, tail: Tail) -> Job:
+    def _anchored(self, node: Node, epilogue: PlacedEpilogue) -> Job:
         op, x = node.op, self.place(node.inputs[0])
         if isinstance(op, Conv):
-            return convolution(self, node, op, tail)
+            return convolution(self, node, op, epilogue)
         if isinstance(op, MatMul):
-            return matrix_product(self, node, tail)
+            return matrix_product(self, node, epilogue)
         if isinstance(op, Depthwise | Pool):
-            return self._window(node, op, tail)
+            return self._window(node, op, epilogue)
         if isinstance(op, ToTiles | FromTiles):
-            return self._tile_transform(node, op, tail)
+            return self._tile_transform(node, op, epilogue)
         if isinstance(op, Reduce):
-            return _reduction(op, x, tail, stored_type(node.output.dtype))
+            return _reduction(op, x, epilogue, node.output.dtype.stored)
         assert isinstance(op, Indexed), f"{op.label} is neither a primitive nor expands"
         operands = [self.place(tensor) for tensor in node.inputs]
-        shape, strides = tail.shape or (1,), [steps or (1,) for steps in tail.strides]
-        if not tail.shape:  # a scalar is computed as a vector of one, and so is the index that picks it
+        shape, strides = epilogue.shape or (1,), [steps or (1,) for steps in epilogue.strides]
+        if not epilogue.shape:  # a scalar is computed as a vector of one, and so is the index that picks it
             operands = [p if p.shape else replace(p, shape=(1,), strides=(0,)) for p in operands]
         if carried := _carried_axes(op, len(x.shape)):  # merged, so that few channels still fill vectors
             run, merged = coalesced(shape[-carried:], *(steps[-carried:] for steps in (x.strides, *strides)))
@@ -84,9 +93,9 @@ class _Planner(Placer):
             operands[0] = replace(x, shape=(*x.shape[:-carried], *run), strides=steps)
             shape = (*shape[:-carried], *run)
         problem = problems.Indexed(op, tuple(p.access for p in operands), tuple(p.shape for p in operands))
-        return tail.job(shape, strides, problem, *operands)
+        return epilogue.job(shape, strides, problem, *operands)
 
-    def _tile_transform(self, node: Node, op: ToTiles | FromTiles, tail: Tail) -> Job:
+    def _tile_transform(self, node: Node, op: ToTiles | FromTiles, epilogue: PlacedEpilogue) -> Job:
         x, *others = (self.place(tensor) for tensor in node.inputs)
         x = x if has_unit_stride(x) else self.dense_copy(node, x)
         forward = isinstance(op, ToTiles)
@@ -94,15 +103,15 @@ class _Planner(Placer):
         transform = problems.TileTransform(forward, op.size, x.access, op.image, source)
         # The last tile moves back into the image, so it may start before its turn.
         reach = RowReach(op.size, 2 * op.size + 1, op.size - 1) if forward else RowReach()
-        job = replace(tail.job(tail.shape, tail.strides, transform, x, *others[:1]), reach=reach)
+        job = replace(epilogue.job(epilogue.shape, epilogue.strides, transform, x, *others[:1]), reach=reach)
         if not others:
             return job
-        weights, columns = others[1], tail.shape[3]
+        weights, columns = others[1], epilogue.shape[3]
         by_output, *_, by_channel = weights.strides
         shape = ((op.size + 2) ** 2, weights.shape[3], columns)
         return replace(job, weights=replace(weights, shape=shape, strides=(by_output * columns, by_channel, by_output)))
 
-    def _window(self, node: Node, op: Depthwise | Pool, tail: Tail) -> Job:
+    def _window(self, node: Node, op: Depthwise | Pool, epilogue: PlacedEpilogue) -> Job:
         x, *weights = (self.place(tensor) for tensor in node.inputs)
         x = x if has_unit_stride(x) else self.dense_copy(node, x)
         weights = [w if w.is_dense else self.dense_copy(node, w) for w in weights]
@@ -119,7 +128,7 @@ class _Planner(Placer):
             node.output.dtype,
         )
         reach = RowReach(sliding.strides[0], (size[0] - 1) * sliding.dilations[0] + 1, sliding.pads[0][0])
-        return replace(tail.job(tail.shape, tail.strides, problem, x, *weights), reach=reach)
+        return replace(epilogue.job(epilogue.shape, epilogue.strides, problem, x, *weights), reach=reach)
 
 
 def _carried_axes(op: Indexed, rank: int) -> int:
@@ -129,9 +138,9 @@ def _carried_axes(op: Indexed, rank: int) -> int:
     return rank if isinstance(op, Lookup) else 0
 
 
-def _reduction(op: Reduce, x: Place, tail: Tail, accumulator: str) -> Job:
+def _reduction(op: Reduce, x: Place, epilogue: PlacedEpilogue, accumulator: DType) -> Job:
     axes = sorted(op.axes)
     extents, (inner,) = coalesced([x.shape[axis] for axis in axes], [x.strides[axis] for axis in axes])
-    shape, (outer, *strides) = coalesced(tail.shape, x.strides, *tail.strides)
+    shape, (outer, *strides) = coalesced(epilogue.shape, x.strides, *epilogue.strides)
     problem = problems.Reduction(op.combiner, Access(x.dtype, (*outer, *inner)), extents, accumulator, op.ordered)
-    return tail.job(shape, strides, problem, x)
+    return epilogue.job(shape, strides, problem, x)

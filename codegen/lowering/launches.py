@@ -27,7 +27,7 @@ class Launch:
     @property
     def overreads(self) -> bool:
         problem = self.kernel.workload.problem
-        return isinstance(problem, Product) and problem.x.dtype != "float32"
+        return isinstance(problem, Product) and problem.x.dtype.is_integer
 
     @property
     def own_constants(self) -> list[Place]:

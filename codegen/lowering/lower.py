@@ -92,7 +92,7 @@ class _Layout:
         self.constants: dict[Buffer, int] = {}
 
     def pointer(self, place: Place) -> Pointer:
-        buffer, offset = place.buffer, place.offset * place.itemsize
+        buffer, offset = place.buffer, place.offset * place.dtype.bytes
         if buffer.space == "workspace":
             return Pointer("workspace", 0, self.blocks[buffer].offset + offset)
         index = self.constants.setdefault(buffer, len(self.constants)) if buffer.space == "constant" else buffer.index

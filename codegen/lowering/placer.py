@@ -11,7 +11,7 @@ from opkiln.codegen.ops.base import ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
-from opkiln.schedules.problems import Access, Epilogue, Workload
+from opkiln.schedules.problems import Access, Workload
 from opkiln.schedules.sizes import Shape
 
 
@@ -57,7 +57,7 @@ def has_unit_stride(place: Place) -> bool:
 
 
 @dataclass(frozen=True)
-class Tail:
+class PlacedEpilogue:
     """A group's elementwise part, with its side operands and last its output, each over the output's shape."""
 
     layers: tuple[str, ...]
@@ -74,13 +74,13 @@ class Tail:
 
     def job(self, shape: Shape, strides: Sequence[Shape], problem: problems.Problem, *operands: Place) -> Job:
         *sides, output = (Access(place.dtype, steps) for place, steps in zip(self.places, strides, strict=True))
-        workload = Workload(shape, problem, Epilogue(self.formula, tuple(sides), output))
+        workload = Workload(shape, problem, problems.Epilogue(self.formula, tuple(sides), output))
         return Job(self.layers, workload, (*operands, *self.places))
 
 
-def elementwise(tail: Tail) -> Job:
-    shape, strides = coalesced(tail.shape, *tail.strides)
-    return tail.job(shape, strides, problems.Elementwise())
+def elementwise(epilogue: PlacedEpilogue) -> Job:
+    shape, strides = coalesced(epilogue.shape, *epilogue.strides)
+    return epilogue.job(shape, strides, problems.Elementwise())
 
 
 class Placer:
@@ -99,7 +99,7 @@ class Placer:
         return self.places[tensor]
 
     def copy(self, layers: tuple[str, ...], source: Place, target: Place) -> None:
-        self.jobs.append(elementwise(Tail(layers, Fused(), (broadcast(source, target.shape), target))))
+        self.jobs.append(elementwise(PlacedEpilogue(layers, Fused(), (broadcast(source, target.shape), target))))
 
     def dense_copy(self, node: Node, source: Place) -> Place:
         target = Place.dense(Tensor(f"{source.buffer.name}/copy", source.shape, source.dtype))

@@ -9,10 +9,11 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
-from opkiln.codegen.lowering.fusion import before_setups, stored_type
+from opkiln.codegen.lowering.fusion import before_setups
 from opkiln.codegen.ops.base import Strided, View
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Transpose
 from opkiln.schedules.addressing import offset
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Access
 from opkiln.schedules.sizes import Shape, dense_strides
 
@@ -31,7 +32,7 @@ class Buffer:
 @dataclass(frozen=True)
 class Place:
     buffer: Buffer
-    dtype: str
+    dtype: DType
     shape: Shape
     strides: Shape
     offset: int = 0  # in elements
@@ -39,7 +40,7 @@ class Place:
     @classmethod
     def dense(cls, tensor: Tensor, space: Space = "workspace", index: int = 0) -> "Place":
         buffer = Buffer(tensor.name, space, tensor.nbytes, index, tensor.data if space == "constant" else None)
-        return cls(buffer, stored_type(tensor.dtype), tensor.shape, dense_strides(tensor.shape))
+        return cls(buffer, tensor.dtype.stored, tensor.shape, dense_strides(tensor.shape))
 
     @classmethod
     def of_caller(cls, graph: Graph, space: Literal["input", "output"]) -> list["Place"]:
@@ -53,16 +54,12 @@ class Place:
         return Access(self.dtype, self.strides)
 
     @property
-    def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
-
-    @property
     def is_dense(self) -> bool:
         return self.is_same(replace(self, strides=dense_strides(self.shape)))
 
     @property
     def bytes_touched(self) -> int:
-        return self.itemsize * math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
+        return self.dtype.bytes * math.prod(n for n, stride in zip(self.shape, self.strides, strict=True) if stride)
 
     def is_same(self, other: "Place") -> bool:
         steps = zip(self.shape, self.strides, other.strides, strict=True)
@@ -71,8 +68,8 @@ class Place:
     def values(self) -> np.ndarray:
         """Of a constant."""
         assert self.buffer.data is not None
-        strides = [stride * self.itemsize for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype, self.buffer.data.copy("C"), self.offset * self.itemsize, strides)
+        strides = [stride * self.dtype.bytes for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, self.buffer.data.copy("C"), self.offset * self.dtype.bytes, strides)
 
     def at(self, index: Sequence[int]) -> "Place":
         """With the leading axes fixed."""

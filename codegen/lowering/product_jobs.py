@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Node
-from opkiln.codegen.lowering.placer import Job, Placer, RowReach, Tail, broadcast, has_unit_stride
+from opkiln.codegen.lowering.placer import Job, PlacedEpilogue, Placer, RowReach, broadcast, has_unit_stride
 from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.products import Conv
 from opkiln.schedules import problems
@@ -19,11 +19,11 @@ _LONG_LINE = 14  # pixels, which fill the tallest tile
 def _rows_for_product(placer: Placer, node: Node, is_contiguous: bool) -> Place:
     """Integer kernels read whole words, which may reach past a row's end. Only the workspace allows that."""
     x = placer.place(node.inputs[0])
-    readable = x.dtype == "float32" or (is_contiguous and x.buffer.space == "workspace")
+    readable = x.dtype.is_float or (is_contiguous and x.buffer.space == "workspace")
     return x if readable else placer.dense_copy(node, x)
 
 
-def convolution(placer: Placer, node: Node, op: Conv, tail: Tail) -> Job:
+def convolution(placer: Placer, node: Node, op: Conv, epilogue: PlacedEpilogue) -> Job:
     outputs, height, width, channels = node.inputs[1].shape
     columns, x = outputs // op.groups, placer.place(node.inputs[0])
     planar = x.strides[2] * op.sliding.dilations[1] == 1 and width > 1
@@ -33,7 +33,7 @@ def convolution(placer: Placer, node: Node, op: Conv, tail: Tail) -> Job:
     rows = (by_channel * channels, by_image, by_row * down, by_column * across)
     depth = [(height, by_row * row_gap), (width, by_column * column_gap), (channels, by_channel)]
     # Integers are multiplied in words, so their contiguous axis comes last.
-    order = range(3) if x.dtype == "float32" else sorted(range(3), key=lambda axis: -abs(depth[axis][1]))
+    order = range(3) if x.dtype.is_float else sorted(range(3), key=lambda axis: -abs(depth[axis][1]))
 
     def grouped(strides: Shape) -> Shape:
         return (strides[3] * columns, *strides)
@@ -43,29 +43,31 @@ def convolution(placer: Placer, node: Node, op: Conv, tail: Tail) -> Job:
     w_shape = (op.groups, *(depth[axis][0] for axis in order), columns)
     w = replace(w, shape=w_shape, strides=(by_output * columns, *(by_depth[axis] for axis in order), by_output))
     x_strides = (*rows, *(depth[axis][1] for axis in order))
-    shape = (op.groups, *tail.shape[:3], columns)
-    job = _product(placer, node, tail, shape, [grouped(steps) for steps in tail.strides], x, x_strides, w)
+    shape = (op.groups, *epilogue.shape[:3], columns)
+    job = _product(placer, node, epilogue, shape, [grouped(steps) for steps in epilogue.strides], x, x_strides, w)
     return replace(job, reach=RowReach(down, (height - 1) * row_gap + 1))
 
 
-def matrix_product(placer: Placer, node: Node, tail: Tail) -> Job:
-    *batch, rows, columns = tail.shape
+def matrix_product(placer: Placer, node: Node, epilogue: PlacedEpilogue) -> Job:
+    *batch, rows, columns = epilogue.shape
     depth = node.inputs[0].shape[-1]
     x = _rows_for_product(placer, node, has_unit_stride(placer.place(node.inputs[0])))
     x, w = broadcast(x, (*batch, rows, depth)), broadcast(placer.place(node.inputs[1]), (*batch, depth, columns))
     if not any(w.strides[:-2]):  # one matrix for the whole batch
         w = replace(w, shape=(1, depth, columns), strides=(0, *w.strides[-2:]))
-        return _product(placer, node, tail, (1, *tail.shape), [(0, *s) for s in tail.strides], x, (0, *x.strides), w)
+        return _product(
+            placer, node, epilogue, (1, *epilogue.shape), [(0, *s) for s in epilogue.strides], x, (0, *x.strides), w
+        )
     # Leading axes that cannot be one axis of groups are run one index at a time.
-    all_strides = [x.strides, w.strides, *tail.strides]
+    all_strides = [x.strides, w.strides, *epilogue.strides]
     (*outer, groups), leading = coalesced(batch, *(strides[:-2] for strides in all_strides))
     jobs = []
     for index in np.ndindex(*outer):
         x_part, w_part, *ends = (
             Place(p.buffer, p.dtype, (*outer, groups, *p.shape[-2:]), (*steps, *p.strides[-2:]), p.offset).at(index)
-            for p, steps in zip((x, w, *tail.places), leading, strict=True)
+            for p, steps in zip((x, w, *epilogue.places), leading, strict=True)
         )
-        part = replace(tail, places=tuple(ends))
+        part = replace(epilogue, places=tuple(ends))
         jobs.append(_product(placer, node, part, part.shape, part.strides, x_part, x_part.strides, w_part))
     placer.jobs += jobs[:-1]
     return jobs[-1]
@@ -79,7 +81,14 @@ def _merged_rows(rows: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]
 
 
 def _product(
-    placer: Placer, node: Node, tail: Tail, shape: Shape, strides: list[Shape], x: Place, x_strides: Shape, w: Place
+    placer: Placer,
+    node: Node,
+    epilogue: PlacedEpilogue,
+    shape: Shape,
+    strides: list[Shape],
+    x: Place,
+    x_strides: Shape,
+    w: Place,
 ) -> Job:
     """`x_strides` is over (groups, *rows, *depth), `w` over (groups, *depth, columns), the rest over `shape`."""
     groups, *rows, columns = shape
@@ -88,7 +97,7 @@ def _product(
         w = placer.dense_copy(node, w)
     row_shape, (x_rows, *end_rows) = _merged_rows(tuple(rows), [steps[1:rank] for steps in (x_strides, *strides)])
     depth, (x_depth, *w_depth) = coalesced(w.shape[1:-1], x_strides[rank:], *([] if known else [w.strides[1:-1]]))
-    if x.dtype != "float32" and x_depth[-1] != 1:  # one channel of a strided image: each tap is a run of its own
+    if x.dtype.is_integer and x_depth[-1] != 1:  # one channel of a strided image: each tap is a run of its own
         depth, x_depth, w_depth = (*depth, 1), (*x_depth, 1), [(*steps, 0) for steps in w_depth]
     by_group = [0 if groups == 1 else steps[0] for steps in (x_strides, w.strides, *strides)]
     problem = problems.Product(
@@ -99,5 +108,5 @@ def _product(
         x.dtype == "int16" and node.inputs[0] not in placer.large,
     )
     ends = [(g, *by_row, steps[-1]) for g, by_row, steps in zip(by_group[2:], end_rows, strides, strict=True)]
-    job = tail.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))
+    job = epilogue.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))
     return replace(job, weights=w) if known else job

@@ -12,6 +12,7 @@ from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
 from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.schedules.cpu.dots import byte_input_type
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu, Machine
 
@@ -78,7 +79,7 @@ def _as_bytes(graph: Rewrite, x: Tensor, w: Tensor, machine: Machine) -> tuple[T
     q, zero_points = source.inputs
     if zero_points.data is None or zero_points.size != 1:
         return None
-    zero_point = zero_points.data.item() + np.iinfo(dtype).min - np.iinfo(q.dtype).min
+    zero_point = zero_points.data.item() + DType(dtype).limits[0] - q.dtype.limits[0]
     if q.dtype == dtype:
         return graph.add(Stored(), q), zero_point
     return graph.add(Uncenter(dtype), x, constant(zero_point, "int16")), zero_point
@@ -95,7 +96,7 @@ def _depthwise(graph: Rewrite, op: Conv, x: Tensor, w: Tensor, machine: Machine)
     if outputs > op.groups:
         x = graph.add(Gather(3), x, constant(np.arange(outputs) // (outputs // op.groups), "int32"))
     w = graph.add(Transpose((1, 2, 0)), graph.add(Reshape((outputs, height, width)), w))
-    if x.dtype == "float32":
+    if x.dtype.is_float:
         return graph.add(Depthwise(op.sliding, "float32"), x, w)
     if sums_integers_as_floats(machine) and height * width * LARGEST_CENTERED**2 < _EXACT_IN_FLOAT:
         total = graph.add(Depthwise(op.sliding, "float32"), x, graph.add(Cast("float32"), w))

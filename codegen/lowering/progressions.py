@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from opkiln.codegen.graph import Graph, Node, Shape, Tensor, constant
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type, View
 from opkiln.codegen.ops.movement import Concat, Gather
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Names
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.problems import Expr, Reader, dtype_of
-from opkiln.schedules.sizes import dense_strides
+from opkiln.schedules.sizes import Shape, dense_strides
 
 _SHORTEST_MEAN_RUN = 64  # shorter ones save too little to pay for a search
 
@@ -65,7 +65,7 @@ def compute_progressions(graph: Graph) -> Graph:
     """The new nodes come first, so that they take no other kernel's epilogue."""
     readers, first, computed = graph.consumers(), Graph(), {}
     for table in dict.fromkeys([*readers, *graph.outputs.values()]):
-        if table.data is None or table.size <= LONGEST_TABLE or np.dtype(table.dtype).itemsize < 4:
+        if table.data is None or table.size <= LONGEST_TABLE or table.dtype.bytes < 4:
             continue
         ops = [node.op for node in readers[table]]
         if all(isinstance(op, Elementwise | View | Concat | Gather) for op in ops):

@@ -12,7 +12,8 @@ from tvm import tirx
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.digit_sums import is_stored
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape
-from opkiln.codegen.ops.quantized import BYTE_TYPES, Center, Lookup, Uncenter, clamped, every_byte
+from opkiln.codegen.ops.quantized import Center, Lookup, Uncenter, clamped, every_byte
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import in_steps
 from opkiln.schedules.problems import Expr
 
@@ -27,7 +28,7 @@ class GatedProduct(Elementwise):
     The gate is clip(x * slope + start, 0, cap).
     """
 
-    dtype: str
+    dtype: DType
     shift: int
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -35,9 +36,9 @@ class GatedProduct(Elementwise):
 
     def reference(self, node: Node | None, x: np.ndarray, *constants: Any) -> np.ndarray:
         slope, start, cap, factor, bias = constants
-        x, limits = x.astype(np.int32), np.iinfo(self.dtype)
+        x = x.astype(np.int32)
         product = np.clip(x * slope + start, 0, cap) * (x * factor)
-        return np.clip((product + (np.int64(bias) << 16)) >> 16 + self.shift, limits.min, limits.max)
+        return np.clip((product + (np.int64(bias) << 16)) >> 16 + self.shift, *self.dtype.limits)
 
     def expression(self, x: Expr, slope: Expr, start: Expr, cap: Expr, factor: Expr, bias: Expr) -> Expr:
         zero = tirx.const(0, "int16")
@@ -73,7 +74,7 @@ def hardswish_in_16_bits(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(node.op, Lookup):
         return None
     (q, table), y = node.inputs, node.output
-    if not (q.quant and y.quant and y.dtype in BYTE_TYPES and table.data is not None and is_stored(graph, q)):
+    if not (q.quant and y.quant and y.dtype.is_byte and table.data is not None and is_stored(graph, q)):
         return None
     zero_point = q.affine.zero_point
     if not (found := _search(every_byte(q.dtype).astype(int) - zero_point, table.data, float(q.affine.scale), y)):

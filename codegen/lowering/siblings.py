@@ -48,7 +48,7 @@ def _shared_rows(step: Launch | Banded | Job) -> tuple[Buffer, int, bool] | None
         return None
     if (
         open_sizes(workload)
-        or workload.shape[1] * target.itemsize > _LONGEST_PART
+        or workload.shape[1] * target.dtype.bytes > _LONGEST_PART
         or source.is_dense == target.is_dense
     ):
         return None

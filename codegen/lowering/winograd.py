@@ -146,7 +146,7 @@ def _stored_bytes(node: Node, size: int) -> int:
     x, w = node.inputs
     if size == 0 and is_bound_by_weights(math.prod(node.output.shape[:-1]), w.size):
         return w.nbytes
-    return np.dtype(x.dtype).itemsize * (w.size // 9 * (size + 2) ** 2 if size else w.size)
+    return x.dtype.bytes * (w.size // 9 * (size + 2) ** 2 if size else w.size)
 
 
 def _cost(node: Node, size: int) -> float:
@@ -180,7 +180,7 @@ def _tile_sizes(graph: Graph) -> dict[Tensor, int]:
     for node, size in sorted(((node, size) for node in sizes for size in (2, 4)), key=gain_for_a_byte, reverse=True):
         growth = _stored_bytes(node, size) - _stored_bytes(node, sizes[node])
         pays = 0 < growth <= spare and _cost(node, size) < _cost(node, sizes[node])
-        if pays and (_keeps_its_digits(node) if node.output.dtype == "float32" else _is_exact(node, size)):
+        if pays and (_keeps_its_digits(node) if node.output.dtype.is_float else _is_exact(node, size)):
             sizes[node], spare = size, spare - growth
     return {node.output: size for node, size in sizes.items()}
 
@@ -194,7 +194,7 @@ def use_where_it_pays(graph: Graph) -> Graph:
         (x, w), image = node.inputs, (node.output.shape[1], node.output.shape[2])
         weights = constant(_transformed(node, size).reshape(-1, 1, 1, w.shape[3]), x.dtype, w.name)
         products = new.add(Conv(groups=(size + 2) ** 2), new.add(ToTiles(size, image), x), weights)
-        if x.dtype == "float32":
+        if x.dtype.is_float:
             return new.add(FromTiles(size, image), products, x, weights, like=node.output)
         total = new.add(FromTiles(size, image), products, like=node.output)
         return new.add(DivideExactly(basis(size, x.dtype).gain ** 2), total)

@@ -69,7 +69,7 @@ class Isolation:
         sources |= targets | {buffer: Pointer("input", i) for i, buffer in enumerate(read)}
 
         def pointer(place: Place, bases: Mapping[Buffer, Pointer]) -> Pointer:
-            return Pointer(bases[place.buffer].space, bases[place.buffer].index, place.offset * place.itemsize)
+            return Pointer(bases[place.buffer].space, bases[place.buffer].index, place.offset * place.dtype.bytes)
 
         def call(launch: Launch) -> Call:
             arguments = (
@@ -88,8 +88,8 @@ class Isolation:
 
     def _mismatch(self, place: Place, memory: np.ndarray) -> str | None:
         def view(of: np.ndarray) -> np.ndarray:
-            strides = [stride * place.itemsize for stride in place.strides]
-            return np.ndarray(place.shape, place.dtype, of, place.offset * place.itemsize, strides)
+            strides = [stride * place.dtype.bytes for stride in place.strides]
+            return np.ndarray(place.shape, place.dtype, of, place.offset * place.dtype.bytes, strides)
 
         expected = view(self._contents[place.buffer])
         if not np.array_equal(view(memory), expected) and (

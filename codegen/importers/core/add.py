@@ -11,13 +11,14 @@ from opkiln.codegen.importers.core.broadcast import GENERAL_SHAPES, MATRIX, Addi
 from opkiln.codegen.importers.core.rounding import rounded, rounding_parameters
 from opkiln.codegen.ops import arithmetic
 from opkiln.codegen.ops.base import require
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Shape
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScaledAdd(Addition):
     op = "add"
-    dtypes = ("int8", "uint8")
+    dtypes = (DType.int8, DType.uint8)
 
     b_shape: Shape | None = None  # `shape` is a's, and by default b's too
     a_scale: float | None = None

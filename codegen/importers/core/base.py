@@ -14,6 +14,7 @@ from opkiln.codegen.graph import Calling, Graph, Node, Tensor
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.program import Port
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Limit, Shape, open_sizes, pinned
 
 Arrays = dict[str, np.ndarray]
@@ -35,14 +36,14 @@ class Operator(ABC):
     """
 
     op: ClassVar[str]
-    dtypes: ClassVar[tuple[str, ...]] = ("float32", "int8", "uint8")
+    dtypes: ClassVar[tuple[DType, ...]] = (DType.float32, DType.int8, DType.uint8)
 
     name: str = ""  # its table's, in a list
-    dtype: str = "float32"
+    dtype: DType = DType.float32
     shape: Shape
 
     def __post_init__(self) -> None:
-        keywords.element_type(self.dtype, self.dtypes)
+        object.__setattr__(self, "dtype", keywords.element_type(self.dtype, self.dtypes))
         for keyword, shape in self._shapes().items():
             object.__setattr__(self, keyword, keywords.shape(keyword, shape))
         self.check()
@@ -96,7 +97,7 @@ class Operator(ABC):
     def _general_graph(self, dims: Shape, shapes: list[Shape], nodes: Callable[..., Tensor], **strides: Shape) -> Graph:
         """`nodes` is given the graph, operands x0, x1, ... of these shapes and the parameters, and returns y."""
         inputs = [Tensor(f"x{i}", shape, self.dtype) for i, shape in enumerate(shapes)]
-        inputs += [Tensor(f"p{i}", value.shape, value.dtype.name) for i, value in enumerate(self.parameters())]
+        inputs += [Tensor(f"p{i}", value.shape, DType(value.dtype.name)) for i, value in enumerate(self.parameters())]
         graph = Graph(inputs, layer=self.op, calling=Calling(dims=tuple(map(str, dims)), strides=strides))
         graph.outputs["y"] = nodes(graph, *inputs)
         return graph
@@ -150,7 +151,7 @@ class Operator(ABC):
     def sample_inputs(self, rng: np.random.Generator) -> Arrays:
         feeds = {}
         for x in self.operands:
-            if x.dtype == "float32":
+            if x.dtype.is_float:
                 feeds[x.name] = rng.uniform(-8, 8, x.shape).astype(np.float32)
             else:
                 feeds[x.name] = rng.integers(0, 256, x.shape, np.uint8).view(x.dtype)
@@ -158,9 +159,8 @@ class Operator(ABC):
 
     def graph(self) -> Graph:
         """For every value of the run-time dimensions, which its function checks before it writes anything."""
-        calling = Calling(
-            self.name, not self.name, dims=tuple(self.dims), limits=(*self.limits(),), strides=self.strides
-        )
+        dims, limits = tuple(self.dims), tuple(self.limits())
+        calling = Calling(self.name, not self.name, dims=dims, limits=limits, strides=self.strides)
         graph = Graph(self.operands, layer=self.name or self.op, calling=calling)
         results = self.add_nodes(graph, *graph.inputs)
         graph.outputs = {y.name: result for y, result in zip(self.results, results, strict=True)}

@@ -56,17 +56,17 @@ class HardSwish(Operator):
         return [graph.add(op, x, like=self.results[0])]
 
     def tolerance(self, feeds: Mapping[str, np.ndarray]) -> np.ndarray | float:
-        return 1e-6 * np.fmax(1, np.abs(feeds["x"])) * max(1, abs(self.beta)) if self.dtype == "float32" else 0.0
+        return 1e-6 * np.fmax(1, np.abs(feeds["x"])) * max(1, abs(self.beta)) if self.dtype.is_float else 0.0
 
     def parameters(self) -> list[np.ndarray]:
-        if self.dtype == "float32":
+        if self.dtype.is_float:
             beta = np.float32(self.beta)
             return [np.array(value, np.float32) for value in (self.alpha, beta, 0 - beta, 1 - beta)]
         return [evaluate_node(self.example_node(), [every_byte(self.dtype)])]
 
     def general_graphs(self) -> list[Graph]:
         shape = (dimension("length"),)
-        return [self._general_graph(shape, [shape], _in_floats if self.dtype == "float32" else _by_table)]
+        return [self._general_graph(shape, [shape], _in_floats if self.dtype.is_float else _by_table)]
 
     def general_calls(self) -> list[GeneralCall]:
         return [GeneralCall(0, (math.prod(self.shape),))]

@@ -9,6 +9,7 @@ import numpy as np
 
 from opkiln.codegen.graph import MAX_RANK, Quant
 from opkiln.codegen.ops.base import require
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import DIMENSION_NAME, Shape, Size, dimension, is_open
 
 
@@ -33,10 +34,10 @@ def single(keyword: str, value: Any) -> float:
         return float(np.float32(real(keyword, value)))
 
 
-def element_type(value: Any, allowed: Sequence[str]) -> str:
+def element_type(value: Any, allowed: Sequence[DType]) -> DType:
     choices = " or ".join(allowed)
     require(isinstance(value, str) and value in allowed, f"dtype must be {choices}, not {value!r}")
-    return value
+    return DType(value)
 
 
 def shape(keyword: str, value: Any) -> Shape:
@@ -68,33 +69,31 @@ def real_bounds(prefix: str, low: Any, high: Any) -> tuple[float, float]:
     return low, high
 
 
-def stored_bounds(dtype: str, low: Any, high: Any) -> tuple[float, float]:
+def stored_bounds(dtype: DType, low: Any, high: Any) -> tuple[float, float]:
     """The keywords min and max in the numbers that `dtype` stores."""
     low, high = real_bounds("", low, high)
-    if dtype == "float32":
+    if dtype.is_float:
         return low, high
-    limits = np.iinfo(dtype)
-    low, high = limits.min if low == -math.inf else low, limits.max if high == math.inf else high
+    least, most = dtype.limits
+    low, high = least if low == -math.inf else low, most if high == math.inf else high
     for keyword, bound in (("min", low), ("max", high)):
-        fits = limits.min <= bound <= limits.max and bound == int(bound)
-        require(fits, f"{keyword} must be a whole number from {limits.min} to {limits.max} for {dtype}, not {bound:g}")
+        fits = least <= bound <= most and bound == int(bound)
+        require(fits, f"{keyword} must be a whole number from {least} to {most} for {dtype}, not {bound:g}")
     return int(low), int(high)
 
 
-def quantization(tensor: str, dtype: str, scale: Any, zero_point: Any) -> Quant | None:
+def quantization(tensor: str, dtype: DType, scale: Any, zero_point: Any) -> Quant | None:
     """The keywords {tensor}_scale and {tensor}_zero_point."""
-    if dtype == "float32":
+    if dtype.is_float:
         unset = scale is None and zero_point is None
         require(unset, f"{tensor}_scale and {tensor}_zero_point are for int8 and uint8; leave them out for float32")
         return None
     require(scale is not None, f"{tensor}_scale is needed for {dtype}")
     is_normal = float(np.finfo(np.float32).tiny) <= single(f"{tensor}_scale", scale) < math.inf
     require(is_normal, f"{tensor}_scale must be a positive normal float32, not {scale}")
-    zero_point, limits = integer(f"{tensor}_zero_point", 0 if zero_point is None else zero_point), np.iinfo(dtype)
-    require(
-        limits.min <= zero_point <= limits.max,
-        f"{tensor}_zero_point must be from {limits.min} to {limits.max} for {dtype}, not {zero_point}",
-    )
+    zero_point, (least, most) = integer(f"{tensor}_zero_point", 0 if zero_point is None else zero_point), dtype.limits
+    fits = least <= zero_point <= most
+    require(fits, f"{tensor}_zero_point must be from {least} to {most} for {dtype}, not {zero_point}")
     return Quant.of(scale, zero_point)
 
 

@@ -85,7 +85,7 @@ class GlobalAveragePool(RowOperator):
         return [y if y.shape == output.shape else graph.add(Reshape(output.shape), y)]
 
     def tolerance(self, feeds: Mapping[str, np.ndarray]) -> np.ndarray | float:
-        if self.dtype != "float32":
+        if self.dtype.is_integer:
             return 0.0
         x = feeds["x"]
         magnitude = np.abs(x).mean(tuple(range(1, x.ndim - 1)), np.float64, keepdims=x.ndim == 4)
@@ -104,7 +104,7 @@ class GlobalAveragePool(RowOperator):
 
         def nodes(graph: Graph, x: Tensor, first: Tensor, *rest: Tensor) -> Tensor:
             total = graph.add(Reduce("sum", (1,), ordered=True), x)
-            if self.dtype == "float32":
+            if self.dtype.is_float:
                 return graph.add(Clip(), graph.add(Div(), total, first), *rest)
             return rounded(graph, self.dtype, graph.add(Add(), total, first), *rest)
 

@@ -15,6 +15,7 @@ from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.ranges import END_NAMES, RangeCodes, RangeEnd, RangeLine, checked_ends
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Shape, is_open
 
 
@@ -33,9 +34,9 @@ def _line(graph: Graph, side: str, q: Tensor, ends: tuple[Tensor, ...], sizes: S
 @dataclass(frozen=True, kw_only=True)
 class QuantizedAdd(Addition):
     op = "quantized_add"
-    dtypes = ("uint8",)
+    dtypes = (DType.uint8,)
 
-    dtype: str = "uint8"
+    dtype: DType = DType.uint8
     y_shape: Shape | None = None  # `shape` is x's, and by default y's too
 
     @property
@@ -44,12 +45,16 @@ class QuantizedAdd(Addition):
 
     @property
     def operands(self) -> list[Tensor]:
-        operands = (Tensor(side, shape, "uint8") for side, shape in zip("xy", self.shapes, strict=True))
-        return [*operands, *(Tensor(name, (), "float32") for name in END_NAMES)]
+        operands = (Tensor(side, shape, DType.uint8) for side, shape in zip("xy", self.shapes, strict=True))
+        return [*operands, *(Tensor(name, (), DType.float32) for name in END_NAMES)]
 
     @property
     def results(self) -> list[Tensor]:
-        return [Tensor("z", self.sum_shape, "int32"), Tensor("min_z", (), "float32"), Tensor("max_z", (), "float32")]
+        return [
+            Tensor("z", self.sum_shape, DType.int32),
+            Tensor("min_z", (), DType.float32),
+            Tensor("max_z", (), DType.float32),
+        ]
 
     def sample_inputs(self, rng: np.random.Generator) -> Arrays:
         lows = rng.uniform(-10, 1, 2)
