@@ -11,6 +11,7 @@ from opkiln.codegen.ops.approximations import real
 from opkiln.codegen.ops.arithmetic import Unary, with_factor
 from opkiln.codegen.ops.base import Type, require
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, dtype_of
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
@@ -225,7 +226,7 @@ class Neg(Unary):
         return -x
 
     def expression(self, x: Expr) -> Expr:
-        return -x
+        return tirx.const(0, DType.of(x)) - x if DType.of(x).kind == "unsigned" else -x  # TVM multiplies by -1
 
 
 @dataclass(frozen=True)

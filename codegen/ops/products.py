@@ -33,7 +33,7 @@ class Product(Op):
 
     @abstractmethod
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        """The bare product in float64, which holds sums of byte products exactly."""
+        """The bare product, in the operands' type."""
 
     def multiplier(self, node: Node) -> np.ndarray:
         x, w = node.inputs[:2]
@@ -50,7 +50,9 @@ class Product(Op):
     def reference(self, node: Node, x: np.ndarray, w: np.ndarray, bias: np.ndarray | int = 0) -> np.ndarray:
         if node.inputs[0].quant:
             x, w = centered_values(x, node.inputs[0]), centered_values(w, node.inputs[1])
-        total = self.multiply(x.astype(np.float64), w.astype(np.float64)) + bias
+        # float64 is quick, and holds sums of narrow products exactly. Of wide ones it would lose the bits that remain.
+        wide = np.int64 if any(t.dtype == "int32" for t in node.inputs[:2]) else np.float64
+        total = self.multiply(x.astype(wide), w.astype(wide)) + bias
         if node.output.dtype == "float32":
             return total
         exact = total.astype(np.int64)
@@ -124,7 +126,7 @@ class Conv(Product):
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         grouped = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:])
         image = (x.shape[0], *self.sliding.output_size(x.shape[1:3], w.shape[1:3]))
-        total = np.zeros((self.groups, np.prod(image), grouped.shape[1]))
+        total = np.zeros((self.groups, np.prod(image), grouped.shape[1]), x.dtype)
         for row, column, seen in self.sliding.taps(x, w.shape[1:3], 0):
             pixels = seen.reshape(total.shape[1], self.groups, w.shape[3]).transpose(1, 0, 2)
             total += pixels @ grouped[:, :, row, column].transpose(0, 2, 1)

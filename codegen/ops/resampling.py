@@ -210,7 +210,7 @@ class ConvTranspose(Product):
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         size = self._output_size(x.shape[1:3], w.shape[1:3])
         pixels, grouped = x.reshape(*x.shape[:3], self.groups, -1), w.reshape(self.groups, -1, *w.shape[1:])
-        total = np.zeros((x.shape[0], *size, w.shape[0]))
+        total = np.zeros((x.shape[0], *size, w.shape[0]), x.dtype)
         for tap in np.ndindex(*w.shape[1:3]):
             rows, columns = (
                 np.arange(x.shape[1 + i]) * self.sliding.strides[i]

@@ -86,7 +86,8 @@ def judgements(case, model, feeds):
         try:
             return [in_onnx_runtime(model, feeds), *([by_standard(case, model, feeds)] if case.either else [])]
         except Exception as error:
-            if not re.search("NOT_IMPLEMENTED|official support|No Op registered", str(error)):
+            # Without a kernel it inlines the standard's body, which may not take the type either.
+            if not re.search("NOT_IMPLEMENTED|official support|No Op registered|Type Error.*_inlfunc_", str(error)):
                 raise
     return [by_standard(case, model, feeds)]
 

@@ -81,6 +81,13 @@ def close(ours, theirs, steps=0):
     return np.abs(ours.astype(int) - theirs) <= steps if steps else ours == theirs
 
 
+def power_fits(base, exponent):
+    """LiteRT casts a double to the integer type, which C leaves undefined for any other."""
+    with np.errstate(all="ignore"):
+        power, limits = np.float_power(base, exponent), np.iinfo(base.dtype)
+    return (limits.min <= power) & (power < float(limits.max + 1))
+
+
 def faults(file, graph, compiled):
     """Each element must agree with one of LiteRT's sets of kernels, or with the reference where LiteRT has no say."""
     reference, answers = graph.reference(file.feeds), litert_answers(file)
@@ -91,6 +98,8 @@ def faults(file, graph, compiled):
             theirs = [np.where(np.isnan(exact), exact, other) for other in theirs]
         if file.kind == "QUANTIZE" and file.dtype == "float32":  # LiteRT gives either end for NaN
             theirs = [np.where(np.isnan(file.feeds["x0"]), exact, other) for other in theirs]
+        if file.kind == "POW" and y.dtype.is_integer:
+            theirs = [np.where(power_fits(*file.feeds.values()), other, exact) for other in theirs]
         for source, ours in (("compiled", compiled[name]), ("reference", exact)):
             right = np.any([close(ours, other, bool(y.quant and answers)) for other in theirs], axis=0)
             if file.kind in SUMS and y.dtype == "float32":

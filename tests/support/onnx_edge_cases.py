@@ -79,7 +79,7 @@ OPERANDS = {
     "image": lambda t: sprinkled(t, 4, 4, 6),
     "steps": lambda t: sprinkled(t, 2, 3).transpose(1, 0, 2).copy(),
     "matrix": lambda t: ordinary(t, 19, 5),
-    "counts": lambda t: np.array([[1, 0, 0], [3, 4, 12], [600, 0, 9]], t),
+    "counts": lambda t: np.array([[1, 0, 0], [3, 4, 12], [600, 0, 9]]).astype(t),
     "heads": lambda t: ordinary(t, 3 * len(specials(t)), 4, 4, 6),
     "two": lambda t: np.array(2, t),
     "ends": lambda t: np.stack([_limit(t, "min"), _limit(t, "max")]),
