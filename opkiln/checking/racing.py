@@ -17,9 +17,9 @@ from opkiln.codegen.importers.core import Operator
 from opkiln.errors import WrongResult
 from opkiln.gpu.timing import time_replay
 from opkiln.runtime.arguments import bind, new_array
-from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.cuda import StagedCall
 from opkiln.runtime.executors import harness_call
-from opkiln.runtime.module import Module, executor_of, manifest_of
+from opkiln.runtime.module import Module, executor_of, library_of, manifest_of
 from opkiln.runtime.native import NativeLibrary
 from opkiln.targets.runners import Timing
 

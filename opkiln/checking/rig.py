@@ -10,9 +10,9 @@ from opkiln.codegen.compiler import Program, graph_program
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.runtime.arguments import bind
-from opkiln.runtime.executors import harness_call, link_module
-from opkiln.runtime.module import MOST_THREADS, Device, Module, check_status, files_of, manifest_of
+from opkiln.runtime.arguments import bind, check_status
+from opkiln.runtime.executors import MOST_THREADS, Device, harness_call, link_module
+from opkiln.runtime.module import Module, files_of, manifest_of
 from opkiln.targets import runners
 from opkiln.targets.cuda_driver import open_device
 from opkiln.targets.host import host_processor

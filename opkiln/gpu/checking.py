@@ -15,8 +15,8 @@ from opkiln.gpu import torch_peer
 from opkiln.gpu.timing import time_enqueued, time_replay
 from opkiln.gpu.trials import Arrays, Tensors, Trial
 from opkiln.runtime.arguments import bind
-from opkiln.runtime.cuda import StagedCall, library_of
-from opkiln.runtime.module import load, manifest_of
+from opkiln.runtime.cuda import StagedCall
+from opkiln.runtime.module import library_of, load, manifest_of
 from opkiln.targets.cuda import find_cuda_tool
 from opkiln.targets.cuda_driver import Stream
 

@@ -1,4 +1,4 @@
-"""From a caller's arrays to exactly what a module's C function takes."""
+"""From a caller's arrays to exactly what a module's C function takes, and back from what it gives."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.status import INVALID_VALUES, Status, describe_status
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port, derived_sizes
-from opkiln.errors import InvalidArgument
+from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import pinned
 
 Sizes = dict[str, int]  # the run-time dimensions that are known so far
@@ -74,6 +76,14 @@ def bind(
     return Arguments(arrays, outputs, _known(signature.dims, sizes))
 
 
+def check_status(signature: Signature, status: int, dims: Sequence[int] = ()) -> None:
+    if status:
+        kind = InvalidArgument if status in INVALID_VALUES else Error
+        sizes = ", ".join(f"{name}={size}" for name, size in zip(signature.dims, dims, strict=False))
+        cause = f" for {sizes}" if sizes and status == Status.BAD_DIMENSION else ""
+        raise kind(f"{signature.symbol} returned {describe_status(status)}{cause}")
+
+
 def own_names(ports: Sequence[Port]) -> dict[str, str]:
     """The port's own name for every name that one goes by."""
     return {name: port.name for port in ports for name in port.names}
@@ -119,7 +129,7 @@ def aligned_bytes(count: int) -> np.ndarray:
 
 def new_array(port: Port, sizes: Sizes) -> np.ndarray:
     """An unset array in the port's layout. A stride that is still open becomes the dense one."""
-    shape, item = _known(port.shape, sizes), np.dtype(port.dtype).itemsize
+    shape, item = _known(port.shape, sizes), DType(port.dtype).bytes
     strides, span = [0] * len(shape), 1
     for axis in reversed(range(len(shape))):
         wanted = span if port.strides is None else port.strides[axis]
@@ -140,11 +150,10 @@ def _input_array(port: Port, value: Any) -> np.ndarray:
     """Arrays must have the port's type. Python's numbers and lists have none, and take it if they fit."""
     if isinstance(value, np.ndarray) and not value.shape and value.dtype in (float, int):
         value = value.item()  # as np.savez stores a Python number
+    fitting = "biuf" if DType(port.dtype).is_float else "biu"
     try:
         array = np.asarray(value)
-        if isinstance(value, int | float | list | tuple) and array.dtype.kind in (
-            "biuf" if "float" in port.dtype else "biu"
-        ):
+        if isinstance(value, int | float | list | tuple) and array.dtype.kind in fitting:
             with np.errstate(over="ignore"):
                 return np.array(value, port.dtype)
     except (TypeError, ValueError, OverflowError) as error:

@@ -12,8 +12,7 @@ import numpy as np
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.errors import Error
-from opkiln.runtime.arguments import Arguments
-from opkiln.runtime.module import Module, check_status, executor_of
+from opkiln.runtime.arguments import Arguments, check_status
 from opkiln.runtime.native import Context, run_function
 from opkiln.targets.cuda_driver import Stream, open_device
 from opkiln.targets.runners.jobs import byte_span
@@ -47,12 +46,6 @@ class GpuLibrary:
         with self.stream() as stream:
             StagedCall(self, stream, signature, arguments).run()
         return Status.OK
-
-
-def library_of(module: Module) -> GpuLibrary:
-    if not isinstance(library := executor_of(module), GpuLibrary):
-        raise Error(f"{module.name} is built for {module.target}, not for cuda")
-    return library
 
 
 class StagedCall:

@@ -13,8 +13,7 @@ import numpy as np
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import Outputs, bind, by_own_names
-from opkiln.runtime.cuda import StagedCall, library_of
-from opkiln.runtime.module import Module
+from opkiln.runtime.cuda import GpuLibrary, StagedCall
 from opkiln.targets.runners.jobs import byte_span
 
 _CUDA_MEMORY = (2, 13)  # plain and managed
@@ -102,7 +101,7 @@ def _new_tensor(like: Any, layout: np.ndarray) -> Any:
 
 
 def run_in_place(
-    module: Module, signature: Signature, inputs: Mapping[str, Any], out: Mapping[str, Any]
+    library: GpuLibrary, signature: Signature, inputs: Mapping[str, Any], out: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Other values are copied. Outputs that `out` lacks are of the same kind as the first tensor on the GPU."""
     inputs = by_own_names("input", inputs, signature.inputs, all_needed=True)
@@ -113,7 +112,7 @@ def run_in_place(
     ordinals = sorted({int(value.__dlpack_device__()[1]) for value in shared.values()})
     if len(ordinals) > 1:
         raise InvalidArgument(f"the tensors lie on the GPUs {ordinals}; move them all to one")
-    library, count = library_of(module), len(signature.inputs)
+    count = len(signature.inputs)
     with library.stream(ordinals[0]) as stream:
         borrowed = {number: _borrow(labels[number], value, stream.handle) for number, value in shared.items()}
         layouts = [borrowed[number].layout if number in borrowed else value for number, value in enumerate(values)]

@@ -1,7 +1,7 @@
 """Where a module's functions run: in this process if they can, else in a harness under QEMU or on a device."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,15 +11,17 @@ from opkiln.codegen.emit.text import c_file
 from opkiln.errors import Error
 from opkiln.runtime.arguments import Arguments
 from opkiln.runtime.cuda import GpuLibrary
-from opkiln.runtime.module import MOST_THREADS, Device, Executor
 from opkiln.runtime.native import NativeLibrary
 from opkiln.targets import runners
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import TARGETS
 from opkiln.targets.toolchain import Toolchain
 
+MOST_THREADS = 1024
+Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were given; none means this machine
 
-def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Device) -> Executor:
+
+def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Device) -> "Executor":
     if manifest.target not in TARGETS:
         raise Error(f"this opkiln does not know the target {manifest.target!r} of {manifest.name}; upgrade opkiln")
     target = TARGETS[manifest.target]
@@ -45,6 +47,9 @@ class HarnessExecutor:
             for output, computed in zip(arguments.outputs, result.outputs, strict=True):
                 output[...] = computed
         return result.status
+
+
+Executor = NativeLibrary | GpuLibrary | HarnessExecutor  # `call` fills the outputs, and returns the status
 
 
 def harness_call(signature: Signature, arguments: Arguments, threads: int = 1) -> runners.Call:

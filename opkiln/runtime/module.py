@@ -5,24 +5,18 @@ import shutil
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
-from opkiln.runtime.arguments import Arguments, Outputs, bind
+from opkiln.runtime.arguments import Outputs, bind, check_status
+from opkiln.runtime.cuda import GpuLibrary
+from opkiln.runtime.dlpack import any_on_gpu, run_in_place
+from opkiln.runtime.executors import MOST_THREADS, Device, Executor, open_executor
 from opkiln.runtime.folders import checked_path, copy_checked, find_manifest, write_module
-
-MOST_THREADS = 1024
-Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were given; none means this machine
-
-
-class Executor(Protocol):
-    def call(self, signature: Signature, arguments: Arguments, threads: int) -> int:
-        """Fill the arguments' outputs, and return the function's status."""
 
 
 class Module:
@@ -69,11 +63,8 @@ class Module:
         A CUDA module uses PyTorch's or CuPy's tensors where they lie, and then returns tensors of that kind.
         """
         signature = self._manifest.function(function)
-        if self.target == "cuda":
-            from opkiln.runtime.dlpack import any_on_gpu, run_in_place
-
-            if any_on_gpu(inputs, out):
-                return run_in_place(self, signature, inputs, out or {})
+        if self.target == "cuda" and any_on_gpu(inputs, out):
+            return run_in_place(library_of(self), signature, inputs, out or {})
         arguments = bind(signature, inputs, out)
         if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
             raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
@@ -132,20 +123,16 @@ def files_of(module: Module) -> list[Path]:
 
 
 def executor_of(module: Module) -> Executor:
-    from opkiln.runtime.executors import open_executor
-
     with module._lock:
         if module._executor is None:
             module._executor = open_executor(module._manifest, module._folder, module._cc, module._device)
         return module._executor
 
 
-def check_status(signature: Signature, status: int, dims: Sequence[int] = ()) -> None:
-    if status:
-        kind = InvalidArgument if status in INVALID_VALUES else Error
-        sizes = ", ".join(f"{name}={size}" for name, size in zip(signature.dims, dims, strict=False))
-        cause = f" for {sizes}" if sizes and status == Status.BAD_DIMENSION else ""
-        raise kind(f"{signature.symbol} returned {describe_status(status)}{cause}")
+def library_of(module: Module) -> GpuLibrary:
+    if not isinstance(library := executor_of(module), GpuLibrary):
+        raise Error(f"{module.name} is built for {module.target}, not for cuda")
+    return library
 
 
 def _remove(folder: Path, owner: int) -> None:

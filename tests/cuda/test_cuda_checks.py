@@ -8,8 +8,8 @@ from support.refusals import onnx_case, with_value
 from opkiln.codegen.importers import read_model
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import bind
-from opkiln.runtime.cuda import StagedCall, library_of
-from opkiln.runtime.module import manifest_of
+from opkiln.runtime.cuda import StagedCall
+from opkiln.runtime.module import library_of, manifest_of
 
 
 def test_faults_give_a_status_and_no_output(device):

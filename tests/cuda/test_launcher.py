@@ -10,7 +10,8 @@ from support.random_graphs import assert_same_outputs
 import opkiln
 from opkiln.codegen.importers.core import Clamp, HardSwish, QuantizedAdd
 from opkiln.runtime.arguments import bind
-from opkiln.runtime.cuda import StagedCall, library_of
+from opkiln.runtime.cuda import StagedCall
+from opkiln.runtime.module import library_of
 
 CLAMP, ADD = Clamp(name="clamp", shape=("n",), min=-1.0, max=2.0), QuantizedAdd(name="add", shape=("n",))
 TABLE = HardSwish(name="table", dtype="int8", shape=("n",), input_scale=0.1, output_scale=0.05)

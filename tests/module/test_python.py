@@ -19,7 +19,8 @@ import opkiln
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.kernels import compile_kernels
-from opkiln.runtime.module import check_status, files_of, manifest_of
+from opkiln.runtime.arguments import check_status
+from opkiln.runtime.module import files_of, manifest_of
 
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 B = A + 10

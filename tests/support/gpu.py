@@ -7,8 +7,8 @@ from support.compiled import settings_for
 from opkiln.building import build_program
 from opkiln.codegen.compiler import graph_program
 from opkiln.runtime.arguments import bind
-from opkiln.runtime.cuda import StagedCall, library_of
-from opkiln.runtime.module import manifest_of
+from opkiln.runtime.cuda import StagedCall
+from opkiln.runtime.module import library_of, manifest_of
 
 
 def build_graphs(graphs, target="cuda", **options):
