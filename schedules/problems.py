@@ -8,11 +8,12 @@ strides change no family.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.keys import Keyed
 from opkiln.schedules.sizes import Shape, Size, dense_strides
 
 Expr = Any  # a TVM scalar expression
@@ -37,7 +38,7 @@ def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
 
 
 @dataclass(frozen=True)
-class Access:
+class Access(Keyed, key="Access(dtype, strides)"):
     """An operand whose element at an index lies at the sum of index times stride. A stride of 0 broadcasts."""
 
     dtype: DType
@@ -67,7 +68,7 @@ class Indexing(Protocol):
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class Epilogue(Keyed, key="Epilogue(formula, operands, output)"):
     formula: Formula
     operands: tuple[Access, ...]  # over the kernel's shape
     output: Access
@@ -79,7 +80,7 @@ class Combination(NamedTuple):
     accumulator: DType
 
 
-class Problem:
+class Problem(Keyed):
     """Its plain tensor expression is `term`, or the terms of all steps of its `combination`, in order."""
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
@@ -96,12 +97,12 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Elementwise(Problem):
+class Elementwise(Problem, key="Elementwise"):
     """No value of its own: the epilogue is the whole kernel. Copies and transposes are this too."""
 
 
 @dataclass(frozen=True)
-class Indexed(Problem):
+class Indexed(Problem, key="Indexed(rule, operands, shapes)"):
     """Any operator whose plain expression picks elements of its operands."""
 
     rule: Indexing
@@ -116,7 +117,7 @@ class Indexed(Problem):
 
 
 @dataclass(frozen=True)
-class Reduction(Problem):
+class Reduction(Problem, key="Reduction(combiner, x, extents, accumulator, ordered)"):
     """Combine `x` over `extents`. Its strides cover the kernel's shape and then the extents."""
 
     combiner: Combiner
@@ -137,7 +138,7 @@ class Reduction(Problem):
 
 
 @dataclass(frozen=True)
-class Product(Problem):
+class Product(Problem, key="Product(x, depth, w, w_dtype, small)"):
     """A matrix product or a convolution over padded input. The kernel's shape is (groups, *rows, columns).
 
     Integer `x` lies in the workspace, so a kernel may read up to 64 bytes past it and multiply those by zero.
@@ -163,7 +164,7 @@ class Product(Problem):
 
 
 @dataclass(frozen=True)
-class Window(Problem):
+class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, pads, weighted, accumulator)"):
     """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels)."""
 
     combiner: Combiner
@@ -210,7 +211,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class TileTransform(Problem):
+class TileTransform(Problem, key="TileTransform(forward, size, x, image)"):
     """Winograd's change of basis for a 3x3 convolution whose output is covered by tiles of `size` squared.
 
     It is a part of a faster form of a `Product`, and has no plain expression of its own.
@@ -226,14 +227,14 @@ class TileTransform(Problem):
     size: int
     x: Access
     image: tuple[int, int]  # of the convolution's output
-    source: Source | None = field(default=None, metadata={"affects_tuning": False})
+    source: Source | None = None
 
 
 Kind = TypeVar("Kind", bound=Problem)
 
 
 @dataclass(frozen=True)
-class Workload:
+class Workload(Keyed, key="Workload(shape, problem, epilogue)"):
     """One kernel's whole arithmetic. Equal workloads share their code and their tuning."""
 
     shape: Shape

@@ -31,7 +31,7 @@ def _short(value: int) -> Expr:
 
 
 @dataclass(frozen=True)
-class DigitSum(Elementwise):
+class DigitSum(Elementwise, key="DigitSum(dtype, shift, has_ties, biased)"):
     """(a, b, a's three digits, b's three, four biases) -> (the top digit's sum >> shift) + the last bias, as bytes.
 
     It reads uint8 values less 128. With `has_ties`, a result that is odd and dropped only zero bits is lowered by one.

@@ -20,7 +20,7 @@ _NUDGES = (0, 1, -1, 2, -2, 4, -4)  # units in the last place, to get past an en
 
 
 @dataclass(frozen=True)
-class Gated(Elementwise):
+class Gated(Elementwise, key="Gated"):
     """(x, slope, start, cap) -> x * clip(x * slope + start, 0, cap)."""
 
     def reference(self, node: Node, x: np.ndarray, slope: np.ndarray, start: np.ndarray, cap: np.ndarray) -> np.ndarray:

@@ -44,7 +44,7 @@ class Depthwise(Op):
 
 
 @dataclass(frozen=True)
-class RoundScaledWide(Elementwise):
+class RoundScaledWide(Elementwise, key="RoundScaledWide(dtype)"):
     """`RoundScaled` for a reader that wants float32 or int32, which saves narrowing the value and widening it again."""
 
     dtype: str
@@ -60,7 +60,7 @@ class RoundScaledWide(Elementwise):
 
 
 @dataclass(frozen=True)
-class Rounded(Elementwise):
+class Rounded(Elementwise, key="Rounded(dtype)"):
     """A float that is known to fit int16, to the nearest whole number as int16, int32 or float32."""
 
     dtype: str
@@ -76,7 +76,7 @@ class Rounded(Elementwise):
 
 
 @dataclass(frozen=True)
-class RoundShrunk(Elementwise):
+class RoundShrunk(Elementwise, key="RoundShrunk"):
     """(accumulator, multiplier below 1) -> saturated int16. It cannot overflow, so it is clamped once it is narrow."""
 
     def infer(self, *inputs: Tensor) -> Type:

@@ -9,6 +9,7 @@ from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View
 from opkiln.codegen.ops.movement import Concat, Pad
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, dtype_of
 from opkiln.schedules.sizes import is_open
 
@@ -16,7 +17,7 @@ _MOST_FUSED = 32  # bounds a kernel's arguments and its time to compile
 
 
 @dataclass(frozen=True)
-class Fused:
+class Fused(Keyed, key="Fused(steps, booleans)"):
     """Elementwise operators in order. Each reads earlier values by number: first the operands', then the results."""
 
     steps: tuple[tuple[Elementwise, tuple[int, ...]], ...] = ()

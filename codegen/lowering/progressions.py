@@ -19,7 +19,7 @@ _SHORTEST_MEAN_RUN = 64  # shorter ones save too little to pay for a search
 
 
 @dataclass(frozen=True)
-class Progression(Indexed):
+class Progression(Indexed, key="Progression(shape, step)"):
     """(starts, values) -> runs of numbers `step` apart. Each has its first value at its row-major start."""
 
     shape: Shape

@@ -22,7 +22,7 @@ _NEARBY = np.arange(-3, 4)
 
 
 @dataclass(frozen=True)
-class GatedProduct(Elementwise):
+class GatedProduct(Elementwise, key="GatedProduct(dtype, shift)"):
     """(x, slope, start, cap, factor, bias) -> the top half of gate * x * factor, plus bias, >> shift, as bytes.
 
     The gate is clip(x * slope + start, 0, cap).

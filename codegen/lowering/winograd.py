@@ -99,7 +99,7 @@ class FromTiles(Op):
 
 
 @dataclass(frozen=True)
-class DivideExactly(Elementwise):
+class DivideExactly(Elementwise, key="DivideExactly(divisor)"):
     """An int32 that is a multiple of `divisor`, and may have wrapped around.
 
     An odd factor has an inverse modulo 2^32, so only the factors of two cost the quotient any of its range.

@@ -63,7 +63,7 @@ class Unary(Elementwise):
 
 
 @dataclass(frozen=True)
-class HardSwish(Unary):
+class HardSwish(Unary, key="HardSwish(alpha, beta)"):
     alpha: float = 1 / 6
     beta: float = 0.5
 
@@ -86,7 +86,7 @@ def hard_swish(x: Expr, alpha: Expr, beta: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class HardSigmoid(Unary):
+class HardSigmoid(Unary, key="HardSigmoid(alpha, beta)"):
     alpha: float
     beta: float
 
@@ -99,7 +99,7 @@ class HardSigmoid(Unary):
 
 
 @dataclass(frozen=True)
-class Clamp(Elementwise):
+class Clamp(Elementwise, key="Clamp(low, high)"):
     """min(max(x, low), high). The bounds are real values, also for a quantized tensor; ReLU is Clamp(0)."""
 
     low: float = -np.inf
@@ -141,7 +141,7 @@ class Clamp(Elementwise):
 
 
 @dataclass(frozen=True)
-class Clip(Elementwise):
+class Clip(Elementwise, key="Clip"):
     """(x, low, high) with the bounds as tensors, in the numbers that x stores."""
 
     def reference(self, node: Node, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -152,7 +152,7 @@ class Clip(Elementwise):
 
 
 @dataclass(frozen=True)
-class Cast(Elementwise):
+class Cast(Elementwise, key="Cast(dtype)"):
     """Converts the stored numbers as C does, and drops any quantization.
 
     A float that the integer type cannot hold gives the nearest limit, and NaN the largest, as in LiteRT.
@@ -230,7 +230,7 @@ def scaled_terms(graph: Graph, node: Node, factors: Sequence[int]) -> list[Tenso
 
 
 @dataclass(frozen=True)
-class Add(Binary):
+class Add(Binary, key="Add"):
     """Quantized, both inputs are scaled by integers, summed exactly and rounded once."""
 
     def multipliers(self, node: Node) -> tuple[int, int, float]:
@@ -264,7 +264,7 @@ class Add(Binary):
 
 
 @dataclass(frozen=True)
-class Sub(Add):
+class Sub(Add, key="Sub"):
     def multipliers(self, node: Node) -> tuple[int, int, float]:
         for_a, for_b, multiplier = super().multipliers(node)
         return for_a, -for_b, multiplier
@@ -277,7 +277,7 @@ class Sub(Add):
 
 
 @dataclass(frozen=True)
-class Mul(Binary):
+class Mul(Binary, key="Mul"):
     def multiplier(self, node: Node) -> np.float32:
         a, b = node.inputs
         return a.affine.scale * b.affine.scale / node.output.affine.scale

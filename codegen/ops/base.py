@@ -14,6 +14,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape
 
@@ -41,8 +42,11 @@ def broadcast_shape(*tensors: Tensor) -> Shape:
 
 
 @dataclass(frozen=True)
-class Op(ABC):
-    """Fields are hashable and axes are never negative. Quantization belongs to the tensors, not to the operator."""
+class Op(Keyed, ABC):
+    """Fields are hashable and axes are never negative. Quantization belongs to the tensors, not to the operator.
+
+    An `Elementwise` or `Indexed` one becomes part of a workload, so it states a key.
+    """
 
     @property
     def label(self) -> str:

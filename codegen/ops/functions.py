@@ -35,7 +35,7 @@ class AlsoInDouble(RealFunction):
 
 
 @dataclass(frozen=True)
-class Exp(AlsoInDouble):
+class Exp(AlsoInDouble, key="Exp"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.exp(x)
 
@@ -44,7 +44,7 @@ class Exp(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Log(AlsoInDouble):
+class Log(AlsoInDouble, key="Log"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.log(x)
 
@@ -53,7 +53,7 @@ class Log(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Log1p(AlsoInDouble):
+class Log1p(AlsoInDouble, key="Log1p"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.log1p(x)
 
@@ -62,7 +62,7 @@ class Log1p(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Sigmoid(RealFunction):
+class Sigmoid(RealFunction, key="Sigmoid"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-x))
 
@@ -71,7 +71,7 @@ class Sigmoid(RealFunction):
 
 
 @dataclass(frozen=True)
-class Tanh(RealFunction):
+class Tanh(RealFunction, key="Tanh"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.tanh(x)
 
@@ -80,7 +80,7 @@ class Tanh(RealFunction):
 
 
 @dataclass(frozen=True)
-class Erf(RealFunction):
+class Erf(RealFunction, key="Erf"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return _erf(x)
 
@@ -89,7 +89,7 @@ class Erf(RealFunction):
 
 
 @dataclass(frozen=True)
-class Gelu(RealFunction):
+class Gelu(RealFunction, key="Gelu(approximate)"):
     approximate: bool = False  # the form with tanh
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -105,7 +105,7 @@ class Gelu(RealFunction):
 
 
 @dataclass(frozen=True)
-class LeakyRelu(RealFunction):
+class LeakyRelu(RealFunction, key="LeakyRelu(alpha)"):
     alpha: float
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -116,7 +116,7 @@ class LeakyRelu(RealFunction):
 
 
 @dataclass(frozen=True)
-class Elu(RealFunction):
+class Elu(RealFunction, key="Elu(alpha)"):
     alpha: float = 1.0
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -127,7 +127,7 @@ class Elu(RealFunction):
 
 
 @dataclass(frozen=True)
-class Softplus(RealFunction):
+class Softplus(RealFunction, key="Softplus"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.logaddexp(x, 0)
 
@@ -136,7 +136,7 @@ class Softplus(RealFunction):
 
 
 @dataclass(frozen=True)
-class Sqrt(AlsoInDouble):
+class Sqrt(AlsoInDouble, key="Sqrt"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.sqrt(x)
 
@@ -145,7 +145,7 @@ class Sqrt(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Rsqrt(AlsoInDouble):
+class Rsqrt(AlsoInDouble, key="Rsqrt"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / np.sqrt(x)
 
@@ -154,7 +154,7 @@ class Rsqrt(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Reciprocal(AlsoInDouble):
+class Reciprocal(AlsoInDouble, key="Reciprocal"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / x
 
@@ -163,7 +163,7 @@ class Reciprocal(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Floor(AlsoInDouble):
+class Floor(AlsoInDouble, key="Floor"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.floor(x)
 
@@ -172,7 +172,7 @@ class Floor(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Ceil(AlsoInDouble):
+class Ceil(AlsoInDouble, key="Ceil"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.ceil(x)
 
@@ -181,7 +181,7 @@ class Ceil(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Round(AlsoInDouble):
+class Round(AlsoInDouble, key="Round"):
     """Ties go to even."""
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -192,7 +192,7 @@ class Round(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Sin(AlsoInDouble):
+class Sin(AlsoInDouble, key="Sin"):
     """By the C library, one element at a time, as is `Cos`."""
 
     def function(self, x: np.ndarray) -> np.ndarray:
@@ -203,7 +203,7 @@ class Sin(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Cos(AlsoInDouble):
+class Cos(AlsoInDouble, key="Cos"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.cos(x)
 
@@ -212,7 +212,7 @@ class Cos(AlsoInDouble):
 
 
 @dataclass(frozen=True)
-class Abs(Unary):
+class Abs(Unary, key="Abs"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.abs(x)
 
@@ -221,7 +221,7 @@ class Abs(Unary):
 
 
 @dataclass(frozen=True)
-class Neg(Unary):
+class Neg(Unary, key="Neg"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return -x
 
@@ -230,7 +230,7 @@ class Neg(Unary):
 
 
 @dataclass(frozen=True)
-class Sign(Unary):
+class Sign(Unary, key="Sign"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.sign(x)
 

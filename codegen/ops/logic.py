@@ -42,7 +42,7 @@ class Unquantized(Binary):
 
 
 @dataclass(frozen=True)
-class Div(Unquantized):
+class Div(Unquantized, key="Div"):
     """Integers round towards zero. A divisor of 0, which `CheckDivisor` refuses, does not trap."""
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -56,7 +56,7 @@ class Div(Unquantized):
 
 
 @dataclass(frozen=True)
-class Mod(Unquantized):
+class Mod(Unquantized, key="Mod(truncated)"):
     """The remainder has the divisor's sign, or with `truncated` the dividend's."""
 
     truncated: bool = False
@@ -75,7 +75,7 @@ class Mod(Unquantized):
 
 
 @dataclass(frozen=True)
-class Pow(Unquantized):
+class Pow(Unquantized, key="Pow"):
     """Small constant exponents cost products or a square root; any other of a float costs a call to the C library.
 
     Powers of integers are exact wherever they fit, and round towards zero where the exponent is negative.
@@ -129,7 +129,7 @@ def _by_squaring(graph: Graph, base: Tensor, exponent: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class _HasBit(Elementwise):
+class _HasBit(Elementwise, key="HasBit(bit)"):
     bit: int
 
     def infer(self, x: Tensor) -> Type:
@@ -143,7 +143,7 @@ class _HasBit(Elementwise):
 
 
 @dataclass(frozen=True)
-class Maximum(Binary):
+class Maximum(Binary, key="Maximum"):
     """NaN on either side gives NaN. Quantized inputs are first brought to the output's scale."""
 
     def choose(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -167,7 +167,7 @@ class Maximum(Binary):
 
 
 @dataclass(frozen=True)
-class Minimum(Maximum):
+class Minimum(Maximum, key="Minimum"):
     def choose(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.minimum(a, b)
 
@@ -176,7 +176,7 @@ class Minimum(Maximum):
 
 
 @dataclass(frozen=True)
-class PRelu(Binary):
+class PRelu(Binary, key="PRelu"):
     """(x, slope) -> x, times the slope where it is negative. Quantized, either branch is rounded once."""
 
     def multipliers(self, node: Node) -> tuple[np.float32, np.float32]:
@@ -203,7 +203,7 @@ class PRelu(Binary):
 
 
 @dataclass(frozen=True)
-class Compare(Elementwise):
+class Compare(Elementwise, key="Compare(relation)"):
     """Of the stored numbers, so quantized inputs must share their scale and zero point."""
 
     relation: Relation
@@ -234,31 +234,31 @@ class Logical(Elementwise):
 
 
 @dataclass(frozen=True)
-class And(Logical):
+class And(Logical, key="And"):
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.And(a, b)
 
 
 @dataclass(frozen=True)
-class Or(Logical):
+class Or(Logical, key="Or"):
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.Or(a, b)
 
 
 @dataclass(frozen=True)
-class Xor(Logical):
+class Xor(Logical, key="Xor"):
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.NE(a.astype("uint8"), b.astype("uint8"))
 
 
 @dataclass(frozen=True)
-class Not(Logical):
+class Not(Logical, key="Not"):
     def expression(self, x: Expr) -> Expr:
         return tirx.Not(x)
 
 
 @dataclass(frozen=True)
-class Where(Elementwise):
+class Where(Elementwise, key="Where"):
     """(condition, a, b) -> a where the condition holds, and b elsewhere."""
 
     def infer(self, condition: Tensor, a: Tensor, b: Tensor) -> Type:

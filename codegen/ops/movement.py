@@ -176,7 +176,7 @@ class Pad(Op):
 
 
 @dataclass(frozen=True)
-class Gather(Indexed):
+class Gather(Indexed, key="Gather(axis)"):
     """(x, indices), as `np.take`. Negative indices count from the end. Clamping keeps reads inside, checked or not."""
 
     axis: int

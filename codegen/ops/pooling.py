@@ -46,7 +46,7 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
-class SizeValue(Elementwise):
+class SizeValue(Elementwise, key="SizeValue(size, dtype)"):
     """An open size as a number, once for each element of the input, so that it is fused wherever that is."""
 
     size: Size

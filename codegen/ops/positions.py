@@ -31,7 +31,7 @@ class Names:
 
 
 @dataclass(frozen=True)
-class Positions(Indexed):
+class Positions(Indexed, key="Positions(shape, steps)"):
     """The sum of each element's index times `steps`, as int32.
 
     Its input is not read. It is what the positions are for, so that they become a constant only where that is one.
@@ -63,7 +63,7 @@ def diagonals(graph: Graph, subject: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class TakeAlong(Indexed):
+class TakeAlong(Indexed, key="TakeAlong(axis)"):
     """(x, indices), as `np.take_along_axis`, for indices that are known to lie within the axis."""
 
     axis: int

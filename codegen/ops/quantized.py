@@ -66,7 +66,7 @@ def clamped(value: Expr, low: Expr, high: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class Center(Elementwise):
+class Center(Elementwise, key="Center"):
     """(q, zero_point) -> q - zero_point."""
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -80,7 +80,7 @@ class Center(Elementwise):
 
 
 @dataclass(frozen=True)
-class Uncenter(Elementwise):
+class Uncenter(Elementwise, key="Uncenter(dtype)"):
     """(value, zero_point) -> value + zero_point, which is known to fit."""
 
     dtype: str
@@ -99,7 +99,7 @@ class Uncenter(Elementwise):
 
 
 @dataclass(frozen=True)
-class RoundScaled(Elementwise):
+class RoundScaled(Elementwise, key="RoundScaled"):
     """(accumulator, multiplier, low, high) -> a centered value. It adds no floats, so no FMA can change its bits."""
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -118,7 +118,7 @@ def narrowed(value: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class RoundQuotient(Elementwise):
+class RoundQuotient(Elementwise, key="RoundQuotient"):
     """(x, scale, low, high) -> a centered value, by a true division. NaN gives 0."""
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -157,7 +157,7 @@ class Quantize(Op):
 
 
 @dataclass(frozen=True)
-class Scaled(Elementwise):
+class Scaled(Elementwise, key="Scaled"):
     """(integer, scale) -> their float32 product."""
 
     def infer(self, *inputs: Tensor) -> Type:
@@ -210,7 +210,7 @@ def every_byte(dtype: str) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Lookup(Indexed):
+class Lookup(Indexed, key="Lookup"):
     """(q, table) -> table[q's bit pattern]. The table has 256 entries of the output's type."""
 
     def infer(self, q: Tensor, table: Tensor) -> Type:

@@ -148,7 +148,7 @@ class Resize(Op):
 
 
 @dataclass(frozen=True)
-class Interpolate(Indexed):
+class Interpolate(Indexed, key="Interpolate(axis)"):
     """(x, indices, weights), both [taps, extent] -> weighted sums along the axis, in the weights' type."""
 
     axis: int

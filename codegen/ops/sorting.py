@@ -37,7 +37,7 @@ def _if_present(present: Expr, value: Expr) -> Expr:
 
 
 @dataclass(frozen=True)
-class SortKey(Elementwise):
+class SortKey(Elementwise, key="SortKey(reverse)"):
     """Signed integers in the order of the values, or the opposite. NaN is above infinity, and -0 equals +0."""
 
     reverse: bool = False
@@ -69,7 +69,7 @@ class SortKey(Elementwise):
 
 
 @dataclass(frozen=True)
-class Entries(Indexed):
+class Entries(Indexed, key="Entries(block)"):
     """(keys) -> an entry for each, or (keys, entries of blocks) -> one for each of the `block` keys in those."""
 
     block: int = 1
@@ -96,7 +96,7 @@ class Entries(Indexed):
 
 
 @dataclass(frozen=True)
-class EntryIndex(Elementwise):
+class EntryIndex(Elementwise, key="EntryIndex"):
     def reference(self, node: Node, entries: np.ndarray) -> np.ndarray:
         return _indices_of(entries)
 
@@ -105,7 +105,7 @@ class EntryIndex(Elementwise):
 
 
 @dataclass(frozen=True)
-class MergeRuns(Indexed):
+class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
     """(entries), with the keys if they are int64: each two sorted runs of a row give the first `kept` of both."""
 
     run: int

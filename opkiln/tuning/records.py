@@ -7,7 +7,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.keys import Keyed
 from opkiln.schedules.sizes import is_open
 from opkiln.targets.machines import CPUS, Cpu, Machine
 
@@ -87,18 +88,15 @@ def _digest(value: object) -> str:
 
 def _plain(value: Any) -> object:
     """What stands for a value that JSON has no form for. `repr` would bring in addresses, and `hash` the seed."""
-    if callable(value) and hasattr(value, "__qualname__"):
-        return value.__qualname__
-    if is_dataclass(value):
-        keyed = (field for field in fields(value) if field.compare and field.metadata.get("affects_tuning", True))
-        return [type(value).__name__, *(getattr(value, field.name) for field in keyed)]
+    if isinstance(value, Keyed) and value.key:
+        return value.spelled_out()
     if is_open(value):
         return str(value)
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, bytes):
         return value.hex()
-    raise TypeError(f"a workload holds a {type(value).__name__}, which has no stable digest")
+    raise TypeError(f"a workload holds a {type(value).__name__}, which states no key")
 
 
 def read_records(path: Path, warn: Warn) -> list[Record]:

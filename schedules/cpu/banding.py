@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opkiln.schedules.kernel import Family, PrimFunc, Tasks
+from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
@@ -14,7 +15,7 @@ _MOST_BYTES_LEFT_WHOLE = 512 << 10
 
 
 @dataclass(frozen=True)
-class Chain:
+class Chain(Keyed, key="Chain(stages, rows, bytes_between, weight_bytes)"):
     stages: tuple[Workload, ...]
     rows: int  # of each of the last stage's images
     bytes_between: int  # of all that passes from stage to stage, for one image
