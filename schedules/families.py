@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.cpu.vectors import Vectors
@@ -10,32 +11,23 @@ from opkiln.schedules.cpu.winograd import TileTransforms
 from opkiln.schedules.kernel import Family, Kernel
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import open_sizes
-from opkiln.schedules.x86.crossed import CrossedTiles
 from opkiln.targets.machines import Gpu, Machine
 
-CPU_FAMILIES: tuple[type[Family], ...] = (
-    CrossedTiles,
-    ProductTiles,
-    WindowTiles,
-    TileTransforms,
-    RowReduction,
-    ColumnReduction,
-    Vectors,
-)
+_SHARED_BY_CPUS = (ProductTiles, WindowTiles, TileTransforms, RowReduction, ColumnReduction, Vectors)
 
 
-def _families(machine: Machine) -> Sequence[type[Family]]:
+def families_of(machine: Machine) -> Sequence[type[Family]]:
     if isinstance(machine, Gpu):
         from opkiln.schedules.cuda import FAMILIES
 
         return FAMILIES
-    return CPU_FAMILIES
+    return (*instructions_of(machine).families, *_SHARED_BY_CPUS)
 
 
 def kernel_for(workload: Workload, machine: Machine) -> Kernel:
     """A workload's kernel, with its family's default knobs."""
     reasons, is_fixed = [], not open_sizes(workload)
-    for family in _families(machine):
+    for family in families_of(machine):
         reason = family().why_not(workload, machine) if is_fixed or family.takes_open_sizes else "its sizes are open"
         if reason is None:
             return Kernel(family, workload, machine, family().default_knobs(workload, machine))

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, dtype_of, named
 
 ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the low bits of a float
@@ -15,6 +15,13 @@ ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the
 
 def is_call(node: Expr, name: str) -> bool:
     return isinstance(node, tvm.ir.Call) and node.op.name.rpartition(".")[2] == name
+
+
+def nodes_of(code: Any, *kinds: type, order: str = "post") -> list[Any]:
+    """Those of these kinds within an expression or a statement."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(code, (kinds, found.append), order=order)
+    return found
 
 
 def substituted(node: Any, values: Mapping[Expr, Expr]) -> Any:
@@ -32,16 +39,23 @@ def lanes_of(value: Expr) -> int:
     return int(dtype_of(value).partition("x")[2] or 1)
 
 
-def element_type(value: Expr) -> str:
-    return dtype_of(value).partition("x")[0]
+def with_element(value: Expr, element: str) -> str:
+    """The type with as many lanes as the value."""
+    return dtype_of(value).replace(DType.of(value), element)
+
+
+def rounded_float(node: Expr) -> Expr | None:
+    """The float32 of `int32(round(x))`."""
+    rounds = isinstance(node, tirx.Cast) and is_call(node.value, "round")
+    return node.value.args[0] if rounds and (DType.of(node.value), DType.of(node)) == ("float32", "int32") else None
 
 
 def saturated(cast: Expr) -> Expr | None:
     """The value that a cast narrows, if it is first clamped to exactly the narrow type's range."""
-    upper, limits = cast.value, np.iinfo(element_type(cast))
+    upper = cast.value
     if not (isinstance(upper, tirx.Min) and isinstance(upper.a, tirx.Max)):
         return None
-    return upper.a.a if (constant_of(upper.a.b), constant_of(upper.b)) == (limits.min, limits.max) else None
+    return upper.a.a if (constant_of(upper.a.b), constant_of(upper.b)) == DType.of(cast).limits else None
 
 
 def intrinsic(name: str, dtype: str, *arguments: Expr) -> Expr:

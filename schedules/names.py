@@ -7,13 +7,13 @@ did, and once loops are vectorised it gets a variable in memory, which LLVM move
 import math
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from opkiln.schedules.addressing import unravel
-from opkiln.schedules.intrinsics import element_type, lanes_of
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import lanes_of, nodes_of
 from opkiln.schedules.problems import Expr, dtype_of
 
 _OPAQUE = "opkiln.opaque"
@@ -33,16 +33,9 @@ def tensor_function(arguments: list[Any]) -> Any:
     """`te.create_prim_func`, less its notes of reads at named indices, whose names it lets out of their scope."""
 
     def with_scoped_reads(block: Any) -> Any:
-        lets: list[Expr] = []
-        tvm_ffi.structural_walk(block.body, (tirx.Let, lets.append))
-        names = {let.var for let in lets}
-
-        def is_scoped(read: Any) -> bool:
-            used: list[Expr] = []
-            tvm_ffi.structural_walk(read.region, (tirx.Var, used.append))
-            return names.isdisjoint(used)
-
-        if len(reads := list(filter(is_scoped, block.reads))) == len(block.reads):
+        names = {let.var for let in nodes_of(block.body, tirx.Let)}
+        reads = [read for read in block.reads if names.isdisjoint(nodes_of(read.region, tirx.Var))]
+        if len(reads) == len(block.reads):
             return block
         return s_tir.SBlock(block.iter_vars, reads, block.writes, block.name_hint, block.body, block.init)
 
@@ -81,9 +74,7 @@ def _assignments(store: Any, fixed: dict[Expr, Expr], slot: Expr, slots: int) ->
 
 def _widest_name(store: Any) -> int:
     """In bytes, or 0 if the store names nothing."""
-    found: list[Expr] = []
-    tvm_ffi.structural_walk(store.value, (tirx.Let, found.append))
-    return max((np.dtype(element_type(let.value)).itemsize * lanes_of(let.value) for let in found), default=0)
+    return max((DType.of(let.value).bytes * lanes_of(let.value) for let in nodes_of(store.value, tirx.Let)), default=0)
 
 
 def _unrolled(variable: Expr, count: int, body: Any) -> Any:

@@ -6,12 +6,9 @@ from functools import cache
 from pathlib import Path
 
 from opkiln.errors import Error
-from opkiln.targets.machines import Architecture, Cpu
+from opkiln.targets.machines import ARCHITECTURES, Architecture, Cpu
 
 CPUINFO = Path("/proc/cpuinfo")
-_ARCHITECTURES: dict[str, Architecture] = {"x86_64": "x86_64", "aarch64": "aarch64", "armv7l": "arm", "armv8l": "arm"}
-# Where Linux's name differs.
-_LLVM_FEATURES = {"abm": "lzcnt", "bmi1": "bmi", "avx512_vnni": "avx512vnni", "asimd": "neon", "asimddp": "dotprod"}
 
 
 @dataclass(frozen=True)
@@ -22,13 +19,14 @@ class Processor:
     one_integer_multiplier: bool = False
 
     def runs(self, cpu: Cpu) -> bool:
-        return cpu.architecture == self.architecture and set(cpu.extensions) <= self.features
+        return cpu.architecture == self.architecture and set(cpu.features) <= self.features
 
 
 def read_processor(machine: str, cpuinfo: str) -> Processor:
     """The processor of the system whose `uname -m` and /proc/cpuinfo are given."""
-    if machine not in _ARCHITECTURES:
-        raise Error(f"opkiln has no target for a {machine} processor; it needs x86-64, arm64 or armv7")
+    by_uname = {uname: architecture for architecture in ARCHITECTURES for uname in architecture.unames}
+    if (architecture := by_uname.get(machine)) is None:
+        raise Error(f"opkiln has no target for a {machine} processor; it needs one of {', '.join(by_uname)}")
     fields = [(key.strip(), value.strip()) for key, _, value in (line.partition(":") for line in cpuinfo.splitlines())]
 
     def values(*keys: str) -> list[str]:
@@ -40,10 +38,11 @@ def read_processor(machine: str, cpuinfo: str) -> Processor:
     described = zip(values("model name"), values("cpu family"), values("model"), strict=False)
     models = {f"{' '.join(text.split())} ({family}:{model})" for text, family, model in described}
     name = "+".join(sorted(parts or models)) or machine
-    per_core = [{_LLVM_FEATURES.get(flag, flag) for flag in flags.split()} for flags in values("flags", "Features")]
+    renamed = architecture.cpuinfo_names
+    per_core = [{renamed.get(flag, flag) for flag in flags.split()} for flags in values("flags", "Features")]
     features = frozenset(set.intersection(*per_core) if per_core else ())
     early_zen = "AuthenticAMD" in values("vendor_id") and "23" in values("cpu family")
-    return Processor(_ARCHITECTURES[machine], name, features, early_zen)
+    return Processor(architecture, name, features, early_zen)
 
 
 @cache

@@ -8,20 +8,20 @@ from opkiln.targets.machines import CPUS, Cpu
 
 # LLVM lists what a core does well among its features. One that is not matched here counts as an instruction.
 _TUNING = re.compile(r"fast|slow|fuse|fusion|false-deps|no-bypass|postra|balance-fp|select|vmlx-|^a\d+$")
-# In LLVM's own model of this core, a load of two vectors stalls for longer than two loads of one.
-_HINTS = {("aarch64", "cortex-a55"): ("+slow-paired-128",)}
 
 
 def llvm_target(cpu: Cpu) -> dict[str, Any]:
     """The argument of `tvm.target.Target` that schedules for `cpu.core` with only the instruction set's features."""
-    attributes = [f"+{feature}" for feature in cpu.features]
+    architecture = cpu.architecture
+    attributes = [*(f"+{feature}" for feature in cpu.features), *architecture.llvm_attributes]
     plain_core = next((row.core for row in CPUS if row.name == cpu.name), cpu.core)
     if cpu.core != plain_core:
         # Naming a core switches on all that it has, and TVM cannot name one for tuning alone.
         allowed = _instructions(cpu.triple, plain_core, *attributes)
         extra = _instructions(cpu.triple, cpu.core) - allowed
         attributes = [*(f"-{feature}" for feature in sorted(extra)), *(f"+{feature}" for feature in sorted(allowed))]
-    return _description(cpu.triple, cpu.core, *attributes, *_HINTS.get((cpu.architecture, cpu.core), ()))
+    description = _description(cpu.triple, cpu.core, *attributes, *architecture.core_attributes.get(cpu.core, ()))
+    return description | ({"mfloat-abi": "hard"} if architecture.hard_float_macro else {})
 
 
 def core_names(cpu: Cpu) -> list[str]:
@@ -29,9 +29,7 @@ def core_names(cpu: Cpu) -> list[str]:
     from tvm.target import Target, codegen
 
     names = map(str, codegen.llvm_get_cpu_archlist(Target(_description(cpu.triple, cpu.core))))
-    # LLVM also lists 32-bit x86 cores, and Arm's older ones and microcontrollers.
-    needed = {"x86_64": "64bit", "aarch64": "neon", "arm": "neon"}[cpu.architecture]
-    return sorted(name for name in names if needed in _instructions(cpu.triple, name))
+    return sorted(name for name in names if cpu.architecture.core_feature in _instructions(cpu.triple, name))
 
 
 @cache
@@ -46,5 +44,4 @@ def _description(triple: str, core: str, *attributes: str) -> dict[str, Any]:
     if triple.split("-")[1] == "linux":
         # LLVM reads a triple's parts by position. With no vendor it misses the ABI, and miscalls armv7's helpers.
         triple = triple.replace("-", "-unknown-", 1)
-    description = {"kind": "llvm", "mtriple": triple, "mcpu": core, "mattr": list(attributes)}
-    return description | ({"mfloat-abi": "hard"} if triple.startswith("arm") else {})
+    return {"kind": "llvm", "mtriple": triple, "mcpu": core, "mattr": list(attributes)}

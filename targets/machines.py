@@ -1,10 +1,33 @@
-"""Facts about instruction sets, and no decisions. A new machine is a new row."""
+"""Facts about architectures, instruction sets and systems, and no decisions. A new machine is a new row."""
 
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-Architecture = Literal["x86_64", "aarch64", "arm"]
-IntegerDot = Literal["pmaddwd", "vpdpbusd", "smlal", "sdot", "smmla"]
+
+@dataclass(frozen=True)
+class Architecture:
+    """What the instruction sets of one family share: their schedules, C compiler and runner."""
+
+    name: str
+    macros: frozenset[str]  # what a C compiler for it predefines
+    cross_compiler: str
+    packages: str  # Debian's, for that compiler
+    emulator: str
+    stack_reservations: tuple[str, ...]  # patterns of objdump's lines that take a number of `bytes`, or of `pages`
+    core_feature: str  # tells its cores from the others that LLVM lists, such as 32-bit ones and microcontrollers
+    instructions: str = "opkiln.schedules.cpu.instructions:Instructions"  # these leave every choice to LLVM
+    feature_check: str | None = None  # a file in features/. With none, every processor has every feature.
+    address_bits: int = 64
+    hard_float_macro: str | None = None  # if there is a soft-float calling convention too
+    llvm_attributes: tuple[str, ...] = ()
+    core_attributes: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    emulator_lacks: frozenset[str] = frozenset()  # features
+    unames: tuple[str, ...] = ()  # what Linux calls it
+    cpuinfo_names: Mapping[str, str] = field(default_factory=dict, hash=False)  # of features, where LLVM's differ
+    also_runs: tuple["Architecture", ...] = ()
+
+    def __str__(self) -> str:
+        return self.name
 
 
 @dataclass(frozen=True)
@@ -13,27 +36,20 @@ class Cpu:
 
     name: str
     architecture: Architecture
-    features: tuple[str, ...]  # LLVM's names
+    triple: str  # the C compiler's system replaces all but its first part
+    features: tuple[str, ...]  # that a processor must have, by LLVM's names
     vector_bytes: int
     vector_registers: int
-    integer_dot: IntegerDot  # the widest instruction that sums integer products exactly
-    triple: str
-    core: str  # what LLVM orders instructions for
-    multiplies_by_lane: bool = False  # a multiply can take one lane of a register, so nothing is broadcast
+    core: str = "generic"  # what LLVM orders instructions for
+    byte_dot: str | None = None  # the widest instruction that sums products of bytes exactly
     l1_bytes: int = 32 << 10
-    l2_bytes: int = 512 << 10
+    l2_bytes: int = 256 << 10
     one_integer_multiplier: bool = False  # for vectors, beside several adders
-    portable: bool = False  # keep the tiles, but replace each special instruction by its description
 
     @property
     def lanes(self) -> int:
         """How many 32-bit values one register holds."""
         return self.vector_bytes // 4
-
-    @property
-    def extensions(self) -> tuple[str, ...]:
-        """The features that a processor must have."""
-        return tuple(feature for feature in self.features if feature != "reserve-x18")
 
 
 @dataclass(frozen=True)
@@ -46,27 +62,85 @@ class Gpu:
 
 Machine = Cpu | Gpu
 
+
+@dataclass(frozen=True)
+class System:
+    name: str
+    macro: str  # what a C compiler for it predefines
+    shared_library_flags: tuple[str, ...]  # {} is the library's file name
+
+
+_ELF = ("-shared", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", "{}")
+SYSTEMS = (  # the last whose macro is defined counts
+    System("Linux", "__linux__", _ELF),
+    System("Android", "__ANDROID__", (*_ELF, "-Wl,-z,max-page-size=16384")),  # older NDKs assume pages of 4 KiB
+)
+
+_BYTES = r"(?P<bytes>0x[0-9a-f]+|\d+)\b"
+
+X86_64 = Architecture(
+    "x86_64",
+    macros=frozenset({"__x86_64__", "__LP64__"}),
+    cross_compiler="x86_64-linux-gnu-gcc",
+    packages="gcc-x86-64-linux-gnu libc6-dev-amd64-cross",
+    emulator="qemu-x86_64",
+    stack_reservations=(rf"\bsubq?\s+\${_BYTES}, ?%rsp",),
+    core_feature="64bit",
+    instructions="opkiln.schedules.x86.instructions:X86",
+    feature_check="x86_64.c",
+    emulator_lacks=frozenset({"avx512f"}),
+    unames=("x86_64",),
+    cpuinfo_names={"abm": "lzcnt", "bmi1": "bmi", "avx512_vnni": "avx512vnni"},
+)
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")  # what x86-64-v3 adds to x86-64-v2
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
-
-X86_SSE2 = Cpu("x86-sse2", "x86_64", ("sse2",), 16, 16, "pmaddwd", "x86_64-linux-gnu", "x86-64")
+X86_SSE2 = Cpu("x86-sse2", X86_64, "x86_64-linux-gnu", ("sse2",), 16, 16, "x86-64", l2_bytes=512 << 10)
 X86_AVX2 = replace(X86_SSE2, name="x86-avx2", features=_AVX2, vector_bytes=32, core="x86-64-v3")
 X86_AVX512 = replace(
     X86_AVX2, name="x86-avx512", features=_AVX512, vector_bytes=64, vector_registers=32, l2_bytes=1 << 20
 )
-X86_AVX512_VNNI = replace(X86_AVX512, name="x86-avx512-vnni", features=(*_AVX512, "avx512vnni"), integer_dot="vpdpbusd")
+X86_AVX512_VNNI = replace(X86_AVX512, name="x86-avx512-vnni", features=(*_AVX512, "avx512vnni"), byte_dot="vpdpbusd")
 
-# Android reserves x18, and LLVM uses it even under an Android triple.
-_NEON = ("neon", "reserve-x18")
-ARM64_NEON = Cpu(
-    "arm64-neon", "aarch64", _NEON, 16, 32, "smlal", "aarch64-linux-gnu", "generic", True, l2_bytes=256 << 10
+ARM = Architecture(
+    "arm",
+    macros=frozenset({"__ARMEL__"}),
+    cross_compiler="arm-linux-gnueabihf-gcc",
+    packages="gcc-arm-linux-gnueabihf libc6-dev-armhf-cross",
+    emulator="qemu-arm",
+    stack_reservations=(rf"\bsub(?:w|\.w)?\s+sp, (?:sp, )?#{_BYTES}",),
+    core_feature="neon",
+    instructions="opkiln.schedules.neon.armv7:Armv7",
+    feature_check="arm.c",
+    address_bits=32,
+    hard_float_macro="__ARM_PCS_VFP",
+    unames=("armv7l", "armv8l"),
+    cpuinfo_names={"asimd": "neon"},
 )
-ARM64_DOTPROD = replace(ARM64_NEON, name="arm64-dotprod", features=(*_NEON, "dotprod"), integer_dot="sdot")
-ARM64_I8MM = replace(ARM64_NEON, name="arm64-i8mm", features=(*_NEON, "dotprod", "i8mm"), integer_dot="smmla")
-ARMV7_NEON = Cpu(
-    "armv7-neon", "arm", ("neon",), 16, 16, "smlal", "armv7a-linux-gnueabihf", "generic", True, l2_bytes=256 << 10
-)
+ARMV7_NEON = Cpu("armv7-neon", ARM, "armv7a-linux-gnueabihf", ("neon",), 16, 16)
 
+AARCH64 = Architecture(
+    "aarch64",
+    macros=frozenset({"__AARCH64EL__", "__LP64__"}),
+    cross_compiler="aarch64-linux-gnu-gcc",
+    packages="gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
+    emulator="qemu-aarch64",
+    stack_reservations=(rf"\bsub\s+\w+, sp, #{_BYTES}(?P<pages>, lsl #12)?", rf"\[sp, #-{_BYTES}\]!"),
+    core_feature="neon",
+    instructions="opkiln.schedules.neon.arm64:Arm64",
+    feature_check="aarch64.c",
+    llvm_attributes=("+reserve-x18",),  # Android reserves it, and LLVM uses it even under an Android triple
+    # In LLVM's own model of this core, a load of two vectors stalls for longer than two loads of one.
+    core_attributes={"cortex-a55": ("+slow-paired-128",)},
+    unames=("aarch64",),
+    cpuinfo_names={"asimd": "neon", "asimddp": "dotprod"},
+    also_runs=(ARM,),
+)
+ARM64_NEON = Cpu("arm64-neon", AARCH64, "aarch64-linux-gnu", ("neon",), 16, 32)
+ARM64_DOTPROD = replace(ARM64_NEON, name="arm64-dotprod", features=("neon", "dotprod"), byte_dot="sdot")
+ARM64_I8MM = replace(ARM64_NEON, name="arm64-i8mm", features=("neon", "dotprod", "i8mm"), byte_dot="smmla")
+
+# Within an architecture, the poorest comes first.
 CPUS = (X86_SSE2, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, ARM64_NEON, ARM64_DOTPROD, ARM64_I8MM, ARMV7_NEON)
-
+ARCHITECTURES = tuple(dict.fromkeys(cpu.architecture for cpu in CPUS))
+CHOSEN_AT_RUN_TIME = {"x86-64": X86_64, "arm64": AARCH64}  # targets that hold all of an architecture's rows
 CORES_WITH_ONE_INTEGER_MULTIPLIER = ("znver1", "znver2")

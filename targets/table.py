@@ -27,13 +27,23 @@ class Target:
         """The processor that calls the library. A GPU is driven by this machine's."""
         return self.cpus[0].architecture if self.cpus else host.host_processor().architecture
 
+    @property
+    def is_emulated(self) -> bool:
+        """On this machine. An emulator that has every extension also stands in for an older processor."""
+        processor = host.host_processor()
+        if processor.architecture != self.architecture:
+            return True
+        return not (processor.runs(self.cpus[-1]) or self.architecture.emulator_lacks)
+
 
 TARGETS = {
     target.name: target
     for target in (
         *(Target(cpu.name, (cpu,)) for cpu in machines.CPUS),
-        Target("x86-64", (machines.X86_AVX512_VNNI, machines.X86_AVX512, machines.X86_AVX2, machines.X86_SSE2)),
-        Target("arm64", (machines.ARM64_I8MM, machines.ARM64_DOTPROD, machines.ARM64_NEON)),
+        *(
+            Target(name, tuple(cpu for cpu in reversed(machines.CPUS) if cpu.architecture == architecture))
+            for name, architecture in machines.CHOSEN_AT_RUN_TIME.items()
+        ),
         Target("cuda", (Gpu(),)),
     )
 }
@@ -57,7 +67,7 @@ def best_target(processor: host.Processor) -> Target:
     runnable = [cpu for cpu in machines.CPUS if processor.runs(cpu)]
     if not runnable:
         raise Error(f"no target runs on this processor ({processor.name}); name one to cross-compile with --target")
-    best = max(runnable, key=lambda cpu: len(cpu.features))
+    best = runnable[-1]
     return Target(best.name, (replace(best, one_integer_multiplier=processor.one_integer_multiplier),))
 
 

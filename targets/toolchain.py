@@ -10,39 +10,9 @@ from pathlib import Path
 
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host
-from opkiln.targets.machines import Architecture, Cpu
+from opkiln.targets.machines import ARCHITECTURES, SYSTEMS, Architecture, Cpu, System
 from opkiln.targets.table import Target
 from opkiln.targets.tools import find_tool, run_tool
-
-
-@dataclass(frozen=True)
-class _Family:
-    macros: frozenset[str]  # what a compiler for it predefines
-    llvm_name: str
-    cross_compiler: str
-    packages: str
-
-
-_FAMILIES: dict[Architecture, _Family] = {
-    "x86_64": _Family(
-        frozenset({"__x86_64__", "__LP64__"}),
-        "x86_64",
-        "x86_64-linux-gnu-gcc",
-        "gcc-x86-64-linux-gnu libc6-dev-amd64-cross",
-    ),
-    "aarch64": _Family(
-        frozenset({"__AARCH64EL__", "__LP64__"}),
-        "aarch64",
-        "aarch64-linux-gnu-gcc",
-        "gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
-    ),
-    "arm": _Family(
-        frozenset({"__ARMEL__"}),
-        "armv7a",
-        "arm-linux-gnueabihf-gcc",
-        "gcc-arm-linux-gnueabihf libc6-dev-armhf-cross",
-    ),
-}
 
 # These follow the user's flags, which must not change a result, hide the interface or fail on a warning.
 _OWN_FLAGS = ("-O2", "-fPIC", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=default", "-Wno-error")
@@ -55,15 +25,19 @@ class Toolchain:
     target: Target
     command: tuple[str, ...]
     triple: str  # as the compiler states it
+    system: System
 
     @classmethod
     def find(cls, target: Target, cc: str | None = None) -> "Toolchain":
         """Use the command line `cc`, else $CC if that builds for the target, else the usual compiler."""
         command = _split(cc, "--cc") if cc is not None else _default_compiler(target.architecture)
-        triple = _check(command, target)
-        llvm_triple = f"{_FAMILIES[target.architecture].llvm_name}-{triple.partition('-')[2]}"
-        variants = tuple(replace(m, triple=llvm_triple) if isinstance(m, Cpu) else m for m in target.variants)
-        return cls(replace(target, variants=variants), command, triple)
+        triple = _triple(command)
+
+        def for_system(cpu: Cpu) -> Cpu:
+            return replace(cpu, triple=f"{cpu.triple.partition('-')[0]}-{triple.partition('-')[2]}")
+
+        variants = tuple(map(for_system, target.cpus)) or target.variants
+        return cls(replace(target, variants=variants), command, triple, _system(command, target))
 
     def compile(self, source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
         """Compile C (.c) or assembly (.s, .S) to a position-independent object.
@@ -79,23 +53,23 @@ class Toolchain:
         keep = ["-Wl,--gc-sections", *(f"-Wl,-u,{symbol}" for symbol in exported)]
         self._run(["-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *keep, *objects, "-o", output])
         globals_ = [f"--keep-global-symbol={symbol}" for symbol in exported]
-        run_tool([self._binary_tool("objcopy"), "--strip-debug", *globals_, output])
+        run_tool([_binary_tool(self.command, "objcopy"), "--strip-debug", *globals_, output])
         return output
 
     def disassemble(self, objects: Sequence[Path]) -> str:
-        return run_tool([self._binary_tool("objdump"), "-d", "--no-show-raw-insn", *objects]) if objects else ""
+        return (
+            run_tool([_binary_tool(self.command, "objdump"), "-d", "--no-show-raw-insn", *objects]) if objects else ""
+        )
 
     def archive(self, objects: Sequence[Path], output: Path) -> Path:
         """Write a static library that holds no dates, owners or modes."""
         output.unlink(missing_ok=True)  # ar would add to it
-        run_tool([self._binary_tool("ar"), "rcsD", output, *objects])
+        run_tool([_binary_tool(self.command, "ar"), "rcsD", output, *objects])
         return output
 
     def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects or C sources into a shared library."""
-        options = ["-shared", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", output.name]
-        if "android" in self.triple:
-            options.append("-Wl,-z,max-page-size=16384")  # newer phones have such pages, and older NDKs assume 4 KiB
+        options = [flag.format(output.name) for flag in self.system.shared_library_flags]
         self._run([*options, *inputs, *flags, "-lm", "-o", output])
         return output
 
@@ -107,9 +81,6 @@ class Toolchain:
     def _run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> None:
         run_tool([*self.command, *_OWN_FLAGS, *arguments], folder)
 
-    def _binary_tool(self, name: str) -> str:
-        return _binary_tool(self.command, name)
-
 
 def _split(text: str, origin: str) -> tuple[str, ...]:
     """A compiler's command line as words. The program's path is made absolute, as it runs in other folders."""
@@ -119,7 +90,7 @@ def _split(text: str, origin: str) -> tuple[str, ...]:
         raise InvalidArgument(f"{origin} {text!r} is no command line: {error}") from error
     program = shutil.which(os.path.expanduser(words[0])) if words else None
     if program is None:
-        packages = {family.cross_compiler: family.packages for family in _FAMILIES.values()}
+        packages = {each.cross_compiler: each.packages for each in ARCHITECTURES}
         packages |= {"gcc": "gcc", "clang": "clang lld", "musl-gcc": "musl-tools"}
         package = packages.get(words[0]) if words else None
         remedy = (
@@ -130,32 +101,32 @@ def _split(text: str, origin: str) -> tuple[str, ...]:
 
 
 def _default_compiler(architecture: Architecture) -> tuple[str, ...]:
-    family = _FAMILIES[architecture]
     # $CC is often set for one architecture and then forgotten, so it must not block the others.
     if text := os.environ.get("CC", "").strip():
         command = _split(text, "$CC")
-        if family.macros <= _macros(command):
+        if architecture.macros <= _macros(command):
             return command
     if architecture == host.host_processor().architecture:
         return (find_tool(["cc", "gcc", "clang"], "gcc libc6-dev", "to link the library"),)
     purpose = f"to build for {architecture} (unless --cc names another compiler)"
-    return (find_tool([family.cross_compiler], family.packages, purpose),)
+    return (find_tool([architecture.cross_compiler], architecture.packages, purpose),)
 
 
-def _check(command: tuple[str, ...], target: Target) -> str:
-    """The compiler's triple, once it is known to fit the target."""
-    triple, macros, family = _triple(command), _macros(command), _FAMILIES[target.architecture]
-    if not family.macros <= macros:
-        problem = f"does not build {target.architecture} code, which the target {target.name} needs"
-    elif "__linux__" not in macros:
-        problem = "does not build for Linux or Android, the systems that opkiln supports"
-    elif target.architecture == "arm" and "__ARM_PCS_VFP" not in macros:
+def _system(command: tuple[str, ...], target: Target) -> System:
+    """The compiler's system, once the compiler is known to fit the target."""
+    macros, architecture = _macros(command), target.architecture
+    systems = [system for system in SYSTEMS if system.macro in macros]
+    if not architecture.macros <= macros:
+        problem = f"does not build {architecture} code, which the target {target.name} needs"
+    elif not systems:
+        problem = f"does not build for {' or '.join(each.name for each in SYSTEMS)}, the systems that opkiln supports"
+    elif architecture.hard_float_macro and architecture.hard_float_macro not in macros:
         problem = f"uses the soft-float calling convention, and the target {target.name} needs hard float"
     else:
-        return triple
+        return systems[-1]
     raise InvalidArgument(
-        f"the compiler {shlex.join(command)} ({triple}) {problem}; "
-        f"pass --cc with one that does, such as {family.cross_compiler} (apt install {family.packages})"
+        f"the compiler {shlex.join(command)} ({_triple(command)}) {problem}; "
+        f"pass --cc with one that does, such as {architecture.cross_compiler} (apt install {architecture.packages})"
     )
 
 

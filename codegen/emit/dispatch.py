@@ -1,8 +1,9 @@
 """C that finds the best variant that the processor runs, on the first call and with no start-up code."""
 
 from collections.abc import Sequence
+from importlib import resources
 
-from opkiln.codegen.emit.text import braced, c_file, paragraphs
+from opkiln.codegen.emit.text import braced, paragraphs
 from opkiln.targets.machines import Cpu
 
 _VARIANT = """\
@@ -17,12 +18,14 @@ static int variant(void) {
 
 def dispatch_lines(machines: Sequence[Cpu]) -> list[str]:
     """Define `variant()`: the index of the first machine that can run here, or -1."""
+    if (check := machines[0].architecture.feature_check) is None:
+        return braced("static int variant(void)", ["return 0;"])
     choices = []
     for index, machine in enumerate(machines):
-        needed = " && ".join(f"has.{feature}" for feature in machine.extensions)
+        needed = " && ".join(f"has.{feature}" for feature in machine.features)
         choices.append(f"if ({needed}) return {index}; /* {machine.name} */")
     return paragraphs(
-        [c_file(f"features_{machines[0].architecture}.c").rstrip()],
+        [resources.files("opkiln.targets").joinpath("features", check).read_text(encoding="utf-8").rstrip()],
         braced("static int best_variant(void)", ["const features has = read_features();", *choices, "return -1;"]),
         [_VARIANT],
     )

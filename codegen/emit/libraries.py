@@ -35,7 +35,7 @@ def write_cpu_libraries(
     compiled = compile_kernels(symbols, settings)
     # Each object has weak copies of TVM's float16 helpers, in its own variant's instructions. The linker keeps the
     # first, so the least variant leads.
-    least_first = sorted(kernels, key=lambda kernel: len(kernel.machine.features))
+    least_first = sorted(kernels, key=lambda kernel: -list(variants).index(kernel.machine))
     kernel_objects = _write_objects([compiled[kernel] for kernel in least_first], work)
 
     timer_symbol = f"{name}_nanoseconds" if settings.profile else None

@@ -6,13 +6,6 @@ from opkiln.targets.machines import Architecture
 
 _SAVED_BYTES = 512  # callee-saved registers, realignment, the return address and x86's red zone
 
-_NUMBER = r"(?P<bytes>0x[0-9a-f]+|\d+)\b"
-_RESERVATIONS: dict[Architecture, tuple[str, ...]] = {
-    "x86_64": (rf"\bsubq?\s+\${_NUMBER}, ?%rsp",),
-    "aarch64": (rf"\bsub\s+\w+, sp, #{_NUMBER}(?P<pages>, lsl #12)?", rf"\[sp, #-{_NUMBER}\]!"),
-    "arm": (rf"\bsub(?:w|\.w)?\s+sp, (?:sp, )?#{_NUMBER}",),
-}
-
 
 def deepest_frame(disassembly: str, architecture: Architecture) -> int:
     """A bound on any one function's frame in objdump's listing of LLVM's code, where all frames have fixed sizes."""
@@ -21,6 +14,7 @@ def deepest_frame(disassembly: str, architecture: Architecture) -> int:
 
 
 def _reserved(function: str, architecture: Architecture) -> int:
-    found = [match.groupdict() for pattern in _RESERVATIONS[architecture] for match in re.finditer(pattern, function)]
+    patterns = architecture.stack_reservations
+    found = [match.groupdict() for pattern in patterns for match in re.finditer(pattern, function)]
     # The rest of a frame of several pages may be taken from another register, so a page is added for it.
     return sum((int(each["bytes"], 0) + 1) << 12 if each.get("pages") else int(each["bytes"], 0) for each in found)

@@ -11,7 +11,7 @@ from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.codegen.settings import Dump
-from opkiln.schedules.x86.byte_pairs import has_byte_pairs
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.targets.machines import Cpu, Machine
 
 
@@ -52,12 +52,13 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
     wide = products.dot_input_type(machine) is None
+    has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
     stages: dict[str, Callable[[Graph], Graph] | None] = {
-        "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs(machine) else None,
+        "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "expand_composites": _expanded,
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),
-        "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs(machine) else None,
+        "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs else None,
         "hardswish_in_floats": _in_turn(float_hardswish.hardswish_in_floats) if isinstance(machine, Cpu) else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),

@@ -11,7 +11,7 @@ from opkiln.codegen.ops.arithmetic import Add, Cast
 from opkiln.codegen.ops.movement import Gather, Pad, Reshape, Transpose
 from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
-from opkiln.schedules.cpu.dots import byte_input_type
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu, Machine
@@ -20,12 +20,11 @@ _EXACT_IN_FLOAT = 2**24
 
 
 def dot_input_type(machine: Machine) -> str | None:
-    return byte_input_type(machine) if isinstance(machine, Cpu) else "int8"
+    return instructions_of(machine).byte_input_type if isinstance(machine, Cpu) else "int8"
 
 
 def sums_integers_as_floats(machine: Machine) -> bool:
-    """x86 has no widening multiply-add across lanes, but its FMA is exact on integers below 2^24."""
-    return isinstance(machine, Cpu) and "fma" in machine.features
+    return isinstance(machine, Cpu) and instructions_of(machine).sums_integers_as_floats
 
 
 def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | None:

@@ -24,7 +24,8 @@ def _how_it_runs(target: Target) -> str:
         return "on a GPU"
     if host_processor().runs(target.cpus[-1]):
         return "natively"
-    return "no" if "avx512f" in target.cpus[-1].features else "under QEMU"
+    can_emulate = target.architecture.emulator_lacks.isdisjoint(target.cpus[-1].features)
+    return "under QEMU" if target.is_emulated and can_emulate else "no"
 
 
 def _description(target: Target) -> str:
@@ -32,5 +33,5 @@ def _description(target: Target) -> str:
         return f"chosen at run time from {', '.join(variant.name for variant in target.variants)}"
     (machine,) = target.variants
     if isinstance(machine, Cpu):
-        return f"{machine.architecture} with {', '.join(machine.extensions)}"
+        return f"{machine.architecture} with {', '.join(machine.features)}"
     return f"NVIDIA GPUs; by default {', '.join(machine.architectures)}"

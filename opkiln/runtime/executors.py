@@ -29,8 +29,7 @@ def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Devi
         return GpuLibrary(manifest, folder)
     if not device and target.architecture == host_processor().architecture:
         library = NativeLibrary(manifest, folder)
-        # QEMU can stand in for Arm extensions that this processor lacks, but has no AVX-512.
-        if library.supported or target.architecture == "x86_64":
+        if library.supported or not target.is_emulated:
             return library
     toolchain = Toolchain.find(target, cc)
     return HarnessExecutor(runners.open_runner(toolchain, **device), link_module(manifest, folder, toolchain))

@@ -1,6 +1,6 @@
 """The multiply-add step of a product's tile: what it costs, how it wants its weights, and its instructions.
 
-A step is written as plain loops, which are also its portable description. The schedule marks the outermost of them,
+A step is written as plain loops, which are also its description. The schedule marks the outermost of them,
 and after lowering `Dot.instructions` replaces the marked loops.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 
@@ -39,18 +40,20 @@ class Dot:
 
     depth = 1
     most_unrolled = 5  # steps in one pass of the inner loop, by default
+    spare_registers = 1
+    x_type: DType  # of a step for packed weights, which may be of any of `w_types`
+    w_types: tuple[DType, ...]
 
     def __init__(self, problem: Product, machine: Cpu) -> None:
-        self.machine = machine
-        self.sum_type = "float32" if problem.x.dtype == "float32" else "int32"
-        self.weight_type = problem.w_dtype
-        if "sse2" in machine.features:  # with no FMA, LLVM multiplies ahead and spills the products
-            self.most_unrolled = 1
+        self.machine, self.weight_type = machine, DType(problem.w_dtype)
+
+    @classmethod
+    def takes(cls, problem: Product) -> bool:
+        return problem.x.dtype == cls.x_type and problem.w_dtype in cls.w_types
 
     def registers(self, rows: int, vectors: int) -> int:
         # The sums, one step's weights and one broadcast. A single row takes its weights straight from memory.
-        spare = 0 if "fma" in self.machine.features else 1
-        return rows * vectors + (vectors if rows > 1 else 1) + 1 + spare
+        return rows * vectors + (vectors if rows > 1 else 1) + 1 + self.spare_registers
 
     def cycles(self, rows: int, vectors: int) -> float:
         """Two multiply-adds or two loads a cycle, and five cycles before a sum can be added to again."""
@@ -64,7 +67,7 @@ class Dot:
         return column * self.depth + within
 
     def schedule(self, sch: Any, row: Any, vector: Any, lane: Any, within: Any) -> None:
-        if self.depth == 1 or self.machine.portable:
+        if self.depth == 1:
             sch.reorder(within, lane)
             sch.vectorize(lane)
         else:

@@ -8,16 +8,17 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.rewrites import (
+    keep_nan,
     skip_empty_terms,
     use_vector_instructions,
     vectorizable_calls,
     widen_addresses,
 )
-from opkiln.schedules.exact import in_wider_integers, keep_nan, wrap_overflows
+from opkiln.schedules.exact import in_wider_integers, wrap_overflows
 from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.names import names_to_variables, unmarked
-from opkiln.schedules.neon.rewrites import use_neon, with_assembly
 from opkiln.targets.llvm import llvm_target
 
 _VECTORS_IN_FLIGHT = 4  # of an epilogue: about a float operation's latency, and few enough to stay in registers
@@ -40,13 +41,11 @@ def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
     body = vectorizable_calls(skip_empty_terms(function.body))
     body = kernel.family().use_instructions(kernel.workload, kernel.machine, body)
     function = _apply(function.with_body(body), tirx.transform.VectorizeLoop())
-    body = keep_nan(unmarked(function.body), kernel.machine)
-    body = use_vector_instructions(use_neon(body, kernel.machine), kernel.machine)
+    instructions = instructions_of(kernel.machine)
+    body = use_vector_instructions(keep_nan(unmarked(function.body), instructions), instructions)
     body = wrap_overflows(body, in_wider_integers)
-    if kernel.machine.architecture != "arm":
+    if kernel.machine.architecture.address_bits == 64:
         body = widen_addresses(body)
-    if kernel.machine.multiplies_by_lane:
-        body = with_assembly(body)
     function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * kernel.machine.vector_bytes))
     return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opkiln.schedules.cpu.dots import dot_for
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product_nest import Builder, ProductKnobs, Sizes
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
@@ -16,7 +16,6 @@ from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024
 _SECOND_CACHE_BYTES_A_CYCLE = 20
-_MOST_SUMS_FINISHED_IN_SHADOW = 18  # a longer epilogue no longer overlaps the next tile's products
 
 
 def is_bound_by_weights(rows: int, weights: int) -> bool:
@@ -31,34 +30,32 @@ class ProductTiles(Family):
         return None if isinstance(workload.problem, Product) else "it is no product"
 
     def sizes(self, workload: Workload, machine: Cpu) -> Sizes:
-        assert isinstance(workload.problem, Product)
-        groups, *row_shape, columns = workload.shape
+        problem, (groups, *row_shape, columns) = workload.problem_of(Product), workload.shape
         # Weights that arrive at run time are read in place, so a vector cannot be wider than they are.
-        lanes = min(machine.lanes, columns) if workload.problem.w else machine.lanes
-        return Sizes(groups, tuple(row_shape), columns, workload.problem, dot_for(workload.problem, machine), lanes)
+        lanes = min(machine.lanes, columns) if problem.w else machine.lanes
+        return Sizes(groups, tuple(row_shape), columns, problem, instructions_of(machine).dot(problem), lanes)
 
     def _cost(self, sizes: Sizes, machine: Cpu, knobs: ProductKnobs) -> float:
         """Modelled cycles."""
         line = sizes.row_shape[-1] if knobs.by_line else sizes.rows
-        tiles = ceil_div(line, knobs.rows) * (sizes.rows // line)
+        tiles, instructions = ceil_div(line, knobs.rows) * (sizes.rows // line), instructions_of(machine)
         divisions = 0 if knobs.by_line or len(sizes.row_shape) == 1 else 4 * knobs.rows
 
         def panel(vectors: int) -> float:
             step = sizes.dot.cycles(knobs.rows, vectors)
-            step_bytes = vectors * sizes.lanes * sizes.dot.depth * np.dtype(sizes.weight_type(knobs)).itemsize
+            step_bytes = vectors * sizes.lanes * sizes.dot.depth * sizes.weight_type(knobs).bytes
             if tiles > 1 and step_bytes * math.prod(sizes.steps) > machine.l1_bytes:
                 step = max(step, step_bytes / _SECOND_CACHE_BYTES_A_CYCLE)
-            sums = knobs.rows * vectors
-            finish = 3 if machine.architecture == "x86_64" and sums > _MOST_SUMS_FINISHED_IN_SHADOW else 2
-            return tiles * (math.prod(sizes.steps) * step + finish * sums + divisions + 8)
+            epilogue = instructions.epilogue_cycles(knobs.rows * vectors)
+            return tiles * (math.prod(sizes.steps) * step + epilogue + divisions + 8)
 
         whole, rest = sizes.panels(knobs.vectors)
         return whole * panel(knobs.vectors) + (panel(ceil_div(rest, sizes.lanes)) if rest else 0)
 
     def _with_defaults(self, sizes: Sizes, machine: Cpu, rows: int, vectors: int, by_line: bool) -> ProductKnobs:
         depth = math.prod(sizes.problem.depth)
-        weight_bytes = depth * sizes.columns * np.dtype(sizes.dot.weight_type).itemsize
-        tile_bytes = rows * depth * np.dtype(sizes.problem.x.dtype).itemsize
+        weight_bytes = depth * sizes.columns * sizes.dot.weight_type.bytes
+        tile_bytes = rows * depth * sizes.problem.x.dtype.bytes
         # Weights that fit the first cache are swept for each tile of rows. Larger ones are read once for each
         # block of rows that fits the second.
         block = 1 if weight_bytes <= machine.l1_bytes // 2 else max(1, machine.l2_bytes // 2 // tile_bytes)

@@ -8,6 +8,7 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import flat_offset, offset
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.nests import PASS_MARK, Finish, Nest, sequence
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.problems import Access, Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, dense_strides
@@ -66,8 +67,8 @@ class Sizes:
         """In one block."""
         return ceil_div(min(self.rows, self.most_rows_in_block), rows)
 
-    def weight_type(self, knobs: ProductKnobs) -> str:
-        return self.problem.w_dtype if knobs.narrow or self.problem.w else self.dot.weight_type
+    def weight_type(self, knobs: ProductKnobs) -> DType:
+        return DType(self.problem.w_dtype) if knobs.narrow or self.problem.w else self.dot.weight_type
 
     def split_by_columns(self, knobs: ProductKnobs) -> bool:
         return self.rows < 2 * knobs.rows and not knobs.by_line
@@ -158,7 +159,8 @@ class Builder:
 
         def total(i: Expr, j: Expr) -> Expr:
             x = self.x(self.row_start(problem.x, group, line, row + i) + offset(depth, problem.x.strides[rank:]))
-            return te.sum(x.astype(dot.sum_type) * weight(j).astype(dot.sum_type), axis=[*steps, within])
+            dtype = problem.combination.accumulator
+            return te.sum(x.astype(dtype) * weight(j).astype(dtype), axis=[*steps, within])
 
         def order(sch: Schedule) -> None:
             block = sch.get_sblock("sums")

@@ -1,4 +1,4 @@
-"""Rewrites of lowered TIR into the instructions that LLVM would not find by itself."""
+"""Rewrites of lowered TIR that every CPU needs. They ask its `Instructions` for what only it knows."""
 
 from typing import Any
 
@@ -7,34 +7,24 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.cpu.dot import DEPTH_MARK, DOT_MARK, Dot, StepOperands
+from opkiln.schedules.cpu.instructions import Instructions
 from opkiln.schedules.cpu.nests import sequence
-from opkiln.schedules.cpu.tables import table_lookup
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import (
-    ROUNDING_SHIFT,
-    by_register,
-    element_type,
-    intrinsic,
     is_call,
     lanes_of,
+    nodes_of,
     ramp,
+    rounded_float,
     shuffle,
-    splat,
     substituted,
 )
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, named
-from opkiln.schedules.x86.byte_pairs import use_pair_sums
-from opkiln.schedules.x86.packs import use_packs
-from opkiln.targets.machines import Cpu
+from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.sizes import ceil_div
 
 Load = tvm.ir.TensorLoad
 _LONGEST_SHUFFLED_STRIDE = 4
-
-
-def _loads(expression: Expr) -> list[Expr]:
-    found: list[Expr] = []
-    tvm_ffi.structural_walk(expression, (Load, found.append))
-    return found
 
 
 def use_dot(body: Stmt, dot: Dot) -> Stmt:
@@ -51,7 +41,7 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
         while isinstance(update, tirx.For):
             loops.append(update)
             update = update.body
-        sums, x, w = _loads(update.value)
+        sums, x, w = nodes_of(update.value, Load)
         rows, vectors, lanes, _ = (int(loop.extent) for loop in loops)
 
         def at(load: Expr, row: int, column: int, within: int) -> Expr:
@@ -100,57 +90,52 @@ def vectorizable_calls(body: Stmt) -> Stmt:
     return tvm_ffi.structural_map(body, (tvm.ir.Call, replace))
 
 
-def _rounded_to_int(value: Expr, machine: Cpu) -> Expr:
-    lanes = lanes_of(value)
-    integers = f"int32x{lanes}" if lanes > 1 else "int32"
-    if lanes > 1 and not machine.portable and machine.architecture != "arm":
-        width = 4 if lanes <= 4 else min(machine.lanes, 8 if lanes <= 8 else 16)
-        result = f"int32x{width}"
-        if machine.architecture == "aarch64":
-            return by_register(value, width, lambda v: intrinsic("aarch64.neon.fcvtns", result, v))
-        if width == 16:
-            others = (splat(0, "int32", 16), tirx.const(-1, "int16"), tirx.const(4, "int32"))  # no mask; current mode
-            return by_register(value, 16, lambda v: intrinsic("x86.avx512.mask.cvtps2dq.512", result, v, *others))
-        name = "x86.sse2.cvtps2dq" if width == 4 else "x86.avx.cvt.ps2dq.256"
-        return by_register(value, width, lambda v: intrinsic(name, result, v))
-    # The clamp keeps the shift exact, and keeps it from being fused with a multiplication before it.
-    limited = tirx.Min(tirx.Max(value, splat(-(2**22), "float32", lanes)), splat(2**22, "float32", lanes))
-    shift = splat(ROUNDING_SHIFT, "float32", lanes)
-    return tirx.reinterpret(integers, limited + shift) - tirx.reinterpret(integers, shift)
+def keep_nan(body: Stmt, instructions: Instructions) -> Stmt:
+    """A float maximum or minimum is NaN if either operand is. Clamps are choices, and stay one instruction."""
+    return tvm_ffi.structural_map(
+        body, ((tirx.Max, tirx.Min), lambda node: instructions.extreme(node) if DType.of(node).is_float else node)
+    )
 
 
-def use_vector_instructions(body: Stmt, machine: Cpu) -> Stmt:
-    registers: set[Any] = set()
-    tvm_ffi.structural_walk(body, (tirx.AllocBuffer, lambda allocation: registers.add(allocation.buffer)))
+def _table_lookup(load: Expr, instructions: Instructions) -> Expr:
+    """A load of many bytes at indices that are bytes, as shuffles where the machine has them."""
+    index = load.indices[0]
+    by_byte = isinstance(index, tirx.Cast) and DType.of(index.value) == DType.uint8
+    if not (by_byte and DType.of(load).is_byte and lanes_of(load) >= 16):
+        return load
+    rows = [tirx.BufferLoad(load.source, [ramp(tirx.const(start, "int32"), 16)]) for start in range(0, 256, 16)]
+    found = instructions.looked_up(rows, index.value)
+    return load if found is None else tirx.reinterpret(dtype_of(load), found)
+
+
+def use_vector_instructions(body: Stmt, instructions: Instructions) -> Stmt:
+    machine, registers = instructions.machine, {allocation.buffer for allocation in nodes_of(body, tirx.AllocBuffer)}
 
     def cast(node: Expr) -> Expr:
-        if element_type(node) == "int32" and is_call(node.value, "round") and element_type(node.value) == "float32":
-            return _rounded_to_int(node.value.args[0], machine)
-        return use_pair_sums(node, machine)
+        return node if (value := rounded_float(node)) is None else instructions.rounded(value)
 
     def load(node: Expr) -> Expr:
         index, lanes = node.indices[0], lanes_of(node)
         if not isinstance(index, tirx.Ramp):
-            return table_lookup(node, machine) if lanes > 1 else node
+            return _table_lookup(node, instructions)
         stride = int(index.stride) if isinstance(index.stride, tirx.IntImm) else 0
-        if node.source in registers and stride == 1 and lanes > machine.lanes and element_type(node).endswith("32"):
+        if node.source in registers and stride == 1 and lanes > machine.lanes and DType.of(node).bits == 32:
             # Read sums as they were written, or LLVM keeps them in memory.
             parts = [
                 ramp(index.base + start, min(machine.lanes, lanes - start)) for start in range(0, lanes, machine.lanes)
             ]
             return shuffle([tirx.BufferLoad(node.source, [part]) for part in parts], range(lanes))
-        if 1 < stride <= _LONGEST_SHUFFLED_STRIDE and element_type(node) != "bool":
+        if 1 < stride <= _LONGEST_SHUFFLED_STRIDE and DType.of(node) != DType.bool_:
             # The last load ends on the last element that is wanted, so nothing past it is read.
             reach = (lanes - 1) * stride + 1
-            starts = [min(part * lanes, reach - lanes) for part in range(-(-reach // lanes))]
+            starts = [min(part * lanes, reach - lanes) for part in range(ceil_div(reach, lanes))]
             wanted = [lane * stride for lane in range(lanes)]
             picks = [at // lanes * lanes + at - starts[at // lanes] for at in wanted]
             return shuffle([tirx.BufferLoad(node.source, [ramp(index.base + s, lanes)]) for s in starts], picks)
         return node
 
-    body = tvm_ffi.structural_map(body, [(tirx.Cast, cast), (Load, load)])
-    # Afterwards, since a sum of byte pairs is written as a saturating cast too.
-    return tvm_ffi.structural_map(body, (tirx.Cast, lambda node: use_packs(node, machine)))
+    body = tvm_ffi.structural_map(instructions.rewrite_first(body), [(tirx.Cast, cast), (Load, load)])
+    return instructions.rewrite_last(body)
 
 
 def _widened(index: Expr) -> Expr:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.combining import reducer
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.nests import Finish, Nest, sequence, unroll_vectors
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div
@@ -58,9 +59,8 @@ def _stretches(problem: Window, width: int, most: int) -> list[_Stretch]:
 
 
 def _lanes(workload: Workload, machine: Cpu) -> int:
-    problem = workload.problem_of(Window)
-    narrow = {"int8": 4, "uint8": 4, "int16": 2}.get(problem.accumulator, 1)
-    channels, lanes = workload.shape[3], machine.lanes * narrow
+    accumulator = DType(workload.problem_of(Window).accumulator)
+    channels, lanes = workload.shape[3], max(machine.lanes, machine.vector_bytes // accumulator.bytes)
     return lanes if channels >= lanes else channels if channels <= 8 else 1 << (channels.bit_length() - 1)
 
 
@@ -78,10 +78,7 @@ class WindowTiles(Family):
             loads = min(_span(problem, stretch.pixels), stretch.pixels * taps) + taps
             work = max(knobs.vectors * max(stretch.pixels * taps, loads) / 2, 3 * taps)
             cycles += stretch.count * (work + knobs.vectors * loads / 8 + 2)
-        if (
-            knobs.vectors == 1
-            and np.dtype(workload.epilogue.output.dtype).itemsize < np.dtype(problem.accumulator).itemsize
-        ):
+        if knobs.vectors == 1 and workload.epilogue.output.dtype.bits < DType(problem.accumulator).bits:
             cycles += width / 4  # narrowing one vector costs as much as narrowing two
         return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
 
@@ -89,15 +86,14 @@ class WindowTiles(Family):
         problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
         # Beside the sums stand one input vector, a spare, and one row of weights.
         free = max(4, machine.vector_registers - 2 - (problem.size[1] if problem.weighted else 0))
-        if machine.architecture == "arm":  # LLVM loads further ahead for its in-order cores
-            free = min(free, 8)
+        free = min(free, instructions_of(machine).most_window_sums)
         if not problem.weighted:  # a tap is one load and one quick instruction, and wider tiles measured slower
             free = min(free, 4)
         fitting = [
             WindowKnobs(pixels, vectors)
             for vectors in (1, 2, 4)
             for pixels in sorted({ceil_div(width, ceil_div(width, most)) for most in range(1, 15)})
-            if pixels * vectors <= min(free, 16) and vectors * _lanes(workload, machine) <= channels
+            if pixels * vectors <= free and vectors * _lanes(workload, machine) <= channels
         ]
         return iter(sorted(fitting, key=lambda knobs: self._cost(workload, machine, knobs)))
 

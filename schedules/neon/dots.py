@@ -6,8 +6,9 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.cpu.dot import DEPTH_MARK, Dot, StepOperands, store
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, vector_load
-from opkiln.schedules.neon.rewrites import kept, vmla
+from opkiln.schedules.neon.assembly import kept
 from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
@@ -24,14 +25,14 @@ class LaneDot(Dot):
 
     term: ClassVar[int] = 1  # products that one instruction adds to a sum
     most_terms = 4  # that one register of a row holds
+    unrolls = True
 
     def __init__(self, problem: Product, machine: Cpu) -> None:
         super().__init__(problem, machine)
-        self.x_bytes = np.dtype(problem.x.dtype).itemsize
         self.terms = self._terms(problem)
         self.depth = self.terms * self.term
         # In a longer pass LLVM loads the next step's operands too early, and spills.
-        self.most_unrolled = max(1, self.most_terms // self.terms) if machine.vector_registers > 16 else 1
+        self.most_unrolled = max(1, self.most_terms // self.terms) if self.unrolls else 1
 
     def _terms(self, problem: Product) -> int:
         """A longer step loads less often, but may multiply more padding."""
@@ -64,7 +65,7 @@ class LaneDot(Dot):
 
     def row(self, step: StepOperands, row: int) -> Expr:
         """Half a register, or a whole one."""
-        return vector_load(step.x(row, 0), (8 if self.depth * self.x_bytes <= 8 else 16) // self.x_bytes)
+        return vector_load(step.x(row, 0), (8 if self.depth * self.x_type.bytes <= 8 else 16) // self.x_type.bytes)
 
     def weights(self, step: StepOperands, column: int, term: int) -> Expr:
         return vector_load(step.w(column, term * self.term), _LANES * self.term)
@@ -74,31 +75,28 @@ class LaneDot(Dot):
 
 
 class FloatDot(LaneDot):
-    """`fmla` by lane; `vmla` on armv7."""
+    """`fmla` by lane."""
+
+    x_type, w_types = DType.float32, (DType.float32,)
+    run_lengths: tuple[int, ...] = (4, 2, 1)
 
     def _terms(self, problem: Product) -> int:
-        # Floats are never read past their end. armv7 takes lanes only from its first eight registers.
-        longest = (4, 2, 1) if self.machine.vector_registers > 16 else (2, 1)
-        return next(n for n in longest if problem.depth[-1] % n == 0) if problem.x.strides[-1] == 1 else 1
-
-    def registers(self, rows: int, vectors: int) -> int:
-        for_rows = rows if self.machine.vector_registers > 16 else ceil_div(rows, 2)  # armv7's registers split in two
-        return rows * vectors + for_rows + vectors
+        """Floats are never read past their end."""
+        return next(n for n in self.run_lengths if problem.depth[-1] % n == 0) if problem.x.strides[-1] == 1 else 1
 
     def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
-        return vmla(sums, weights, x, term) if self.machine.architecture == "arm" else sums + weights * _lane(x, term)
+        return sums + weights * _lane(x, term)
 
 
 class WideningDot(LaneDot):
     """`smlal` by lane, on int16. Weights that are bytes stay so: widening costs less than loading twice as much."""
 
-    def __init__(self, problem: Product, machine: Cpu) -> None:
-        self.most_terms = 8 if machine.vector_registers > 16 else 4
-        super().__init__(problem, machine)
+    x_type, w_types = DType.int16, (DType.int8, DType.int16)
+    multiply = "aarch64.neon.smull"
+    most_terms = 8
 
     def registers(self, rows: int, vectors: int) -> int:
-        # Lanes come only from the lower half of the registers, or armv7's first quarter, so rows count double.
-        return rows * vectors + (2 * rows + 2 if self.machine.vector_registers > 16 else rows + vectors + 1)
+        return rows * vectors + 2 * rows + 2  # lanes come only from the lower half of the registers
 
     def cycles(self, rows: int, vectors: int) -> float:
         return self.terms * (max(rows * vectors, 4) + 2 * ceil_div(vectors, 2)) + rows + 2
@@ -114,14 +112,14 @@ class WideningDot(LaneDot):
 
     def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
         # Written as a product of casts, LLVM would widen each operand to 32 bits once and multiply there.
-        name = "aarch64.neon.smull" if self.machine.architecture == "aarch64" else "arm.neon.vmulls"
-        return sums + intrinsic(name, "int32x4", weights, _lane(x, term))
+        return sums + intrinsic(self.multiply, "int32x4", weights, _lane(x, term))
 
 
 class ByteDot(LaneDot):
     """`sdot` by lane: each 32-bit lane of a row holds four signed bytes."""
 
     term = 4
+    x_type, w_types = DType.int8, (DType.int8,)
 
     def cycles(self, rows: int, vectors: int) -> float:
         return super().cycles(rows, vectors) + self.terms * (vectors % 2)  # results are narrowed two vectors at a time
@@ -139,6 +137,11 @@ class MatrixDot(LaneDot):
 
     term = 8
     most_terms = 2
+    x_type = DType.int8
+
+    @classmethod
+    def takes(cls, problem: Product) -> bool:
+        return ByteDot.takes(problem) and problem.depth[-1] > ByteDot.term
 
     def registers(self, rows: int, vectors: int) -> int:
         return rows * vectors + 2 * rows + 4 * (rows % 2)  # rows are loaded, and then paired
@@ -149,8 +152,7 @@ class MatrixDot(LaneDot):
 
     def schedule(self, sch: Any, row: Any, vector: Any, lane: Any, within: Any) -> None:
         super().schedule(sch, row, vector, lane, within)
-        if not self.machine.portable:
-            sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, 1)
+        sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, 1)
 
     def instructions(self, step: StepOperands) -> list[Any]:
         statements = []

@@ -1,20 +1,15 @@
 """Sums of two byte products by `pmaddubsw`, which takes its operands interleaved and saturates to 16 bits."""
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import element_type, in_order, intrinsic, lanes_of, saturated, shuffle, splat
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, nodes_of, saturated, shuffle, splat
 from opkiln.schedules.problems import Expr, named
-from opkiln.targets.machines import Cpu, Machine
+from opkiln.targets.machines import Cpu
 
 _NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}
-
-
-def has_byte_pairs(machine: Machine) -> bool:
-    return isinstance(machine, Cpu) and "avx2" in machine.features
 
 
 def _in_register(byte: Expr, lanes: int) -> Expr:
@@ -33,24 +28,23 @@ def _factors(term: Expr) -> tuple[Expr, Expr] | None:
     if not all(isinstance(cast, tirx.Cast) for cast in casts):
         return None
     data, factor = (cast.value for cast in casts)
-    if (element_type(data), element_type(factor), lanes_of(factor)) != ("int8", "uint8", 1):
+    if (DType.of(data), DType.of(factor), lanes_of(factor)) != ("int8", "uint8", 1):
         return None
     return data if lanes_of(data) > 1 else _in_register(data, lanes_of(term)), factor
 
 
 def _pair_sum(node: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
     """The factors of `int16(min(max(a * x + b * y, -2^15), 2^15 - 1))`."""
-    total = saturated(node) if element_type(node) == "int16" else None
+    total = saturated(node) if DType.of(node) == "int16" else None
     if not isinstance(total, tirx.Add):
         return None
     first, second = _factors(total.a), _factors(total.b)
-    return (*first, *second) if first and second and element_type(total) == "int32" else None
+    return (*first, *second) if first and second and DType.of(total) == "int32" else None
 
 
 def _reads_vectors(value: Expr) -> bool:
-    found: list[Any] = []
-    tvm_ffi.structural_walk(value, [(tirx.Var, found.append), (tvm.ir.TensorLoad, found.append)])
-    return any(isinstance(leaf.ty, tvm.ir.PrimType) and lanes_of(leaf) > 1 for leaf in found)
+    leaves = nodes_of(value, tirx.Var, tvm.ir.TensorLoad)
+    return any(isinstance(leaf.ty, tvm.ir.PrimType) and lanes_of(leaf) > 1 for leaf in leaves)
 
 
 def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
@@ -61,12 +55,7 @@ def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
     """
     lanes = lanes_of(narrowing)
     width = min(lanes, machine.vector_bytes)
-    fills_registers = width in _NAMES and lanes % width == 0
-    if (
-        not (has_byte_pairs(machine) and fills_registers)
-        or machine.portable
-        or element_type(narrowing) not in ("int8", "uint8")
-    ):
+    if width not in _NAMES or lanes % width or not DType.of(narrowing).is_byte:
         return narrowing
     rest = tvm_ffi.structural_map(narrowing, (tirx.Cast, lambda n: splat(0, "int16", lanes) if _pair_sum(n) else n))
     if _reads_vectors(rest) or not _reads_vectors(narrowing):

@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.addressing import offset
@@ -21,7 +20,7 @@ from opkiln.schedules.cpu.dot import StepOperands, store
 from opkiln.schedules.cpu.nests import marked_loops, replace_loop
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import Builder, ProductKnobs, Sizes
-from opkiln.schedules.intrinsics import in_order, intrinsic, ramp, shuffle, splat, vector_load
+from opkiln.schedules.intrinsics import in_order, intrinsic, nodes_of, ramp, shuffle, splat, vector_load
 from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.problems import Expr, Product, Workload, named
 from opkiln.schedules.sizes import ceil_div
@@ -67,7 +66,7 @@ class CrossedTiles(ProductTiles):
 
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
         problem = workload.problem
-        if not (machine.one_integer_multiplier and machine.integer_dot == "pmaddwd") or machine.portable:
+        if machine.byte_dot or not machine.one_integer_multiplier:
             return "multiplying is no bottleneck on this core"
         if not (isinstance(problem, Product) and problem.x.dtype == "int16" and problem.w is None and problem.small):
             return "its operands cannot be added in 16 bits"
@@ -144,17 +143,17 @@ class _CrossedBuilder(Builder):
     def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
         sizes, lanes = self.sizes, self.sizes.lanes
         padded = ceil_div(sizes.columns, lanes) * lanes
-        panel_bytes = math.prod(sizes.problem.depth) * np.dtype(sizes.weight_type(self.knobs)).itemsize
+        panel_bytes = math.prod(sizes.problem.depth) * sizes.weight_type(self.knobs).bytes
         first_term = sizes.groups * padded * panel_bytes // 4 + group * padded + column
         declaration, words = self.nest.view(self.w, "int32")
 
-        tile, allocations = super().tile(group, line, row, column, columns), list[Stmt]()
-        tvm_ffi.structural_walk(tile, (tirx.AllocBuffer, allocations.append))
+        tile = super().tile(group, line, row, column, columns)
+        sums = nodes_of(tile, tirx.AllocBuffer)[0].buffer
 
         def start(i: int, j: int) -> Stmt:
             column_terms = tirx.BufferLoad(words, [ramp(self.nest.index(first_term + j), lanes)])
             terms = column_terms - tirx.Broadcast(self._term_of(line, row + i), lanes)
-            return tirx.BufferStore(allocations[0].buffer, terms, [i, ramp(self.nest.index(j), lanes)])
+            return tirx.BufferStore(sums, terms, [i, ramp(self.nest.index(j), lanes)])
 
         starts = [start(i, j) for i in range(self.knobs.rows) for j in range(0, columns, 2 * lanes)]
         started = replace_loop(tile, marked_loops(tile)[0], lambda depth: tirx.SeqStmt([*starts, depth]))

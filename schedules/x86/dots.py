@@ -1,10 +1,11 @@
-"""The integer multiply-adds of x86."""
+"""The multiply-adds of x86."""
 
 from typing import Any
 
 from tvm import tirx
 
 from opkiln.schedules.cpu.dot import Dot, StepOperands, store
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, vector_load
 from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
@@ -15,6 +16,14 @@ def pair_products(a: Expr, b: Expr) -> Expr:
     words = lanes_of(a) // 2
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[words]
     return intrinsic(f"x86.{name}", f"int32x{words}", a, b)
+
+
+class FusedDot(Dot):
+    spare_registers = 0
+
+
+class UnfusedDot(Dot):
+    most_unrolled = 1  # with more, LLVM multiplies ahead and spills the products
 
 
 class WordDot(Dot):
@@ -34,18 +43,15 @@ class WordDot(Dot):
         raise NotImplementedError
 
 
-class PairDot(WordDot):
+class PairDot(WordDot, UnfusedDot):
     """`pmaddwd`. The byte form would do twice as much, but saturates."""
 
     depth = 2
-    most_unrolled = 1  # with more, LLVM multiplies ahead and spills the products
+    x_type, w_types = DType.int16, (DType.int8, DType.int16)
 
     def __init__(self, problem: Product, machine: Cpu) -> None:
         super().__init__(problem, machine)
-        self.weight_type = "int16"
-
-    def registers(self, rows: int, vectors: int) -> int:
-        return rows * vectors + (vectors if rows > 1 else 1) + 2  # the product needs a register before it is added
+        self.weight_type = DType.int16
 
     def cycles(self, rows: int, vectors: int) -> float:
         return max(rows * vectors * 2 / 3, (rows + vectors) / 2) + (rows + vectors) / 8 + 0.25
@@ -55,10 +61,11 @@ class PairDot(WordDot):
         return in_order(sums + pair_products(tirx.reinterpret(pairs, word), weights.astype(pairs)))
 
 
-class QuadDot(WordDot):
+class QuadDot(WordDot, FusedDot):
     """`vpdpbusd`: unsigned bytes times signed bytes."""
 
     depth = 4
+    x_type, w_types = DType.uint8, (DType.int8,)
 
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
         unsigned = tirx.reinterpret("uint8x64", word)

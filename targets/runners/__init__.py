@@ -6,7 +6,6 @@ with open_runner(toolchain, ssh="board") as runner:
 """
 
 from opkiln.errors import InvalidArgument
-from opkiln.targets import host
 from opkiln.targets.runners.addresses import Address
 from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
 from opkiln.targets.runners.guarded import run_guarded
@@ -54,8 +53,4 @@ def open_runner(
         from opkiln.targets.runners.rpc import RpcRunner  # imports TVM
 
         return RpcRunner(toolchain, address, key)
-    processor, baseline = host.host_processor(), toolchain.target.cpus[-1]
-    # QEMU has every Arm extension, so it stands in for an older Arm host. It has no AVX-512, so there it is no help.
-    if processor.runs(baseline) or processor.architecture == baseline.architecture == "x86_64":
-        return NativeRunner()
-    return QemuRunner()
+    return QemuRunner() if toolchain.target.is_emulated else NativeRunner()

@@ -41,7 +41,7 @@ class QemuRunner(Runner):
         )
 
     def _execute(self, harness: Harness, job: bytes, time_limit: float) -> Finished:
-        name = f"qemu-{harness.architecture}"
+        name = harness.architecture.emulator
         qemu = find_tool([name, f"{name}-static"], "qemu-user", f"to run {harness.target} code on this machine")
         return _start([qemu, "-cpu", self.model, str(harness.path)], job, time_limit)
 

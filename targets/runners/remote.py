@@ -27,7 +27,7 @@ class RemoteRunner(Runner):
 
     def _execute(self, harness: Harness, job: bytes, time_limit: float) -> Finished:
         found = self.processor.architecture
-        if harness.architecture != found and (harness.architecture, found) != ("arm", "aarch64"):
+        if harness.architecture not in (found, *found.also_runs):
             raise InvalidArgument(
                 f"the target {harness.target} is {harness.architecture} code, but the processor {self.place} is "
                 f"{found}; build for it with --target (`opkiln targets` lists them)"

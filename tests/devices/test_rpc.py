@@ -16,6 +16,7 @@ from support.sshd import free_port
 from opkiln.cli import main
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host
+from opkiln.targets.machines import X86_64
 from opkiln.targets.runners import Crashed, DeviceLost, TimedOut, Timing, open_runner, remote
 from opkiln.targets.runners.base import DEFAULT_TIME_LIMIT
 from opkiln.targets.table import resolve_target
@@ -106,7 +107,7 @@ def test_servers_outlive_a_client_that_is_killed(farm, runner, specimens, tmp_pa
 
 
 def test_a_device_of_another_architecture(farm, runner):
-    foreign = "arm64-neon" if host.host_processor().architecture == "x86_64" else "x86-avx2"
+    foreign = "arm64-neon" if host.host_processor().architecture == X86_64 else "x86-avx2"
     wrong = open_runner(Toolchain.find(resolve_target(foreign)), tracker=farm.address, key="boards")
     with pytest.raises(Error, match=f"cannot load code for the target {foreign}"):
         wrong.processor_name  # noqa: B018

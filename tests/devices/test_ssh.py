@@ -10,6 +10,7 @@ from support.specimens import X, call_of, wait_until, waiting_call, waiting_proc
 
 from opkiln.errors import InvalidArgument
 from opkiln.targets import host
+from opkiln.targets.machines import AARCH64, X86_64
 from opkiln.targets.runners import Crashed, DeviceLost, TimedOut, Timing, open_runner
 
 
@@ -64,7 +65,7 @@ def test_an_unreachable_device(board, specimens):
 
 
 def test_code_for_another_architecture_is_not_sent(runner, specimens):
-    foreign = "aarch64" if specimens[1].architecture == "x86_64" else "x86_64"
+    foreign = AARCH64 if specimens[1].architecture == X86_64 else X86_64
     with pytest.raises(InvalidArgument, match=f"is {foreign} code, but the processor on board is"):
         runner.run(replace(specimens[1], architecture=foreign), [call_of("twice")])
 

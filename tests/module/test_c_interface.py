@@ -205,7 +205,7 @@ def test_chunks_cover_a_step_evenly_and_respect_its_grain(tmp_path):
 @pytest.mark.parametrize(
     "target",
     [
-        pytest.param(target, marks=pytest.mark.needs(f"qemu-{resolve_target(target).architecture}"))
+        pytest.param(target, marks=pytest.mark.needs(resolve_target(target).architecture.emulator))
         for target in ("x86-sse2", "arm64-neon", "armv7-neon")
     ],
 )
@@ -215,5 +215,5 @@ def test_workers_compute_in_the_callers_floating_point_modes(target, tmp_path):
     toolchain = Toolchain.find(resolve_target(target))
     sources = [HERE / "float_mode_user.c", tmp_path / "opkiln_pool.c"]
     program = toolchain.link_program(sources, tmp_path / "user", ["-I", str(tmp_path)])
-    printed = output_of(f"qemu-{toolchain.target.architecture}", program)
+    printed = output_of(toolchain.target.architecture.emulator, program)
     assert printed == "step 11 11, then 11 0\nstep 0 0, then 0 11\n"

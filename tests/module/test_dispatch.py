@@ -14,7 +14,7 @@ from opkiln.codegen.emit.status import Status
 from opkiln.runtime.arguments import aligned_bytes
 from opkiln.targets.host import host_processor
 from opkiln.targets.llvm import _instructions
-from opkiln.targets.machines import CPUS, X86_AVX2, X86_SSE2
+from opkiln.targets.machines import CPUS, X86_64, X86_AVX2, X86_SSE2
 from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import resolve_target
 
@@ -67,7 +67,7 @@ def test_llvm_may_use_only_what_is_checked_for(cpu):
     """QEMU has no AVX-512 to try. The test above hides each of `AVX2_FLAGS` in turn."""
     baseline = _instructions(X86_SSE2.triple, X86_SSE2.core)
     allowed = _instructions(cpu.triple, cpu.core, *(f"+{feature}" for feature in cpu.features))
-    checked = {*cpu.extensions, *(AVX2_FLAGS if set(X86_AVX2.extensions) <= set(cpu.extensions) else ())}
+    checked = {*cpu.features, *(AVX2_FLAGS if set(X86_AVX2.features) <= set(cpu.features) else ())}
     assert allowed - baseline - checked <= {"allow-light-256-bit"}  # a preference, and no instruction
 
 
@@ -100,7 +100,7 @@ def test_each_variant_runs_on_the_least_processor_that_accepts_it(target, proces
 
 
 def test_this_processor_gets_the_variant_that_host_names():
-    target = "x86-64" if host_processor().architecture == "x86_64" else "arm64"
+    target = "x86-64" if host_processor().architecture == X86_64 else "arm64"
     assert variant_of(build_functions(telltale, target).run(ZEROS)) == resolve_target("host").name
 
 
@@ -121,7 +121,7 @@ def test_nobody_meets_an_illegal_instruction(tmp_path):
         return
     with pytest.raises(opkiln.Error, match="lacks instructions of the target x86-avx512-vnni"):
         module.run(ZEROS)
-    if host_processor().architecture == "x86_64":
+    if host_processor().architecture == X86_64:
         module.save(tmp_path)
         library, buffers = ctypes.CDLL(str(tmp_path / "libnet.so")), [aligned_bytes(256) for _ in range(3)]
         assert library.net_supported() == 0

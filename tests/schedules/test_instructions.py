@@ -122,7 +122,7 @@ def test_the_intended_instructions_are_in_the_objects(target, tmp_path):
 
 @pytest.mark.parametrize(("target", "name"), CASES)
 def test_hot_loops_stay_in_vector_registers(target, name):
-    architecture, assembly = TARGETS[target].architecture, compiled(target, name).assembly
+    architecture, assembly = TARGETS[target].architecture.name, compiled(target, name).assembly
     loops = hot_loops(assembly, INTENDED[target][name])
     assert loops
     for loop in loops:
@@ -137,7 +137,7 @@ def test_a_tile_that_is_too_large_is_seen_to_spill(target):
     kernel = kernel_of(LAYERS["float product"][1], TARGETS[target].cpus[0], ProductTiles)
     greedy = replace(kernel, knobs=replace(kernel.knobs, rows=6, vectors=6))
     (loop,) = hot_loops(compile_kernel(greedy, "kernel", listings=True).assembly, INTENDED[target]["float product"])
-    assert re.search(SPILL[kernel.machine.architecture], loop)
+    assert re.search(SPILL[kernel.machine.architecture.name], loop)
 
 
 @pytest.mark.parametrize("target", ["arm64-neon", "armv7-neon"])

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
-from support.avx512 import described_call, on_host
+from support.avx512 import described_call, on_avx2
 from support.compiled import run_all_fenced, settings_for
 from support.functions import MUCH_WORK
 from support.layers import layer
 from support.sweeps import SWEEPS, feeds_for, knobs_of, seeded
+from support.tuning import CPU_FAMILIES
 from tvm import tirx
 
 from opkiln.building import build_program
@@ -17,18 +18,14 @@ from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.program import Call, Function
-from opkiln.schedules.families import CPU_FAMILIES
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import CPUS, X86_AVX2, X86_AVX512, X86_AVX512_VNNI
+from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import Target
 
 HOST = host_processor()
-# QEMU runs any other architecture, but has no AVX-512.
-MACHINES = {
-    cpu.name: cpu for cpu in CPUS if HOST.runs(cpu) or (cpu.architecture != "x86_64" or cpu.name == "x86-sse2")
-} | {f"portable-{cpu.name}": on_host(cpu, portable=True) for cpu in (X86_AVX512, X86_AVX512_VNNI)}
-if HOST.runs(X86_AVX2):
-    MACHINES["described-x86-avx512-vnni"] = on_host(X86_AVX512_VNNI, X86_AVX2)
+MACHINES = {cpu.name: cpu for cpu in CPUS if HOST.runs(cpu) or cpu.architecture.emulator_lacks.isdisjoint(cpu.features)}
+MACHINES |= {f"described-{cpu.name}": on_avx2(cpu) for cpu in (X86_AVX512, X86_AVX512_VNNI)}
 THREADS = (1, 3)
 
 
@@ -99,7 +96,8 @@ def trials(request):
             patch.setattr(tirx, "call_llvm_pure_intrin", described_call)
         module = build_program(lambda _: [trial.function for trial in trials], settings_for(target))
     calls = [(trial.function.name, trial.feeds) for trial in trials]
-    runs = [run_all_fenced(module, calls, threads, target=target) for threads in THREADS]
+    runner = None if HOST.runs(machine) else QemuRunner()
+    runs = [run_all_fenced(module, calls, threads, runner, target) for threads in THREADS]
     for trial, *outputs in zip(trials, *runs, strict=True):
         trial.outputs = outputs
     return trials

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import element_type, lanes_of, shuffle
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import lanes_of, shuffle
 from opkiln.schedules.problems import named
-from opkiln.targets.table import resolve_target
+from opkiln.targets.machines import X86_AVX2
 
 _call = tirx.call_llvm_pure_intrin
 
@@ -22,10 +23,9 @@ _HALVES = {
 }
 
 
-def on_host(machine, base=None, **facts):
-    """The host's instruction set with another machine's registers and dot instruction, and so with its tiles."""
-    tiles = ("vector_bytes", "vector_registers", "integer_dot", "multiplies_by_lane")
-    return replace(base or resolve_target("host").cpus[0], **{name: getattr(machine, name) for name in tiles}, **facts)
+def on_avx2(machine):
+    """AVX2's features with another machine's registers and dot instruction, and so with its tiles."""
+    return replace(machine, features=X86_AVX2.features)
 
 
 def _half(vector, upper):
@@ -37,7 +37,7 @@ def described_call(dtype, name, *operands):
     """Stands in for `tirx.call_llvm_pure_intrin`, so that all but the instructions themselves is the real code."""
     if name == "llvm.x86.avx512.vpdpbusd.512":
         sums, unsigned, signed = operands
-        assert (element_type(unsigned), element_type(signed)) == ("uint8", "int8")
+        assert (DType.of(unsigned), DType.of(signed)) == ("uint8", "int8")
         products = unsigned.astype("int32x64") * signed.astype("int32x64")
         return named(products, lambda each: sum((shuffle([each], range(i, 64, 4)) for i in range(4)), sums))
     if name not in _HALVES:

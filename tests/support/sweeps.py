@@ -23,7 +23,7 @@ from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.windows import Sliding
-from opkiln.schedules.cpu.dots import dot_for
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.cpu.vectors import Vectors
@@ -51,7 +51,7 @@ def _matrix_products(rng, machine, family, numbers, depths, least_rows=1, least_
     """Each size of each axis once, all on the tile that a large product gets."""
     large = kernel_of(matrix_product(rng, 840, 192, 768, numbers), machine, family)
     rows, vectors = large.knobs.rows, large.knobs.vectors
-    depths = depths(dot_for(large.workload.problem, machine).depth)
+    depths = depths(instructions_of(machine).dot(large.workload.problem).depth)
     for m, k, n in zip(around(rows), _rotated(depths, 1), _rotated(around(vectors * machine.lanes), 3), strict=True):
         m, n = max(m, least_rows), n + least_columns // machine.lanes // vectors * vectors * machine.lanes
         n = max(n, least_columns)
@@ -71,7 +71,7 @@ def products(rng, machine):
 
 
 def crossed_products(rng, machine):
-    if machine.integer_dot == "pmaddwd" and not machine.portable:
+    if CrossedTiles in instructions_of(machine).families and not machine.byte_dot:
         facts = {"one_integer_multiplier": True}
         cases = _matrix_products(
             rng, replace(machine, **facts), CrossedTiles, BYTES, lambda _: [24, 32, 40, 64, 72], 4, 24

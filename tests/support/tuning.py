@@ -10,12 +10,16 @@ import onnx
 
 from opkiln.codegen.importers import read_model
 from opkiln.schedules.cpu import native
+from opkiln.schedules.families import families_of
 from opkiln.targets.host import host_processor
+from opkiln.targets.machines import CPUS
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning.records import CHOSEN, Record, append_records
 from opkiln.tuning.sites import sites_of
 from opkiln.tuning.subjects import subject_of
+
+CPU_FAMILIES = {family for cpu in CPUS for family in families_of(cpu)}
 
 
 def saved(model, path):

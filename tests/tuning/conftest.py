@@ -1,8 +1,6 @@
 import pytest
 from support.networks import convolutions
-from support.tuning import keep_few_candidates, saved, sites_in
-
-from opkiln.schedules.families import CPU_FAMILIES
+from support.tuning import CPU_FAMILIES, keep_few_candidates, saved, sites_in
 
 
 @pytest.fixture(scope="session")

@@ -8,12 +8,11 @@ from html.parser import HTMLParser
 
 import pytest
 from support.networks import convolutions
-from support.tuning import choice, keep_few_candidates, saved, sites_in, tuning_file
+from support.tuning import CPU_FAMILIES, choice, keep_few_candidates, saved, sites_in, tuning_file
 
 from opkiln.cli import main
 from opkiln.cli.options import REPORT_MARK
 from opkiln.codegen.ownership import is_own
-from opkiln.schedules.families import CPU_FAMILIES
 
 NAME = '</title></svg><script>document.title="run"</script><img src="x">&amp; \x1b[2J é'
 SHOWN = NAME.replace("\x1b", "\\x1b")

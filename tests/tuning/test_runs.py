@@ -11,11 +11,20 @@ from support.networks import convolutions
 from support.rpc_farm import Farm
 from support.specimens import wait_until
 from support.sshd import running_sshd
-from support.tuning import choice, keep_few_candidates, lines_of, saved, sites_in, start_tune, tamper, tuning_file
+from support.tuning import (
+    CPU_FAMILIES,
+    choice,
+    keep_few_candidates,
+    lines_of,
+    saved,
+    sites_in,
+    start_tune,
+    tamper,
+    tuning_file,
+)
 
 from opkiln.cli import main
 from opkiln.schedules.cpu.product import ProductTiles
-from opkiln.schedules.families import CPU_FAMILIES
 from opkiln.targets.host import host_processor
 from opkiln.targets.runners.rpc import RpcRunner
 from opkiln.tuning import subjects, workers

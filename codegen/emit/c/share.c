@@ -25,10 +25,12 @@ static uintptr_t float_mode(void) {
   uint64_t mode;
   __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
   return mode;
-#else
+#elif defined(__ARM_FP)
   uint32_t mode;
   __asm__ volatile("vmrs %0, fpscr" : "=r"(mode));
   return mode & 0x07ffff00u;
+#else
+  return 0;
 #endif
 }
 
@@ -38,8 +40,10 @@ static void set_float_mode(uintptr_t mode) {
   __asm__ volatile("ldmxcsr %0" : : "m"(word) : "memory");
 #elif defined(__aarch64__)
   __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
-#else
+#elif defined(__ARM_FP)
   __asm__ volatile("vmsr fpscr, %0" : : "r"(mode) : "memory");
+#else
+  (void)mode;
 #endif
 }
 

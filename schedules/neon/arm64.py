@@ -1,0 +1,23 @@
+"""NEON on arm64, with its 32 registers and its dot instructions."""
+
+from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of
+from opkiln.schedules.neon.dots import ByteDot, FloatDot, MatrixDot, WideningDot
+from opkiln.schedules.neon.instructions import Neon
+from opkiln.schedules.problems import Expr
+from opkiln.targets.machines import Cpu
+
+_BYTE_DOTS = {None: (), "sdot": (ByteDot,), "smmla": (MatrixDot, ByteDot)}
+
+
+class Arm64(Neon):
+    narrowings = ("aarch64.neon.sqxtn", "aarch64.neon.sqxtun")
+    lookups, lookup_lanes = ("aarch64.neon.tbl4", "aarch64.neon.tbx4"), 16
+
+    def __init__(self, machine: Cpu) -> None:
+        super().__init__(machine)
+        self.packed_dots = (FloatDot, WideningDot, *_BYTE_DOTS[machine.byte_dot])
+
+    def rounded(self, value: Expr) -> Expr:
+        if lanes_of(value) == 1:
+            return super().rounded(value)
+        return by_register(value, 4, lambda part: intrinsic("aarch64.neon.fcvtns", "int32x4", part))
