@@ -3,11 +3,11 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from opkiln.codegen.emit.interface import Interface
 from opkiln.codegen.emit.libraries import write_cpu_libraries
-from opkiln.codegen.emit.manifest import Manifest, Signature, file_digest
+from opkiln.codegen.emit.manifest import Manifest, file_digest
 from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.emit.tvm_ffi import write_tvm_ffi_library
 from opkiln.codegen.graph import Graph
@@ -59,21 +59,12 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
         if isinstance(gpu := machines[0], Gpu):
             from opkiln.codegen.emit.cuda import write_cuda_libraries  # imports TVM
 
-            interface, timers = write_cuda_libraries(gpu, variants[gpu], toolchain, settings, Path(work), folder), None
+            manifest = write_cuda_libraries(gpu, variants[gpu], toolchain, settings, Path(work), folder)
         else:
-            interface = Interface.of(settings.name, settings.target.name, variants)
             cpu_variants = {cpu: variants[cpu] for cpu in toolchain.target.cpus}
-            timers = write_cpu_libraries(interface, cpu_variants, toolchain, settings, Path(work), folder)
+            manifest = write_cpu_libraries(cpu_variants, toolchain, settings, Path(work), folder)
         if settings.tvm_ffi:
-            write_tvm_ffi_library(interface, toolchain, Path(work), folder)
-    manifest = Manifest(
-        settings.name,
-        settings.target.name,
-        tuple(machine.name for machine in machines),
-        toolchain.triple,
-        tuple(map(Signature.of, interface.entries)),
-        {path.name: file_digest(path) for path in sorted(folder.iterdir())},
-        timers,
-    )
+            write_tvm_ffi_library(manifest, toolchain, Path(work), folder)
+    manifest = replace(manifest, files={path.name: file_digest(path) for path in sorted(folder.iterdir())})
     (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii")
     return manifest

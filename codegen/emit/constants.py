@@ -5,6 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from opkiln.targets.toolchain import Toolchain
+
 ALIGNMENT = 64
 
 
@@ -29,10 +31,10 @@ class ConstantPool:
 
     @property
     def declaration(self) -> str:
-        return f'extern const char {self.symbol}[] __attribute__((visibility("hidden")));'
+        return f'const char {self.symbol}[] __attribute__((visibility("hidden")));'
 
-    def write(self, folder: Path) -> Path:
-        """Write the bytes and the assembly file that defines `symbol` as them. Assemble it from within its folder."""
+    def compile(self, toolchain: Toolchain, folder: Path) -> Path:
+        """The object that defines `symbol` as the bytes."""
         with (folder / "constants.bin").open("wb") as file:
             for array in self._arrays:
                 file.write(array.data)
@@ -50,4 +52,4 @@ class ConstantPool:
         ]
         source = folder / "constants.s"
         source.write_text("\n".join(directives) + "\n", encoding="ascii")
-        return source
+        return toolchain.compile(source, folder / "constants.o")

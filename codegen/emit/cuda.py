@@ -6,15 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.cuda_launcher import (
-    HEADER_NAME,
-    last_error_signature,
-    launcher_text,
-    verdict_bytes,
-    wait_signature,
-)
+from opkiln.codegen.emit.cuda_launcher import HEADER_NAME, LAST_ERROR, WAIT, launcher_text, verdict_bytes
 from opkiln.codegen.emit.header import header_text
-from opkiln.codegen.emit.interface import Interface
+from opkiln.codegen.emit.manifest import Manifest
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
@@ -38,27 +32,27 @@ _NOTES = """\
 
 def write_cuda_libraries(
     gpu: Gpu, functions: Sequence[Function], toolchain: Toolchain, settings: Settings, work: Path, folder: Path
-) -> Interface:
+) -> Manifest:
     """Write all of the module but its manifest into `folder`, and what comes between into `work`."""
     if settings.profile:
         raise InvalidArgument("a CUDA module has no timers of its own; time its kernels with Nsight Systems")
     nvcc = Nvcc.find(gpu.architectures, toolchain.command if settings.cc else ())
     name, pool = settings.name, ConstantPool(settings.name)
     functions = [replace(f, workspace_bytes=f.workspace_bytes + verdict_bytes(f)) for f in functions]
-    interface = Interface.of(name, settings.target.name, {gpu: functions})
-    notes = _NOTES.format(architectures=", ".join(nvcc.architectures), last_error=last_error_signature(interface))
-    header = header_text(interface, None, [notes, *(f"{wait_signature(entry)};" for entry in interface.entries)])
+    manifest = Manifest.of(name, settings.target.name, toolchain.triple, {gpu: functions})
+    notes = _NOTES.format(architectures=", ".join(nvcc.architectures), last_error=LAST_ERROR.format(name))
+    header = header_text(manifest, extra=[notes, *(f"{WAIT.format(each.prefix)};" for each in manifest.functions)])
     for path in (work / HEADER_NAME, folder / f"{name}.h"):
         path.write_text(header, encoding="ascii")
 
     settings.progress("Scheduling kernels", 0, 1)
-    launcher = launcher_text(interface, functions, pool, settings)
+    launcher = launcher_text(manifest, functions, pool, settings)
     settings.dump(f"{name}.cu", launcher)
     source = work / f"{name}_launcher.cu"  # nvcc derives its registration symbols from the file's name
     source.write_text(launcher, encoding="utf-8")
 
     settings.progress("Running nvcc", 0, 1)
-    objects = [nvcc.compile(source), toolchain.compile(pool.write(work), work / "constants.o")]
-    toolchain.archive(objects, folder / f"lib{name}.a")
-    shutil.move(nvcc.link_shared(objects, work / f"lib{name}.so"), folder)
-    return interface
+    objects = [nvcc.compile(source), pool.compile(toolchain, work)]
+    toolchain.archive(objects, folder / manifest.archive_name)
+    shutil.move(nvcc.link_shared(objects, work / manifest.library_name), folder)
+    return manifest

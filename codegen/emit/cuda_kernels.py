@@ -21,10 +21,6 @@ class Choice:
     limits: list[Limit]
     alignments: list[tuple[Pointer, int]]
 
-    @property
-    def is_certain(self) -> bool:
-        return not (self.limits or self.alignments)
-
 
 class KernelSet:
     """Kernels with equal text are defined once."""
@@ -49,16 +45,14 @@ class KernelSet:
             needs = zip(pointers, source.alignments, strict=True)
             open_ = [(pointer, size) for pointer, size in needs if size > 1 and pointer.space in ("input", "output")]
             choices.append(Choice(self._symbol(kernel, gated), kernel.tasks.count, source.bounds[0], limits, open_))
-            if choices[-1].is_certain:
+            if not (limits or open_):
                 return choices
         raise AssertionError(f"{family.name} has no kernel for every size and alignment")
 
     def _fitted(self, kernel: Kernel, pointers: list[Pointer]) -> Kernel:
         """With vectors no wider than the offsets of views allow."""
         family: Any = kernel.family()
-        offsets = [
-            0 if is_open(pointer.offset) else pointer.offset for pointer in pointers
-        ]  # the launcher checks those
+        offsets = [0 if is_open(p.offset) else p.offset for p in pointers]  # the launcher checks open ones
         while any(offset % size for offset, size in zip(offsets, self._source(kernel).alignments, strict=True)):
             kernel = replace(kernel, knobs=family.narrowed(kernel.knobs, kernel.knobs.lanes // 2))
         return kernel

@@ -1,68 +1,194 @@
 """The C file of a CPU library: it checks the arguments, picks a variant and calls the kernels."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.dispatch import dispatch_lines
-from opkiln.codegen.emit.interface import Entry, Interface
+from opkiln.codegen.emit.header import header_text
+from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, variables
+from opkiln.codegen.emit.manifest import Manifest, Signature, Timer
 from opkiln.codegen.emit.status import Status
-from opkiln.codegen.emit.steps import FunctionWriter, ModuleParts
-from opkiln.codegen.emit.text import braced, c_file, paragraphs
-from opkiln.codegen.program import Function, Pointer
+from opkiln.codegen.emit.steps import FunctionWriter, described
+from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs
+from opkiln.codegen.program import Bands, Call, Function, Pointer, Stage
+from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.sizes import Size, is_open, most
 from opkiln.targets.machines import Cpu
+from opkiln.targets.toolchain import Toolchain
 
 CpuVariants = Mapping[Cpu, Sequence[Function]]
+
+# Handing out a chunk and waiting for it takes about a microsecond, in which a core does about this much.
+STEPS_PER_CHUNK = 1 << 16
+# Elementwise kernels wait for memory: a byte costs them about as much time as two multiply-adds cost a product.
+STEPS_PER_BYTE = 2
 
 _FIXED_STACK_BYTES = 4096  # the driver's few nested frames, and the leaf functions of libc and libm that it calls
 _STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, and may be spilled
 
 
-def driver_text(interface: Interface, variants: CpuVariants, parts: ModuleParts) -> str:
-    """Also fills the constants and timers of `parts`."""
-    definitions = []
-    for number, entry in enumerate(interface.entries):
-        labels = [f"function{number}_variant{index}" for index in range(len(variants))]
-        for label, (machine, functions) in zip(labels, variants.items(), strict=True):
-            definitions.append([f"/* {entry.symbol} on {machine.name} */"])
-            definitions.append(FunctionWriter(parts, entry, functions[number], label, machine.name).lines())
-        definitions += [entry.workspace_function(), _entry_point(entry, labels)]
-    timing = [c_file("timer.c").rstrip(), "", f"int64_t {parts.timer_symbol}[{max(len(parts.timers), 1)}];"]
-    lines = paragraphs(
-        [f"/* The driver of {interface.name}. It is compiled for the baseline processor, without FMA contraction. */"],
-        ["#define _POSIX_C_SOURCE 200809L"],
-        [f'#include "{interface.name}.h"'],
-        ["#include <float.h>", "#include <math.h>", "#include <string.h>"],
-        dispatch_lines(list(variants)),
-        [f"int32_t {interface.supported_symbol}(void) {{ return variant() >= 0; }}"],
-        [c_file("share.c").rstrip()] if parts.uses_threads else [],
-        timing if parts.timer_symbol else [],
-        [parts.constants.declaration, *_kernel_declarations(variants, parts)],
-        *definitions,
-    )
-    return "\n".join(lines) + "\n"
+class Driver:
+    """`kernels` has each kernel's symbol. A driver that profiles times each call."""
+
+    def __init__(self, manifest: Manifest, variants: CpuVariants, kernels: Mapping[Kernel, str], profile: bool) -> None:
+        self.manifest, self.variants, self.kernels = manifest, variants, kernels
+        self.functions = [function for functions in variants.values() for function in functions]
+        self.pool = ConstantPool(manifest.name)
+        self.timer_symbol = f"{manifest.name}_nanoseconds" if profile else None
+        self.timers: list[Timer] = []
+        self.uses_threads = False
+        self.text = self._text()
+
+    @property
+    def stack_bytes(self) -> int:
+        """A bound on what the driver adds to a kernel's stack."""
+
+        def values(function: Function) -> int:
+            widest = max((len(call.arguments) for call in function.calls), default=0)
+            return len(function.inputs) + len(function.outputs) + len(function.dims) + widest
+
+        return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * max(map(values, self.functions))
+
+    def compile(self, toolchain: Toolchain, work: Path, flags: Sequence[str] = ()) -> list[Path]:
+        """The objects of the driver and of the constants."""
+        (work / f"{self.manifest.name}.h").write_text(header_text(self.manifest), encoding="ascii")
+        (work / "driver.c").write_text(self.text, encoding="utf-8")
+        return [toolchain.compile(work / "driver.c", work / "driver.o", flags), self.pool.compile(toolchain, work)]
+
+    def _text(self) -> str:
+        name = self.manifest.name
+        definitions = [self._definitions(*numbered) for numbered in enumerate(self.manifest.functions)]
+        timing = [c_file("timer.c").rstrip(), "", f"int64_t {self.timer_symbol}[{max(len(self.timers), 1)}];"]
+        lines = paragraphs(
+            [f"/* The driver of {name}. It is compiled for the baseline processor, without FMA contraction. */"],
+            ["#define _POSIX_C_SOURCE 200809L"],
+            [f'#include "{name}.h"'],
+            ["#include <float.h>", "#include <math.h>", "#include <string.h>"],
+            dispatch_lines(list(self.variants)),
+            [f"int32_t {self.manifest.supported_symbol}(void) {{ return variant() >= 0; }}"],
+            [c_file("share.c").rstrip()] if self.uses_threads else [],
+            timing if self.timer_symbol else [],
+            [f"extern {self.pool.declaration}", *self._kernel_declarations()],
+            *definitions,
+        )
+        return "\n".join(lines) + "\n"
+
+    def _definitions(self, number: int, signature: Signature) -> list[str]:
+        """A function in each variant, and the entry points that choose among them."""
+        versions, cases = [], []
+        for index, (machine, functions) in enumerate(self.variants.items()):
+            writer = _CpuWriter(self, machine, signature, functions[number], f"function{number}_variant{index}")
+            versions += [[f"/* {signature.symbol} on {machine.name} */"], writer.lines()]
+            cases.append(f"case {index}: {forwarded(signature, writer.label)}")
+        switch = braced("switch (variant())", [*cases, f"default: return {Status.UNSUPPORTED_MACHINE.c_name};"])
+        return paragraphs(*versions, entry_points(signature, switch))
+
+    def _kernel_declarations(self) -> list[str]:
+        declarations = {}
+        for call in (call for function in self.functions for call in function.calls):
+            types = ["const void *" if isinstance(argument, Pointer) else "int32_t" for argument in call.arguments]
+            symbol = self.kernels[call.kernel]
+            declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"
+        return ['#define KERNEL __attribute__((visibility("hidden"))) void', *declarations.values()]
 
 
-def driver_stack_bytes(variants: CpuVariants) -> int:
-    """A bound on what the driver adds to a kernel's stack."""
+class _CpuWriter(FunctionWriter):
+    """A step that threads may share is a function of its own, and finds the call's values in a frame."""
 
-    def values(function: Function) -> int:
-        widest = max((len(call.arguments) for call in function.calls), default=0)
-        return len(function.inputs) + len(function.outputs) + len(function.dims) + widest
+    def __init__(self, driver: Driver, machine: Cpu, signature: Signature, function: Function, label: str) -> None:
+        super().__init__(signature, function, label, driver.pool)
+        self._driver, self._machine, self._has_frame = driver, machine, False
+        self._own_scratch = f"(char *)workspace + {function.workspace_bytes}"  # the calling thread is worker 0
 
-    most = max(values(function) for functions in variants.values() for function in functions)
-    return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * most
+    def _prologue(self) -> list[str]:
+        if not self._has_frame:
+            return []
+        members = (f"{member};" for member in parameters(self.signature))
+        self._helpers.insert(0, braced("typedef struct", members, f"}} {self.label}_frame;"))
+        values, size = (f".{name} = {name}" for name in variables(self.signature)), self.function.scratch_bytes
+        return [
+            f"{self.label}_frame frame = {{{', '.join(values)}}};",
+            f"const team threads = {{&frame, context, {self._own_scratch if size else 0}, {size}}};",
+        ]
+
+    def _setups(self, name: str, statements: Sequence[str]) -> list[str]:
+        return ["{", *indent(["int32_t status = OPKILN_OK;", *statements, "if (status) return status;"]), "}"]
+
+    def _call(self, name: str, call: Call) -> list[str]:
+        chunks, tasks = _useful_chunks([call]), self._size(call.tasks)
+        if most(chunks) < 2 or most(call.tasks) < 2 * call.grain:
+            guard = f"if ({tasks} > 0) " if is_open(call.tasks) else ""
+            return [guard + self._kernel_call(call, self._arguments(call), "0", tasks)]
+        self._step_function(name, [self._kernel_call(call, self._arguments(call, in_step=True), "begin", "end")])
+        return [f"share(&threads, {name}, {tasks}, {call.grain}, {self._size(chunks)});"]
+
+    def _bands(self, name: str, bands: Bands) -> list[str]:
+        """Bands are the tasks. A thread's first band computes all that it needs, and later ones reuse its last rows."""
+        tables, carries, calls = [], [], []
+        for number, stage in enumerate(bands.stages):
+            row = f"stage{number}[band]"
+            columns = _band_columns(stage)
+            tables += _table(f"stage{number}", columns)
+            if "bytes" in columns:
+                carries.append(f"memmove(scratch + {row}.to, scratch + {row}.from, {row}.bytes);")
+            arguments = self._arguments(stage.call, in_step=True)
+            arguments = [f"{a} + {row}.shift{i}" if f"shift{i}" in columns else a for i, a in enumerate(arguments)]
+            calls += [
+                described(stage.call),
+                f"first = band == begin ? {row}.begin : {row}.resume;",
+                f"if (first < {row}.end) {self._kernel_call(stage.call, arguments, 'first', f'{row}.end')}",
+            ]
+        resuming = braced("if (band > begin)", carries) if carries else []
+        loop = braced("for (int64_t band = begin, first; band < end; band++)", [*resuming, *calls])
+        self._step_function(name, [*tables, *loop])
+        chain = [stage.call for stage in bands.stages]
+        count, layers = len(bands.stages[0].ranges), [layer for call in chain for layer in call.layers]
+        return [
+            comment(f"in {count} bands of rows: {', '.join(dict.fromkeys(layers))}"),
+            f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});",
+        ]
+
+    def _step_function(self, name: str, body: list[str]) -> None:
+        self._has_frame = self._driver.uses_threads = True
+        opening = f"static void {name}(const void *frame, char *scratch, int64_t begin, int64_t end)"
+        self._helpers.append(braced(opening, [f"const {self.label}_frame *f = frame;", *body]))
+
+    def _argument(self, argument: Pointer | Size) -> str:
+        return f"(void *)({self._value(argument)})" if isinstance(argument, Pointer) else self._value(argument)
+
+    def _arguments(self, call: Call, in_step: bool = False) -> list[str]:
+        return [self._value(argument, in_step) for argument in call.arguments]
+
+    def _value(self, argument: Pointer | Size, in_step: bool = False) -> str:
+        holder, scratch = ("f->", "scratch") if in_step else ("", self._own_scratch)
+        return self._spelled(argument, {"constant": self.pool.symbol, "scratch": scratch}, holder)
+
+    def _kernel_call(self, call: Call, arguments: Sequence[str], begin: str, end: str) -> str:
+        driver, family = self._driver, call.kernel.family.name
+        expression = f"{driver.kernels[call.kernel]}({', '.join([*arguments, begin, end])})"
+        if driver.timer_symbol is None:
+            return f"{expression};"
+        steps, moved = (0 if is_open(size) else size for size in (call.steps, call.bytes_moved))
+        driver.timers.append(Timer(self.signature.name, self._machine.name, call.layers, family, steps, moved))
+        return f"TIMED({driver.timer_symbol}[{len(driver.timers) - 1}], {expression});"
 
 
-def _kernel_declarations(variants: CpuVariants, parts: ModuleParts) -> list[str]:
-    declarations = {}
-    for call in (call for functions in variants.values() for function in functions for call in function.calls):
-        types = ["const void *" if isinstance(argument, Pointer) else "int32_t" for argument in call.arguments]
-        symbol = parts.kernels[call.kernel]
-        declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"
-    return ['#define KERNEL __attribute__((visibility("hidden"))) void', *declarations.values()]
+def _useful_chunks(calls: Sequence[Call]) -> Size:
+    """How many threads the work is worth."""
+    return sum(max(call.steps, STEPS_PER_BYTE * call.bytes_moved, key=most) for call in calls) // STEPS_PER_CHUNK
 
 
-def _entry_point(entry: Entry, labels: Sequence[str]) -> list[str]:
-    arguments = ", ".join([*entry.tensor_variables, *entry.dim_variables, "workspace", "context"])
-    cases = [f"case {index}: return {label}({arguments});" for index, label in enumerate(labels)]
-    switch = braced("switch (variant())", [*cases, f"default: return {Status.UNSUPPORTED_MACHINE.c_name};"])
-    return braced(entry.definition(entry.symbol), [*entry.argument_checks(), *switch])
+def _band_columns(stage: Stage) -> dict[str, Sequence[int]]:
+    """A stage's table by column, without the shifts and carries that are always zero."""
+    begins, ends = zip(*stage.ranges, strict=True)
+    columns: dict[str, Sequence[int]] = {"begin": begins, "resume": stage.resumes, "end": ends}
+    if any(size for _, _, size in stage.carries):
+        columns.update(zip(("to", "from", "bytes"), zip(*stage.carries, strict=True), strict=True))
+    return columns | {f"shift{i}": shifts for i, shifts in enumerate(zip(*stage.shifts, strict=True)) if any(shifts)}
+
+
+def _table(name: str, columns: Mapping[str, Sequence[int]]) -> list[str]:
+    width = 32 if all(abs(value) < 2**31 for column in columns.values() for value in column) else 64
+    rows = [f"{{{', '.join(map(str, row))}}}," for row in zip(*columns.values(), strict=True)]
+    return braced(f"static const struct {{ int{width}_t {', '.join(columns)}; }} {name}[] =", rows, "};")

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from opkiln.codegen.emit.interface import Entry, Interface
+from opkiln.codegen.emit.interface import parameters, workspace_prototype
+from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.tensor_macros import tensor_macros
 from opkiln.codegen.emit.text import Identifiers, braced, c_file, comment, indent, paragraphs, port_text
@@ -15,15 +16,15 @@ _RULES = f"""\
    Calls with different workspaces may run at the same time. */"""
 
 
-def header_text(interface: Interface, stack_bytes: int | None, extra: Sequence[str] = ()) -> str:
+def header_text(manifest: Manifest, stack_bytes: int | None = None, extra: Sequence[str] = ()) -> str:
     """`extra` holds a driver's own comments and declarations."""
-    name, guard = interface.name, f"OPKILN_MODULE_{interface.name}_H"
+    name, guard = manifest.name, f"OPKILN_MODULE_{manifest.name}_H"
     stack = [
         "/* The most stack that a call takes on any thread, besides what the context's parallel_for takes. */",
         f"#define {name.upper()}_STACK_BYTES {stack_bytes}",
     ]
     lines = paragraphs(
-        [f"/* {name}, compiled by opkiln for {interface.target}. Link lib{name}.a or lib{name}.so. Do not edit. */"],
+        [f"/* {name}, compiled by opkiln for {manifest.target}. Link lib{name}.a or lib{name}.so. Do not edit. */"],
         [f"#ifndef {guard}", f"#define {guard}"],
         ["#include <stddef.h>", "#include <stdint.h>"],
         ["#ifdef __cplusplus", 'extern "C" {', "#endif"],
@@ -33,8 +34,8 @@ def header_text(interface: Interface, stack_bytes: int | None, extra: Sequence[s
         _status_names(name),
         [_RULES],
         stack if stack_bytes is not None else [],
-        ["/* 1 if this machine can run the module, else 0. */", f"int32_t {interface.supported_symbol}(void);"],
-        *(paragraphs(tensor_macros(entry), _declarations(entry)) for entry in interface.entries),
+        ["/* 1 if this machine can run the module, else 0. */", f"int32_t {manifest.supported_symbol}(void);"],
+        *(paragraphs(tensor_macros(signature), _declarations(signature)) for signature in manifest.functions),
         extra,
         ["#ifdef __cplusplus", "}", "#endif"],
         ["#endif"],
@@ -49,17 +50,17 @@ def _status_names(module: str) -> list[str]:
     return braced(f"static inline const char *{module}_status_name(int32_t status)", switch)
 
 
-def _declarations(entry: Entry) -> list[str]:
+def _declarations(signature: Signature) -> list[str]:
     names = Identifiers()
-    tensors = [names.claim("in", port.name) for port in entry.inputs]
-    tensors += [names.claim("out", port.name) for port in entry.outputs]
-    dims = [names.claim("dim", dim) for dim in entry.dims]
-    notes = [f"{port.name}: {port_text(port)}" for port in (*entry.inputs, *entry.outputs)] + list(entry.dims)
-    *described, workspace, context = entry.parameters(tensors, dims)
-    parameters = [f"{parameter}, {comment(note)}" for parameter, note in zip(described, notes, strict=True)]
+    tensors = [names.claim("in", port.name) for port in signature.inputs]
+    tensors += [names.claim("out", port.name) for port in signature.outputs]
+    dims = [names.claim("dim", dim) for dim in signature.dims]
+    notes = [f"{port.name}: {port_text(port)}" for port in signature.ports] + list(signature.dims)
+    *described, workspace = parameters(signature, [*tensors, *dims, "workspace"])
+    lines = [f"{parameter}, {comment(note)}" for parameter, note in zip(described, notes, strict=True)]
     return [
-        f"#define {entry.prefix.upper()}_WORKSPACE_BYTES {entry.workspace_bytes} /* for one thread */",
-        f"{entry.workspace_signature(dims)};",
-        f"int32_t {entry.symbol}(",
-        *indent([*parameters, f"{workspace},", f"{context});"]),
+        f"#define {signature.prefix.upper()}_WORKSPACE_BYTES {signature.workspace_bytes} /* for one thread */",
+        f"{workspace_prototype(signature, dims)};",
+        f"int32_t {signature.symbol}(",
+        *indent([*lines, f"{workspace},", "const opkiln_context *context);"]),
     ]

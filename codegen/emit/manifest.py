@@ -1,16 +1,16 @@
-"""NAME.json, from which programs learn how to call a module."""
+"""A module as its caller sees it, and NAME.json, which says so. The header and entry points are written from it."""
 
 import hashlib
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.emit.interface import Entry
-from opkiln.codegen.emit.text import check_symbol_prefix
-from opkiln.codegen.program import Port
+from opkiln.codegen.emit.text import Identifiers, check_symbol_prefix
+from opkiln.codegen.program import Function, Port
 from opkiln.errors import Error, InvalidArgument
 from opkiln.schedules.sizes import parsed, pinned
 
@@ -31,17 +31,24 @@ class Signature:
     alias: str | None = None  # the name of the signature that became NAME_run
 
     @classmethod
-    def of(cls, entry: Entry) -> "Signature":
-        return cls(
-            entry.name,
-            entry.symbol,
-            entry.workspace_bytes,
-            entry.scratch_bytes,
-            entry.dims,
-            entry.inputs,
-            entry.outputs,
-            alias=entry.alias,
-        )
+    def of(cls, prefix: str, versions: Sequence[Function]) -> "Signature":
+        """For all variants of a function, with a workspace that fits any of them."""
+        first, scratch = versions[0], max(version.scratch_bytes for version in versions)
+        workspace = max(version.workspace_bytes for version in versions) + scratch
+        ports = tuple(first.inputs), tuple(first.outputs)
+        return cls(first.name, f"{prefix}_run", workspace, scratch, tuple(first.dims), *ports, first.alias)
+
+    @property
+    def prefix(self) -> str:
+        return self.symbol.removesuffix("_run")
+
+    @property
+    def workspace_symbol(self) -> str:
+        return f"{self.prefix}_workspace_bytes"
+
+    @property
+    def ports(self) -> tuple[Port, ...]:
+        return (*self.inputs, *self.outputs)
 
     def workspace_for(self, threads: int) -> int:
         return self.workspace_bytes + self.workspace_bytes_per_thread * (threads - 1)
@@ -68,6 +75,17 @@ class Manifest:
     functions: tuple[Signature, ...]
     files: dict[str, str] = field(default_factory=dict)  # every other file of the module, with its SHA-256
     timers: tuple[Timer, ...] | None = None
+
+    @classmethod
+    def of(cls, name: str, target: str, triple: str, variants: Mapping[Any, Sequence[Function]]) -> "Manifest":
+        """`variants` has the same functions, lowered for each machine."""
+        prefixes, versions = Identifiers(), zip(*variants.values(), strict=True)
+        functions = tuple(Signature.of(prefixes.claim(name, each[0].name), each) for each in versions)
+        return cls(name, target, tuple(machine.name for machine in variants), triple, functions)
+
+    @property
+    def supported_symbol(self) -> str:
+        return f"{self.name}_supported"
 
     @property
     def file_name(self) -> str:

@@ -1,178 +1,97 @@
-"""One lowered function as static C: its steps in order, each called directly or shared among threads."""
+"""The walk over a lowered function's steps, which the CPU's driver and the CUDA launcher share."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from itertools import groupby
+from typing import ClassVar
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.interface import Entry
-from opkiln.codegen.emit.manifest import Timer
+from opkiln.codegen.emit.interface import run_prototype
+from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
-from opkiln.codegen.program import Bands, Call, Function, Pointer, SetupCall, Stage
-from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.sizes import Size, is_open, most
-
-# Handing out a chunk and waiting for it takes about a microsecond, in which a core does about this much.
-STEPS_PER_CHUNK = 1 << 16
-# Elementwise kernels wait for memory: a byte costs them about as much time as two multiply-adds cost a product.
-STEPS_PER_BYTE = 2
+from opkiln.codegen.program import Bands, Call, Function, Pointer, SetupCall
+from opkiln.schedules.sizes import Limit, Size, is_open, spelled
 
 
-@dataclass
-class ModuleParts:
-    """What the functions of one library share."""
+class FunctionWriter(ABC):
+    """Writes `static int32_t LABEL(...)`, which takes what `NAME_run` takes, checks the limits and runs the steps.
 
-    kernels: Mapping[Kernel, str]  # their symbols
-    constants: ConstantPool
-    timer_symbol: str | None  # set in a profiling build
-    timers: list[Timer] = field(default_factory=list)
-    uses_threads: bool = False
-
-
-class FunctionWriter:
-    """Writes `static int32_t LABEL(...)`, which takes what `NAME_run` takes.
-
-    A step that threads may share is a function of its own, and finds the call's values in a frame.
+    A `holder` is what stands before the call's variables where a helper finds them in a structure.
     """
 
-    def __init__(self, parts: ModuleParts, entry: Entry, function: Function, label: str, variant: str) -> None:
-        self._parts, self._entry, self._function, self._label, self._variant = parts, entry, function, label, variant
-        self._constant_offsets = [parts.constants.offset_of(array) for array in function.constants]
-        self._helpers: list[list[str]] = []
-        self._has_frame = False
+    setup_qualifiers: ClassVar[str] = "static"
+
+    def __init__(self, signature: Signature, function: Function, label: str, pool: ConstantPool) -> None:
+        self.signature, self.function, self.label, self.pool = signature, function, label, pool
+        self._constant_offsets = [pool.offset_of(array) for array in function.constants]
+        self._helpers: list[list[str]] = []  # definitions that come before the function's own
 
     def lines(self) -> list[str]:
-        body = []
-        for number, step in enumerate(self._function.steps):
-            name = f"{self._label}_step{number}"
-            match step:
-                case SetupCall():
-                    body += self._setup(name, step)
-                case Bands():
-                    body += self._bands(name, step)
-                case Call():
-                    body += self._call(name, step)
-        frame_type, frame = self._frame() if self._has_frame else ([], [])
-        statements = paragraphs(self._entry.limit_checks(self._function.limits), frame, body, ["return OPKILN_OK;"])
-        return paragraphs(
-            frame_type, *self._helpers, braced(f"static {self._entry.definition(self._label)}", statements)
-        )
+        body = self._walk()
+        tests = dict.fromkeys(self._test(limit) for limit in self.function.limits if is_open(limit.size))
+        checks = [f"if (!({test})) return {Status.BAD_DIMENSION.c_name};" for test in tests]
+        statements = paragraphs(checks, self._prologue(), body, ["return OPKILN_OK;"])
+        return paragraphs(*self._helpers, braced(f"static {run_prototype(self.signature, self.label)}", statements))
 
-    def _frame(self) -> tuple[list[str], list[str]]:
-        """The frame's type, and the statements that make one."""
-        entry, function = self._entry, self._function
-        members = [pointer + name for pointer, name in zip(entry.tensor_types, entry.tensor_variables, strict=True)]
-        members += [*(f"int64_t {dim}" for dim in entry.dim_variables), "void *workspace"]
-        values = ", ".join(f".{name} = {name}" for name in (*entry.tensor_variables, *entry.dim_variables, "workspace"))
-        scratch = (
-            self._address(Pointer("workspace", offset=function.workspace_bytes)) if function.scratch_bytes else "0"
-        )
-        return braced("typedef struct", (f"{member};" for member in members), f"}} {self._label}_frame;"), [
-            f"{self._label}_frame frame = {{{values}}};",
-            f"const team threads = {{&frame, context, {scratch}, {function.scratch_bytes}}};",
-        ]
+    def _walk(self) -> list[str]:
+        lines = []
+        for _, neighbours in groupby(enumerate(self.function.steps), lambda numbered: type(numbered[1])):
+            setups = []
+            for number, step in neighbours:
+                name = f"{self.label}_step{number}"
+                match step:
+                    case SetupCall():
+                        setups += self._setup(name, step)
+                    case Bands():
+                        lines += self._bands(name, step)
+                    case Call() if step.tasks != 0:
+                        lines += [described(step), *self._call(name, step)]
+            lines += self._setups(f"{name}_setups", setups) if setups else []
+        return lines
 
     def _setup(self, name: str, setup: SetupCall) -> list[str]:
-        self._helpers.append(braced(f"static int32_t {name}({setup.parameters})", setup.body.splitlines()))
-        values = (
-            f"(void *)({self._address(a)})" if isinstance(a, Pointer) else self._entry.c_size(a)
-            for a in setup.arguments
-        )
-        arguments = ", ".join(values)
-        call = [f"const int32_t status = {name}({arguments});", "if (status) return status;"]
-        return [comment(f"{', '.join(setup.layers)}: set-up"), "{", *(f"  {line}" for line in call), "}"]
+        opening = f"{self.setup_qualifiers} int32_t {name}({setup.parameters})"
+        self._helpers.append(braced(opening, setup.body.splitlines()))
+        call = f"{name}({', '.join(map(self._argument, setup.arguments))})"
+        return [comment(f"{', '.join(setup.layers)}: set-up"), f"if (status == OPKILN_OK) status = {call};"]
 
-    def _call(self, name: str, call: Call) -> list[str]:
-        if call.tasks == 0:
-            return []
-        chunks, tasks = _useful_chunks([call]), self._entry.c_size(call.tasks)
-        if most(chunks) < 2 or most(call.tasks) < 2 * call.grain:
-            guard = f"if ({tasks} > 0) " if is_open(call.tasks) else ""
-            return [_describe(call), guard + self._kernel_call(call, self._arguments(call), "0", tasks)]
-        self._step_function(name, [self._kernel_call(call, self._arguments(call, in_step=True), "begin", "end")])
-        return [_describe(call), f"share(&threads, {name}, {tasks}, {call.grain}, {self._entry.c_size(chunks)});"]
+    @abstractmethod
+    def _prologue(self) -> list[str]:
+        """What the steps need declared. It is asked for once they are written."""
+
+    @abstractmethod
+    def _setups(self, name: str, statements: Sequence[str]) -> list[str]:
+        """Run the statements of neighbouring set-ups, which keep their verdict in a variable `status`."""
+
+    @abstractmethod
+    def _call(self, name: str, call: Call) -> list[str]: ...
 
     def _bands(self, name: str, bands: Bands) -> list[str]:
-        """Bands are the tasks. A thread's first band computes all that it needs, and later ones reuse its last rows."""
-        tables, carries, calls = [], [], []
-        for number, stage in enumerate(bands.stages):
-            row = f"stage{number}[band]"
-            columns = _band_columns(stage)
-            tables += _table(f"stage{number}", columns)
-            if "bytes" in columns:
-                carries.append(f"memmove(scratch + {row}.to, scratch + {row}.from, {row}.bytes);")
-            arguments = self._arguments(stage.call, in_step=True)
-            arguments = [f"{a} + {row}.shift{i}" if f"shift{i}" in columns else a for i, a in enumerate(arguments)]
-            calls += [
-                _describe(stage.call),
-                f"first = band == begin ? {row}.begin : {row}.resume;",
-                f"if (first < {row}.end) {self._kernel_call(stage.call, arguments, 'first', f'{row}.end')}",
-            ]
-        resuming = braced("if (band > begin)", carries) if carries else []
-        loop = braced("for (int64_t band = begin, first; band < end; band++)", [*resuming, *calls])
-        self._step_function(name, [*tables, *loop])
-        chain = [stage.call for stage in bands.stages]
-        count, layers = len(bands.stages[0].ranges), [layer for call in chain for layer in call.layers]
-        return [
-            comment(f"in {count} bands of rows: {', '.join(dict.fromkeys(layers))}"),
-            f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});",
-        ]
+        raise AssertionError("only a CPU runs bands")
 
-    def _step_function(self, name: str, body: list[str]) -> None:
-        self._has_frame = self._parts.uses_threads = True
-        opening = f"static void {name}(const void *frame, char *scratch, int64_t begin, int64_t end)"
-        self._helpers.append(braced(opening, [f"const {self._label}_frame *f = frame;", *body]))
+    @abstractmethod
+    def _argument(self, argument: Pointer | Size) -> str:
+        """A size, or an address that converts to whichever pointer is wanted."""
 
-    def _arguments(self, call: Call, in_step: bool = False) -> list[str]:
-        return [
-            self._address(a, in_step) if isinstance(a, Pointer) else self._entry.c_size(a, "f->" if in_step else "")
-            for a in call.arguments
-        ]
+    def _spelled(self, argument: Pointer | Size, bases: dict[str, str], holder: str = "") -> str:
+        """A size, or an address of bytes. `bases` has the start of each space that is no variable of the call."""
+        if not isinstance(argument, Pointer):
+            return self._size(argument, holder)
+        space, index = argument.space, argument.index
+        base = bases.get(space, f"(char *){holder}{space}{'' if space == 'workspace' else index}")
+        offset = argument.offset + (self._constant_offsets[index] if space == "constant" else 0)
+        return f"{base} + {self._size(offset, holder)}" if offset else base
 
-    def _address(self, pointer: Pointer, in_step: bool = False) -> str:
-        holder, offset = "f->" if in_step else "", pointer.offset
-        match pointer.space:
-            case "constant":
-                base, offset = self._parts.constants.symbol, offset + self._constant_offsets[pointer.index]
-            case "scratch" if in_step:
-                base = "scratch"
-            case "scratch":  # the calling thread is worker 0
-                base, offset = "(char *)workspace", offset + self._function.workspace_bytes
-            case "workspace":
-                base = f"(char *){holder}workspace"
-            case space:
-                base = f"(const char *){holder}{space}{pointer.index}"
-        return f"{base} + {self._entry.c_size(offset, holder)}" if offset else base
+    def _size(self, size: Size, holder: str = "") -> str:
+        return spelled(size, lambda name: f"{holder}dim{self.signature.dims.index(name)}")
 
-    def _kernel_call(self, call: Call, arguments: Sequence[str], begin: str, end: str) -> str:
-        parts = self._parts
-        expression = f"{parts.kernels[call.kernel]}({', '.join([*arguments, begin, end])})"
-        if parts.timer_symbol is None:
-            return f"{expression};"
-        family = call.kernel.family.name
-        steps, moved = (0 if is_open(size) else size for size in (call.steps, call.bytes_moved))
-        parts.timers.append(Timer(self._entry.name, self._variant, call.layers, family, steps, moved))
-        return f"TIMED({parts.timer_symbol}[{len(parts.timers) - 1}], {expression});"
+    def _test(self, limit: Limit) -> str:
+        """Whether a size meets the limit. Products are judged as doubles, since they could overflow int64."""
+        size = self._size(limit.size, "" if str(limit.size) in self.signature.dims else "(double)")
+        test = f"{size} >= {limit.least} && {size} <= {limit.most}"
+        return test if limit.multiple == 1 else f"{test} && ({self._size(limit.size)}) % {limit.multiple} == 0"
 
 
-def _describe(call: Call) -> str:
+def described(call: Call) -> str:
     return comment(f"{call.kernel.family.name}{shape_text(call.kernel.workload.shape)}: {', '.join(call.layers)}")
-
-
-def _useful_chunks(calls: Sequence[Call]) -> Size:
-    """How many threads the work is worth."""
-    return sum(max(call.steps, STEPS_PER_BYTE * call.bytes_moved, key=most) for call in calls) // STEPS_PER_CHUNK
-
-
-def _band_columns(stage: Stage) -> dict[str, Sequence[int]]:
-    """A stage's table by column, without the shifts and carries that are always zero."""
-    begins, ends = zip(*stage.ranges, strict=True)
-    columns: dict[str, Sequence[int]] = {"begin": begins, "resume": stage.resumes, "end": ends}
-    if any(size for _, _, size in stage.carries):
-        columns.update(zip(("to", "from", "bytes"), zip(*stage.carries, strict=True), strict=True))
-    return columns | {f"shift{i}": shifts for i, shifts in enumerate(zip(*stage.shifts, strict=True)) if any(shifts)}
-
-
-def _table(name: str, columns: Mapping[str, Sequence[int]]) -> list[str]:
-    width = 32 if all(abs(value) < 2**31 for column in columns.values() for value in column) else 64
-    rows = [f"{{{', '.join(map(str, row))}}}," for row in zip(*columns.values(), strict=True)]
-    return braced(f"static const struct {{ int{width}_t {', '.join(columns)}; }} {name}[] =", rows, "};")

@@ -5,37 +5,39 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from opkiln.codegen.emit.interface import Entry
-from opkiln.codegen.emit.text import c_type, comment, paragraphs
+from opkiln.codegen.emit.interface import dim_variables, tensor_variables
+from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.text import comment, paragraphs
 from opkiln.codegen.program import Port
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Size, is_open, parsed, spelled
 
 
-def tensor_macros(entry: Entry) -> list[str]:
-    ports = zip(entry.tensor_variables, (*entry.inputs, *entry.outputs), strict=True)
-    return paragraphs(*(_macros(f"{entry.prefix}_{variable}".upper(), port, entry) for variable, port in ports))
+def tensor_macros(signature: Signature) -> list[str]:
+    ports = zip(tensor_variables(signature), signature.ports, strict=True)
+    return paragraphs(*(_macros(f"{signature.prefix}_{variable}".upper(), port, signature) for variable, port in ports))
 
 
-def _macros(prefix: str, port: Port, entry: Entry) -> list[str]:
+def _macros(prefix: str, port: Port, signature: Signature) -> list[str]:
     def define(suffix: str, value: int | str) -> str:
         """A value that is known only at run time takes the function's dimensions."""
         if isinstance(value, int):
             return f"#define {prefix}_{suffix} {value}"
-        return f"#define {prefix}_{suffix}({', '.join(entry.dim_variables)}) {value}"
+        return f"#define {prefix}_{suffix}({', '.join(dim_variables(signature))}) {value}"
 
-    shape, strides = ([parsed(size, entry.dims) for size in sizes or ()] for sizes in (port.shape, port.strides))
+    shape, strides = ([parsed(size, signature.dims) for size in sizes or ()] for sizes in (port.shape, port.strides))
     elements, factors = math.prod(shape), []
     if strides and elements:  # from the first element to the last, gaps included
         elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         factors = [size for size in shape if is_open(size)]
     return [
         comment(port.name),
-        f"#define {prefix}_TYPE {c_type(port.dtype)}",
-        define("ELEMENTS", _value(elements, entry.dims, factors)),
-        define("BYTES", _value(elements * np.dtype(port.dtype).itemsize, entry.dims, factors)),
+        f"#define {prefix}_TYPE {DType(port.dtype).c_name}",
+        define("ELEMENTS", _value(elements, signature.dims, factors)),
+        define("BYTES", _value(elements * DType(port.dtype).bytes, signature.dims, factors)),
         define("RANK", len(shape)),
-        *(define(f"DIM{axis}", _value(size, entry.dims)) for axis, size in enumerate(shape)),
-        *(define(f"STRIDE{axis}", _value(size, entry.dims)) for axis, size in enumerate(strides)),
+        *(define(f"DIM{axis}", _value(size, signature.dims)) for axis, size in enumerate(shape)),
+        *(define(f"STRIDE{axis}", _value(size, signature.dims)) for axis, size in enumerate(strides)),
         *(f"#define {prefix}_{text}" for text in _quantization(port)),
     ]
 

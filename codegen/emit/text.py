@@ -10,16 +10,11 @@ from opkiln.errors import InvalidArgument
 
 _LONGEST_IDENTIFIER = 120
 _LONGEST_COMMENT = 400
-_C_TYPES = {"float32": "float", "float64": "double", "float16": "uint16_t", "bool": "uint8_t"}
 
 
 def c_file(name: str) -> str:
     """The text of a file in the folder c/."""
     return resources.files("opkiln.codegen.emit").joinpath("c", name).read_text(encoding="utf-8")
-
-
-def c_type(dtype: str) -> str:
-    return _C_TYPES.get(dtype, f"{dtype}_t")
 
 
 def comment(text: str) -> str:

@@ -23,6 +23,7 @@ from opkiln.codegen.importers.core.split import Split
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.gpu.trials import Arrays, Tensors, Trial, check_index_place, write_index
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import dimensions
 from opkiln.targets.table import resolve_target
 
@@ -37,11 +38,11 @@ _OPERATORS: list[tuple[Operator, list[dict[str, int]]]] = [
     (QuantizedAdd(name="quantized_add", shape=_MATRIX), _ROWS),
     (HardSwish(name="hardswish", shape=_MATRIX, alpha=1 / 6), _ROWS),
     (Clamp(name="clamp_float32", shape=_MATRIX, min=0.0, max=6.0), _ROWS),
-    (Clamp(name="clamp_int8", dtype="int8", shape=_MATRIX, min=-100, max=100), _ROWS),
+    (Clamp(name="clamp_int8", dtype=DType.int8, shape=_MATRIX, min=-100, max=100), _ROWS),
     (Split(name="split_float32", shape=_MATRIX, axis=1, num_splits=2), _ROWS),
-    (Split(name="split_int8", dtype="int8", shape=_MATRIX, axis=1, num_splits=2), _ROWS),
+    (Split(name="split_int8", dtype=DType.int8, shape=_MATRIX, axis=1, num_splits=2), _ROWS),
     (GlobalAveragePool(name="global_average_pool_float32", shape=_IMAGE), _IMAGES),
-    (GlobalAveragePool(name="global_average_pool_int8", dtype="int8", shape=_IMAGE, **_QUANTIZED), _IMAGES),
+    (GlobalAveragePool(name="global_average_pool_int8", dtype=DType.int8, shape=_IMAGE, **_QUANTIZED), _IMAGES),
 ]
 
 

@@ -3,7 +3,7 @@
 import math
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,13 +12,9 @@ import numpy as np
 
 from opkiln.checking.differences import Arrays
 from opkiln.checking.rig import Rig
-from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.driver import driver_text
-from opkiln.codegen.emit.header import header_text
-from opkiln.codegen.emit.interface import Interface
-from opkiln.codegen.emit.manifest import Signature
+from opkiln.codegen.emit.driver import Driver
+from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import describe_status
-from opkiln.codegen.emit.steps import ModuleParts
 from opkiln.codegen.program import Call, Function
 from opkiln.errors import Error
 from opkiln.runtime.arguments import bind
@@ -141,35 +137,27 @@ class Workshop:
         self.compile(kernels)
         for kernel in kernels.keys() & self.broken.keys():
             raise Error(f"a {kernel.family.name} kernel cannot be compiled: {self.broken[kernel]}")
-        interface = Interface.of(_NAME, self.machine.name, {self.machine: named})
-        signatures = list(map(Signature.of, interface.entries))
+        variants = {self.machine: named}
+        manifest = Manifest.of(_NAME, self.machine.name, self.rig.toolchain.triple, variants)
+        signatures, driver = manifest.functions, Driver(manifest, variants, self._symbols, profile)
         calls = [harness_call(s, bind(s, x), self.rig.threads) for s, x in zip(signatures, feeds, strict=True)]
         ends = np.cumsum([0, *(len(timed_calls([function])) for function in named)])
         work = Path(tempfile.mkdtemp(dir=self._folder))
         try:
-            harness = self._link(interface, named, kernels, profile, work)
+            harness = self._link(driver, [self._objects[kernel] for kernel in kernels], work)
             yield Experiment(self.runner, harness, signatures, calls, list(map(slice, ends, ends[1:])))
         finally:
             shutil.rmtree(work)
 
-    def _link(
-        self, interface: Interface, functions: list[Function], kernels: Mapping[Kernel, None], profile: bool, work: Path
-    ) -> runners.Harness:
-        toolchain, timer_symbol = self.rig.toolchain, f"{_NAME}_nanoseconds"
-        parts = ModuleParts(self._symbols, ConstantPool(_NAME), timer_symbol if profile else None)
-        (work / "driver.c").write_text(driver_text(interface, {self.machine: functions}, parts), encoding="utf-8")
-        (work / f"{_NAME}.h").write_text(header_text(interface, 0, []), encoding="ascii")
-        objects = [
-            # Timers lie right around the kernels, so optimising the driver would only cost time.
-            toolchain.compile(work / "driver.c", work / "driver.o", ["-O0"] if profile else []),
-            toolchain.compile(parts.constants.write(work), work / "constants.o"),
-            *(self._objects[kernel] for kernel in kernels),
-        ]
+    def _link(self, driver: Driver, kernels: Sequence[Path], work: Path) -> runners.Harness:
+        toolchain, manifest = self.rig.toolchain, driver.manifest
+        timers = runners.Timers(driver.timer_symbol, len(driver.timers)) if driver.timer_symbol else None
+        # Timers lie right around the kernels, so optimising the driver would only cost time.
+        objects = [*driver.compile(toolchain, work, ["-O0"] if timers else []), *kernels]
         entries = [
-            runners.Entry(e.symbol, e.workspace_symbol, interface.supported_symbol, len(e.tensor_types), len(e.dims))
-            for e in interface.entries
+            runners.Entry(f.symbol, f.workspace_symbol, manifest.supported_symbol, len(f.ports), len(f.dims))
+            for f in manifest.functions
         ]
-        timers = runners.Timers(timer_symbol, len(parts.timers)) if profile else None
         if self.rig.threads > 1:
             return link_with_pool(objects, entries, work, toolchain, timers)
         return runners.link_harness(toolchain, objects, entries, work, timers=timers)

@@ -12,7 +12,7 @@ from support.networks import convolutions
 
 import opkiln
 from opkiln.codegen.emit.header import header_text
-from opkiln.codegen.emit.interface import Entry, Interface
+from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import Identifiers, c_file, check_module_name, comment, default_module_name
 from opkiln.codegen.program import Function, Port
@@ -126,8 +126,8 @@ def test_the_header_gives_each_tensors_sizes_and_scales_and_names_each_status(tm
         Port("fixed rows", "int16", (4, 3), (10, 1)),
     )
     outputs = (Port("half", "float64", ("m/2", "n")), Port("axis", "uint8", (2,), None, (0.5, 2.0), (3, 4)))
-    entry = Entry("f", "net_f", inputs, (*outputs, Port("scalar", "int64", ())), ("n", "m"), 0, 0)
-    (tmp_path / "net.h").write_text(header_text(Interface("net", "any", (entry,)), None))
+    function = Signature("f", "net_f_run", 0, 0, ("n", "m"), inputs, (*outputs, Port("scalar", "int64", ())))
+    (tmp_path / "net.h").write_text(header_text(Manifest("net", "any", (), "any", (function,))))
     facts = {
         "INPUT0_ELEMENTS": 35,
         "INPUT0_RANK": 3,

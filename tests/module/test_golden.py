@@ -6,12 +6,9 @@ from pathlib import Path
 import pytest
 from support.functions import add_square_less_one, double_rows, neighbour_sums
 
-from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.driver import driver_text
+from opkiln.codegen.emit.driver import Driver
 from opkiln.codegen.emit.header import header_text
-from opkiln.codegen.emit.interface import Interface
-from opkiln.codegen.emit.manifest import Manifest, Signature, read_manifest
-from opkiln.codegen.emit.steps import ModuleParts
+from opkiln.codegen.emit.manifest import Manifest, read_manifest
 from opkiln.codegen.program import Port
 from opkiln.targets.machines import ARM64_NEON
 
@@ -22,15 +19,10 @@ def texts():
     rows = double_rows(ARM64_NEON)
     rows = replace(rows, inputs=[Port("input:0", "uint8", ("rows", 16), (80, 1), 0.5, 128)])
     variants = {ARM64_NEON: [neighbour_sums(ARM64_NEON, bands=3), rows, add_square_less_one(ARM64_NEON)]}
-    interface = Interface.of("net", "arm64-neon", variants)
+    manifest = Manifest.of("net", "arm64-neon", "aarch64-linux-gnu", variants)
     calls = [call for function in variants[ARM64_NEON] for call in function.calls]
-    parts = ModuleParts({call.kernel: f"net_kernel{i}" for i, call in enumerate(calls)}, ConstantPool("net"), None)
-    functions = tuple(map(Signature.of, interface.entries))
-    return {
-        "net.h": header_text(interface, 4096),
-        "net.c": driver_text(interface, variants, parts),
-        "net.json": Manifest("net", "arm64-neon", ("arm64-neon",), "aarch64-linux-gnu", functions).text(),
-    }
+    driver = Driver(manifest, variants, {call.kernel: f"net_kernel{i}" for i, call in enumerate(calls)}, profile=False)
+    return {"net.h": header_text(manifest, 4096), "net.c": driver.text, "net.json": manifest.text()}
 
 
 @pytest.mark.parametrize("name", ["net.h", "net.c", "net.json"])

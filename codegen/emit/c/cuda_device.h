@@ -56,28 +56,13 @@ WRAPPING(wrapping_sub, -)
 WRAPPING(wrapping_mul, *)
 
 template <int bytes>
-struct Word;
-template <>
-struct Word<2> {
-  typedef ushort type;
-};
-template <>
-struct Word<4> {
-  typedef uint type;
-};
-template <>
-struct Word<8> {
-  typedef uint2 type;
-};
-template <>
-struct Word<16> {
-  typedef uint4 type;
-};
+using Word = std::conditional_t<bytes <= 4, std::conditional_t<bytes == 2, ushort, uint>,
+                                std::conditional_t<bytes == 8, uint2, uint4>>;
 
 /* One load and one store. Both addresses are multiples of the size. */
 template <int lanes, typename T>
 static __device__ __forceinline__ void copy(T *to, const T *from) {
-  typedef typename Word<lanes * sizeof(T)>::type word;
+  typedef Word<lanes * sizeof(T)> word;
   *(word *)to = *(const word *)from;
 }
 
@@ -92,7 +77,7 @@ static __device__ __forceinline__ void fill(T *to, V value) {
 /* Only the load is conditional, so it becomes a predicated instruction and later loads need not wait for it. */
 template <int lanes, typename T, typename V>
 static __device__ __forceinline__ void copy_if(T *to, const T *from, bool inside, V otherwise) {
-  typedef typename Word<lanes * sizeof(T)>::type word;
+  typedef Word<lanes * sizeof(T)> word;
   word values;
   fill<lanes>((T *)&values, otherwise);
   if (inside) values = *(const word *)from;
@@ -118,6 +103,4 @@ struct Address {
   }
 };
 
-static __host__ __device__ __forceinline__ Address at(const void *base, size_t offset = 0) {
-  return Address{(char *)base + offset};
-}
+static __host__ __device__ __forceinline__ Address at(const void *bytes) { return Address{(char *)bytes}; }

@@ -153,10 +153,10 @@ static void function0_variant0_step0(const void *frame, char *scratch, int64_t b
     }
     /* vectors[13, 16]: double */
     first = band == begin ? stage0[band].begin : stage0[band].resume;
-    if (first < stage0[band].end) net_kernel0((const char *)f->input0, (const char *)f->input0, scratch + stage0[band].shift2, first, stage0[band].end);
+    if (first < stage0[band].end) net_kernel0((char *)f->input0, (char *)f->input0, scratch + stage0[band].shift2, first, stage0[band].end);
     /* vectors[12, 16]: add rows */
     first = band == begin ? stage1[band].begin : stage1[band].resume;
-    if (first < stage1[band].end) net_kernel1(scratch + stage1[band].shift0, scratch + 64 + stage1[band].shift1, (const char *)f->output0, first, stage1[band].end);
+    if (first < stage1[band].end) net_kernel1(scratch + stage1[band].shift0, scratch + 64 + stage1[band].shift1, (char *)f->output0, first, stage1[band].end);
   }
 }
 
@@ -196,7 +196,7 @@ typedef struct {
 
 static void function1_variant0_step0(const void *frame, char *scratch, int64_t begin, int64_t end) {
   const function1_variant0_frame *f = frame;
-  net_kernel2((const char *)f->input0, (const char *)f->input0, (const char *)f->output0, begin, end);
+  net_kernel2((char *)f->input0, (char *)f->input0, (char *)f->output0, begin, end);
 }
 
 static int32_t function1_variant0(const uint8_t *input0, float *output0, int64_t dim0, void *workspace, const opkiln_context *context) {
@@ -234,13 +234,14 @@ static int32_t function2_variant0_step0(const float *s, float *term) {
 }
 
 static int32_t function2_variant0(const float *input0, const float *input1, float *output0, void *workspace, const opkiln_context *context) {
-  /* square: set-up */
   {
-    const int32_t status = function2_variant0_step0((void *)((const char *)input1), (void *)((char *)workspace));
+    int32_t status = OPKILN_OK;
+    /* square: set-up */
+    if (status == OPKILN_OK) status = function2_variant0_step0((void *)((char *)input1), (void *)((char *)workspace));
     if (status) return status;
   }
   /* vectors[16]: add */
-  net_kernel3((const char *)input0, (char *)workspace, (const char *)output0, 0, 16);
+  net_kernel3((char *)input0, (char *)workspace, (char *)output0, 0, 16);
 
   return OPKILN_OK;
 }
