@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from opkiln.codegen.ownership import check_replaceable
-from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.kernel import Knobs, Tunable
 from opkiln.targets.table import Target
 
-KnobsFor = Callable[[Kernel], Any]  # from a kernel with default knobs to other knobs, or None
+KnobsFor = Callable[[Tunable], Knobs | None]  # is given the default knobs, and may answer with others
 Dump = Callable[[str, str], None]  # is given the name of a stage, and the graph's text after it
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
 

@@ -27,7 +27,7 @@ def families_of(machine: Machine) -> Sequence[type[Family]]:
 def kernel_for(workload: Workload, machine: Machine) -> Kernel:
     """A workload's kernel, with its family's default knobs."""
     reasons, is_fixed = [], not open_sizes(workload)
-    for family in families_of(machine):
+    for family in (each for each in families_of(machine) if isinstance(workload.problem, each.solves)):
         reason = family().why_not(workload, machine) if is_fixed or family.takes_open_sizes else "its sizes are open"
         if reason is None:
             return Kernel(family, workload, machine, family().default_knobs(workload, machine))

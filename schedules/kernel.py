@@ -3,18 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
-from opkiln.schedules.problems import Workload
+from opkiln.schedules.keys import Keyed
+from opkiln.schedules.problems import Problem, Workload
 from opkiln.schedules.sizes import Size
+from opkiln.targets.machines import Machine
 
 # TVM's own classes, which have no type annotations.
 PrimFunc = Any
 Stmt = Any
 Schedule = Any
 Tensor = Any  # of a tensor expression
+
+_Kind = TypeVar("_Kind")
 
 
 @dataclass(frozen=True)
@@ -26,15 +30,16 @@ class Tasks:
     in_row_order: bool = False  # the tasks share out the output's pixels evenly and in order, so bands can be run
 
 
-class Family(ABC):
-    """A way to schedule one kind of workload. Knobs are a frozen dataclass of ints, bools and strings."""
+class Knobs(Protocol):
+    """A frozen dataclass of ints, bools and strings."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+
+class KnobSpace(ABC):
+    """The settings among which the tuner chooses. Each subclass names its own kinds of workload, machine and knobs."""
 
     name: ClassVar[str]
-    takes_open_sizes: ClassVar[bool] = False
-
-    @abstractmethod
-    def why_not(self, workload: Any, machine: Any) -> str | None:
-        """The reason to decline a workload, if there is one."""
 
     @abstractmethod
     def default_knobs(self, workload: Any, machine: Any) -> Any: ...
@@ -43,30 +48,54 @@ class Family(ABC):
         """Every setting worth measuring, the likeliest first. A tuning record outside these is stale."""
         yield self.default_knobs(workload, machine)
 
-    @abstractmethod
-    def tasks(self, workload: Any, machine: Any, knobs: Any) -> Tasks: ...
 
-    def pack(self, workload: Any, machine: Any, knobs: Any, weights: np.ndarray) -> np.ndarray:
+class Family(KnobSpace):
+    """A way to schedule one kind of workload."""
+
+    solves: ClassVar[type[Problem]] = Problem
+    takes_open_sizes: ClassVar[bool] = False
+
+    def why_not(self, workload: Workload, machine: Any) -> str | None:
+        """The reason to decline a workload of the kind that it solves, if there is one."""
+        return None
+
+    @abstractmethod
+    def tasks(self, workload: Workload, machine: Any, knobs: Any) -> Tasks: ...
+
+    def pack(self, workload: Workload, machine: Any, knobs: Any, weights: np.ndarray) -> np.ndarray:
         """The problem's constant weights in the order and type in which the kernel reads them."""
         return weights
 
     @abstractmethod
-    def schedule(self, workload: Any, machine: Any, knobs: Any) -> PrimFunc:
+    def schedule(self, workload: Workload, machine: Any, knobs: Any) -> PrimFunc:
         """The scheduled function. On a CPU it takes the pointers, the open sizes, then int64 begin and end."""
 
-    def use_instructions(self, workload: Any, machine: Any, body: Any) -> Any:
+    def use_instructions(self, workload: Workload, machine: Any, body: Stmt) -> Stmt:
         """Replace the loops that `schedule` marked, now that buffers are flat."""
         return body
 
 
 @dataclass(frozen=True)
-class Kernel:
+class Tunable:
+    """What a tuning file can hold other knobs for: a kernel, or a chain of bands."""
+
+    family: type[KnobSpace]
+    workload: Keyed
+    machine: Machine
+    knobs: Knobs
+
+    def knobs_of(self, kind: type[_Kind]) -> _Kind:
+        """For a caller that knows the family."""
+        assert isinstance(self.knobs, kind)
+        return self.knobs
+
+
+@dataclass(frozen=True)
+class Kernel(Tunable):
     """All that decides a kernel's code. It is hashable and can be sent to another process."""
 
     family: type[Family]
-    workload: Workload | Any  # a chain of bands has a record of its own
-    machine: Any
-    knobs: Any
+    workload: Workload
 
     @property
     def tasks(self) -> Tasks:

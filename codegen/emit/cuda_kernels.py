@@ -54,7 +54,7 @@ class KernelSet:
         family: Any = kernel.family()
         offsets = [0 if is_open(p.offset) else p.offset for p in pointers]  # the launcher checks open ones
         while any(offset % size for offset, size in zip(offsets, self._source(kernel).alignments, strict=True)):
-            kernel = replace(kernel, knobs=family.narrowed(kernel.knobs, kernel.knobs.lanes // 2))
+            kernel = replace(kernel, knobs=family.halved(kernel.knobs))
         return kernel
 
     def _source(self, kernel: Kernel) -> Source:

@@ -33,7 +33,7 @@ def write_cpu_libraries(
     compiled = compile_kernels(symbols, settings)
     # Each object has weak copies of TVM's float16 helpers, in its own variant's instructions. The linker keeps the
     # first, so the least variant leads.
-    least_first = sorted(kernels, key=lambda kernel: -list(variants).index(kernel.machine))
+    least_first = [kernel for machine in reversed([*variants]) for kernel in kernels if kernel.machine == machine]
     kernel_objects = _write_objects([compiled[kernel] for kernel in least_first], work)
 
     driver = Driver(manifest, variants, symbols, settings.profile)

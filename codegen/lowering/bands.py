@@ -15,8 +15,8 @@ from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.codegen.settings import KnobsFor
-from opkiln.schedules.cpu.banding import BandedChain, Chain
-from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.cpu.banding import BandCounts, BandKnobs, Chain
+from opkiln.schedules.kernel import Tunable
 from opkiln.schedules.problems import Product
 from opkiln.schedules.sizes import least
 from opkiln.targets.machines import Cpu
@@ -138,8 +138,8 @@ def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -
         sum(launch.places[-1].buffer.size for launch in chain[:-1]) // images,
         sum(place.buffer.size for launch in chain for place in launch.own_constants),
     )
-    kernel = Kernel(BandedChain, workload, machine, BandedChain().default_knobs(workload, machine))
-    bands = tuned(kernel, knobs_for).knobs.bands
+    default = Tunable(BandCounts, workload, machine, BandCounts().default_knobs(workload, machine))
+    bands = tuned(default, knobs_for).knobs_of(BandKnobs).bands
     return [Banded(tuple(chain), _rows_by_stage(chain, bands))] if bands * images > 1 else chain
 
 

@@ -3,19 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TypeVar
 
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.ops.base import ScalarSetup
 from opkiln.codegen.settings import KnobsFor
+from opkiln.schedules.cpu.product_nest import ProductKnobs
 from opkiln.schedules.families import kernel_for
-from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.kernel import Kernel, Tunable
 from opkiln.schedules.problems import Product, TileTransform, Workload
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu, Machine
 
 OVERREAD_BYTES = 64  # what an integer product may read past its input
+
+_Tuned = TypeVar("_Tuned", bound=Tunable)
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,9 +40,9 @@ class Launch:
         return [place for place in places if place.buffer.space == "constant"]
 
 
-def tuned(kernel: Kernel, knobs_for: KnobsFor | None) -> Kernel:
-    knobs = knobs_for(kernel) if knobs_for else None
-    return kernel if knobs is None else replace(kernel, knobs=knobs)
+def tuned(default: _Tuned, knobs_for: KnobsFor | None) -> _Tuned:
+    knobs = knobs_for(default) if knobs_for else None
+    return default if knobs is None else replace(default, knobs=knobs)
 
 
 def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | None) -> list[Launch]:
@@ -61,7 +65,7 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         """For a Winograd transform. The panels' width is data, so that tuning the product changes no other kernel."""
         assert isinstance(machine, Cpu)
         if product := products.get(weights.buffer):
-            place, vectors = product.places[1], product.kernel.knobs.vectors
+            place, vectors = product.places[1], product.kernel.knobs_of(ProductKnobs).vectors
         else:  # it runs alone, to be checked
             place, vectors = packed(kernel, weights), ceil_div(weights.shape[-1], machine.lanes)
         return [place, Place.dense(constant(vectors * machine.lanes, "int32"), "constant")]

@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.kernel import Tunable
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import Target
 from opkiln.tuning.records import CHOSEN, Record, Warn, kernel_key, read_records, target_key
@@ -27,15 +27,15 @@ class Tuning:
             self._processors = dict.fromkeys(variants, host_processor().name)
         self.records = [record for record in records if self._processors.get(record.target) == record.processor]
         self._chosen = {(record.target, record.kernel): record for record in self.records if record.result == CHOSEN}
-        self._tuned: dict[Kernel, bool] = {}
-        self._stale: dict[Kernel, Record] = {}
+        self._tuned: dict[Tunable, bool] = {}
+        self._stale: dict[Tunable, Record] = {}
 
         used = " and ".join(f"{name} on {self._processors.get(name, 'any processor')}" for name in variants)
         for (name, processor), count in Counter((record.target, record.processor) for record in records).items():
             if self._processors.get(name) != processor:
                 warn(f"{path}: passed over {count} records for {name!r} on {processor!r}; this build is for {used}")
 
-    def knobs_for(self, kernel: Kernel) -> Any:
+    def knobs_for(self, kernel: Tunable) -> Any:
         record = self._chosen.get((target_key(kernel.machine), kernel_key(kernel)))
         knobs = record and record.knobs_of(kernel)
         if record and knobs is None:
@@ -44,7 +44,7 @@ class Tuning:
         return knobs
 
     @property
-    def tuned(self) -> list[Kernel]:
+    def tuned(self) -> list[Tunable]:
         """Those that have got other knobs than their defaults so far."""
         return [kernel for kernel, is_tuned in self._tuned.items() if is_tuned]
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from opkiln.errors import InvalidArgument
-from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.kernel import Tunable
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.sizes import is_open
 from opkiln.targets.machines import CPUS, Cpu, Machine
@@ -44,7 +44,7 @@ class Record:
 
     @classmethod
     def of(
-        cls, kernel: Kernel, processor: str, knobs: Any, result: str, ratio: float | None, detail: str | None = None
+        cls, kernel: Tunable, processor: str, knobs: Any, result: str, ratio: float | None, detail: str | None = None
     ) -> "Record":
         """`kernel` has its default knobs."""
         key = (kernel_key(kernel), kernel.family.name, target_key(kernel.machine), processor)
@@ -54,19 +54,19 @@ class Record:
         stated = {name: value for name, value in asdict(self).items() if value is not None}
         return json.dumps({"format": FORMAT, **stated}, separators=(",", ":")).encode() + b"\n"
 
-    def knobs_of(self, kernel: Kernel) -> Any:
+    def knobs_of(self, kernel: Tunable) -> Any:
         """The family's own candidate that the record names, or None if the record is stale."""
         if self.default != _default_key(kernel):
             return None
         return next((knobs for knobs in candidates_of(kernel) if vars(knobs) == self.knobs), None)
 
 
-def candidates_of(kernel: Kernel) -> list[Any]:
+def candidates_of(kernel: Tunable) -> list[Any]:
     """Each setting once: the default, and then the others with the likeliest first."""
     return list(dict.fromkeys([kernel.knobs, *kernel.family().candidate_knobs(kernel.workload, kernel.machine)]))
 
 
-def kernel_key(kernel: Kernel) -> str:
+def kernel_key(kernel: Tunable) -> str:
     """A digest of family and workload, which is the same in every process and for every model that has the kernel."""
     return _digest([kernel.family.name, kernel.workload])[:16]
 
@@ -78,7 +78,7 @@ def target_key(machine: Machine) -> str:
     return machine.name
 
 
-def _default_key(kernel: Kernel) -> str:
+def _default_key(kernel: Tunable) -> str:
     return _digest(asdict(kernel.knobs))[:6]
 
 

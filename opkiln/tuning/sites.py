@@ -10,7 +10,7 @@ import numpy as np
 from opkiln.codegen.program import Call, Function
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.banding import Chain
-from opkiln.schedules.kernel import Kernel
+from opkiln.schedules.kernel import Kernel, Tunable
 from opkiln.tuning.records import CHOSEN, TIMED, Record, candidates_of, kernel_key
 from opkiln.tuning.subjects import Subject
 from opkiln.tuning.workshop import timed_calls
@@ -20,7 +20,7 @@ from opkiln.tuning.workshop import timed_calls
 class Site:
     """One kernel with default knobs, for all the calls that share it. A chain of bands is its stages' calls."""
 
-    kernel: Kernel
+    kernel: Tunable
     calls: list[int]  # indices into the subject's timed calls
     layers: tuple[str, ...]
     untried: list[Any]  # the likeliest first
@@ -39,7 +39,7 @@ class Site:
 
     def code_for(self, knobs: Any) -> list[Kernel]:
         """What must be compiled to try them."""
-        return [] if self.is_chain else [replace(self.kernel, knobs=knobs)]
+        return [replace(self.kernel, knobs=knobs)] if isinstance(self.kernel, Kernel) else []
 
     def share(self, call_seconds: np.ndarray) -> np.ndarray:
         """Its time in each round."""
@@ -70,9 +70,9 @@ def knobs_of(plan: Plan) -> KnobsFor:
 
 def sites_of(subject: Subject) -> tuple[list[Function], list[Site]]:
     """The subject with default knobs, and its kernels."""
-    asked: list[Kernel] = []
+    asked: list[Tunable] = []
     functions = subject.functions(asked.append)
-    calls, places = timed_calls(functions), defaultdict(list)
+    calls, places = timed_calls(functions), defaultdict[Tunable, list[int]](list)
     for index, call in enumerate(calls):
         places[call.kernel].append(index)
     sites = []

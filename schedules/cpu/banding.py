@@ -1,9 +1,9 @@
-"""How high the bands are in which a chain of kernels runs. This family has knobs, and no code of its own."""
+"""How high the bands are in which a chain of kernels runs. The driver runs them, so they have no code of their own."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opkiln.schedules.kernel import Family, PrimFunc, Tasks
+from opkiln.schedules.kernel import KnobSpace
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import ceil_div
@@ -27,11 +27,8 @@ class BandKnobs:
     bands: int  # in each image; 0 runs each kernel over the whole tensor
 
 
-class BandedChain(Family):
+class BandCounts(KnobSpace):
     name = "bands"
-
-    def why_not(self, workload: Chain, machine: Cpu) -> str | None:
-        return None
 
     def default_knobs(self, workload: Chain, machine: Cpu) -> BandKnobs:
         if workload.bytes_between <= min(machine.l2_bytes, _MOST_BYTES_LEFT_WHOLE):
@@ -46,9 +43,3 @@ class BandedChain(Family):
         bands = self.default_knobs(workload, machine).bands
         counts = (bands, ceil_div(bands, 2), bands * 2, 0, ceil_div(bands, 4), bands * 4) if bands else (0, 2, 4)
         return (BandKnobs(count) for count in dict.fromkeys(min(count, workload.rows) for count in counts))
-
-    def tasks(self, workload: Chain, machine: Cpu, knobs: BandKnobs) -> Tasks:
-        return Tasks(knobs.bands)
-
-    def schedule(self, workload: Chain, machine: Cpu, knobs: BandKnobs) -> PrimFunc:
-        raise TypeError("a chain is run by the driver, which calls its stages' kernels")

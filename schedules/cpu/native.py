@@ -20,6 +20,7 @@ from opkiln.schedules.exact import in_wider_integers, wrap_overflows
 from opkiln.schedules.kernel import Kernel, PrimFunc
 from opkiln.schedules.names import names_to_variables, unmarked
 from opkiln.targets.llvm import llvm_target
+from opkiln.targets.machines import Cpu
 
 _VECTORS_IN_FLIGHT = 4  # of an epilogue: about a float operation's latency, and few enough to stay in registers
 
@@ -35,26 +36,28 @@ def _apply(function: PrimFunc, *passes: Any) -> PrimFunc:
     return tvm.ir.transform.Sequential(passes)(tvm.IRModule({"main": function}))["main"]
 
 
-def _lowered(function: PrimFunc, kernel: Kernel) -> PrimFunc:
+def _lowered(function: PrimFunc, kernel: Kernel, machine: Cpu) -> PrimFunc:
     """Loops are unrolled last, so that TVM simplifies each statement once and LLVM does the rest."""
     function = _apply(function, tirx.transform.FlattenBuffer())
     body = vectorizable_calls(skip_empty_terms(function.body))
-    body = kernel.family().use_instructions(kernel.workload, kernel.machine, body)
+    body = kernel.family().use_instructions(kernel.workload, machine, body)
     function = _apply(function.with_body(body), tirx.transform.VectorizeLoop())
-    instructions = instructions_of(kernel.machine)
+    instructions = instructions_of(machine)
     body = use_vector_instructions(keep_nan(unmarked(function.body), instructions), instructions)
     body = wrap_overflows(body, in_wider_integers)
-    if kernel.machine.architecture.address_bits == 64:
+    if machine.architecture.address_bits == 64:
         body = widen_addresses(body)
-    function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * kernel.machine.vector_bytes))
+    function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * machine.vector_bytes))
     return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
 
 
 def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compiled:
     """`void symbol(pointers..., scalars..., int64_t begin, int64_t end)`."""
-    target, scheduled = tvm.target.Target({**llvm_target(kernel.machine), "opt-level": 2}), kernel.schedule()
+    machine = kernel.machine
+    assert isinstance(machine, Cpu)
+    target, scheduled = tvm.target.Target({**llvm_target(machine), "opt-level": 2}), kernel.schedule()
     attributes = {"global_symbol": symbol, "target": target, "tirx.noalias": True}
-    function = _lowered(scheduled.with_attr(attributes), kernel)
+    function = _lowered(scheduled.with_attr(attributes), kernel, machine)
     built = tvm.get_global_func("target.build.llvm")(tvm.IRModule({symbol: function}), target)
     with tempfile.TemporaryDirectory() as folder:
         built.write_to_file(str(path := Path(folder, "kernel.o")))

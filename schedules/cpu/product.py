@@ -25,9 +25,7 @@ def is_bound_by_weights(rows: int, weights: int) -> bool:
 
 class ProductTiles(Family):
     name = "product"
-
-    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        return None if isinstance(workload.problem, Product) else "it is no product"
+    solves = Product
 
     def sizes(self, workload: Workload, machine: Cpu) -> Sizes:
         problem, (groups, *row_shape, columns) = workload.problem_of(Product), workload.shape

@@ -37,9 +37,7 @@ class ColumnReduction(Vectors):
     """The general schedule with many sums in flight. Each lane keeps one result, and meets its elements in order."""
 
     name = "column_reduction"
-
-    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        return None if isinstance(workload.problem, Reduction) else "it is no reduction"
+    solves = Reduction
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
         problem = workload.problem_of(Reduction)
@@ -67,11 +65,10 @@ class RowReduction(Family):
     """The lanes share one result's contiguous elements, and are folded together in halves at the end."""
 
     name = "row_reduction"
+    solves = Reduction
 
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        problem = workload.problem
-        if not isinstance(problem, Reduction):
-            return "it is no reduction"
+        problem = workload.problem_of(Reduction)
         if problem.ordered:
             return "it would change the order of the sum"
         if problem.x.strides[-1] != 1 or problem.extents[-1] < machine.lanes:

@@ -66,9 +66,7 @@ def _lanes(workload: Workload, machine: Cpu) -> int:
 
 class WindowTiles(Family):
     name = "window"
-
-    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        return None if isinstance(workload.problem, Window) else "it has no sliding window"
+    solves = Window
 
     def _cost(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> float:
         """Modelled cycles for a row: two multiply-adds or two loads a cycle, and at least one's latency a tap."""

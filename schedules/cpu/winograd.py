@@ -119,9 +119,7 @@ def _channels(workload: Workload) -> int:
 
 class TileTransforms(Family):
     name = "winograd"
-
-    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        return None if isinstance(workload.problem, TileTransform) else "it is no Winograd transform"
+    solves = TileTransform
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> TransformKnobs:
         return TransformKnobs(

@@ -19,6 +19,9 @@ class GpuFamily(Family):
         """The knobs of a twin for pointers that are less aligned."""
         return replace(knobs, lanes=lanes)
 
+    def halved(self, knobs: Any) -> Any:
+        return self.narrowed(knobs, knobs.lanes // 2)
+
     def choices(self, workload: Workload, knobs: Any) -> list[tuple[Any, list[Limit]]]:
         """Knobs, best first, each with what it needs of the open sizes. The last has one lane, and needs nothing."""
         return [(knobs, []), (self.narrowed(knobs, 1), [])]

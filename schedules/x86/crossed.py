@@ -65,10 +65,10 @@ class CrossedTiles(ProductTiles):
     name = "crossed_product"
 
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        problem = workload.problem
+        problem = workload.problem_of(Product)
         if machine.byte_dot or not machine.one_integer_multiplier:
             return "multiplying is no bottleneck on this core"
-        if not (isinstance(problem, Product) and problem.x.dtype == "int16" and problem.w is None and problem.small):
+        if not (problem.x.dtype == "int16" and problem.w is None and problem.small):
             return "its operands cannot be added in 16 bits"
         if problem.depth[-1] % 8:
             return "its depth is no whole number of vectors"

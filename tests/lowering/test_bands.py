@@ -11,7 +11,7 @@ from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import Bands
 from opkiln.reports.charts import workspace_map
-from opkiln.schedules.cpu.banding import BandedChain, BandKnobs
+from opkiln.schedules.cpu.banding import BandCounts, BandKnobs
 
 TINY_CACHE = host_with(l2_bytes=4096)
 
@@ -54,7 +54,7 @@ def chains(graph, knobs_for=None):
 
 
 def in_bands_of(count):
-    return lambda kernel: BandKnobs(min(count, kernel.workload.rows)) if kernel.family is BandedChain else None
+    return lambda kernel: BandKnobs(min(count, kernel.workload.rows)) if kernel.family is BandCounts else None
 
 
 @pytest.mark.parametrize(
