@@ -11,11 +11,10 @@ from opkiln.checking.drift import is_quantized, reference_mismatch
 from opkiln.checking.operators import allowances
 from opkiln.checking.peers import Peer
 from opkiln.checking.rig import Rig
-from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times, take_turns
+from opkiln.checking.timing import ROUND_SECONDS, ROUNDS, Times, take_turns, time_replay
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.core import Operator
 from opkiln.errors import WrongResult
-from opkiln.gpu.timing import time_replay
 from opkiln.runtime.arguments import bind, new_array
 from opkiln.runtime.cuda import StagedCall
 from opkiln.runtime.executors import harness_call
@@ -98,7 +97,7 @@ def _race(
         library = library_of(module)
         with library.stream() as stream:
             replays = time_replay(stream, StagedCall(library, stream, signature, arguments), repeat)
-        return Race({OURS: replays}, {OURS: actual}, ["the peers run on the CPU; `opkiln gpu-check` times PyTorch"])
+        return Race({OURS: replays}, {OURS: actual}, ["the peers run on the CPU"])
     sizes = dict(zip(signature.dims, arguments.dims, strict=True))
     for index, port in enumerate(signature.inputs):  # on cache lines, as the peers' own buffers are
         arguments.inputs[index] = new_array(port, sizes)

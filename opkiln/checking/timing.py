@@ -6,9 +6,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from opkiln.codegen.settings import Progress, ignore
+from opkiln.runtime.cuda import StagedCall
+from opkiln.targets.cuda_driver import Stream
 
 ROUNDS = 9
 ROUND_SECONDS = 0.03
+_MOST_RUNS = 1000  # in a round on a GPU
 
 
 @dataclass(frozen=True)
@@ -49,3 +52,17 @@ def _round(call: Callable[[], object], count: int | None) -> list[float]:
         call()
         seconds.append(time.perf_counter() - start)
     return seconds
+
+
+def time_enqueued(stream: Stream, enqueue: Callable[[], object], repeat: int | None = None) -> Times:
+    """On a GPU: `repeat` single runs, or else the mean of each of a few rounds, after one that lets the clocks rise."""
+    if repeat is not None:
+        return Times(tuple(stream.seconds(enqueue, 1) for _ in range(repeat)))
+    count = min(int(ROUND_SECONDS / max(stream.seconds(enqueue, 1), 1e-9)) + 1, _MOST_RUNS)
+    return Times(tuple(stream.seconds(enqueue, count) for _ in range(ROUNDS + 1))[1:])
+
+
+def time_replay(stream: Stream, call: StagedCall, repeat: int | None = None) -> Times:
+    """The call as a CUDA graph, with its tensors on the device."""
+    with stream.captured(call.enqueue) as replay:
+        return time_enqueued(stream, replay, repeat)

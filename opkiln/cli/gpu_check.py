@@ -62,7 +62,7 @@ def _check(options: argparse.Namespace) -> int:
 
     report(f"on {open_device().name}")
     for trial in trials:
-        report(session.check(trial))
+        report(session.check(trial, session.tensors(trial)))
     if options.sanitize:
         for finding in sanitized(["gpu-check", str(options.folder.absolute()), "--no-timing"]):
             report(finding)

@@ -3,27 +3,38 @@
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 
 from opkiln.checking.differences import Finding, agreement, first_mismatch
-from opkiln.checking.timing import Times
+from opkiln.checking.timing import time_enqueued, time_replay
 from opkiln.errors import Error
-from opkiln.gpu import torch_peer
-from opkiln.gpu.timing import time_enqueued, time_replay
-from opkiln.gpu.trials import Arrays, Tensors, Trial
+from opkiln.gpu.trials import Arrays, Tensors, Trial, total_bytes
 from opkiln.runtime.arguments import bind
 from opkiln.runtime.cuda import StagedCall
-from opkiln.runtime.module import library_of, load, manifest_of
+from opkiln.runtime.module import Module, library_of, load, manifest_of
 from opkiln.targets.cuda import find_cuda_tool
 from opkiln.targets.cuda_driver import Stream
 
 BANDWIDTH_TARGET = 0.9  # of a device copy's
-OPERATOR_TARGET = 1.0  # times PyTorch's speed
-NETWORK_TARGET = 1.5
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+
+
+Staged = tuple[Stream, StagedCall, Arrays]
+
+
+@contextmanager
+def staged(module: Module, function: str | None, inputs: Arrays, shift: int = 0) -> Iterator[Staged]:
+    """A call with poisoned outputs and workspace on the device, and the arrays that its `finish` fills."""
+    signature, library = manifest_of(module).function(function), library_of(module)
+    arguments = bind(signature, inputs)
+    with library.stream() as stream:
+        call = StagedCall(library, stream, signature, arguments, shift=shift)
+        call.poison()
+        yield stream, call, {port.name: y for port, y in zip(signature.outputs, arguments.outputs, strict=True)}
 
 
 class Session:
@@ -32,94 +43,59 @@ class Session:
     def __init__(self, folder: Path) -> None:
         self._folder, self._module = folder, cache(lambda name: load(folder / name))
 
-    def check(self, trial: Trial) -> Finding:
-        try:
-            return self._checked(trial, Tensors.load(self._folder / trial.tensors))
-        except Error as error:
-            return Finding("FAIL", trial.name, str(error))
-
-    def speed(self, trial: Trial, megabytes: int) -> Iterator[Finding | str]:
-        """Models are timed as they are. An operator is repeated to that much input, and checked at that size first."""
+    def tensors(self, trial: Trial, megabytes: int = 0) -> Tensors:
+        """Those of an operator that is timed are repeated to that much input."""
         tensors = Tensors.load(self._folder / trial.tensors)
-        if trial.operator:
-            tensors = _repeated(tensors, megabytes << 20)
-            yield (finding := self._checked(trial, tensors, f" repeated to {megabytes} MB"))
-            if finding.verdict != "ok":
-                return
-        module = self._module(trial.module)
-        signature, library = manifest_of(module).function(trial.function), library_of(module)
-        with library.stream() as stream:
-            ours = time_replay(stream, StagedCall(library, stream, signature, bind(signature, tensors.inputs)))
-            figures = [f"{ours.median * 1e6:,.1f} us"]
-            if trial.operator:
-                figures.append(_against_copy(stream, tensors, ours, megabytes << 20))
-            figures.append(_against_torch(stream, trial, tensors.inputs, ours))
-        yield f"time  {trial.function or trial.name}: {'; '.join(figures)}"
+        return tensors.repeated(megabytes << 20) if megabytes and trial.operator else tensors
 
-    def _checked(self, trial: Trial, tensors: Tensors, note: str = "") -> Finding:
+    def staged(self, trial: Trial, tensors: Tensors, shift: int = 0) -> AbstractContextManager[Staged]:
+        return staged(self._module(trial.module), trial.function, tensors.inputs, shift)
+
+    def check(self, trial: Trial, tensors: Tensors, note: str = "") -> Finding:
         """The graph comes first, so that the copy of the constants happens during a capture."""
-        module = self._module(trial.module)
-        signature, library = manifest_of(module).function(trial.function), library_of(module)
         for way, shift in (("as a graph", 0), ("directly", 0), ("on unaligned tensors", 1)):
-            arguments = bind(signature, tensors.inputs)
-            with library.stream() as stream:
-                call = StagedCall(library, stream, signature, arguments, shift=shift)
-                call.poison()
-                if way == "as a graph":
-                    with stream.captured(call.enqueue) as replay:
-                        replay()
-                        call.finish()
-                else:
-                    call.run()
-            actual = {port.name: y for port, y in zip(signature.outputs, arguments.outputs, strict=True)}
-            if _identical(actual, tensors.expected):  # far quicker than measuring distances
-                outcome = "identical"
+            try:
+                with (
+                    self.staged(trial, tensors, shift) as (stream, call, actual),
+                    stream.captured(call.enqueue) if way == "as a graph" else nullcontext(call.enqueue) as start,
+                ):
+                    start()
+                    call.finish()
+            except Error as error:
+                return Finding("FAIL", trial.name + note, str(error))
+            if all(np.array_equal(actual[name], y) for name, y in tensors.expected.items()):
+                outcome = "identical"  # far quicker than measuring distances
             elif fault := first_mismatch(actual, tensors.expected, tensors.allowed):
                 return Finding("FAIL", trial.name + note, f"run {way}, {fault}")
             else:
                 outcome = agreement([(actual, tensors.expected)])
         return Finding("ok", trial.name + note, outcome)
 
-
-def _identical(actual: Arrays, expected: Arrays) -> bool:
-    return all(np.array_equal(actual[name], values) for name, values in expected.items())
-
-
-def _repeated(tensors: Tensors, size: int) -> Tensors:
-    times = -(-size // _total_bytes(tensors.inputs))
-    groups = (tensors.inputs, tensors.expected, tensors.allowed)
-    return Tensors(*({k: np.concatenate([x] * times) if x.ndim else x for k, x in each.items()} for each in groups))
-
-
-def _total_bytes(arrays: Arrays) -> int:
-    return sum(array.nbytes for array in arrays.values() if array.ndim)
+    def speed(self, trial: Trial, megabytes: int) -> Iterator[Finding | str]:
+        """Models are timed as they are. An operator is checked at its larger size first."""
+        tensors = self.tensors(trial, megabytes)
+        if trial.operator:
+            yield (finding := self.check(trial, tensors, f" repeated to {megabytes} MB"))
+            if finding.verdict != "ok":
+                return
+        with self.staged(trial, tensors) as (stream, call, _):
+            seconds = time_replay(stream, call).median
+            bandwidth = f"; {_against_copy(stream, tensors, seconds, megabytes << 20)}" if trial.operator else ""
+        yield f"time  {trial.function or trial.name}: {seconds * 1e6:,.1f} us{bandwidth}"
 
 
-def _verdict(ratio: float, target: float) -> str:
+def judged(ratio: float, target: float) -> str:
     return f"target {target:g}: {'met' if ratio >= target else 'MISSED'}"
 
 
-def _against_copy(stream: Stream, tensors: Tensors, ours: Times, size: int) -> str:
+def _against_copy(stream: Stream, tensors: Tensors, seconds: float, size: int) -> str:
     """Bandwidth counts the bytes read and the bytes written."""
     target, source = stream.buffer("copy target", size), stream.buffer("copy source", size)
     stream.fill(source, 1, size)
     copying = 2 * size / time_enqueued(stream, lambda: stream.copy(target, source, size)).median
-    bandwidth = (_total_bytes(tensors.inputs) + _total_bytes(tensors.expected)) / ours.median
+    bandwidth = (total_bytes(tensors.inputs) + total_bytes(tensors.expected)) / seconds
     ratio = bandwidth / copying
-    return f"{bandwidth / 1e9:,.0f} GB/s, {ratio:.2f} of a device copy's ({_verdict(ratio, BANDWIDTH_TARGET)})"
-
-
-def _against_torch(stream: Stream, trial: Trial, inputs: Arrays, ours: Times) -> str:
-    try:
-        if trial.operator:
-            theirs, target = torch_peer.time_operator(stream, trial.operator, inputs), OPERATOR_TARGET
-        else:
-            shape = next((x.shape for x in inputs.values()), ())
-            theirs, target = torch_peer.time_network(stream, trial.name, shape), NETWORK_TARGET
-    except torch_peer.Absent as reason:
-        return f"no PyTorch time, as {reason}"
-    ratio = theirs.median / ours.median
-    return f"PyTorch {theirs.median * 1e6:,.1f} us, so {ratio:.2f} times as fast ({_verdict(ratio, target)})"
+    return f"{bandwidth / 1e9:,.0f} GB/s, {ratio:.2f} of a device copy's ({judged(ratio, BANDWIDTH_TARGET)})"
 
 
 def sanitized(arguments: Sequence[str]) -> Iterator[Finding]:

@@ -46,6 +46,15 @@ class Tensors:
                 getattr(tensors, role)[name] = array
         return tensors
 
+    def repeated(self, input_bytes: int) -> "Tensors":
+        """Along the first axis."""
+        times, groups = -(-input_bytes // total_bytes(self.inputs)), vars(self).values()
+        return Tensors(*({k: np.concatenate([x] * times) if x.ndim else x for k, x in each.items()} for each in groups))
+
+
+def total_bytes(arrays: Arrays) -> int:
+    return sum(array.nbytes for array in arrays.values() if array.ndim)
+
 
 def check_index_place(folder: Path) -> None:
     check_replaceable(folder / INDEX, r'"format": \d+,\s+"trials":')

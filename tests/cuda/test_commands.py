@@ -1,17 +1,22 @@
 """The command line with --target cuda, on the fibers."""
 
 import os
+import re
+import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
+from unittest.mock import MagicMock
 
 import numpy as np
 import onnx
 import pytest
 from support.networks import convolutions
 
+from opkiln.checking import timing
 from opkiln.cli import main
-from opkiln.gpu import timing
+from opkiln.errors import Error
 from opkiln.gpu.trials import Tensors, read_index, write_index
 
 # As on a server where only numpy is installed.
@@ -70,15 +75,31 @@ def test_the_check_needs_no_compiler_and_reports_a_sanitizers_finding(shim, prep
 
 def test_speeds_are_set_against_their_targets(prepared, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
-    monkeypatch.setitem(sys.modules, "torch", None)
     folder = shutil.copytree(prepared, tmp_path / "few")
     trials = [trial for trial in read_index(folder) if trial.function in ("hardswish", None)]
     write_index(folder, trials)
     assert main(["gpu-check", str(folder), "--megabytes", "1"]) == 0
     lines = capsys.readouterr().out.splitlines()
     operator, network = (line for line in lines if line.startswith("time"))
-    assert "of a device copy's (target 0.9: " in operator and "torch is not installed" in network
+    assert "of a device copy's (target 0.9: " in operator and re.fullmatch(r"time  my nét: [\d,.]+ us", network)
     assert any(line.startswith("ok    hardswish 16x1024 repeated to 1 MB") for line in lines)
+
+
+def test_the_race_against_pytorch_takes_the_networks_that_are_named(prepared, tmp_path, capsys, monkeypatch):
+    race = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "against_torch.py"))["race"]
+    folder = shutil.copytree(prepared, tmp_path / "few")
+    write_index(folder, [trial for trial in read_index(folder) if trial.function is None])
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(Error, match="has no model 'other'; name one of: my nét"):
+        race(folder, {"other": "resnet18"}, 1)
+    with pytest.raises(Error, match="torch is not installed"):
+        race(folder, {"my nét": "resnet18"}, 1)
+    monkeypatch.setitem(sys.modules, "torch", MagicMock())
+    monkeypatch.setitem(sys.modules, "torchvision.models", models := MagicMock(list_models=lambda _: ["resnet18"]))
+    assert race(folder, {"my nét": "resnet18"}, 1)
+    models.get_model.assert_called_once_with("resnet18")
+    assert re.search(r"my nét: .* PyTorch .*\(target 1.5: ", capsys.readouterr().out)
 
 
 def test_one_wrong_bit_fails_the_check(prepared, tmp_path, capsys):

@@ -6,9 +6,7 @@ from support.compiled import settings_for
 
 from opkiln.building import build_program
 from opkiln.codegen.compiler import graph_program
-from opkiln.runtime.arguments import bind
-from opkiln.runtime.cuda import StagedCall
-from opkiln.runtime.module import library_of, manifest_of
+from opkiln.gpu.checking import staged
 
 
 def build_graphs(graphs, target="cuda", **options):
@@ -23,10 +21,6 @@ def build_graphs(graphs, target="cuda", **options):
 
 def run_poisoned(module, feeds, function=None, shift=0):
     """The outputs by name. Every tensor lies `shift` elements past an aligned address."""
-    signature, library = manifest_of(module).function(function), library_of(module)
-    arguments = bind(signature, feeds)
-    with library.stream() as stream:
-        call = StagedCall(library, stream, signature, arguments, shift=shift)
-        call.poison()
+    with staged(module, function, feeds, shift) as (_, call, outputs):
         call.run()
-    return {port.name: array for port, array in zip(signature.outputs, arguments.outputs, strict=True)}
+    return outputs
