@@ -18,9 +18,10 @@ from pathlib import Path
 import numpy as np
 
 from opkiln import Error
-from opkiln.checking.racing import OURS, race_model
-from opkiln.checking.rig import Rig
-from opkiln.checking.samples import case_shapes, model_inputs
+from opkiln.checking.functions import ModelFunction
+from opkiln.checking.racing import OURS, race
+from opkiln.checking.samples import case_shapes
+from opkiln.checking.testbed import Testbed
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.settings import Settings, ignore
@@ -56,27 +57,29 @@ def find_sources(paths: Sequence[Path]) -> Iterator[Path]:
         yield from [case.parent for case in cases] or [path]
 
 
-def measure(source: Path, rig: Rig) -> Result:
+def measure(source: Path, testbed: Testbed) -> Result:
     model, facts, files, expected = source, {}, [], {}
     if source.is_dir():
         model = source / ("model.onnx" if (source / "model.onnx").exists() else "model.tflite")
         facts = json.loads((source / "case.json").read_text(encoding="utf-8-sig"))
         files, expected = [str(source / "inputs.npz")], dict(np.load(source / "expected.npz"))
     start = time.perf_counter()
-    graph = read_model(model, case_shapes(model), ignore)
-    module = rig.build_graph(graph)
+    graph = read_model(model, case_shapes(model), ignore).functions[0]
+    module = testbed.build_graphs([graph])
     build_seconds = time.perf_counter() - start
-    race = race_model(model, graph, module, model_inputs(graph, files), rig)
+    raced = race(ModelFunction(model, graph).sample(files), module, testbed)
 
     def is_close(found: np.ndarray, wanted: np.ndarray) -> bool:
         tolerances = (facts["rtol"], facts["atol"])
         return found.size == wanted.size and np.allclose(found.ravel() * 1.0, wanted.ravel() * 1.0, *tolerances, True)
 
-    inexact = {e for e, outputs in race.outputs.items() if not all(is_close(outputs[n], expected[n]) for n in expected)}
+    inexact = {
+        e for e, outputs in raced.outputs.items() if not all(is_close(outputs[n], expected[n]) for n in expected)
+    }
     if OURS in inexact:
         raise Error(f"the outputs of {source} are outside its tolerance")
     name = source.name if source.is_dir() else source.stem
-    return Result(name, {engine: times.median for engine, times in race.times.items()}, inexact, build_seconds)
+    return Result(name, {engine: times.median for engine, times in raced.times.items()}, inexact, build_seconds)
 
 
 def method(target: str) -> list[str]:
@@ -148,12 +151,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--chart", type=Path, metavar="FILE.svg")
     options = parser.parse_args(arguments)
     results = []
-    with Rig(Settings("model", resolve_target(options.target))) as rig:
-        rig.require_timing()
+    with Testbed(Settings("model", resolve_target(options.target))) as testbed:
+        testbed.require_timing()
         for source in list(find_sources(options.sources)):
             print(f"timing {source}", file=sys.stderr)
-            results.append(measure(source, rig))
-    notes = method(rig.settings.target.name)
+            results.append(measure(source, testbed))
+    notes = method(testbed.settings.target.name)
     print(markdown(results, notes), end="")
     for path, render in ((options.table, markdown), (options.chart, chart)):
         if path:

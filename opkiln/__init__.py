@@ -1,7 +1,7 @@
 """An ahead-of-time compiler from operators and models to C libraries that need no runtime."""
 
 import contextlib
-import importlib
+import pkgutil
 import typing
 
 from opkiln.codegen.lock import BUILD_LOCK
@@ -10,23 +10,27 @@ from opkiln.errors import Error
 if typing.TYPE_CHECKING:
     from opkiln import ops
     from opkiln.building import build
-    from opkiln.graph import Graph
     from opkiln.runtime.module import Module, load
+    from opkiln.user_graph import UserGraph as Graph
 
 __all__ = ["Error", "Graph", "Module", "build", "load", "ops"]
 
 # Names are imported on first use, so that the command starts, and can take Ctrl-C, without waiting for them.
-_HOMES = {"Graph": "graph", "Module": "runtime.module", "build": "building", "load": "runtime.module"}
+_HOMES = {
+    "Graph": "opkiln.user_graph:UserGraph",
+    "Module": "opkiln.runtime.module:Module",
+    "build": "opkiln.building:build",
+    "load": "opkiln.runtime.module:load",
+    "ops": "opkiln.ops:",
+}
 
 
 def __getattr__(name: str) -> typing.Any:
-    if name == "ops":
-        return importlib.import_module("opkiln.ops")
     if name not in _HOMES:
         raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
     # A child that is forked during the import could never finish it. Only the compiler's takes long.
     with BUILD_LOCK if name == "build" else contextlib.nullcontext():
-        return globals().setdefault(name, getattr(importlib.import_module(f"opkiln.{_HOMES[name]}"), name))
+        return globals().setdefault(name, pkgutil.resolve_name(_HOMES[name]))
 
 
 def __dir__() -> list[str]:

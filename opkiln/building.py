@@ -10,22 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen import graph as internal
 from opkiln.codegen.compiler import Program, compile_program, graph_program
 from opkiln.codegen.emit.text import check_module_name, default_module_name
+from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
-from opkiln.codegen.importers.core import Operator, read_list
+from opkiln.codegen.importers.core import read_list
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.graph import Graph, internal_graph
 from opkiln.runtime.folders import check_destination, checked_path
 from opkiln.runtime.module import Module
+from opkiln.schedules.sizes import Shape
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning.choices import Tuning
+from opkiln.user_graph import UserGraph, finished_graph
 
-Shapes = Mapping[str, internal.Shape]
+Shapes = Mapping[str, Shape]
 
 
 def build(
@@ -66,7 +67,7 @@ def source_name(source: Any) -> str:
 
 
 def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[str], None]) -> Module:
-    """`source` may also be the internal graph. `notice` is told what was assumed about it."""
+    """`source` may also be an imported graph. `notice` is told what was assumed about it."""
     # What is quick to check comes before the source is read.
     check_module_name(settings.name)
     Toolchain.find(settings.target, settings.cc)
@@ -75,9 +76,7 @@ def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callab
         settings.check_dump(settings.name + (".c" if settings.target.cpus else ".cu"))
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
-        read = _read(source, shapes, notice)
-        graphs = [operator.graph() for operator in read] if isinstance(read, list) else read.functions
-        return build_program(graph_program(graphs, settings), settings)
+        return build_program(graph_program(_graphs_of(source, shapes, notice), settings), settings)
 
 
 def build_program(program: Program, settings: Settings) -> Module:
@@ -85,29 +84,32 @@ def build_program(program: Program, settings: Settings) -> Module:
     return Module(lambda folder: compile_program(program, settings, folder), settings.cc)
 
 
-def read_source(path: Path, shapes: Shapes, notice: Callable[[str], None]) -> internal.Graph | list[Operator]:
-    """A model as imported, or the operators of a list."""
+def is_operator_list(path: Path) -> bool:
+    """Or else a model."""
     if path.suffix.lower() not in (".onnx", ".tflite", ".toml"):
         raise InvalidArgument(f"cannot tell the format of {path}; a source's name ends in .onnx, .tflite or .toml")
-    return read_list(path, shapes) if path.suffix.lower() == ".toml" else read_model(path, shapes, notice)
+    return path.suffix.lower() == ".toml"
 
 
-def _read(source: Any, shapes: Shapes, notice: Callable[[str], None]) -> internal.Graph | list[Operator]:
-    if isinstance(source, internal.Graph):
-        return source
+def _graphs_of(source: Any, shapes: Shapes, notice: Callable[[str], None]) -> list[Graph]:
+    """One for each function."""
     if isinstance(source, Graph):
+        return source.functions
+    if isinstance(source, UserGraph):
         if shapes:
             raise InvalidArgument("a Graph's inputs have their shapes already; leave shapes out")
-        return internal_graph(source)
+        return [finished_graph(source)]
     if isinstance(source, str | os.PathLike):
-        return read_source(checked_path("source", source), shapes, notice)
+        if is_operator_list(path := checked_path("source", source)):
+            return [operator.graph() for operator in read_list(path, shapes)]
+        return read_model(path, shapes, notice).functions
     from onnx import ModelProto
 
     if not isinstance(source, ModelProto):
         raise InvalidArgument(
             f"cannot build a {type(source).__name__}; give a file's path, an onnx.ModelProto or an opkiln.Graph"
         )
-    return read_model(source, shapes, notice)
+    return read_model(source, shapes, notice).functions
 
 
 def _checked_shapes(shapes: Mapping[str, Sequence[int]]) -> Shapes:

@@ -127,6 +127,10 @@ class RangeLine(RangeCodes):
         _check_end_types(ends)
         return Type((self.count,), "int32")
 
+    def reference(self, node: Node, q: np.ndarray, *given: np.ndarray) -> np.ndarray:
+        is_single = q.size == 1 and (self.side == "x" or self.elements[0] != 1)
+        return super().reference(node, np.array([q.item()] * 2 if is_single else [0, 1], np.uint8), *given)
+
     def c_function(self, byte: str = "i") -> tuple[str, str]:
         is_single = "x_size == 1" if self.side == "x" else "y_size == 1 && x_size != 1"
         parameters, body = super().c_function(f"{is_single} ? *q : {byte}")

@@ -14,11 +14,11 @@ import numpy as np
 from opkiln.checking import drift, peers, tflite_forms
 from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, magnitudes, mismatch
 from opkiln.checking.peers import Peer
-from opkiln.checking.tolerances import Given, Tolerance, compare, conclusion
+from opkiln.checking.tolerances import Tolerance, UserTolerance, compare, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Cast, Clamp
 from opkiln.codegen.ops.products import Product
-from opkiln.codegen.ops.quantized import BYTE_TYPES, Quantize
+from opkiln.codegen.ops.quantized import Quantize
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
 # The shares of a quantized layer's values that a right engine may put a step away: those on a tie, and in TFLite also
@@ -30,7 +30,7 @@ Faults = dict[Node, str | None]  # of each layer that could be compared
 
 
 def check_against_peers(
-    path: Path, graph: Graph, feeds: Arrays, actual: Arrays, given: Given | None = None
+    path: Path, graph: Graph, feeds: Arrays, actual: Arrays, given: UserTolerance | None = None
 ) -> Iterator[Finding]:
     engines, reasons = (_litert_peers if _is_tflite(path) else _onnx_peers)(path, graph, feeds)
     if not engines:
@@ -53,7 +53,7 @@ def _is_tflite(path: Path) -> bool:
 def _has_integer_layers(graph: Graph) -> bool:
     """Dynamic quantization leaves no scale on any tensor."""
     return drift.is_quantized(graph) or any(
-        isinstance(node.op, Product) and node.output.dtype == "int32" for node in graph.nodes
+        isinstance(node.op, Product) and node.output.dtype.is_integer for node in graph.nodes
     )
 
 
@@ -115,7 +115,7 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> Faults:
     def take_the_peers(node: Node, values: np.ndarray) -> np.ndarray:
         theirs = engine.tensors.get(node.output.name) if results[node.output.name] is node.output else None
         if theirs is not None and theirs.dtype == np.float32 and node.output.quant:  # QDQ names the real value
-            theirs = np.asarray(Quantize(values.dtype.name, node.output.quant).reference(node, theirs), values.dtype)
+            theirs = np.asarray(Quantize(node.output.dtype, node.output.quant).reference(node, theirs), values.dtype)
         if theirs is None or (theirs.shape, theirs.dtype) != (values.shape, values.dtype):
             return values
         faults[node] = mismatch(values, theirs, _plain_allowance(node.output, theirs))
@@ -128,7 +128,7 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> Faults:
 def _plain_allowance(tensor: Tensor, values: np.ndarray) -> Allowance:
     if values.dtype.kind == "f":
         return _PEER_ROUNDING * magnitudes(values)
-    return float(tensor.quant is not None and tensor.dtype in BYTE_TYPES)
+    return float(tensor.quant is not None and tensor.dtype.is_byte)
 
 
 def _as_a_peer_rounds(share: float, node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
@@ -136,17 +136,17 @@ def _as_a_peer_rounds(share: float, node: Node, values: np.ndarray, noise: np.nd
         return drift.with_rounding_errors(node, values, noise)
     if (
         node.output.quant is None
-        or node.output.dtype not in BYTE_TYPES
+        or not node.output.dtype.is_byte
         or isinstance(node.op, (*drift.MOVEMENTS, Cast, Clamp))
     ):
         return values
-    limits = np.iinfo(values.dtype)
-    moves = (np.abs(noise) < share) & (limits.min < values) & (values < limits.max)
+    lowest, highest = node.output.dtype.limits
+    moves = (np.abs(noise) < share) & (lowest < values) & (values < highest)
     return np.asarray(values + np.sign(noise) * moves, values.dtype)
 
 
 def check_outputs(
-    path: Path, graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence[Peer], given: Given | None = None
+    path: Path, graph: Graph, feeds: Arrays, actual: Arrays, engines: Sequence[Peer], given: UserTolerance | None = None
 ) -> Finding:
     """Each output must be near one engine's: within their spread, or else within the drift of a disturbed reference."""
     check = f"model against {', '.join(dict.fromkeys(engine.name for engine in engines))}"
@@ -183,7 +183,7 @@ def check_outputs(
 
 
 def _is_scores(tensor: Tensor) -> bool:
-    return tensor.size > 1 and tensor.size in tensor.shape and (tensor.dtype == "float32" or tensor.quant is not None)
+    return tensor.size > 1 and tensor.size in tensor.shape and (tensor.dtype.is_float or tensor.quant is not None)
 
 
 def _top_classes(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> str:

@@ -19,6 +19,7 @@ class Finding:
     verdict: Literal["ok", "FAIL", "WEAK", "skip"]  # WEAK: it passed, as a plainly wrong result would have
     check: str
     detail: str
+    difference: float = 0.0  # the largest, in a check that passed
 
     def __str__(self) -> str:
         return f"{self.verdict:5} {self.check}: {self.detail}"

@@ -61,7 +61,7 @@ def is_quantized(graph: Graph) -> bool:
 def rounds_freely(node: Node, in_one_kernel: bool = False) -> bool:
     exact = (*_NEVER_ROUND, *(_ROUND_ONE_WAY if in_one_kernel else ()))
     takes_extremes = getattr(node.op, "combiner", None) in ("max", "min")
-    return node.output.dtype.startswith("float") and not (isinstance(node.op, exact) or takes_extremes)
+    return node.output.dtype.is_float and not (isinstance(node.op, exact) or takes_extremes)
 
 
 def inexact_tensors(graph: Graph, in_one_kernel: bool = False) -> set[Tensor]:

@@ -1,7 +1,7 @@
-"""The inputs that models and operators are checked and timed on: the user's files, or seeded random ones."""
+"""The inputs that models are checked and timed on: the user's files, or seeded random ones."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import islice, product
 from operator import index
 from pathlib import Path
@@ -12,11 +12,10 @@ from opkiln.checking.differences import Arrays
 from opkiln.checking.drift import blank_outputs
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.ops.checks import Check
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
-from opkiln.runtime.arguments import Sizes, bind, by_own_names, match_shape
+from opkiln.runtime.arguments import bind, by_own_names
 from opkiln.runtime.tensor_files import read_tensors
 from opkiln.schedules.sizes import Shape
 
@@ -68,7 +67,7 @@ def _random_inputs(graph: Graph, rng: np.random.Generator, float_span: Span) -> 
 
     def usual_span(x: Tensor) -> Span:
         # Wider integers are mostly token numbers, masks or indices, which 0 and 1 suit.
-        return float_span if x.dtype.startswith("float") else (0, 256 if x.dtype in ("int8", "uint8") else 2)
+        return float_span if x.dtype.is_float else (0, 256 if x.dtype.is_byte else 2)
 
     feeds = {x.name: _random_values(rng, x, usual_span(x)) for x in graph.inputs}
     checks = [node for node in graph.nodes if isinstance(node.op, Check)]
@@ -85,7 +84,7 @@ def _random_inputs(graph: Graph, rng: np.random.Generator, float_span: Span) -> 
 
 
 def _random_values(rng: np.random.Generator, tensor: Tensor, span: Span) -> np.ndarray:
-    draw = rng.uniform if tensor.dtype.startswith("float") else rng.integers
+    draw = rng.uniform if tensor.dtype.is_float else rng.integers
     return np.asarray(draw(*span, tensor.shape)).astype(tensor.dtype)
 
 
@@ -107,43 +106,3 @@ def _first_refusing(graph: Graph, checks: Sequence[Node], feeds: Arrays) -> Node
             raise
         return node
     return None
-
-
-def operator_sample(operator: Operator, files: Sequence[str], rng: np.random.Generator) -> tuple[Operator, Arrays]:
-    """The operator with its run-time dimensions pinned, and inputs for it."""
-    if not files:
-        pinned = operator.pinned(operator.sample_dims(rng))
-        return pinned, pinned.sample_inputs(rng)
-    feeds, sizes = read_inputs(files, operator.inputs), Sizes()
-    for port in operator.inputs:
-        match_shape(f"input {port.name!r}", port, feeds[port.name].shape, sizes)
-    return operator.pinned(sizes), feeds
-
-
-def chosen_signature(model: Graph, function: str | None, notice: Callable[[str], None]) -> Graph:
-    graphs = {graph.calling.function: graph for graph in model.functions}
-    names = ", ".join(graphs)
-    if function in graphs:
-        return graphs[function]
-    if function is not None:
-        if not names:
-            raise InvalidArgument(
-                "--function is for operator lists and signatures, and the model has none; leave it out"
-            )
-        raise InvalidArgument(f"the model has no function {function!r}; name one of: {names}")
-    if model.siblings:
-        if not model.calling.is_main:
-            raise InvalidArgument(f"the model has several functions; name one with --function: {names}")
-        notice(f"this is for {model.calling.function!r} alone; --function chooses among: {names}")
-    return graphs[model.calling.function]
-
-
-def chosen_operators(operators: Sequence[Operator], function: str | None, has_files: bool) -> Sequence[Operator]:
-    names = ", ".join(operator.name for operator in operators)
-    if function is None:
-        if has_files and len(operators) > 1:
-            raise InvalidArgument(f"tensor files are for one function; name it with --function, one of: {names}")
-        return operators
-    if chosen := [operator for operator in operators if operator.name == function]:
-        return chosen
-    raise InvalidArgument(f"the list has no function {function!r}; name one of: {names}")

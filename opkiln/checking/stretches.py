@@ -11,18 +11,19 @@ import numpy as np
 
 from opkiln.checking import drift
 from opkiln.checking.differences import Arrays, Finding
-from opkiln.checking.rig import Rig
+from opkiln.checking.testbed import Testbed
 from opkiln.checking.tolerances import closeness, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.functions import Ceil, Floor, Round, Sign
+from opkiln.schedules.dtypes import DType
 
 
-def check_stretches(graph: Graph, feeds: Arrays, rig: Rig) -> tuple[Finding, Arrays] | None:
+def check_stretches(graph: Graph, feeds: Arrays, testbed: Testbed) -> tuple[Finding, Arrays] | None:
     """The finding, and the outputs of the library that it is about. None if the model has no jumps."""
     if not (cuts := _cuts(graph, feeds)):
         return None
     check, opened = "model between its jumps", Graph(graph.inputs, cuts | graph.outputs, graph.nodes)
-    (actual,) = rig.run(rig.build_graph(opened), [(None, feeds)])
+    actual = testbed.run_graph(opened, feeds)
     starts = {tensor: replace(tensor, name=name) for name, tensor in cuts.items()}
     stretches = Graph([*graph.inputs, *starts.values()], opened.outputs, graph.with_inputs(starts).nodes)
     own = {**feeds, **{name: actual[name] for name in cuts}}
@@ -37,14 +38,14 @@ def check_stretches(graph: Graph, feeds: Arrays, rig: Rig) -> tuple[Finding, Arr
 
 
 def _jumps(node: Node) -> bool:
-    return isinstance(node.op, Round | Floor | Ceil | Sign) or node.output.dtype not in ("float32", "float64")
+    return isinstance(node.op, Round | Floor | Ceil | Sign) or node.output.dtype not in (DType.float32, DType.float64)
 
 
 def _cuts(graph: Graph, feeds: Arrays) -> dict[str, Tensor]:
     """Under names that the model's inputs and outputs lack. Whole numbers have had their jump already."""
     values, inexact = graph.evaluate(feeds), drift.inexact_tensors(graph)
     read = dict.fromkeys(x for node in graph.nodes if _jumps(node) for x in node.inputs if x in inexact)
-    tensors = [x for x in read if x.dtype.startswith("float") and np.any(values[x] != np.rint(values[x]))]
+    tensors = [x for x in read if x.dtype.is_float and np.any(values[x] != np.rint(values[x]))]
     prefix = "cut"
     while any(name.startswith(prefix) for name in (*feeds, *graph.outputs)):
         prefix += "x"

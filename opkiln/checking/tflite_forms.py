@@ -16,6 +16,7 @@ from opkiln.codegen.importers.core.split import Split
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.codegen.ops import arithmetic
+from opkiln.schedules.dtypes import DType
 
 _RELUS: dict[tuple[float, float], str] = {(0, np.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 _WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "TRANSPOSE_CONV")
@@ -30,7 +31,7 @@ def operator_file(operator: Operator) -> bytes | None:
         case Split():
             given = [_integers("axis", operator.axis), *inputs]
             return to_bytes(one_operator("SPLIT", given, outputs, "SplitOptions", NumSplits=len(outputs)))
-        case Clamp() if operator.dtype == "float32" and operator.bounds in _RELUS:
+        case Clamp() if operator.dtype.is_float and operator.bounds in _RELUS:
             return to_bytes(one_operator(_RELUS[operator.bounds], inputs, outputs))
         case Clamp():
             model = FileModel(inputs, [], (0,), (0,))
@@ -48,7 +49,7 @@ def operator_file(operator: Operator) -> bytes | None:
 
 def _stored(tensor: Tensor) -> FileTensor:
     """LiteRT wants a scale on every tensor of bytes."""
-    quant = tensor.quant or (None if tensor.dtype == "float32" else Quant.of(1, 0))
+    quant = tensor.quant or (None if tensor.dtype.is_float else Quant.of(1, 0))
     return FileTensor(tensor.name, tensor.shape, tensor.dtype, quant)
 
 
@@ -60,7 +61,7 @@ def _integers(name: str, values: object) -> FileTensor:
 def _bounded(model: FileModel, y: FileTensor, low: float, high: float) -> FileModel:
     """With a MAXIMUM and a MINIMUM after it, for those bounds that can have an effect."""
     tensors, operators, (last,) = list(model.tensors), list(model.operators), model.outputs
-    least, most = arithmetic.Clamp().bounds(Tensor(y.name, (), y.dtype))
+    least, most = arithmetic.Clamp().bounds(Tensor(y.name, (), DType(y.dtype)))
     for kind, bound, idle in (("MAXIMUM", low, least), ("MINIMUM", high, most)):
         if bound != idle or not operators:
             if operators:

@@ -32,7 +32,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Given:
+class UserTolerance:
     """The user's own tolerance, in the units in which an output is stored."""
 
     atol: float
@@ -120,4 +120,5 @@ def conclusion(check: str, comparisons: Sequence[Comparison], detail: str = "") 
     for each in comparisons:
         if doubt := each.doubt:
             return Finding("WEAK", check, f"{each.name!r} {each}, but {doubt} would pass too")
-    return Finding("ok", check, detail or "; ".join(f"{each.name!r} {each}" for each in comparisons))
+    detail = detail or "; ".join(f"{each.name!r} {each}" for each in comparisons)
+    return Finding("ok", check, detail, max((each.difference for each in comparisons), default=0))

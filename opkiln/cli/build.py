@@ -4,21 +4,14 @@ import argparse
 import os
 from pathlib import Path
 
-from opkiln.cli.options import (
-    add_source,
-    add_target,
-    add_tuning,
-    check_distinct,
-    check_writable,
-    shapes_of,
-    tuning_of,
-)
+from opkiln.cli import options as flags
+from opkiln.cli.progress import notice, terminal_progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_source(parser)
-    add_target(parser)
-    add_tuning(parser)
+    flags.add_source(parser)
+    flags.add_target(parser)
+    flags.add_tuning(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write (default: build/NAME)")
     parser.add_argument("--name", help="what files and C symbols are called (default: after SOURCE)")
     parser.add_argument(
@@ -32,7 +25,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from opkiln.building import build_source, source_name
     from opkiln.cli.depfile import DEPFILE_MARK, depfile_text, source_files
-    from opkiln.cli.progress import notice, terminal_progress
     from opkiln.codegen.emit.text import check_module_name
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
@@ -47,10 +39,10 @@ def run(options: argparse.Namespace) -> int:
     check_destination(folder)
     names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]
     names += POOL_FILES if target.cpus else ()
-    check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
-    check_writable([], [options.depfile], DEPFILE_MARK)
+    flags.check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
+    flags.check_writable([], [options.depfile], DEPFILE_MARK)
     check_module_place(folder, name, names)
-    tuning = tuning_of(options)
+    tuning = flags.tuning_of(options)
     with terminal_progress() as progress:
         settings = Settings(
             name,
@@ -62,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
             dump_folder=options.dump,
             progress=progress,
         )
-        module = build_source(options.source, shapes_of(options), settings, notice)
+        module = build_source(options.source, flags.shapes_of(options), settings, notice)
 
     others = {}
     if options.depfile:

@@ -3,13 +3,16 @@
 import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from opkiln.cli.progress import notice, warning
 from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
+    from opkiln.checking.functions import SourceFunction
     from opkiln.tuning.choices import Tuning
 
 REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2>'
@@ -74,7 +77,6 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":
-    from opkiln.cli.progress import warning
     from opkiln.targets.table import resolve_target
     from opkiln.tuning.choices import Tuning
 
@@ -124,10 +126,25 @@ def shapes_of(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def positive_integer(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+def functions_of(options: argparse.Namespace) -> "list[SourceFunction]":
+    from opkiln.checking.functions import read_functions
+
+    return read_functions(options.source, shapes_of(options), notice)
+
+
+def number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
+    """The `type` of a flag whose number must be what is `wanted`."""
+
+    def parse(text: str) -> Any:
+        with suppress(ValueError):
+            if is_valid(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+
+    return parse
+
+
+positive_integer = number(int, lambda value: value >= 1, "a whole number of at least 1")
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -3,15 +3,17 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from opkiln.codegen.settings import Progress, ignore
+if TYPE_CHECKING:
+    from opkiln.codegen.settings import Progress
 
 
 @contextmanager
-def terminal_progress() -> Iterator[Progress]:
+def terminal_progress() -> Iterator["Progress"]:
     """Yield the hook that moves the bar. The bar is gone afterwards."""
     if not sys.stderr.isatty():
-        yield ignore
+        yield lambda *_: None
         return
     from rich import progress
     from rich.console import Console

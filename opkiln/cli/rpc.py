@@ -5,14 +5,16 @@ says otherwise, and other machines reach them through ssh tunnels.
 """
 
 import argparse
-import sys
 
+from opkiln.cli.options import number
+from opkiln.cli.progress import warning
 from opkiln.targets.runners.addresses import Address
 from opkiln.targets.tools import end_at_once_on_signals
 
 _TRACKER_PORT = 9190
 _SERVER_PORTS = range(9090, 9190)
 _LOOPBACK = "127.0.0.1"
+_port = number(int, lambda port: 0 < port < 1 << 16, "a port from 1 to 65535")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
 
     def announce(address: Address) -> None:
         if address.host not in (_LOOPBACK, "::1", "localhost"):
-            print(f"opkiln: warning: RPC has no authentication; trust all who can reach {address}", file=sys.stderr)
+            warning(f"RPC has no authentication; trust all who can reach {address}")
         print(f"{options.role} listening on {address}", flush=True)
 
     end_at_once_on_signals()  # Python would wait for ever for TVM's listening thread
@@ -42,9 +44,3 @@ def run(options: argparse.Namespace) -> int:
     else:
         rpc_services.serve_device(options.bind, ports, Address.parse(options.tracker), options.key, announce)
     return 0
-
-
-def _port(text: str) -> int:
-    if not text.isdecimal() or not 0 < int(text) < 1 << 16:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
-    return int(text)

@@ -38,7 +38,7 @@ def quantized_add(
     The shapes are equal, or one side has a single element or is the other's trailing dimensions.
     """
     x, y = _pair("xy", x, y)
-    plan = direct.plan(operators.QuantizedAdd, x.dtype, x.shape, y_shape=y.shape)
+    prepared = direct.prepare(operators.QuantizedAdd, x.dtype, x.shape, y_shape=y.shape)
     try:
         ends = _Ends(min_x, max_x, min_y, max_y)
     except (TypeError, OverflowError):
@@ -46,7 +46,7 @@ def quantized_add(
         ends = _Ends(*map(single, END_NAMES, given))
     scalars = (ends, ctypes.byref(ends, 4), ctypes.byref(ends, 8), ctypes.byref(ends, 12))
     try:
-        z, min_z, max_z = plan.run((x, y), None if out is None else (out, None, None), scalars)
+        z, min_z, max_z = prepared.run((x, y), None if out is None else (out, None, None), scalars)
     except InvalidArgument:
         checked_ends(*ends)  # names the cause, where C has only a status
         raise
@@ -72,7 +72,7 @@ def add(
     `output_min` and `output_max` are real values.
     """
     a, b = _pair("ab", a, b)
-    plan = direct.plan(
+    prepared = direct.prepare(
         operators.ScaledAdd,
         a.dtype,
         a.shape,
@@ -86,7 +86,7 @@ def add(
         output_min=output_min,
         output_max=output_max,
     )
-    return plan.run((a, b), None if out is None else (out,))[0]
+    return prepared.run((a, b), None if out is None else (out,))[0]
 
 
 def hardswish(
@@ -105,7 +105,7 @@ def hardswish(
     The defaults are Tengine's. ONNX and TFLite compute with `alpha=1/6`.
     """
     x = direct.dense("x", x)
-    plan = direct.plan(
+    prepared = direct.prepare(
         operators.HardSwish,
         x.dtype,
         x.shape,
@@ -116,7 +116,7 @@ def hardswish(
         output_scale=output_scale,
         output_zero_point=output_zero_point,
     )
-    return plan.run((x,), None if out is None else (out,))[0]
+    return prepared.run((x,), None if out is None else (out,))[0]
 
 
 def clamp(
@@ -135,7 +135,7 @@ def clamp(
     apart. The result's rows lie `output_stride` apart, and `out` may be a flat buffer for them.
     """
     x, input_stride = buffers.input_rows(x, channels, input_stride)
-    plan = direct.plan(
+    prepared = direct.prepare(
         operators.Clamp,
         x.dtype,
         x.shape,
@@ -144,19 +144,19 @@ def clamp(
         input_stride=input_stride,
         output_stride=buffers.output_stride(out, output_stride),
     )
-    return buffers.run_on_rows(plan, x, out)
+    return buffers.run_on_rows(prepared, x, out)
 
 
 def split(x: ArrayLike, axis: int, num_splits: int, *, out: Sequence[np.ndarray] | None = None) -> list[np.ndarray]:
     """Copy a float32, int8 or uint8 tensor into `num_splits` equal, dense parts. Axis -1 is the last."""
     x = direct.dense("x", x)
-    plan = direct.plan(operators.Split, x.dtype, x.shape, axis=axis, num_splits=num_splits)
+    prepared = direct.prepare(operators.Split, x.dtype, x.shape, axis=axis, num_splits=num_splits)
     if out is not None:
-        if not isinstance(out, list | tuple) or len(out) != len(plan.outputs):
+        if not isinstance(out, list | tuple) or len(out) != len(prepared.outputs):
             raise InvalidArgument(f"out must be a list of {num_splits} arrays, one for each part")
         if any(np.shares_memory(first, second) for first, second in combinations(out, 2)):
             raise InvalidArgument("two arrays of out overlap; each part needs memory of its own")
-    return plan.run((x,), out)
+    return prepared.run((x,), out)
 
 
 def global_average_pool(
@@ -179,7 +179,7 @@ def global_average_pool(
     `x` is float32, or int8 or uint8 with scales. Strides are as for `clamp`; a flat buffer also needs `width`.
     """
     x, input_stride = buffers.input_rows(x, channels, input_stride, width)
-    plan = direct.plan(
+    prepared = direct.prepare(
         operators.GlobalAveragePool,
         x.dtype,
         x.shape,
@@ -193,4 +193,4 @@ def global_average_pool(
         input_stride=input_stride,
         output_stride=buffers.output_stride(out, output_stride),
     )
-    return buffers.run_on_rows(plan, x, out)
+    return buffers.run_on_rows(prepared, x, out)

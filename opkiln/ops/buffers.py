@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from opkiln.codegen.importers.core.keywords import row_stride as checked_stride
 from opkiln.codegen.importers.core.rows import shape_in_buffer
 from opkiln.errors import InvalidArgument
-from opkiln.ops.direct import Plan, as_array, check_out, dense, row_stride
+from opkiln.ops.direct import PreparedOperator, as_array, check_out, dense, row_stride
 
 
 def _rows_of(buffer: np.ndarray, shape: tuple[int, ...], stride: int) -> np.ndarray:
@@ -46,14 +46,14 @@ def output_stride(out: Any, stride: Any) -> Any:
     return stride
 
 
-def run_on_rows(plan: Plan, x: np.ndarray, out: Any) -> np.ndarray:
+def run_on_rows(prepared: PreparedOperator, x: np.ndarray, out: Any) -> np.ndarray:
     """An `out` of another shape than the result's is a flat buffer for its rows."""
     if out is None:
-        return plan.run((x,), None)[0]
-    (port,) = plan.outputs
+        return prepared.run((x,), None)[0]
+    (port,) = prepared.outputs
     check_out(out, port.dtype)
     if out.shape == port.shape or not port.shape:
-        return plan.run((x,), (out,))[0]
+        return prepared.run((x,), (out,))[0]
     shape = tuple(map(int, port.shape))
     rows, stride = math.prod(shape[:-1]), shape[-1] if port.strides is None else int(port.strides[-2])
     least = (rows - 1) * stride + shape[-1] if rows else 0
@@ -62,5 +62,5 @@ def run_on_rows(plan: Plan, x: np.ndarray, out: Any) -> np.ndarray:
             f"out has the shape {out.shape}; it must have the shape {shape}, "
             f"or be a contiguous buffer of at least {least} elements for rows that lie {stride} apart"
         )
-    plan.run((x,), (_rows_of(out, shape, stride),))
+    prepared.run((x,), (_rows_of(out, shape, stride),))
     return out

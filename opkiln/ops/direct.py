@@ -15,6 +15,7 @@ import numpy as np
 
 from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.importers.core import Operator
+from opkiln.codegen.importers.core.keywords import element_type
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.errors import Error, InvalidArgument
@@ -58,7 +59,7 @@ def _pointer(array: Any) -> Any:
         return ctypes.c_void_p(array.ctypes.data)
 
 
-class Plan:
+class PreparedOperator:
     """An operator's C calls, with all but the arrays worked out. Ready-made ctypes values cost half of `argtypes`."""
 
     def __init__(self, operator: Operator) -> None:
@@ -127,8 +128,8 @@ def _maker(port: Port) -> Callable[[], np.ndarray]:
     return partial(np.empty, shape, dtype)
 
 
-def plan(kind: type[Operator], dtype: np.dtype, shape: tuple[int, ...], **keywords: Any) -> Plan:
-    """Recent plans are remembered, since checking keywords takes longer than a small call."""
+def prepare(kind: type[Operator], dtype: np.dtype, shape: tuple[int, ...], **keywords: Any) -> PreparedOperator:
+    """Recent ones are remembered, since checking keywords takes longer than a small call."""
     try:
         return _remembered(kind, dtype, shape, **keywords)
     except TypeError:  # an unhashable keyword: an array of one number, or a mistake that the operator will name
@@ -137,8 +138,8 @@ def plan(kind: type[Operator], dtype: np.dtype, shape: tuple[int, ...], **keywor
 
 
 @lru_cache(maxsize=1024, typed=True)
-def _remembered(kind: type[Operator], dtype: np.dtype, shape: tuple[int, ...], **keywords: Any) -> Plan:
-    return Plan(kind(dtype=dtype.name, shape=shape, **keywords))
+def _remembered(kind: type[Operator], dtype: np.dtype, shape: tuple[int, ...], **keywords: Any) -> PreparedOperator:
+    return PreparedOperator(kind(dtype=element_type(dtype.name, kind.dtypes), shape=shape, **keywords))
 
 
 def number(value: Any) -> Any:

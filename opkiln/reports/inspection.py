@@ -1,4 +1,4 @@
-"""What a model or an operator list holds, and what it will cost on a target. Nothing is compiled."""
+"""What a function holds, and what it will cost on a target. Nothing is compiled."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,27 +7,31 @@ from opkiln.checking.drift import MOVEMENTS, is_quantized
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
-from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.products import MatMul, Product
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.resampling import ConvTranspose
 from opkiln.codegen.passes import optimize
-from opkiln.codegen.program import Function
 from opkiln.runtime.arguments import listed
+from opkiln.schedules.sizes import is_open
 from opkiln.targets.machines import Machine
 
 
-def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
+def describe(graph: Graph, machine: Machine) -> Iterator[str]:
     optimized = optimize(graph)
     function = lower(optimized, machine)
     counts = Counter(node.op.label for node in optimized.nodes)
-    constants = {tensor for node in graph.nodes for tensor in node.inputs if tensor.data is not None}
-    yield from _ports(function)
+    weights = sum(x.nbytes for x in {x for node in graph.nodes for x in node.inputs if x.data is not None})
+    products, scratch = sum(map(multiply_adds, graph.nodes)), function.scratch_bytes
+    for role, ports in (("input", function.inputs), ("output", function.outputs)):
+        yield from (_row(role, f"{listed([port])}: {port_text(port)}") for port in ports)
+    if function.dims:
+        yield _row("run-time sizes", ", ".join(function.dims))
     yield _row("operators", ", ".join(f"{count} {label}" for label, count in counts.most_common()) or "none")
-    yield _row("multiply-adds", f"{sum(map(multiply_adds, graph.nodes)):,}")
-    yield _row("weights", f"{sum(t.nbytes for t in constants):,} bytes; {_constant_bytes(function):,} as packed")
-    yield _workspace(function, machine)
+    yield _row("multiply-adds", str(products) if is_open(products) else f"{products:,}")
+    yield _row("weights", f"{weights:,} bytes; {sum(packed.nbytes for packed in function.constants):,} as packed")
+    more = f", and {scratch:,} for each further thread" if scratch else ""
+    yield _row("workspace", f"{function.workspace_bytes + scratch:,} bytes on {machine.name}{more}")
     parts = _float_parts(graph, optimized)
     if not parts and is_quantized(graph):
         yield _row("in float", "nothing")
@@ -37,34 +41,8 @@ def describe_model(graph: Graph, machine: Machine) -> Iterator[str]:
     yield _row("blockers", "none")
 
 
-def describe_operators(operators: Iterable[Operator], machine: Machine) -> Iterator[str]:
-    for operator in operators:
-        function = lower(optimize(operator.graph()), machine)
-        yield f"{operator.name} ({operator.op})"
-        yield from _ports(function)
-        if function.dims:
-            yield _row("run-time sizes", ", ".join(function.dims))
-        yield _row("constants", f"{_constant_bytes(function):,} bytes")
-        yield _workspace(function, machine)
-
-
 def _row(label: str, text: str) -> str:
     return f"  {label:15}{text}"
-
-
-def _ports(function: Function) -> Iterator[str]:
-    for role, ports in (("input", function.inputs), ("output", function.outputs)):
-        yield from (_row(role, f"{listed([port])}: {port_text(port)}") for port in ports)
-
-
-def _constant_bytes(function: Function) -> int:
-    return sum(constant.nbytes for constant in function.constants)
-
-
-def _workspace(function: Function, machine: Machine) -> str:
-    text = f"{function.workspace_bytes + function.scratch_bytes:,} bytes on {machine.name}"
-    more = f", and {function.scratch_bytes:,} for each further thread" if function.scratch_bytes else ""
-    return _row("workspace", text + more)
 
 
 def multiply_adds(node: Node) -> int:
@@ -113,7 +91,7 @@ def _all_are(ops: Sequence[object], kinds: type | tuple[type, ...]) -> bool:
 
 def _computes_in_float(node: Node) -> bool:
     converts_or_moves = isinstance(node.op, (Quantize, Dequantize, Lookup, *MOVEMENTS))
-    return not converts_or_moves and any(t.dtype.startswith("float") for t in (*node.inputs, node.output))
+    return not converts_or_moves and any(t.dtype.is_float for t in (*node.inputs, node.output))
 
 
 def _reached(links: Iterable[tuple[Sequence[Tensor], Sequence[Tensor]]]) -> set[Tensor]:

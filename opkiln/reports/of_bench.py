@@ -1,48 +1,37 @@
 """What `bench` adds for --profile and --report."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from opkiln.checking.racing import Race
-from opkiln.checking.rig import Rig
-from opkiln.codegen.graph import Graph
-from opkiln.codegen.importers.core import Operator
+from opkiln.checking.testbed import Testbed
+from opkiln.reports.benchmark import place_of
 from opkiln.reports.page import Engines, Report, Search
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import Profile, measure_profile
 from opkiln.tuning.choices import Tuning
+from opkiln.tuning.programs import open_builder
 from opkiln.tuning.records import CHOSEN, Record, target_key
 from opkiln.tuning.sites import matched, sites_of
-from opkiln.tuning.subjects import Subject, subject_of
-from opkiln.tuning.workshop import open_workshop
+from opkiln.tuning.subjects import Subject
 
 
-def bench_report(
-    title: str,
-    source: Graph | Sequence[Operator],
-    rig: Rig,
-    inputs: Sequence[str],
-    seed: int,
-    races: Mapping[str, Race],
-    tuning: Tuning | None,
-) -> Report:
-    """`races` are by operator; a model's has no name."""
-    with open_workshop(rig) as workshop:
-        subject = subject_of(source, workshop.machine, inputs, seed)
-        profile = measure_profile(subject, rig.settings.knobs_for, workshop, measure_peaks(workshop))
+def bench_report(title: str, races: Sequence[Race], testbed: Testbed, tuning: Tuning | None) -> Report:
+    with open_builder(testbed) as builder:
+        subject = Subject([race.sample for race in races], builder.machine)
+        profile = measure_profile(subject, testbed.settings.knobs_for, builder, measure_peaks(builder))
     engines = [
         Engines(
-            name,
+            race.sample.function.name or "",
             {engine: times.median for engine, times in race.times.items()},
             ["Medians, timed in turns.", *race.absent],
         )
-        for name, race in races.items()
+        for race in races
     ]
-    threads = f"{rig.threads} thread{'s' * (rig.threads > 1)}"
-    summary = [f"{rig.place} ({workshop.runner.processor_name}), {threads}"]
+    summary = [place_of(testbed)]
     search = None
     if tuning:
         summary.append(tuning.summary())
-        records = [record for record in tuning.records if record.target == target_key(workshop.machine)]
+        records = [record for record in tuning.records if record.target == target_key(builder.machine)]
         search = _search(subject, profile, records)
     return Report(title, summary, profile, engines, search)
 

@@ -8,16 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.checking import peers
-from opkiln.checking.racing import model_starters
 from opkiln.checking.timing import take_turns
 from opkiln.reports.page import Engines, Report, Search
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import measure_profile
 from opkiln.reports.tables import microseconds, tuning_table
-from opkiln.tuning.finals import Verdict
+from opkiln.tuning.decision import Verdict
 from opkiln.tuning.session import Session
 from opkiln.tuning.sites import knobs_of
-from opkiln.tuning.subjects import Model
 
 
 def closing_lines(session: Session) -> Iterator[str]:
@@ -35,8 +33,12 @@ def closing_lines(session: Session) -> Iterator[str]:
             f"which was the faster in {race.won} of {len(race.default)} rounds"
         )
     if verdict.plan:
-        rig = session.trials.workshop.rig
-        flags = ["--tuning", str(session.path), *([] if rig.is_here else ["--target", rig.settings.target.name])]
+        testbed = session.trials.builder.testbed
+        flags = [
+            "--tuning",
+            str(session.path),
+            *([] if testbed.is_here else ["--target", testbed.settings.target.name]),
+        ]
         yield f"tuned {len(verdict.plan)} of {len(session.sites)} kernels; build with {shlex.join(flags)}"
     else:
         yield f"tuned 0 of {len(session.sites)} kernels: nothing was surely faster, so the defaults stay"
@@ -47,13 +49,14 @@ class TuningReport:
 
     def __init__(self, source: Path, session: Session) -> None:
         self._source, self._session = source, session
-        subject, workshop = session.trials.subject, session.trials.workshop
-        self._profile = measure_profile(subject, None, workshop, measure_peaks(workshop))
+        subject, builder = session.trials.subject, session.trials.builder
+        self._profile = measure_profile(subject, None, builder, measure_peaks(builder))
         self._is_tuned = False
         self._peers: dict[str, float] = {}
-        self._notes = ["`opkiln bench` races the operators of a list one by one, and peers only on this machine"]
-        if isinstance(subject, Model) and workshop.rig.is_here:
-            engines, absent = peers.available(*model_starters(source, subject.graph, subject.feeds[0], workshop.rig))
+        self._notes = ["`opkiln bench` races several functions one by one, and peers only on this machine"]
+        if len(subject.samples) == 1 and builder.testbed.is_here:
+            (sample,) = subject.samples
+            engines, absent = peers.available(*sample.function.rivals(sample, builder.testbed.threads))
             times = take_turns({peer.name: peer.call for peer in engines})
             self._peers = {name: each.minimum for name, each in times.items()}
             self._notes = [
@@ -65,9 +68,7 @@ class TuningReport:
         """With the chosen knobs."""
         trials, verdict = self._session.trials, self._session.verdict
         if verdict and verdict.plan:
-            self._profile = measure_profile(
-                trials.subject, knobs_of(verdict.plan), trials.workshop, self._profile.peaks
-            )
+            self._profile = measure_profile(trials.subject, knobs_of(verdict.plan), trials.builder, self._profile.peaks)
             self._is_tuned = True
 
     def page(self) -> Report:

@@ -11,13 +11,14 @@ from opkiln.codegen.lowering.launches import OVERREAD_BYTES
 from opkiln.codegen.lowering.memory import aligned
 from opkiln.codegen.lowering.products import dot_input_type
 from opkiln.codegen.program import Call, Function, Pointer
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Access, Elementwise, Epilogue, Product, Workload
 from opkiln.targets.machines import Cpu
 from opkiln.targets.runners import Timing
+from opkiln.tuning.programs import ProgramBuilder, timed_calls
 from opkiln.tuning.records import candidates_of
-from opkiln.tuning.workshop import Workshop, timed_calls
 
 _ROWS, _DEPTH, _COLUMNS = 96, 256, 48  # most tiles divide it, and the operands stay in the cache
 _MEMORY_BYTES = 64 << 20  # read, and as many written: more than one core's share of any cache
@@ -34,40 +35,40 @@ class Peaks:
     memory_bytes: float
 
 
-def measure_peaks(workshop: Workshop) -> Peaks:
-    machine = workshop.machine
+def measure_peaks(builder: ProgramBuilder) -> Peaks:
+    machine = builder.machine
     probes = [
-        _products(machine, "float32", "float32"),
-        _products(machine, dot_input_type(machine) or "int16", "int8"),
+        _products(machine, DType.float32, DType.float32),
+        _products(machine, DType(dot_input_type(machine) or DType.int16), DType.int8),
         [_copy(machine, machine.l2_bytes // 4)],
         [_copy(machine, _MEMORY_BYTES)],
     ]
-    workshop.compile(call.kernel for probe in probes for call in timed_calls(probe))
-    return Peaks(*(_best_rate(probe, workshop) for probe in probes))
+    builder.compile(call.kernel for probe in probes for call in timed_calls(probe))
+    return Peaks(*(_best_rate(probe, builder) for probe in probes))
 
 
-def _best_rate(probe: list[Function], workshop: Workshop) -> float:
+def _best_rate(probe: list[Function], builder: ProgramBuilder) -> float:
     """Of functions that do the same work: in bytes for a copy, else in steps."""
-    with workshop.experiment(probe, [{}] * len(probe)) as experiment:
+    with builder.experiment(probe, [{}] * len(probe)) as experiment:
         runs = experiment.run_trusted(Timing(rounds=25, round_seconds=0.001, warm_up_seconds=0.01))
     call = timed_calls(probe)[0]
     return (call.bytes_moved or call.kernel.workload.steps) / min(float(run.seconds.min()) for run in runs)
 
 
-def _products(machine: Cpu, x_type: str, w_type: str) -> list[Function]:
+def _products(machine: Cpu, x_type: DType, w_type: DType) -> list[Function]:
     problem = Product(Access(x_type, (0, _DEPTH, 1)), (_DEPTH,), None, w_type)
-    output = Access("float32" if x_type == "float32" else "int32", (0, _COLUMNS, 1))
+    output = Access(DType.float32 if x_type.is_float else DType.int32, (0, _COLUMNS, 1))
     default = kernel_for(Workload((1, _ROWS, _COLUMNS), problem, Epilogue(Fused(), (), output)), machine)
     functions = []
     for kernel in (replace(default, knobs=knobs) for knobs in candidates_of(default)[:_TILES]):
         weights = kernel.pack(np.zeros((1, _DEPTH, _COLUMNS), w_type))
-        x_bytes = _ROWS * _DEPTH * np.dtype(x_type).itemsize + OVERREAD_BYTES
+        x_bytes = _ROWS * _DEPTH * x_type.bytes + OVERREAD_BYTES
         functions.append(_in_workspace(kernel, [x_bytes, weights.nbytes, 4 * math.prod(kernel.workload.shape)]))
     return functions
 
 
 def _copy(machine: Cpu, size: int) -> Function:
-    floats = Access("float32", (1,))
+    floats = Access(DType.float32, (1,))
     kernel = kernel_for(Workload((size // 4,), Elementwise(), Epilogue(Fused(), (floats,), floats)), machine)
     return _in_workspace(kernel, [size, size], 2 * size)
 

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.checking.differences import Arrays
+from opkiln.checking.functions import Sample
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import KnobsFor
 from opkiln.errors import WrongResult
 from opkiln.reports.peaks import Peaks
 from opkiln.schedules.problems import Product
-from opkiln.schedules.sizes import is_open
+from opkiln.schedules.sizes import pinned
 from opkiln.targets.runners import Timing
+from opkiln.tuning.programs import ProgramBuilder, Run, timed_calls
 from opkiln.tuning.subjects import Subject
-from opkiln.tuning.workshop import Run, Workshop, timed_calls
 
 _TICK = 1e-9  # a coarse clock can read zero
 
@@ -53,27 +53,20 @@ class Profile:
     def seconds(self) -> float:
         return sum(row.seconds for row in self.rows)
 
-    @classmethod
-    def of(cls, functions: Sequence[Function], feeds: Sequence[Arrays], runs: Sequence[Run], peaks: Peaks) -> "Profile":
-        return cls(functions, [row for each in zip(functions, feeds, runs, strict=True) for row in _rows(*each)], peaks)
 
-
-def measure_profile(subject: Subject, knobs_for: KnobsFor | None, workshop: Workshop, peaks: Peaks) -> Profile:
+def measure_profile(subject: Subject, knobs_for: KnobsFor | None, builder: ProgramBuilder, peaks: Peaks) -> Profile:
     functions = subject.functions(knobs_for)
-    with workshop.experiment(functions, subject.feeds, profile=True) as experiment:
+    with builder.experiment(functions, subject.feeds, profile=True) as experiment:
         runs = experiment.run_trusted(Timing(rounds=15, round_seconds=0.005, warm_up_seconds=0.02))
-    if fault := subject.reference_mismatch([run.outputs for run in runs]):
+    if fault := subject.fault([run.outputs for run in runs]):
         raise WrongResult(f"the profiling build is compiled wrongly: {fault}")
-    return Profile.of(functions, subject.feeds, runs, peaks)
+    rows = [row for each in zip(functions, subject.samples, runs, strict=True) for row in _rows(*each)]
+    return Profile(functions, rows, peaks)
 
 
-def _rows(function: Function, feeds: Arrays, run: Run) -> Iterator[Row]:
-    calls, tensors = timed_calls([function]), [*feeds.values(), *run.outputs.values()]
-    for call, seconds in zip(calls, np.median(run.call_seconds, 0), strict=True):
-        if not is_open(call.steps):
-            steps, moved = float(call.steps), float(call.bytes_moved)
-        else:  # a core operator, whose calls share its tensors evenly
-            steps, moved = max(x.size for x in tensors) / len(calls), sum(x.nbytes for x in tensors) / len(calls)
+def _rows(function: Function, sample: Sample, run: Run) -> Iterator[Row]:
+    for call, seconds in zip(timed_calls([function]), np.median(run.call_seconds, 0), strict=True):
+        steps, moved = pinned(call.steps, sample.dims), pinned(call.bytes_moved, sample.dims)
         problem = getattr(call.kernel.workload, "problem", None)
-        is_integer_product = isinstance(problem, Product) and problem.x.dtype != "float32"
+        is_integer_product = isinstance(problem, Product) and problem.x.dtype.is_integer
         yield Row(call.layers, call.kernel.family.name, max(float(seconds), _TICK), steps, moved, is_integer_product)

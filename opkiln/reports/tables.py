@@ -7,7 +7,7 @@ from typing import Any
 from opkiln.reports.columns import in_columns
 from opkiln.reports.peaks import Peaks
 from opkiln.reports.profile import Profile
-from opkiln.tuning.finals import Verdict
+from opkiln.tuning.decision import Verdict
 from opkiln.tuning.sites import Site
 
 _NAME_WIDTH = 60

@@ -15,25 +15,27 @@ from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Call, Function, Pointer, Port
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
+from opkiln.tuning.programs import Fault, ProgramBuilder
 from opkiln.tuning.records import WRONG
-from opkiln.tuning.workshop import Fault, Workshop
 
 
 class Isolation:
     """Making one runs the model with default knobs, and keeps every tensor."""
 
-    def __init__(self, jobs: Sequence[Job], feeds: Arrays, workshop: Workshop) -> None:
-        self._workshop = workshop
-        self._jobs = {job.work: job for job in reversed(jobs)}
-        launches = launches_of(jobs, workshop.machine, None)
-        given = [np.frombuffer(array.tobytes(), np.uint8) for array in feeds.values()]
-        places = [place for launch in launches for place in launch.places]
-        self._contents = {place.buffer: given[place.buffer.index] for place in places if place.buffer.space == "input"}
-        if written := list(dict.fromkeys(launch.places[-1].buffer for launch in launches)):
-            function, inputs = self._function(launches, list(self._contents), written)
-            with workshop.experiment([function], [inputs]) as experiment:
-                (run,) = experiment.run_trusted()
-            self._contents |= zip(written, run.outputs.values(), strict=True)
+    def __init__(self, functions: Sequence[tuple[Sequence[Job], Arrays]], builder: ProgramBuilder) -> None:
+        self._builder, self._contents = builder, dict[Buffer, np.ndarray]()
+        self._jobs = {job.work: job for jobs, _ in functions for job in reversed(jobs)}
+        for jobs, feeds in functions:
+            launches = launches_of(jobs, builder.machine, None)
+            given = [np.frombuffer(array.tobytes(), np.uint8) for array in feeds.values()]
+            buffers = (place.buffer for launch in launches for place in launch.places)
+            read = {buffer: given[buffer.index] for buffer in buffers if buffer.space == "input"}
+            self._contents |= read
+            if written := list(dict.fromkeys(launch.places[-1].buffer for launch in launches)):
+                function, inputs = self._function(launches, list(read), written)
+                with builder.experiment([function], [inputs]) as experiment:
+                    (run,) = experiment.run_trusted()
+                self._contents |= zip(written, run.outputs.values(), strict=True)
 
     def faults(self, kernels: Sequence[Kernel], time_limit: float) -> dict[Kernel, Fault]:
         """Of those kernels that crash, hang, or compute anything but what the default computes."""
@@ -41,7 +43,7 @@ class Isolation:
         if not launches:
             return {}
         functions, feeds = zip(*map(self._alone, launches), strict=True)
-        with self._workshop.experiment(functions, feeds) as experiment:
+        with self._builder.experiment(functions, feeds) as experiment:
             outcomes = experiment.run(None, time_limit)
         faults = {}
         for launch, outcome in zip(launches, outcomes, strict=True):

@@ -1,4 +1,4 @@
-"""One run of `opkiln tune`: resume from the file, search in rounds, hold the finals, and write the choices."""
+"""One run of `opkiln tune`: resume from the file, search in rounds, decide, and write the choices."""
 
 import math
 import os
@@ -7,20 +7,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opkiln.tuning import finals
+from opkiln.tuning import decision
+from opkiln.tuning.programs import Fault, ProgramBuilder
 from opkiln.tuning.records import CHOSEN, TIMED, Record, Warn, append_records, target_key
 from opkiln.tuning.search import next_picks, plans_of
 from opkiln.tuning.sites import Site, estimated_seconds, matched
 from opkiln.tuning.subjects import Subject
 from opkiln.tuning.trials import Trials
-from opkiln.tuning.workshop import Fault, Workshop
 
 _PLANS = 4  # on each device in a round; each costs a lowering, a copy of the weights and a turn
 _PICKS_PER_CORE = 64  # with fewer, linking and timing take most of a round
 _SCREENING_SECONDS = 0.15  # for each plan
 _LEAST_ROUNDS, _MOST_ROUNDS = 3, 15
-_FINALS_SHARE = (0.15, 0.5)  # the least and the most of the time that is kept for the finals
-_FINALS_IN_ROUNDS = 5  # they take as long as the linking and timing of about this many rounds
+_DECISION_SHARE = (0.15, 0.5)  # the least and the most of the time that is kept for deciding
+_DECISION_IN_ROUNDS = 5  # that takes as long as the linking and timing of about this many rounds
 
 
 class Session:
@@ -29,19 +29,19 @@ class Session:
     def __init__(
         self,
         subject: Subject,
-        workshop: Workshop,
+        builder: ProgramBuilder,
         path: Path,
         records: Sequence[Record],
         announce: Callable[[str], None],
         warn: Warn,
     ) -> None:
         self.path, self._announce, self._warn = path, announce, warn
-        self.processor, self.target = workshop.runner.processor_name, target_key(workshop.machine)
+        self.processor, self.target = builder.runner.processor_name, target_key(builder.machine)
         self.history: list[tuple[Record, Site]] = []  # of earlier runs too
-        self.verdict: finals.Verdict | None = None
+        self.verdict: decision.Verdict | None = None
         append_records(path, [])  # a file that cannot be written fails now
         announce("Timing the defaults")
-        self.trials = Trials(subject, workshop, self._blame)
+        self.trials = Trials(subject, builder, self._blame)
         self.sites = self.trials.sites
         own = [record for record in records if (record.target, record.processor) == (self.target, self.processor)]
         known = matched(own, self.sites)
@@ -59,32 +59,32 @@ class Session:
 
     @property
     def hoped_gain(self) -> float:
-        """The share of the time that the leaders would save. The finals usually confirm only a part of it."""
+        """The share of the time that the leaders would save. The decision usually confirms only a part of it."""
         best = {site: min([1.0, *site.ratios.values()]) for site in self.sites}
         return 1 - estimated_seconds(self.sites, best) / (estimated_seconds(self.sites, {}) or 1)
 
     def run(self, until: float) -> None:
         """End by the time `until`, or sooner if every candidate has been tried."""
-        least, most = (share * (until - time.monotonic()) for share in _FINALS_SHARE)
+        least, most = (share * (until - time.monotonic()) for share in _DECISION_SHARE)
         if self.resumed:
             self._announce(f"Going on from {self.resumed} trials")
-        self.trials.admitted([pick for pick in finals.finalists(self.sites) if pick[1] == pick[0].chosen], math.inf)
-        self.trials.admitted(finals.finalists(self.sites), until - most)
+        self.trials.admitted([pick for pick in decision.shortlist(self.sites) if pick[1] == pick[0].chosen], math.inf)
+        self.trials.admitted(decision.shortlist(self.sites), until - most)
         overhead = 0.0
         while any(site.untried for site in self.sites):
-            stop = until - min(max(least, _FINALS_IN_ROUNDS * overhead), most) - overhead
+            stop = until - min(max(least, _DECISION_IN_ROUNDS * overhead), most) - overhead
             if time.monotonic() >= stop:
                 break
             overhead = self._round(stop)
-        is_hurried = until - time.monotonic() < (_FINALS_IN_ROUNDS - 1) * overhead
-        self._choose(finals.decide(self.trials, until, is_hurried, self._announce))
+        is_hurried = until - time.monotonic() < (_DECISION_IN_ROUNDS - 1) * overhead
+        self._choose(decision.decide(self.trials, until, is_hurried, self._announce))
 
     def _round(self, stop: float) -> float:
         """Try more candidates, compiling none after `stop`. Return how long all but the compiling took."""
         self._announce(f"Searching: {self.tried} trials, up to {self.hoped_gain:.1%} gained")
         trials, cores = self.trials, len(os.sched_getaffinity(0))
-        picks = next_picks(self.sites, _PICKS_PER_CORE * cores, _PLANS * trials.workshop.runner.concurrency)
-        trials.workshop.compile((kernel for site, knobs in picks for kernel in site.code_for(knobs)), stop)
+        picks = next_picks(self.sites, _PICKS_PER_CORE * cores, _PLANS * trials.builder.runner.concurrency)
+        trials.builder.compile((kernel for site, knobs in picks for kernel in site.code_for(knobs)), stop)
         compiled = time.monotonic()
         rounds = min(max(int(_SCREENING_SECONDS / trials.turn_seconds), _LEAST_ROUNDS), _MOST_ROUNDS)
         for duel in trials.screen(plans_of(trials.admitted(picks, stop)), rounds):
@@ -95,7 +95,7 @@ class Session:
         self._write([(site, knobs, fault.result, None, fault.detail)])
         self._warn(f"a candidate for {site.layers[0]!r} is left out as {fault.result}: {knobs}: {fault.detail}")
 
-    def _choose(self, verdict: finals.Verdict) -> None:
+    def _choose(self, verdict: decision.Verdict) -> None:
         """A record that chooses the default knobs takes an earlier choice back."""
         changed = [site for site in self.sites if verdict.plan.get(site) != site.chosen]
         self._write(

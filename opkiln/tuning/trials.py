@@ -1,12 +1,12 @@
 """Timing plans against the defaults inside the whole subject, and finding the candidate at fault when one fails."""
 
-import threading
+import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, as_completed
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.pool import ThreadPool
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,11 +15,11 @@ from opkiln.errors import WrongResult
 from opkiln.targets.runners import Timing
 from opkiln.tuning.isolation import Isolation
 from opkiln.tuning.pairs import LEAST_PAIRS, Pairs
+from opkiln.tuning.programs import Experiment, Fault, ProgramBuilder, Run, timed_calls, trusted
 from opkiln.tuning.records import UNCOMPILABLE, WRONG
 from opkiln.tuning.search import Pick
 from opkiln.tuning.sites import Plan, Site, knobs_of, sites_of
 from opkiln.tuning.subjects import Subject
-from opkiln.tuning.workshop import Experiment, Fault, Run, Workshop, timed_calls, trusted
 
 Result = TypeVar("Result")
 Blame = Callable[[Site, Any, Fault], None]
@@ -32,18 +32,18 @@ _PROCESSES, _MOST_ROUNDS = 6, 40  # of repeated trials, if time allows
 
 
 @dataclass(frozen=True)
-class Times:
+class RoundTimes:
     """One version of the subject in each round."""
 
     total: np.ndarray
     calls: np.ndarray  # [round, call]
 
     @classmethod
-    def of(cls, runs: Sequence[Run]) -> "Times":
+    def of(cls, runs: Sequence[Run]) -> "RoundTimes":
         return cls(np.sum([run.seconds for run in runs], 0), np.hstack([run.call_seconds for run in runs]))
 
     @classmethod
-    def joined(cls, parts: Sequence["Times"]) -> "Times":
+    def joined(cls, parts: Sequence["RoundTimes"]) -> "RoundTimes":
         return cls(np.concatenate([part.total for part in parts]), np.vstack([part.calls for part in parts]))
 
 
@@ -52,8 +52,8 @@ class Duel:
     """A plan that computed the right outputs, and the defaults that it took turns with."""
 
     plan: Plan
-    default: Times
-    rival: Times
+    default: RoundTimes
+    rival: RoundTimes
 
     def of_site(self, site: Site) -> Pairs:
         return Pairs(site.share(self.default.calls), site.share(self.rival.calls))
@@ -66,19 +66,19 @@ class Duel:
 class Trials:
     """Making one builds the defaults, checks them against the reference, and finds what each kernel costs."""
 
-    def __init__(self, subject: Subject, workshop: Workshop, blame: Blame) -> None:
-        self.subject, self.workshop, self._blame = subject, workshop, blame
+    def __init__(self, subject: Subject, builder: ProgramBuilder, blame: Blame) -> None:
+        self.subject, self.builder, self._blame = subject, builder, blame
         self.defaults, self.sites = sites_of(subject)
-        with workshop.experiment(self.defaults, subject.feeds, profile=True) as experiment:
+        with builder.experiment(self.defaults, subject.feeds, profile=True) as experiment:
             runs = experiment.run_trusted(Timing(5, ROUND_SECONDS, 0))
         self._outputs = [run.outputs for run in runs]
-        if fault := subject.reference_mismatch(self._outputs):
+        if fault := subject.fault(self._outputs):
             raise WrongResult(f"the source is compiled wrongly even untuned: {fault}; `opkiln verify` finds the layer")
-        self._fastest = Times.of(runs).calls
-        self._price(Times.of(runs))
-        self._isolation = Isolation(subject.inner_jobs(), subject.feeds[0], workshop)
+        self._fastest = RoundTimes.of(runs).calls
+        self._price(RoundTimes.of(runs))
+        self._isolation = Isolation(subject.inner_jobs(), builder)
 
-    def _price(self, default: Times) -> None:
+    def _price(self, default: RoundTimes) -> None:
         """Noise only ever adds time, so each call costs the least of its medians."""
         self._fastest = np.vstack([self._fastest, np.median(default.calls, 0)]).min(0, keepdims=True)
         for site in self.sites:
@@ -100,8 +100,8 @@ class Trials:
     def admitted(self, picks: Sequence[Pick], until: float) -> list[Pick]:
         """Those that were compiled by the time `until`, and that are right on their own."""
         code = {kernel: pick for pick in picks for kernel in pick[0].code_for(pick[1])}
-        self.workshop.compile(code, until)
-        broken, compiled = self.workshop.broken, list(filter(self.workshop.has, code))
+        self.builder.compile(code, until)
+        broken, compiled = self.builder.broken, list(filter(self.builder.has, code))
         faults = {kernel: Fault(UNCOMPILABLE, broken[kernel]) for kernel in code if kernel in broken}
         faults |= self._isolation.faults(compiled, self._time_limit(len(compiled)))
         for kernel, fault in faults.items():
@@ -112,7 +112,7 @@ class Trials:
     def screen(self, plans: Sequence[Plan], rounds: int) -> Iterator[Duel]:
         """Share the plans among the devices. One that fails is halved until the candidate at fault stands alone."""
         while plans:
-            devices = min(self.workshop.runner.concurrency, len(plans))
+            devices = min(self.builder.runner.concurrency, len(plans))
             groups = [plans[device::devices] for device in range(devices)]
             plans = []
             with ExitStack() as stack:
@@ -132,7 +132,7 @@ class Trials:
         """Of the plans that do not fail. It pools several processes, as each gets pages of its own luck."""
         if not plans:
             return []
-        devices, answers = self.workshop.runner.concurrency, list[list[tuple[Plan, Duel | Fault]]]()
+        devices, answers = self.builder.runner.concurrency, list[list[tuple[Plan, Duel | Fault]]]()
         with self._experiment(plans, profile) as experiment:
             turns = (until - time.monotonic()) * devices / self.turn_seconds / (len(plans) + 1) / _PROCESSES
             rounds = min(max(int(turns) - _UNTIMED_TURNS, LEAST_PAIRS // 2), _MOST_ROUNDS)
@@ -145,7 +145,10 @@ class Trials:
         for plan, *outcomes in zip(plans, *answers, strict=True):
             duels = [outcome for _, outcome in outcomes if isinstance(outcome, Duel)]
             if len(duels) == len(answers):
-                default, rival = Times.joined([d.default for d in duels]), Times.joined([d.rival for d in duels])
+                default, rival = (
+                    RoundTimes.joined([d.default for d in duels]),
+                    RoundTimes.joined([d.rival for d in duels]),
+                )
                 pooled.append(Duel(plan, default, rival))
         return pooled
 
@@ -154,21 +157,21 @@ class Trials:
         versions = [self.defaults, *(self.subject.functions(knobs_of(plan)) for plan in plans)]
         assert len({len(timed_calls(version)) for version in versions}) == 1, "knobs changed the calls"
         functions = [function for version in versions for function in version]
-        with self.workshop.experiment(functions, self.subject.feeds * len(versions), profile) as experiment:
+        with self.builder.experiment(functions, self.subject.feeds * len(versions), profile) as experiment:
             yield experiment
 
     def _duels(self, experiment: Experiment, plans: Sequence[Plan], rounds: int) -> list[tuple[Plan, Duel | Fault]]:
         time_limit = self._time_limit((rounds + _UNTIMED_TURNS) * (len(plans) + 1))
         outcomes, each = experiment.run(Timing(rounds, ROUND_SECONDS, ROUND_SECONDS), time_limit), len(self.defaults)
-        default = Times.of(list(map(trusted, outcomes[:each])))
+        default = RoundTimes.of(list(map(trusted, outcomes[:each])))
 
         def judged(plan: Plan, own: Sequence[Run | Fault]) -> Duel | Fault:
             runs = [run for run in own if isinstance(run, Run)]
             if len(runs) < each:
                 return next(fault for fault in own if isinstance(fault, Fault))
-            if fault := self.subject.tuned_mismatch([run.outputs for run in runs], self._outputs):
+            if fault := self.subject.fault([run.outputs for run in runs], self._outputs):
                 return Fault(WRONG, fault)
-            return Duel(plan, default, Times.of(runs))
+            return Duel(plan, default, RoundTimes.of(runs))
 
         return [(plan, judged(plan, outcomes[i * each : (i + 1) * each])) for i, plan in enumerate(plans, 1)]
 
@@ -178,14 +181,5 @@ def _at_once(jobs: Sequence[Callable[[], Result]], devices: int) -> Iterator[Res
     if devices == 1:
         yield from (job() for job in jobs)
         return
-
-    def work(job: Callable[[], Result], future: Future[Result]) -> None:
-        try:
-            future.set_result(job())
-        except Exception as error:
-            future.set_exception(error)
-
-    futures = [Future[Result]() for _ in jobs]
-    for arguments in zip(jobs, futures, strict=True):  # the tracker queues those for which no device is free
-        threading.Thread(target=work, args=arguments, daemon=True).start()
-    yield from (future.result() for future in as_completed(futures))
+    with ThreadPool(len(jobs)) as pool:  # the tracker queues those for which no device is free
+        yield from pool.imap_unordered(operator.call, jobs)

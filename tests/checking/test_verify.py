@@ -158,7 +158,8 @@ def test_every_operator_is_compared_with_each_judge_that_has_it(opkiln, operator
     outcome = opkiln("verify", operator_list(EVERY_OPERATOR))
     assert outcome.status == 0, outcome.out
     for name in ("swish", "sixth", "rows", "wide", "sum", "thirds", "pool"):
-        assert outcome.line(f"ok    {name} against numpy") and outcome.line(f"ok    {name} against ONNX Runtime")
+        assert outcome.line(f"ok    {name} against the reference")
+        assert outcome.line(f"ok    {name} against ONNX Runtime")
         assert outcome.line(f"skip  {name}:" if name in ("swish", "wide") else f"ok    {name} against LiteRT")
 
 

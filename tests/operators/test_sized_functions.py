@@ -1,7 +1,6 @@
 """One built function for every size: between guard pages, at any alignment, on threads and on other targets."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -101,12 +100,6 @@ def test_invalid_run_time_values_give_a_status_and_write_nothing(module):
     harness = link_module(manifest_of(module), files_of(module)[0].parent, toolchain)
     statuses = [result.status for result in run_guarded(open_runner(toolchain), harness, calls)]
     assert statuses == [*[Status.BAD_DIMENSION] * (len(calls) - 1), Status.BAD_ARGUMENT]
-
-
-def test_sample_dimensions_are_valid(rng):
-    narrow = replace(OPERATORS["clamp_f32"], input_stride=2)
-    for operator in [*OPERATORS.values(), narrow]:
-        assert operator.pinned(operator.sample_dims(rng)).dims == []
 
 
 def innermost_loops(assembly):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import onnx
 
-from opkiln.codegen.importers import read_model
+from opkiln.checking.functions import read_functions
 from opkiln.schedules.cpu import native
 from opkiln.schedules.families import families_of
 from opkiln.targets.host import host_processor
@@ -17,7 +17,7 @@ from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning.records import CHOSEN, Record, append_records
 from opkiln.tuning.sites import sites_of
-from opkiln.tuning.subjects import subject_of
+from opkiln.tuning.subjects import Subject
 
 CPU_FAMILIES = {family for cpu in CPUS for family in families_of(cpu)}
 
@@ -29,7 +29,7 @@ def saved(model, path):
 
 def sites_in(path, target="host"):
     machine = Toolchain.find(resolve_target(target)).target.variants[0]
-    return sites_of(subject_of(read_model(path, {}, print), machine))[1]
+    return sites_of(Subject([function.sample() for function in read_functions(path, {}, print)], machine))[1]
 
 
 def choice(site, rank=0, **changes):

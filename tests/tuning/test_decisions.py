@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from opkiln.schedules.kernel import Kernel
-from opkiln.tuning.finals import KERNEL_MARGIN, decide
+from opkiln.tuning.decision import KERNEL_MARGIN, decide
 from opkiln.tuning.pairs import Pairs
 from opkiln.tuning.search import next_picks, plans_of
 from opkiln.tuning.sites import Site
-from opkiln.tuning.trials import Duel, Times
+from opkiln.tuning.trials import Duel, RoundTimes
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ def verdict_of(sites, truth, together=1.0):
     def repeat(plans, until, profile):
         def times(plan, factor):
             calls = np.tile([truth.get((site, plan.get(site)), 1.0) for site in sites], (20, 1))
-            return Times(calls.sum(1) * factor, calls)
+            return RoundTimes(calls.sum(1) * factor, calls)
 
         return [Duel(plan, times({}, 1), times(plan, together)) for plan in plans]
 
-    trials = SimpleNamespace(sites=sites, workshop=SimpleNamespace(has=bool), repeat=repeat)
+    trials = SimpleNamespace(sites=sites, builder=SimpleNamespace(has=bool), repeat=repeat)
     return decide(trials, 0, False, print)
 
 

@@ -78,7 +78,7 @@ def test_faulty_candidates_are_recorded_and_a_right_one_wins(model, sites, tmp_p
 
 
 def test_a_fault_that_shows_only_in_the_whole_is_found_by_halving(model, sites, few_candidates, tmp_path, monkeypatch):
-    monkeypatch.setattr(subjects.Model, "inner_jobs", lambda self: [])
+    monkeypatch.setattr(subjects.Subject, "inner_jobs", lambda self: [])
     mix, spatial, path = sites["mix"], sites["spatial"], tmp_path / "t.jsonl"
     tamper(monkeypatch, tmp_path, {code(mix, 0): "y[5] += 1;", code(spatial, 1): "__builtin_trap();"})
     assert tune(model, path) == 0
@@ -100,7 +100,7 @@ def test_a_compiler_that_hangs_is_ended(sites, tmp_path, monkeypatch):
 
 
 def test_the_run_ends_when_its_time_is_up_whatever_it_waits_for(model, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(subjects.Model, "functions", lambda *_: time.sleep(3000))
+    monkeypatch.setattr(subjects.Subject, "functions", lambda *_: time.sleep(3000))
     assert main(["tune", str(model), "-o", str(tmp_path / "t.jsonl"), "--seconds", "0.5"]) == 0
     assert "give more with --seconds" in capsys.readouterr().out
     assert (tmp_path / "t.jsonl").read_bytes() == b""

@@ -13,7 +13,6 @@ import numpy as np
 from opkiln.codegen.graph import Calling, Graph, Node, Tensor
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.program import Port
-from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Limit, Shape, open_sizes, pinned
 
@@ -133,20 +132,6 @@ class Operator(ABC):
         shapes = self._shapes().items()
         changes: dict[str, Any] = {keyword: [pinned(size, values) for size in shape] for keyword, shape in shapes}
         return replace(self, **changes)
-
-    def sample_dims(self, rng: np.random.Generator) -> dict[str, int]:
-        """Valid values for the run-time dimensions, large enough to reach vector code."""
-        multiples = {str(limit.size): limit.multiple for limit in self.limits() if limit.multiple > 1}
-        most = max(2, round(2 ** (10 / max(len(self.dims), 1))) // 2)
-        while most:
-            values = {name: int(rng.integers(most // 2, most) + 1) * multiples.get(name, 1) for name in self.dims}
-            try:
-                self.pinned(values)
-            except InvalidArgument:
-                most //= 2
-            else:
-                return values
-        raise InvalidArgument(f"found no valid values for {', '.join(self.dims)}; pin them with --shape")
 
     def sample_inputs(self, rng: np.random.Generator) -> Arrays:
         feeds = {}

@@ -1,4 +1,4 @@
-"""`opkiln.Graph`: the core operators, joined in Python and built into one function."""
+"""`UserGraph`, which users know as `opkiln.Graph`: the core operators, joined in Python and built into one function."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from opkiln.codegen import graph as internal
+from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.importers import core as operators
 from opkiln.codegen.importers.core import keywords as checks
 from opkiln.codegen.importers.core.lists import unknown
@@ -20,9 +20,10 @@ from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.ranges import END_NAMES
 from opkiln.errors import InvalidArgument
 from opkiln.ops.direct import dense, number
-from opkiln.schedules.sizes import is_open
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import Shape, is_open
 
-_DTYPES = ("float32", "int8", "uint8", "int32")
+_DTYPES = (DType.float32, DType.int8, DType.uint8, DType.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Value:
 
 
 @dataclass(frozen=True)
-class Node:
+class UserNode:
     """One operator as it was defined."""
 
     op: str
@@ -48,18 +49,18 @@ class Node:
     keywords: Mapping[str, Any] = field(hash=False)
 
 
-class Graph:
+class UserGraph:
     """Inputs, constants, operators and outputs, for `opkiln.build`.
 
     The operators take the keywords of `opkiln.ops` but `out`, and give the same bits. Shapes are fixed.
     """
 
     def __init__(self) -> None:
-        self._graph = internal.Graph()
-        self._tensors: dict[Value, internal.Tensor] = {}
+        self._graph = Graph()
+        self._tensors: dict[Value, Tensor] = {}
         self._inputs: dict[str, Value] = {}
         self._outputs: dict[str, Value] = {}
-        self._nodes: list[Node] = []
+        self._nodes: list[UserNode] = []
 
     @property
     def inputs(self) -> dict[str, Value]:
@@ -70,7 +71,7 @@ class Graph:
         return dict(self._outputs)
 
     @property
-    def nodes(self) -> tuple[Node, ...]:
+    def nodes(self) -> tuple[UserNode, ...]:
         return tuple(self._nodes)
 
     def input(
@@ -85,16 +86,16 @@ class Graph:
         self._check_name(name)
         sizes = checks.shape(f"the shape of {name!r}", shape)
         require(not is_open(*sizes), f"{name!r} has an open shape; only an operator list has run-time dimensions")
-        dtype = _dtype_name(dtype)
-        self._graph.inputs.append(tensor := internal.Tensor(name, sizes, dtype, _quant(dtype, scale, zero_point)))
+        dtype = _dtype_of(dtype)
+        self._graph.inputs.append(tensor := Tensor(name, sizes, dtype, _quant(dtype, scale, zero_point)))
         self._inputs[name] = self._value(tensor, name)
         return self._inputs[name]
 
     def constant(self, array: ArrayLike, *, scale: float | None = None, zero_point: int | None = None) -> Value:
         """The graph keeps a copy."""
         data, name = dense("a constant", array).copy(), f"constant{len(self._tensors)}"
-        quant = _quant(_dtype_name(data.dtype), scale, zero_point)
-        return self._value(internal.constant(data, name=name, quant=quant), name)
+        quant = _quant(_dtype_of(data.dtype), scale, zero_point)
+        return self._value(constant(data, name=name, quant=quant), name)
 
     def output(self, name: str, value: Value) -> None:
         self._check_name(name)
@@ -142,18 +143,18 @@ class Graph:
         """An equivalent `onnx.ModelProto` of standard operators."""
         from opkiln.codegen.exporters.onnx import to_onnx
 
-        return to_onnx(internal_graph(self))
+        return to_onnx(finished_graph(self))
 
     def _check_name(self, name: Any) -> None:
         require(isinstance(name, str) and name, f"a name must be a string that is not empty, not {name!r}")
         require(name not in self._inputs and name not in self._outputs, f"the name {name!r} is taken; choose another")
 
-    def _value(self, tensor: internal.Tensor, name: str) -> Value:
+    def _value(self, tensor: Tensor, name: str) -> Value:
         quant = (float(tensor.quant.scale), tensor.quant.zero_point) if tensor.quant else (None, None)
         self._tensors[value := Value(name, tensor.shape, tensor.dtype, *quant)] = tensor
         return value
 
-    def _tensor(self, value: Any) -> internal.Tensor:
+    def _tensor(self, value: Any) -> Tensor:
         require(isinstance(value, Value), f"a {type(value).__name__} is no value of a graph; use input() or constant()")
         require(value in self._tensors, f"{value.name!r} belongs to another graph")
         return self._tensors[value]
@@ -171,7 +172,7 @@ class Graph:
         tensors, name = [self._tensor(value) for value in inputs], f"{kind.op}{len(self._nodes)}"
         operator = _operator(kind, tensors[0], {key: number(value) for key, value in keywords.items()}, shapes)
         # Nodes reach the graph only once the whole operator is accepted.
-        draft = internal.Graph(self._graph.inputs, layer=name)
+        draft = Graph(self._graph.inputs, layer=name)
         for i, wanted in enumerate(operator.operands):
             require(tensors[i].dtype == wanted.dtype, f"{wanted.name} must be {wanted.dtype}, not {tensors[i].dtype}")
             if i == 0 and isinstance(operator, RowOperator):
@@ -182,32 +183,32 @@ class Graph:
         outputs = [self._value(tensor, f"{name}/{y.name}") for tensor, y in results]
         self._graph.nodes += draft.nodes
         given = MappingProxyType({key: value for key, value in keywords.items() if value is not None})
-        self._nodes.append(Node(kind.op, operator.dtype, operator.bounds, tuple(inputs), tuple(outputs), given))
+        self._nodes.append(UserNode(kind.op, operator.dtype, operator.bounds, tuple(inputs), tuple(outputs), given))
         return outputs
 
 
-def internal_graph(graph: Graph) -> internal.Graph:
+def finished_graph(graph: UserGraph) -> Graph:
     """A copy that later changes to the user's graph do not reach."""
     require(graph._outputs, "the graph has no outputs; name one with graph.output(name, value)")
-    return internal.Graph([*graph._graph.inputs], {**graph._graph.outputs}, graph._graph.nodes).pruned()
+    return Graph([*graph._graph.inputs], {**graph._graph.outputs}, graph._graph.nodes).pruned()
 
 
-def _dtype_name(dtype: Any) -> str:
+def _dtype_of(dtype: Any) -> DType:
     try:
         return checks.element_type(np.dtype(dtype).name, _DTYPES)
     except TypeError:
         raise InvalidArgument(f"{dtype!r} is no type; use one of {', '.join(_DTYPES)}") from None
 
 
-def _quant(dtype: str, scale: Any, zero_point: Any) -> internal.Quant | None:
+def _quant(dtype: DType, scale: Any, zero_point: Any) -> Quant | None:
     if scale is None and zero_point is None:
         return None
-    require(dtype in ("int8", "uint8"), f"scale and zero_point are for int8 and uint8, not for {dtype}")
+    require(dtype.is_byte, f"scale and zero_point are for int8 and uint8, not for {dtype}")
     return checks.quantization("input", dtype, number(scale), number(zero_point))
 
 
 def _operator(
-    kind: type[operators.Operator], x: internal.Tensor, keywords: dict[str, Any], shapes: dict[str, Any]
+    kind: type[operators.Operator], x: Tensor, keywords: dict[str, Any], shapes: dict[str, Any]
 ) -> operators.Operator:
     known = [field.name for field in fields(kind) if field.name not in ("name", "dtype", "shape", *shapes)]
     for keyword in keywords:
@@ -226,7 +227,7 @@ def _operator(
     return operator
 
 
-def _rows_in(graph: internal.Graph, buffer: internal.Tensor, shape: internal.Shape, stride: int) -> internal.Tensor:
+def _rows_in(graph: Graph, buffer: Tensor, shape: Shape, stride: int) -> Tensor:
     if buffer.shape == shape:
         return buffer
     padded = (*shape[:-1], stride)

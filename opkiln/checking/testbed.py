@@ -1,8 +1,8 @@
 """Building for a target, and running the result here, under QEMU or on a device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from opkiln.building import build_program
 from opkiln.checking.differences import Arrays
@@ -10,9 +10,9 @@ from opkiln.codegen.compiler import Program, graph_program
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.runtime.arguments import bind, check_status
+from opkiln.runtime.arguments import Outputs, bind, check_status
 from opkiln.runtime.executors import MOST_THREADS, Device, harness_call, link_module
-from opkiln.runtime.module import Module, files_of, manifest_of
+from opkiln.runtime.module import Module, executor_of, files_of, manifest_of
 from opkiln.targets import runners
 from opkiln.targets.cuda_driver import open_device
 from opkiln.targets.host import host_processor
@@ -21,12 +21,16 @@ from opkiln.targets.runners.remote import RemoteRunner
 from opkiln.targets.table import Target
 from opkiln.targets.toolchain import Toolchain
 
-Job = tuple[str | None, Arrays]  # a function's name, and its inputs
-
-_JOBS_AT_ONCE = 16  # all their buffers are in memory together, on what may be a small board
+_CALLS_AT_ONCE = 16  # all their buffers are in memory together, on what may be a small board
 
 
-class Rig:
+class Invocation(NamedTuple):
+    function: str | None
+    inputs: Arrays
+    dims: Mapping[str, int] | None = None  # needed only for those that no input shows
+
+
+class Testbed:
     """A CPU module runs in a process of its own between guard pages, so that a crash is a result like any other."""
 
     def __init__(self, settings: Settings, device: Device | None = None, threads: int = 1) -> None:
@@ -79,30 +83,38 @@ class Rig:
         target = self.settings.target if variant is None else Target(variant.name, (variant,))
         return build_program(program, replace(self.settings, target=target))
 
-    def build_graph(self, graph: Graph) -> Module:
-        return self.build(graph_program(graph.functions, self.settings))
+    def build_graphs(self, graphs: Sequence[Graph]) -> Module:
+        return self.build(graph_program(graphs, self.settings))
 
     def harness(self, module: Module) -> runners.Harness:
         return link_module(manifest_of(module), files_of(module)[0].parent, self.toolchain)
 
-    def run(self, module: Module, jobs: Sequence[Job], repeat: int = 1) -> Sequence[Arrays]:
-        """The outputs of each job's last run. `runners.CallFailed` says which job crashed or left its buffers."""
-        if self.runner is None:
-            return [module.run(inputs, function=name) for _ in range(repeat) for name, inputs in jobs][-len(jobs) :]
-        harness, manifest = self.harness(module), manifest_of(module)
-        outputs: list[Arrays] = []
-        for first in range(0, len(jobs), _JOBS_AT_ONCE):
-            self.settings.progress("Running", first, len(jobs))
-            batch = [(manifest.function(name), inputs) for name, inputs in jobs[first : first + _JOBS_AT_ONCE]]
-            calls = [harness_call(signature, bind(signature, inputs), self.threads) for signature, inputs in batch]
-            try:
-                results = runners.run_guarded(self.runner, harness, calls)
-                for _ in range(repeat - 1):
-                    results = self.runner.run(harness, calls)
-            except runners.CallFailed as failure:
-                failure.call = None if failure.call is None else first + failure.call
-                raise
-            for (signature, _), result in zip(batch, results, strict=True):
-                check_status(signature, result.status)
-                outputs.append(dict(zip((port.name for port in signature.outputs), result.outputs, strict=True)))
+    def run_graph(self, graph: Graph, feeds: Arrays) -> Arrays:
+        return self.run(self.build_graphs([graph]), [Invocation(None, feeds)])[0]
+
+    def run(self, module: Module, invocations: Sequence[Invocation], repeat: int = 1) -> list[Arrays]:
+        """The outputs of each one's last run. `runners.CallFailed` says which one crashed or left its buffers."""
+        harness, outputs = self.harness(module) if self.runner else None, list[Arrays]()
+        for first in range(0, len(invocations), _CALLS_AT_ONCE):
+            self.settings.progress("Running", first, len(invocations))
+            batch = invocations[first : first + _CALLS_AT_ONCE]
+            signatures = [manifest_of(module).function(each.function) for each in batch]
+            bound = [(s, bind(s, each.inputs, dims=each.dims)) for s, each in zip(signatures, batch, strict=True)]
+            if self.runner and harness:
+                calls = [harness_call(*each, self.threads) for each in bound]
+                try:
+                    results = runners.run_guarded(self.runner, harness, calls)
+                    for _ in range(repeat - 1):
+                        results = self.runner.run(harness, calls)
+                except runners.CallFailed as failure:
+                    failure.call = None if failure.call is None else first + failure.call
+                    raise
+                for signature, result in zip(signatures, results, strict=True):
+                    check_status(signature, result.status)
+                arrays = [result.outputs for result in results]
+            else:
+                for each in bound * repeat:
+                    executor_of(module).call(*each, self.threads)
+                arrays = [arguments.outputs for _, arguments in bound]
+            outputs += map(Outputs.of, (signature.outputs for signature in signatures), arrays)
         return outputs

@@ -14,7 +14,7 @@ from opkiln.tuning.trials import Duel, Trials
 
 KERNEL_MARGIN = 0.015  # smaller gains come and go with where the linker puts the code
 WHOLE_MARGIN = 0.003
-_FINALISTS = 3
+_SHORTLISTED = 3
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,10 @@ class Verdict:
     race: Pairs | None = None  # the plan, or else the best of those that lost, against the defaults
 
 
-def finalists(sites: Sequence[Site]) -> list[Pick]:
+def shortlist(sites: Sequence[Site]) -> list[Pick]:
     """What the file has chosen before, and then each kernel's leaders, with the largest gains first."""
     chosen = [(site, site.chosen) for site in sites if site.chosen in site.ratios]
-    leaders = [(site, knobs) for site in sites for knobs in site.leaders(_FINALISTS) if knobs != site.chosen]
+    leaders = [(site, knobs) for site in sites for knobs in site.leaders(_SHORTLISTED) if knobs != site.chosen]
     return chosen + sorted(leaders, key=lambda pick: pick[0].seconds * (pick[0].ratios[pick[1]] - 1))
 
 
@@ -39,10 +39,10 @@ def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[s
         announce(doing)
         return trials.repeat(plans, time.monotonic() + share * (until - time.monotonic()), profile)
 
-    ready = [pick for pick in finalists(trials.sites) if all(map(trials.workshop.has, pick[0].code_for(pick[1])))]
+    ready = [pick for pick in shortlist(trials.sites) if all(map(trials.builder.has, pick[0].code_for(pick[1])))]
     earlier = {site: knobs for site, knobs in ready if knobs == site.chosen}
     ratios = {(site, knobs): site.ratios[knobs] for site, knobs in ready}
-    for duel in [] if is_hurried else duels("Timing the finalists", plans_of(ready), 0.3):
+    for duel in [] if is_hurried else duels("Timing the shortlist", plans_of(ready), 0.3):
         ratios |= {(site, knobs): duel.of_site(site).ratio for site, knobs in duel.plan.items()}
     best = dict(pick for pick in sorted(ratios, key=ratios.__getitem__, reverse=True) if ratios[pick] < 1)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.checking.differences import Arrays
-from opkiln.checking.rig import Rig
+from opkiln.checking.testbed import Testbed
 from opkiln.codegen.emit.driver import Driver
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.status import describe_status
@@ -97,13 +97,13 @@ def trusted(outcome: Run | Fault) -> Run:
     return outcome
 
 
-class Workshop:
-    """Builds for the best variant that the rig's device runs."""
+class ProgramBuilder:
+    """Builds for the best variant that the testbed's device runs."""
 
-    def __init__(self, rig: Rig, folder: Path) -> None:
-        machine = rig.runnable_variants()[0]
-        assert rig.runner and isinstance(machine, Cpu)
-        self.rig, self.runner, self.machine, self._folder = rig, rig.runner, machine, folder
+    def __init__(self, testbed: Testbed, folder: Path) -> None:
+        machine = testbed.runnable_variants()[0]
+        assert testbed.runner and isinstance(machine, Cpu)
+        self.testbed, self.runner, self.machine, self._folder = testbed, testbed.runner, machine, folder
         self.broken: dict[Kernel, str] = {}  # why each could not be compiled
         self._symbols: dict[Kernel, str] = {}
         self._objects: dict[Kernel, Path] = {}
@@ -120,7 +120,7 @@ class Workshop:
         }
         with closing(compile_each(missing, until)) as results:
             for done, (kernel, result) in enumerate(results, 1):
-                self.rig.settings.progress("Compiling kernels", done, len(missing))
+                self.testbed.settings.progress("Compiling kernels", done, len(missing))
                 if isinstance(result, str):
                     self.broken[kernel] = result
                 else:
@@ -138,9 +138,9 @@ class Workshop:
         for kernel in kernels.keys() & self.broken.keys():
             raise Error(f"a {kernel.family.name} kernel cannot be compiled: {self.broken[kernel]}")
         variants = {self.machine: named}
-        manifest = Manifest.of(_NAME, self.machine.name, self.rig.toolchain.triple, variants)
+        manifest = Manifest.of(_NAME, self.machine.name, self.testbed.toolchain.triple, variants)
         signatures, driver = manifest.functions, Driver(manifest, variants, self._symbols, profile)
-        calls = [harness_call(s, bind(s, x), self.rig.threads) for s, x in zip(signatures, feeds, strict=True)]
+        calls = [harness_call(s, bind(s, x), self.testbed.threads) for s, x in zip(signatures, feeds, strict=True)]
         ends = np.cumsum([0, *(len(timed_calls([function])) for function in named)])
         work = Path(tempfile.mkdtemp(dir=self._folder))
         try:
@@ -150,7 +150,7 @@ class Workshop:
             shutil.rmtree(work)
 
     def _link(self, driver: Driver, kernels: Sequence[Path], work: Path) -> runners.Harness:
-        toolchain, manifest = self.rig.toolchain, driver.manifest
+        toolchain, manifest = self.testbed.toolchain, driver.manifest
         timers = runners.Timers(driver.timer_symbol, len(driver.timers)) if driver.timer_symbol else None
         # Timers lie right around the kernels, so optimising the driver would only cost time.
         objects = [*driver.compile(toolchain, work, ["-O0"] if timers else []), *kernels]
@@ -158,12 +158,12 @@ class Workshop:
             runners.Entry(f.symbol, f.workspace_symbol, manifest.supported_symbol, len(f.ports), len(f.dims))
             for f in manifest.functions
         ]
-        if self.rig.threads > 1:
+        if self.testbed.threads > 1:
             return link_with_pool(objects, entries, work, toolchain, timers)
         return runners.link_harness(toolchain, objects, entries, work, timers=timers)
 
 
 @contextmanager
-def open_workshop(rig: Rig) -> Iterator[Workshop]:
+def open_builder(testbed: Testbed) -> Iterator[ProgramBuilder]:
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-        yield Workshop(rig, Path(folder))
+        yield ProgramBuilder(testbed, Path(folder))
