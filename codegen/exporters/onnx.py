@@ -12,7 +12,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Clip, HardSwish, Mul
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Clip, HardSwish, Mul, Sub
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.quantized import Lookup
@@ -111,7 +111,7 @@ def _affine(x: Tensor) -> tuple[Value, Value]:
 
 def _arithmetic(writer: _Writer, node: Node, inputs: list[Value]) -> str:
     match node.op:
-        case Add() | Mul():
+        case Add() | Sub() | Mul():
             return writer.add(node.op.label, *inputs)
         case HardSwish(alpha, beta):
             return writer.add("Mul", *inputs, writer.add("HardSigmoid", *inputs, alpha=float(alpha), beta=float(beta)))

@@ -4,14 +4,14 @@ Each 21-bit multiplier is cut into three 7-bit digits, and the sum is carried fr
 where the contract rounds to float32 first, so the form is used only if it gives all 65,536 results of the reference.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 from tvm import tirx
 
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.arithmetic import FACTOR_BITS, Add
-from opkiln.codegen.ops.base import Elementwise, Type, View, broadcast_shape
+from opkiln.codegen.ops.base import Elementwise, View
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.quantized import Lookup, Uncenter, every_byte, narrowed
 from opkiln.schedules.dtypes import DType
@@ -30,7 +30,6 @@ def _short(value: int) -> Expr:
     return tirx.const(value, "int16")
 
 
-@dataclass(frozen=True)
 class DigitSum(Elementwise, key="DigitSum(dtype, shift, has_ties, biased)"):
     """(a, b, a's three digits, b's three, four biases) -> (the top digit's sum >> shift) + the last bias, as bytes.
 
@@ -41,9 +40,6 @@ class DigitSum(Elementwise, key="DigitSum(dtype, shift, has_ties, biased)"):
     shift: int
     has_ties: bool
     biased: tuple[bool, ...]  # the others are zero
-
-    def infer(self, *inputs: Tensor) -> Type:
-        return Type(broadcast_shape(*inputs), self.dtype)
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray, *constants: np.ndarray) -> np.ndarray:
         a, b = (x.astype(np.int32) - _signed_offset(x.dtype.name) for x in (a, b))
@@ -125,6 +121,6 @@ def digit_form(node: Node) -> tuple[DigitSum, list[np.ndarray]] | None:
 
 
 def add_by_digits(graph: Rewrite, node: Node) -> Tensor | None:
-    suits = type(node.op) is Add and node.output.quant and all(is_stored(graph, x) for x in node.inputs)
+    suits = node.op == Add() and node.output.quant and all(is_stored(graph, x) for x in node.inputs)
     form = digit_form(node) if suits else None
     return graph.add(form[0], *node.inputs, *map(constant, form[1]), like=node.output) if form else None

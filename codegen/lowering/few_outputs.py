@@ -3,7 +3,7 @@
 Each column of the window gets output channels of its own, and a pixel is then the sum of its neighbours' shares.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +17,6 @@ from opkiln.schedules.sizes import Shape, ceil_div
 _SHARE_COST = 12  # vector multiply-adds that take as long as storing one vector of shares and adding it up
 
 
-@dataclass(frozen=True)
 class Shares(View):
     """[batch, height, padded width, taps * outputs] to the [batch, height, width, taps, outputs] of each pixel."""
 

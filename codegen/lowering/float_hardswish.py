@@ -3,8 +3,6 @@
 The constants are used only if they give all 256 entries, whether or not the multiply-add is fused.
 """
 
-from dataclasses import dataclass
-
 import numpy as np
 from tvm import tirx
 
@@ -19,7 +17,6 @@ from opkiln.schedules.problems import Expr
 _NUDGES = (0, 1, -1, 2, -2, 4, -4)  # units in the last place, to get past an entry that lies near a tie
 
 
-@dataclass(frozen=True)
 class Gated(Elementwise, key="Gated"):
     """(x, slope, start, cap) -> x * clip(x * slope + start, 0, cap)."""
 

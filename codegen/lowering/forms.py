@@ -1,12 +1,10 @@
 """Primitives that only lowering makes: other forms of arithmetic that give the same bits and run faster."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from tvm import tirx
 
 from opkiln.codegen.graph import Node, Tensor
-from opkiln.codegen.ops.base import Elementwise, Op, Strided, Type, View, broadcast_shape
+from opkiln.codegen.ops.base import Elementwise, Op, Strided, Type, View
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.quantized import clamped, narrowed, round_to_int
 from opkiln.codegen.ops.windows import Sliding
@@ -14,7 +12,6 @@ from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import Shape
 
 
-@dataclass(frozen=True)
 class Stored(View):
     """The stored integers of a quantized tensor, as plain numbers."""
 
@@ -28,7 +25,6 @@ class Stored(View):
         return source
 
 
-@dataclass(frozen=True)
 class Depthwise(Op):
     """(x, weights of [height, width, channels]): each channel is convolved alone, in the accumulator's type."""
 
@@ -36,21 +32,17 @@ class Depthwise(Op):
     accumulator: str
 
     def infer(self, x: Tensor, w: Tensor) -> Type:
-        return Type((x.shape[0], *self.sliding.output_size(x.shape[1:3], w.shape[:2]), x.shape[3]), self.accumulator)
+        return Type(self.sliding.output_shape(x.shape, w.shape[:2]), self.accumulator)
 
     def reference(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         weights = w.transpose(2, 0, 1)[..., None].astype(np.float64)
         return Conv(self.sliding, x.shape[3]).multiply(x.astype(np.float64), weights)
 
 
-@dataclass(frozen=True)
 class RoundScaledWide(Elementwise, key="RoundScaledWide(dtype)"):
     """`RoundScaled` for a reader that wants float32 or int32, which saves narrowing the value and widening it again."""
 
     dtype: str
-
-    def infer(self, *inputs: Tensor) -> Type:
-        return Type(broadcast_shape(*inputs), self.dtype)
 
     def reference(self, node: Node, value: np.ndarray, factor: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
         return np.rint(np.clip(value.astype(np.float32) * factor, *bounds))
@@ -59,14 +51,10 @@ class RoundScaledWide(Elementwise, key="RoundScaledWide(dtype)"):
         return tirx.nearbyint(clamped(value.astype("float32") * factor, low, high)).astype(self.dtype)
 
 
-@dataclass(frozen=True)
 class Rounded(Elementwise, key="Rounded(dtype)"):
     """A float that is known to fit int16, to the nearest whole number as int16, int32 or float32."""
 
     dtype: str
-
-    def infer(self, x: Tensor) -> Type:
-        return Type(x.shape, self.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return np.rint(x)
@@ -75,12 +63,10 @@ class Rounded(Elementwise, key="Rounded(dtype)"):
         return narrowed(round_to_int(x)) if self.dtype == "int16" else tirx.nearbyint(x).astype(self.dtype)
 
 
-@dataclass(frozen=True)
 class RoundShrunk(Elementwise, key="RoundShrunk"):
     """(accumulator, multiplier below 1) -> saturated int16. It cannot overflow, so it is clamped once it is narrow."""
 
-    def infer(self, *inputs: Tensor) -> Type:
-        return Type(broadcast_shape(*inputs), "int16")
+    dtype = "int16"
 
     def reference(self, node: Node, value: np.ndarray, factor: np.ndarray) -> np.ndarray:
         return np.clip(np.rint(value.astype(np.float32) * factor), -(2**15), 2**15 - 1)

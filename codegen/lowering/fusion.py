@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View
-from opkiln.codegen.ops.movement import Concat, Pad
+from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, dtype_of
@@ -82,15 +81,11 @@ class Group:
         return Fused(tuple(steps), tuple(i for i, tensor in enumerate(operands) if tensor.dtype.kind == "bool"))
 
 
-def _is_kernel(node: Node) -> bool:
-    return not isinstance(node.op, View | Concat | Pad | ScalarSetup)
-
-
 def _roots(graph: Graph, readers: dict[Tensor, list[Node]]) -> dict[Tensor, Node]:
     """For each tensor, the latest anchor whose epilogue could end in it."""
     order = {node: i for i, node in enumerate(graph.nodes)}
     outputs, roots = set(graph.outputs.values()), dict[Tensor, Node]()
-    for node in filter(_is_kernel, graph.nodes):
+    for node in (node for node in graph.nodes if node.op.is_kernel):
         if not isinstance(node.op, Elementwise):
             roots[node.output] = node
             continue
@@ -119,7 +114,7 @@ def fuse(graph: Graph) -> list[Group]:
 
     def joinable(node: Node) -> Group | None:
         y = node.output
-        if not _is_kernel(node) or y in outputs or not all(isinstance(r.op, Elementwise) for r in readers[y]):
+        if not node.op.is_kernel or y in outputs or not all(isinstance(r.op, Elementwise) for r in readers[y]):
             return None
         group, *others = {group_of[reader] for reader in readers[y]}
         shape = group.nodes[0].output.shape

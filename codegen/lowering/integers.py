@@ -10,11 +10,11 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, Rounded, RoundScaledWide, RoundShrunk, Stored
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clip, Mul
-from opkiln.codegen.ops.base import Elementwise, View
+from opkiln.codegen.ops.arithmetic import Add, Additive, Cast, Clip, Mul
+from opkiln.codegen.ops.base import Elementwise
 from opkiln.codegen.ops.logic import PRelu
-from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape
-from opkiln.codegen.ops.pooling import Pool, Reduce, size_beside
+from opkiln.codegen.ops.movement import Pad, Reshape
+from opkiln.codegen.ops.pooling import Reduce, size_beside
 from opkiln.codegen.ops.quantized import (
     Center,
     Lookup,
@@ -22,12 +22,6 @@ from opkiln.codegen.ops.quantized import (
     RoundScaled,
     Uncenter,
 )
-
-
-def _plain_sum(graph: Rewrite, tensor: Tensor) -> Node | None:
-    """By equality, since a `Sub` is an instance of `Add` too."""
-    node = graph.producer(tensor)
-    return node if node and node.op == Add() else None
 
 
 def _single_value(tensor: Tensor) -> int | None:
@@ -69,13 +63,13 @@ def narrow_bounds(graph: Rewrite, node: Node) -> Tensor | None:
 
 
 def stay_centered(graph: Rewrite, node: Node) -> Tensor | None:
-    """Move, pad and take maxima of centered values, where the kernel after wants those anyway."""
+    """Move, pad and take extremes of centered values, where the kernel after wants those anyway."""
     op = node.op
-    if not (isinstance(op, View | Concat | Pad | Gather) or (isinstance(op, Pool | Reduce) and op.combiner == "max")):
+    if not op.selects or op.has_empty_windows or isinstance(op, Stored):
         return None
-    moved = node.inputs if isinstance(op, Concat) else node.inputs[:1]
+    moved = op.data_operands(node)
     source = next(filter(None, (_uncentered(graph, tensor) for tensor in moved)), None)
-    if source is None or isinstance(op, Stored) or (isinstance(op, Pool) and not op.sliding.always_sees_image(op.size)):
+    if source is None:
         return None
     zero_point = constant(source[1], "int16")
     centers = [_centered(graph, tensor, zero_point) or graph.add(Center(), tensor, zero_point) for tensor in moved]
@@ -132,7 +126,7 @@ def sum_bytes_directly(graph: Rewrite, node: Node) -> Tensor | None:
 
 def merge_offsets(graph: Rewrite, node: Node) -> Tensor | None:
     """Integer constants that are added one after the other."""
-    first = _plain_sum(graph, node.inputs[0]) if node.op == Add() and node.output.dtype == "int32" else None
+    first = graph.producer(node.inputs[0], Add) if node.op == Add() and node.output.dtype == "int32" else None
     if not first or graph.is_shared(first.output) or first.inputs[1].data is None or node.inputs[1].data is None:
         return None
     return graph.add(Add(), first.inputs[0], constant(first.inputs[1].data + node.inputs[1].data), like=node.output)
@@ -143,7 +137,7 @@ def keep_sums_in_float(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(node.op, RoundScaled):
         return None
     total, *scaling = node.inputs
-    biased = _plain_sum(graph, total)
+    biased = graph.producer(total, Add)
     cast = graph.producer(biased.inputs[0] if biased else total, Cast)
     if not (cast and cast.output.dtype == "int32" and graph.producer(cast.inputs[0], Depthwise)):
         return None
@@ -181,9 +175,9 @@ def _reach(graph: Rewrite, x: Tensor) -> float:
         return 2.0**24
     if graph.producer(x, Rounded | RoundScaledWide):
         return 2.0**15
-    if node := graph.producer(x, Add | Cast | Mul | PRelu):
+    if node := graph.producer(x, Additive | Cast | Mul | PRelu):
         bounds = [_reach(graph, operand) for operand in node.inputs]
-        return sum(bounds) if isinstance(node.op, Add) else math.prod(bounds)
+        return sum(bounds) if isinstance(node.op, Additive) else math.prod(bounds)
     return math.inf
 
 

@@ -18,11 +18,9 @@ from opkiln.codegen.lowering.places import Place, borders, parts
 from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
-from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.movement import Concat, Pad
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
-from opkiln.codegen.ops.quantized import Lookup
-from opkiln.codegen.ops.resampling import Interpolate
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.dtypes import DType
@@ -87,7 +85,7 @@ class _Planner(Placer):
         shape, strides = epilogue.shape or (1,), [steps or (1,) for steps in epilogue.strides]
         if not epilogue.shape:  # a scalar is computed as a vector of one, and so is the index that picks it
             operands = [p if p.shape else replace(p, shape=(1,), strides=(0,)) for p in operands]
-        if carried := _carried_axes(op, len(x.shape)):  # merged, so that few channels still fill vectors
+        if carried := op.carried_axes(len(x.shape)):  # merged, so that few channels still fill vectors
             run, merged = coalesced(shape[-carried:], *(steps[-carried:] for steps in (x.strides, *strides)))
             steps, *strides = ((*old[:-carried], *new) for old, new in zip((x.strides, *strides), merged, strict=True))
             operands[0] = replace(x, shape=(*x.shape[:-carried], *run), strides=steps)
@@ -129,13 +127,6 @@ class _Planner(Placer):
         )
         reach = RowReach(sliding.strides[0], (size[0] - 1) * sliding.dilations[0] + 1, sliding.pads[0][0])
         return replace(epilogue.job(epilogue.shape, epilogue.strides, problem, x, *weights), reach=reach)
-
-
-def _carried_axes(op: Indexed, rank: int) -> int:
-    """How many of its first operand's last axes are also the last of its output, index for index."""
-    if isinstance(op, Gather | Interpolate):
-        return rank - 1 - op.axis
-    return rank if isinstance(op, Lookup) else 0
 
 
 def _reduction(op: Reduce, x: Place, epilogue: PlacedEpilogue, accumulator: DType) -> Job:

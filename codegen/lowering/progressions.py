@@ -1,15 +1,14 @@
 """Long constants that count, as from a `Range` or for the rows of a gather, are computed in place of being stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast
-from opkiln.codegen.ops.base import Elementwise, Indexed, Type, View
-from opkiln.codegen.ops.movement import Concat, Gather
+from opkiln.codegen.ops.base import Elementwise, Indexed, Type
+from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Names
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.problems import Expr, Reader, dtype_of
@@ -18,7 +17,6 @@ from opkiln.schedules.sizes import Shape, dense_strides
 _SHORTEST_MEAN_RUN = 64  # shorter ones save too little to pay for a search
 
 
-@dataclass(frozen=True)
 class Progression(Indexed, key="Progression(shape, step)"):
     """(starts, values) -> runs of numbers `step` apart. Each has its first value at its row-major start."""
 
@@ -68,7 +66,7 @@ def compute_progressions(graph: Graph) -> Graph:
         if table.data is None or table.size <= LONGEST_TABLE or table.dtype.bytes < 4:
             continue
         ops = [node.op for node in readers[table]]
-        if all(isinstance(op, Elementwise | View | Concat | Gather) for op in ops):
+        if all(isinstance(op, Elementwise) or op.moves for op in ops):
             picks_rows = ops and all(isinstance(n.op, Gather) and n.inputs[1] is table for n in readers[table])
             computed[table] = _computed(first, table, table.size // _SHORTEST_MEAN_RUN if picks_rows else 1)
     rest = graph.with_inputs(computed)

@@ -3,7 +3,6 @@
 Sixteen bits leave no precision to spare, so constants are searched for, and used only if they give the whole table.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from tvm import tirx
 
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.digit_sums import is_stored
-from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape
+from opkiln.codegen.ops.base import Elementwise
 from opkiln.codegen.ops.quantized import Center, Lookup, Uncenter, clamped, every_byte
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import in_steps
@@ -21,7 +20,6 @@ _LARGEST = 2**15 - 1
 _NEARBY = np.arange(-3, 4)
 
 
-@dataclass(frozen=True)
 class GatedProduct(Elementwise, key="GatedProduct(dtype, shift)"):
     """(x, slope, start, cap, factor, bias) -> the top half of gate * x * factor, plus bias, >> shift, as bytes.
 
@@ -30,9 +28,6 @@ class GatedProduct(Elementwise, key="GatedProduct(dtype, shift)"):
 
     dtype: DType
     shift: int
-
-    def infer(self, *inputs: Tensor) -> Type:
-        return Type(broadcast_shape(*inputs), self.dtype)
 
     def reference(self, node: Node | None, x: np.ndarray, *constants: Any) -> np.ndarray:
         slope, start, cap, factor, bias = constants

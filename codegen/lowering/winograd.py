@@ -5,7 +5,6 @@ In floats every pixel of a tile takes rounding errors from the whole tile, so ti
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
@@ -35,7 +34,6 @@ def _along(axis: int, matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     return np.stack(rows, axis)
 
 
-@dataclass(frozen=True)
 class ToTiles(Op):
     """A padded image to [batch, tiles down, tiles across, points * channels]."""
 
@@ -52,7 +50,6 @@ class ToTiles(Op):
         return _along(4, matrix, _along(2, matrix, patches)).swapaxes(2, 3).reshape(node.output.shape)
 
 
-@dataclass(frozen=True)
 class FromTiles(Op):
     """(products), in which integers wrap around, or (products, padded image, transformed weights) for floats."""
 
@@ -98,7 +95,6 @@ class FromTiles(Op):
         return Conv().multiply(image.astype(np.float64), points.transpose(2, 0, 1, 3))
 
 
-@dataclass(frozen=True)
 class DivideExactly(Elementwise, key="DivideExactly(divisor)"):
     """An int32 that is a multiple of `divisor`, and may have wrapped around.
 

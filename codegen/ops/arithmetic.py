@@ -2,16 +2,18 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
+from opkiln.codegen.ops.approximations import real
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.quantized import (
     Lookup,
     Requantize,
+    at_scale_of,
     centered,
     centered_values,
     clamped,
@@ -21,7 +23,8 @@ from opkiln.codegen.ops.quantized import (
     requantized,
 )
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.problems import Expr
 
 FACTOR_BITS = 21  # times 9 bits, twice over, fits int32
 SATURATING = 256.0  # a multiplier that takes every whole number but 0 to an end of a byte's range
@@ -33,36 +36,39 @@ def widened(values: np.ndarray) -> np.ndarray:
 
 def with_factor(factor: float, formula: Callable[[Expr], Expr]) -> Expr:
     """A formula of a float32 constant. Zero gets a name, or TVM would make its product with NaN or infinity 0."""
-    value, name = tirx.const(float(np.float32(factor)), "float32"), tirx.Var("zero", "float32")
+    value, name = real(float(np.float32(factor))), tirx.Var("zero", "float32")
     return formula(value) if np.float32(factor) else tirx.Let(name, value, formula(name))
 
 
-@dataclass(frozen=True)
+def _looked_up(graph: Graph, node: Node, x: Tensor) -> Tensor:
+    """A node whose inputs are bytes `x` and single constants, as a table."""
+    values = [every_byte(t.dtype) if t is x else np.asarray(t.data).ravel() for t in node.inputs]
+    flat = tuple(replace(t, shape=value.shape) for t, value in zip(node.inputs, values, strict=True))
+    table = constant(evaluate_node(replace(node, inputs=flat), values), name=f"{node.name}/table")
+    return graph.add(Lookup(), x, table, like=node.output)
+
+
 class Unary(Elementwise):
     """A real function of one input. On a quantized tensor it becomes a table, made at build time."""
 
+    rescales = True
+
     @abstractmethod
-    def function(self, x: np.ndarray) -> np.ndarray:
+    def function(self, x: np.ndarray, /) -> np.ndarray:
         """The numpy reference. Floats arrive as float64."""
 
     def reference(self, node: Node, values: np.ndarray) -> np.ndarray:
         (x,), y = node.inputs, node.output
         if x.quant is None:
             return self.function(widened(values))
-        real = self.function(centered_values(values, x) * np.float64(x.quant.scale))
-        limits = np.iinfo(y.dtype)
-        levels = np.rint(np.nan_to_num(real) / np.float64(y.affine.scale)) + y.affine.zero_point
-        return np.clip(levels, limits.min, limits.max)
+        results = self.function(centered_values(values, x) * np.float64(x.quant.scale))
+        levels = np.rint(np.nan_to_num(results) / np.float64(y.affine.scale)) + y.affine.zero_point
+        return np.clip(levels, *y.dtype.limits)
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
-        (x,) = node.inputs
-        if x.quant is None:
-            return None
-        table = constant(evaluate_node(node, [every_byte(x.dtype)]), name=f"{node.name}/table")
-        return graph.add(Lookup(), x, table, like=node.output)
+        return _looked_up(graph, node, node.inputs[0]) if node.inputs[0].quant else None
 
 
-@dataclass(frozen=True)
 class HardSwish(Unary, key="HardSwish(alpha, beta)"):
     alpha: float = 1 / 6
     beta: float = 0.5
@@ -72,7 +78,7 @@ class HardSwish(Unary, key="HardSwish(alpha, beta)"):
         return x * np.clip(x / np.divide(1, self.alpha) + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        beta = tirx.const(float(np.float32(self.beta)), "float32")
+        beta = real(float(np.float32(self.beta)))
         return with_factor(self.alpha, lambda alpha: hard_swish(x, alpha, beta))
 
 
@@ -81,11 +87,9 @@ def hard_swish(x: Expr, alpha: Expr, beta: Expr) -> Expr:
 
     Quantizers often leave this operator in float, and the integers after it then keep their bits on every target.
     """
-    low, high = (tirx.const(bound, "float32") - beta for bound in (0, 1))
-    return x * (clamped(x * alpha, low, high) + beta)
+    return x * (clamped(x * alpha, real(0) - beta, real(1) - beta) + beta)
 
 
-@dataclass(frozen=True)
 class HardSigmoid(Unary, key="HardSigmoid(alpha, beta)"):
     alpha: float
     beta: float
@@ -94,16 +98,15 @@ class HardSigmoid(Unary, key="HardSigmoid(alpha, beta)"):
         return np.clip(x * self.alpha + self.beta, 0, 1)
 
     def expression(self, x: Expr) -> Expr:
-        beta, zero, one = (tirx.const(value, "float32") for value in (self.beta, 0, 1))
-        return with_factor(self.alpha, lambda alpha: clamped(x * alpha + beta, zero, one))
+        return with_factor(self.alpha, lambda alpha: clamped(x * alpha + real(self.beta), real(0), real(1)))
 
 
-@dataclass(frozen=True)
 class Clamp(Elementwise, key="Clamp(low, high)"):
     """min(max(x, low), high). The bounds are real values, also for a quantized tensor; ReLU is Clamp(0)."""
 
     low: float = -np.inf
     high: float = np.inf
+    is_exact = rescales = True
 
     def bounds(self, y: Tensor) -> tuple[Any, Any]:
         """In the numbers that `y` stores."""
@@ -111,11 +114,11 @@ class Clamp(Elementwise, key="Clamp(low, high)"):
             return quantized_bound(self.low, y), quantized_bound(self.high, y)
         return self._representable(y.dtype)
 
-    def _representable(self, dtype: str) -> tuple[Any, Any]:
-        if dtype.startswith("float"):
+    def _representable(self, dtype: DType) -> tuple[Any, Any]:
+        if dtype.is_float:
             return self.low, self.high
-        limits = np.iinfo(dtype)
-        low, high = (int(min(max(bound, limits.min), limits.max)) for bound in (self.low, self.high))
+        least, most = dtype.limits
+        low, high = (int(min(max(bound, least), most)) for bound in (self.low, self.high))
         return low, high
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -128,21 +131,21 @@ class Clamp(Elementwise, key="Clamp(low, high)"):
         (x,), y = node.inputs, node.output
         if y.quant is None:
             return None
-        if (x.dtype, x.quant) != (y.dtype, y.quant):
-            x = graph.add(Requantize(), x, like=y)
-        return graph.add(Clip(), x, *(constant(bound, y.dtype) for bound in self.bounds(y)), like=y)
+        bounds = (constant(bound, y.dtype) for bound in self.bounds(y))
+        return graph.add(Clip(), at_scale_of(graph, x, y), *bounds, like=y)
 
     def expression(self, x: Expr) -> Expr:
-        dtype = dtype_of(x)
+        dtype = DType.of(x)
         low, high = (tirx.const(bound, dtype) for bound in self._representable(dtype))
-        if self.high == np.inf and dtype.startswith("float"):
+        if self.high == np.inf and dtype.is_float:
             return tirx.Select(x < low, low, x)
         return clamped(x, low, high)
 
 
-@dataclass(frozen=True)
 class Clip(Elementwise, key="Clip"):
     """(x, low, high) with the bounds as tensors, in the numbers that x stores."""
+
+    is_exact = True
 
     def reference(self, node: Node, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> np.ndarray:
         return np.minimum(np.maximum(x, low), high)
@@ -151,7 +154,6 @@ class Clip(Elementwise, key="Clip"):
         return clamped(x, low, high)
 
 
-@dataclass(frozen=True)
 class Cast(Elementwise, key="Cast(dtype)"):
     """Converts the stored numbers as C does, and drops any quantization.
 
@@ -160,51 +162,68 @@ class Cast(Elementwise, key="Cast(dtype)"):
 
     dtype: str
     fits: bool = False  # every value is known to be in range, so none is checked
+    is_exact = is_idle_on_same_type = True
 
-    def infer(self, x: Tensor) -> Type:
-        return Type(x.shape, self.dtype)
+    @property
+    def jumps(self) -> bool:
+        return not DType(self.dtype).is_float
 
-    def _saturates(self, source: str) -> bool:
-        return source.startswith("float") and "int" in self.dtype and not self.fits
+    def _saturates(self, source: DType) -> bool:
+        return source.is_float and DType(self.dtype).is_integer and not self.fits
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        if not self._saturates(x.dtype.name):
+        if not self._saturates(DType(x.dtype.name)):
             return x.astype(self.dtype)
-        limits, x = np.iinfo(self.dtype), widened(x)
-        below = x < float(limits.max + 1)  # a power of two, so exact
-        return np.where(below, np.where(below, np.maximum(x, limits.min), 0).astype(self.dtype), limits.max)
+        (least, most), x = DType(self.dtype).limits, widened(x)
+        below = x < float(most + 1)  # a power of two, so exact
+        return np.where(below, np.where(below, np.maximum(x, least), 0).astype(self.dtype), most)
 
     def expression(self, x: Expr) -> Expr:
-        if self.dtype == "bool":  # past a cast, since TVM's "not equal" is false for NaN
-            return tirx.EQ(tirx.EQ(x, tirx.const(0, dtype_of(x))).astype("uint8"), tirx.const(0, "uint8"))
-        if not self._saturates(dtype_of(x)):
-            return x.astype(self.dtype)
-        limits, x = np.iinfo(self.dtype), x.astype("float32") if dtype_of(x) == "float16" else x
-        low, end = (tirx.const(float(bound), dtype_of(x)) for bound in (limits.min, limits.max + 1))
-        if limits.bits < np.finfo(dtype_of(x)).nmant:  # both limits are floats, so a minimum and a maximum do it all
-            high = tirx.const(float(limits.max), dtype_of(x))
+        source, target = DType.of(x), DType(self.dtype)
+        if target.kind == "bool":  # past a cast, since TVM's "not equal" is false for NaN
+            return tirx.EQ(tirx.EQ(x, tirx.const(0, source)).astype("uint8"), tirx.const(0, "uint8"))
+        if not self._saturates(source):
+            return x.astype(target)
+        (least, most), x = target.limits, x.astype("float32") if source.bits < 32 else x
+        low, high, end = (tirx.const(float(bound), DType.of(x)) for bound in (least, most, most + 1))
+        if target.bits < np.finfo(DType.of(x)).nmant:  # both limits are floats, so a minimum and a maximum do it all
             held = tirx.Select(x < high, x, high)
-            return tirx.Select(held > low, held, low).astype(self.dtype)
+            return tirx.Select(held > low, held, low).astype(target)
         held = tirx.Select(x < end, tirx.Select(x < low, low, x), low)
-        return tirx.Select(x < end, held.astype(self.dtype), tirx.max_value(self.dtype))
+        return tirx.Select(x < end, held.astype(target), tirx.max_value(target))
 
 
-@dataclass(frozen=True)
 class Binary(Elementwise):
     def infer(self, a: Tensor, b: Tensor) -> Type:
         require(a.dtype == b.dtype or (a.quant and b.quant), f"its inputs are {a.dtype} and {b.dtype}")
         return same_elements(a, broadcast_shape(a, b))
 
 
-def _as_table(graph: Graph, node: Node) -> Tensor | None:
-    """A quantized binary operator with one constant value is a function of one byte."""
-    varying = [t for t in node.inputs if t.data is None or t.size != 1]
-    if len(varying) != 1 or varying[0].shape != node.output.shape:
-        return None
-    values = [every_byte(t.dtype) if t is varying[0] else np.asarray(t.data).ravel() for t in node.inputs]
-    flat = tuple(replace(t, shape=value.shape) for t, value in zip(node.inputs, values, strict=True))
-    table = constant(evaluate_node(replace(node, inputs=flat), values), name=f"{node.name}/table")
-    return graph.add(Lookup(), varying[0], table, like=node.output)
+class Arithmetic(Binary):
+    """Quantized, it rounds an exact result once. With one constant value that is a function of one byte."""
+
+    function: ClassVar[np.ufunc]
+    rescales = True
+
+    @abstractmethod
+    def exact(self, node: Node, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, Any]:
+        """From centered values: whole numbers, and the multiplier that takes them to the output's steps."""
+
+    @abstractmethod
+    def exact_nodes(self, graph: Graph, node: Node) -> tuple[Tensor, Any]: ...
+
+    def reference(self, node: Node, *values: np.ndarray) -> np.ndarray:
+        if node.output.quant is None:
+            return self.function(*values)
+        return requantize(*self.exact(node, *map(centered_values, values, node.inputs)), node.output)
+
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        if node.output.quant is None:
+            return None
+        varying = [t for t in node.inputs if t.data is None or t.size != 1]
+        if len(varying) == 1 and varying[0].shape == node.output.shape:
+            return _looked_up(graph, node, varying[0])
+        return requantized(graph, *self.exact_nodes(graph, node), node.output)
 
 
 def wide_factors(node: Node, step: float, narrow_below: int = 0) -> tuple[list[int], float]:
@@ -229,9 +248,10 @@ def scaled_terms(graph: Graph, node: Node, factors: Sequence[int]) -> list[Tenso
     ]
 
 
-@dataclass(frozen=True)
-class Add(Binary, key="Add"):
-    """Quantized, both inputs are scaled by integers, summed exactly and rounded once."""
+class Additive(Arithmetic):
+    """a + sign * b. Quantized, both inputs are scaled by integers."""
+
+    sign: ClassVar[int]
 
     def multipliers(self, node: Node) -> tuple[int, int, float]:
         step = node.output.affine.scale
@@ -239,63 +259,50 @@ class Add(Binary, key="Add"):
             ratios = [x.affine.scale / step for x in node.inputs]
         if max(ratios) >= 2**8:
             (for_a, for_b), unit = wide_factors(node, float(step), narrow_below=2**10)
-            return for_a, for_b, min(unit / float(step), SATURATING)
+            return for_a, self.sign * for_b, min(unit / float(step), SATURATING)
         unit = 2.0 ** (FACTOR_BITS - int(np.frexp(max(ratios))[1]))
-        return round(float(ratios[0]) * unit), round(float(ratios[1]) * unit), 1 / unit
+        return round(float(ratios[0]) * unit), self.sign * round(float(ratios[1]) * unit), 1 / unit
 
-    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if node.output.quant is None:
-            return a + b
+    def exact(self, node: Node, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, float]:
         for_a, for_b, multiplier = self.multipliers(node)
-        total = centered_values(a, node.inputs[0]) * for_a + centered_values(b, node.inputs[1]) * for_b
-        return requantize(total, multiplier, node.output)
+        return a * for_a + b * for_b, multiplier
 
-    def expand(self, graph: Graph, node: Node) -> Tensor | None:
-        if node.output.quant is None:
-            return None
-        if table := _as_table(graph, node):
-            return table
+    def exact_nodes(self, graph: Graph, node: Node) -> tuple[Tensor, float]:
         *factors, multiplier = self.multipliers(node)
-        terms = scaled_terms(graph, node, factors)
-        return requantized(graph, graph.add(Add(), *terms), multiplier, node.output)
+        return graph.add(Add(), *scaled_terms(graph, node, factors)), multiplier
+
+
+class Add(Additive, key="Add"):
+    function, sign = np.add, 1
 
     def expression(self, a: Expr, b: Expr) -> Expr:
         return a + b
 
 
-@dataclass(frozen=True)
-class Sub(Add, key="Sub"):
-    def multipliers(self, node: Node) -> tuple[int, int, float]:
-        for_a, for_b, multiplier = super().multipliers(node)
-        return for_a, -for_b, multiplier
-
-    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return a - b if node.output.quant is None else super().reference(node, a, b)
+class Sub(Additive, key="Sub"):
+    function, sign = np.subtract, -1
 
     def expression(self, a: Expr, b: Expr) -> Expr:
         return a - b
 
 
-@dataclass(frozen=True)
-class Mul(Binary, key="Mul"):
+def centered_floats(graph: Graph, node: Node) -> list[Tensor]:
+    """The product of two 9-bit integers is exact in float32, where it is cheaper than in int32."""
+    return [graph.add(Cast("float32"), centered(graph, x)) for x in node.inputs]
+
+
+class Mul(Arithmetic, key="Mul"):
+    function, rounds_one_way = np.multiply, True
+
     def multiplier(self, node: Node) -> np.float32:
         a, b = node.inputs
         return a.affine.scale * b.affine.scale / node.output.affine.scale
 
-    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        if node.output.quant is None:
-            return a * b
-        product = centered_values(a, node.inputs[0]) * centered_values(b, node.inputs[1])
-        return requantize(product, self.multiplier(node), node.output)
+    def exact(self, node: Node, a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.float32]:
+        return a * b, self.multiplier(node)
 
-    def expand(self, graph: Graph, node: Node) -> Tensor | None:
-        if node.output.quant is None:
-            return None
-        if table := _as_table(graph, node):
-            return table
-        # The product of two 9-bit integers is exact in float32, where it is cheaper than in int32.
-        factors = (graph.add(Cast("float32"), centered(graph, x)) for x in node.inputs)
-        return requantized(graph, graph.add(Mul(), *factors), self.multiplier(node), node.output)
+    def exact_nodes(self, graph: Graph, node: Node) -> tuple[Tensor, np.float32]:
+        return graph.add(self, *centered_floats(graph, node)), self.multiplier(node)
 
     def expression(self, a: Expr, b: Expr) -> Expr:
         return a * b

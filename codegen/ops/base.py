@@ -6,9 +6,9 @@ made from: `Elementwise`, `View`, `Indexed`, `ScalarSetup`, or a concatenation, 
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, dataclass_transform
 
 import numpy as np
 
@@ -16,7 +16,9 @@ from opkiln.codegen.graph import Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, Size
+
+Order = tuple[int, ...]  # of axes, as `np.transpose` takes it
 
 
 class Type(NamedTuple):
@@ -29,24 +31,53 @@ def same_elements(x: Tensor, shape: Sequence[int]) -> Type:
     return Type(tuple(shape), x.dtype, x.quant)
 
 
+def with_extent(shape: Shape, axis: int, *extents: Size) -> Shape:
+    """With these in place of one axis."""
+    return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def permuted(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(values[axis] for axis in order)
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise InvalidArgument(message)
 
 
-def broadcast_shape(*tensors: Tensor) -> Shape:
-    extents = [set(axis) - {1} for axis in zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)]
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    extents = [set(axis) - {1} for axis in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
     if any(len(each) > 1 for each in extents):
-        raise InvalidArgument(f"shapes {' and '.join(str(t.shape) for t in tensors)} do not broadcast")
+        raise InvalidArgument(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
     return tuple(each.pop() if each else 1 for each in reversed(extents))
 
 
-@dataclass(frozen=True)
-class Op(Keyed, ABC):
-    """Fields are hashable and axes are never negative. Quantization belongs to the tensors, not to the operator.
+def broadcast_shape(*tensors: Tensor) -> Shape:
+    return broadcast_shapes(*(tensor.shape for tensor in tensors))
 
-    An `Elementwise` or `Indexed` one becomes part of a workload, so it states a key.
+
+@dataclass_transform(frozen_default=True)
+class Op(Keyed, ABC):
+    """Each subclass is a frozen dataclass, whose axes are never negative. Quantization belongs to the tensors.
+
+    An `Elementwise` or `Indexed` one becomes part of a workload, so it states a key. The attributes and the methods
+    after `expand` are all that passes, fusion and checks know of an operator that they do not rewrite by name.
     """
+
+    moves = False  # it only rearranges, repeats or pads its `data_operands`
+    pools = False  # each output is an extreme, a sum or a mean of some inputs
+    has_empty_windows = False  # some outputs may be pooled from no input
+    reads_images = False  # its first input must have its channels last
+    is_kernel = True  # otherwise a primitive is only a place in memory, or written C
+    is_idle_on_same_type = False  # an output of the input's shape, type and scale is that input
+    rescales = False  # it has an integer form, from quantized inputs to any scale and zero point
+    rounds_one_way = False  # IEEE 754 fixes its results, so only a pass that merges factors can change them
+    jumps = False  # an input's last bit can move the result by a whole step
+    rounds_to_nearest = False  # and the steps lie at halves
+
+    def __init_subclass__(cls, key: str = "") -> None:
+        super().__init_subclass__(key)
+        dataclass(frozen=True)(cls)
 
     @property
     def label(self) -> str:
@@ -64,13 +95,64 @@ class Op(Keyed, ABC):
         """Add simpler nodes that compute this one, and return their result. A primitive returns None."""
         return None
 
+    @property
+    def selects(self) -> bool:
+        """Whether each output is an input or padding, the same one after any increasing function of them all."""
+        return self.moves
 
-@dataclass(frozen=True)
-class Elementwise(Op):
-    """One value from one value of each input, with numpy's broadcasting."""
+    @property
+    def is_exact(self) -> bool:
+        """Whether a float result has the same bits however it is computed."""
+        return self.selects
+
+    @property
+    def normalized_axes(self) -> tuple[int, ...]:
+        """It passes over these several times, so they are best left contiguous."""
+        return ()
+
+    def data_operands(self, node: Node) -> tuple[Tensor, ...]:
+        """The inputs, less any indices or table, which come last."""
+        return node.inputs
+
+    def is_pointwise(self, node: Node) -> bool:
+        """Whether each output element depends only on the elements of `data_operands` at its own index."""
+        return False
+
+    def keeps_channels_apart(self, node: Node) -> bool:
+        """Given equally long last axes: whether each output channel reads only that channel of the first input."""
+        return self.is_pointwise(node)
+
+    def in_order(self, node: Node, order: Order) -> "Op | None":
+        """The operator for `data_operands` and an output that are transposed by `order`, if there is one."""
+        return self if self.is_pointwise(node) else None
+
+    def multiply_adds(self, node: Node) -> Size:
+        return 0
+
+
+class AlongAxis(Op):
+    """It treats all other axes alike."""
+
+    axis: int
+
+    def in_order(self, node: Node, order: Order) -> Op | None:
+        return replace(self, axis=order.index(self.axis))
+
+
+class Pointwise(Op):
+    def is_pointwise(self, node: Node) -> bool:
+        return True
+
+
+class Elementwise(Pointwise):
+    """One value from one value of each input, with numpy's broadcasting.
+
+    If it has a `dtype`, it gives plain numbers of that type, and otherwise such elements as its first input has.
+    """
 
     def infer(self, *inputs: Any) -> Type:
-        return same_elements(inputs[0], broadcast_shape(*inputs))
+        shape, dtype = broadcast_shape(*inputs), getattr(self, "dtype", None)
+        return Type(shape, dtype) if dtype else same_elements(inputs[0], shape)
 
     @abstractmethod
     def expression(self, *values: Any) -> Expr: ...
@@ -83,16 +165,19 @@ class Strided(NamedTuple):
     strides: Shape
 
 
-@dataclass(frozen=True)
 class View(Op):
     """The same elements at other indices, which usually costs no copy."""
+
+    moves, is_kernel = True, False
 
     @abstractmethod
     def view(self, source: Strided, shape: Shape) -> Strided | None:
         """The output's place from the input's place and shape, or None if the input must be made dense first."""
 
+    def data_operands(self, node: Node) -> tuple[Tensor, ...]:
+        return node.inputs[:1]
 
-@dataclass(frozen=True)
+
 class Indexed(Op):
     """Each output element is an expression of input elements that it picks itself."""
 
@@ -100,10 +185,15 @@ class Indexed(Op):
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         """The value at `index` (int32). It stays on vector code where only the last indices use `index[-1]`."""
 
+    def carried_axes(self, rank: int) -> int:
+        """How many of its first operand's last axes are also the last of its output, index for index."""
+        return 0
 
-@dataclass(frozen=True)
+
 class ScalarSetup(Op):
     """A few values worked out once a call, in written C. It may refuse them, so no output is written earlier."""
+
+    is_exact, is_kernel = True, False
 
     @property
     def sizes(self) -> Shape:

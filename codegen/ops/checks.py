@@ -4,7 +4,6 @@ A check gives back its input, so whatever reads the checked tensor comes after i
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
@@ -19,7 +18,6 @@ from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import Shape
 
 
-@dataclass(frozen=True)
 class Check(Op):
     status: ClassVar[Status]
 
@@ -38,7 +36,6 @@ class Check(Op):
         return graph.add(Approved(), x, graph.add(Verdict(self.status), found), like=node.output)
 
 
-@dataclass(frozen=True)
 class CheckIndices(Check):
     """For an axis of this extent."""
 
@@ -65,7 +62,6 @@ class CheckIndices(Check):
         return graph.add(Or(), below, graph.add(Compare("ge"), x, constant(self.extent, x.dtype)))
 
 
-@dataclass(frozen=True)
 class CheckDivisor(Check):
     status = Status.DIVISION_BY_ZERO
 
@@ -79,10 +75,9 @@ class CheckDivisor(Check):
 
 def checked_divisor(graph: Graph, dividend: Tensor, divisor: Tensor) -> Tensor:
     """Floats may be divided by zero."""
-    return graph.add(CheckDivisor(), divisor) if "int" in divisor.dtype and dividend.size else divisor
+    return graph.add(CheckDivisor(), divisor) if divisor.dtype.is_integer and dividend.size else divisor
 
 
-@dataclass(frozen=True)
 class Verdict(ScalarSetup):
     """Ends the call with a status unless its one byte is 0."""
 
@@ -96,13 +91,10 @@ class Verdict(ScalarSetup):
         return found.reshape(())
 
     def c_function(self) -> tuple[str, str]:
-        return (
-            "const uint8_t *found, uint8_t *verdict",
-            f"*verdict = *found;\nreturn *found ? {self.status.c_name} : 0;",
-        )
+        body = f"*verdict = *found;\nreturn *found ? {self.status.c_name} : 0;"
+        return "const uint8_t *found, uint8_t *verdict", body
 
 
-@dataclass(frozen=True)
 class Approved(View):
     """(x, verdict) -> x."""
 

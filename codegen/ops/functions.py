@@ -1,7 +1,7 @@
 """Real functions of one tensor. Each becomes a table on a quantized one."""
 
 import math
-from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,83 +12,68 @@ from opkiln.codegen.ops.arithmetic import Unary, with_factor
 from opkiln.codegen.ops.base import Type, require
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 
 
-@dataclass(frozen=True)
 class RealFunction(Unary):
     """One that has no meaning for plain integers."""
 
+    takes_float64 = False
+
     def infer(self, x: Tensor) -> Type:
-        require(x.dtype == "float32" or x.quant, f"{self.label} takes float32 or quantized values, not {x.dtype}")
+        fits = x.dtype == "float32" or x.quant or (self.takes_float64 and x.dtype == "float64")
+        require(fits, f"{self.label} takes float32 or quantized values, not {x.dtype}")
         return super().infer(x)
 
 
-@dataclass(frozen=True)
-class AlsoInDouble(RealFunction):
-    """One that takes float64 too, if need be through the C library."""
+class Intrinsic(RealFunction):
+    """One that TVM has. Where that is no instruction, it calls the C library for one element at a time."""
 
-    def infer(self, x: Tensor) -> Type:
-        return Type(x.shape, x.dtype) if x.dtype == "float64" else super().infer(x)
-
-
-@dataclass(frozen=True)
-class Exp(AlsoInDouble, key="Exp"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.exp(x)
+    tvm_name: ClassVar[str]
+    takes_float64 = True
 
     def expression(self, x: Expr) -> Expr:
-        return approximations.exp(x) if dtype_of(x) == "float32" else tirx.exp(x)
+        return getattr(tirx, self.tvm_name)(x)
 
 
-@dataclass(frozen=True)
-class Log(AlsoInDouble, key="Log"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.log(x)
+class Exp(RealFunction, key="Exp"):
+    function, takes_float64 = np.exp, True
 
     def expression(self, x: Expr) -> Expr:
-        return approximations.log(x) if dtype_of(x) == "float32" else tirx.log(x)
+        return approximations.exp(x) if DType.of(x) == "float32" else tirx.exp(x)
 
 
-@dataclass(frozen=True)
-class Log1p(AlsoInDouble, key="Log1p"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.log1p(x)
+class Log(RealFunction, key="Log"):
+    function, takes_float64 = np.log, True
 
     def expression(self, x: Expr) -> Expr:
-        return approximations.log1p(x) if dtype_of(x) == "float32" else tirx.call_pure_extern("float64", "log1p", x)
+        return approximations.log(x) if DType.of(x) == "float32" else tirx.log(x)
 
 
-@dataclass(frozen=True)
+class Log1p(RealFunction, key="Log1p"):
+    function, takes_float64 = np.log1p, True
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.log1p(x) if DType.of(x) == "float32" else tirx.call_pure_extern("float64", "log1p", x)
+
+
 class Sigmoid(RealFunction, key="Sigmoid"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / (1 + np.exp(-x))
 
-    def expression(self, x: Expr) -> Expr:
-        return approximations.sigmoid(x)
+    expression = staticmethod(approximations.sigmoid)
 
 
-@dataclass(frozen=True)
 class Tanh(RealFunction, key="Tanh"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.tanh(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return approximations.tanh(x)
+    function, expression = np.tanh, staticmethod(approximations.tanh)
 
 
-@dataclass(frozen=True)
 class Erf(RealFunction, key="Erf"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return _erf(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return approximations.erf(x)
+    function, expression = _erf, staticmethod(approximations.erf)
 
 
-@dataclass(frozen=True)
 class Gelu(RealFunction, key="Gelu(approximate)"):
     approximate: bool = False  # the form with tanh
 
@@ -104,7 +89,6 @@ class Gelu(RealFunction, key="Gelu(approximate)"):
         return x * (approximations.erf(x * real(math.sqrt(0.5))) * real(0.5) + real(0.5))
 
 
-@dataclass(frozen=True)
 class LeakyRelu(RealFunction, key="LeakyRelu(alpha)"):
     alpha: float
 
@@ -115,7 +99,6 @@ class LeakyRelu(RealFunction, key="LeakyRelu(alpha)"):
         return with_factor(self.alpha, lambda alpha: tirx.Select(x < real(0), x * alpha, x))
 
 
-@dataclass(frozen=True)
 class Elu(RealFunction, key="Elu(alpha)"):
     alpha: float = 1.0
 
@@ -126,7 +109,6 @@ class Elu(RealFunction, key="Elu(alpha)"):
         return tirx.Select(x < real(0), (approximations.exp(x) - real(1)) * real(self.alpha), x)
 
 
-@dataclass(frozen=True)
 class Softplus(RealFunction, key="Softplus"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return np.logaddexp(x, 0)
@@ -135,17 +117,13 @@ class Softplus(RealFunction, key="Softplus"):
         return tirx.Select(x < real(0), real(0), x) + approximations.log1p_of_fraction(approximations.exp(-tirx.abs(x)))
 
 
-@dataclass(frozen=True)
-class Sqrt(AlsoInDouble, key="Sqrt"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.sqrt(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.sqrt(x)
+class Sqrt(Intrinsic, key="Sqrt"):
+    function, tvm_name = np.sqrt, "sqrt"
 
 
-@dataclass(frozen=True)
-class Rsqrt(AlsoInDouble, key="Rsqrt"):
+class Rsqrt(RealFunction, key="Rsqrt"):
+    takes_float64 = True
+
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / np.sqrt(x)
 
@@ -153,87 +131,56 @@ class Rsqrt(AlsoInDouble, key="Rsqrt"):
         return real(1) / tirx.sqrt(x)
 
 
-@dataclass(frozen=True)
-class Reciprocal(AlsoInDouble, key="Reciprocal"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return 1 / x
+class Reciprocal(RealFunction, key="Reciprocal"):
+    function, takes_float64 = np.reciprocal, True
 
     def expression(self, x: Expr) -> Expr:
         return real(1) / x
 
 
-@dataclass(frozen=True)
-class Floor(AlsoInDouble, key="Floor"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.floor(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.floor(x)
+class Floor(Intrinsic, key="Floor"):
+    function, tvm_name = np.floor, "floor"
+    is_exact = jumps = True
 
 
-@dataclass(frozen=True)
-class Ceil(AlsoInDouble, key="Ceil"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.ceil(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.ceil(x)
+class Ceil(Intrinsic, key="Ceil"):
+    function, tvm_name = np.ceil, "ceil"
+    is_exact = jumps = True
 
 
-@dataclass(frozen=True)
-class Round(AlsoInDouble, key="Round"):
+class Round(Intrinsic, key="Round"):
     """Ties go to even."""
 
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.rint(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.nearbyint(x)
+    function, tvm_name = np.rint, "nearbyint"
+    is_exact = jumps = rounds_to_nearest = True
 
 
-@dataclass(frozen=True)
-class Sin(AlsoInDouble, key="Sin"):
-    """By the C library, one element at a time, as is `Cos`."""
-
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.sin(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.sin(x)
+class Sin(Intrinsic, key="Sin"):
+    function, tvm_name = np.sin, "sin"
 
 
-@dataclass(frozen=True)
-class Cos(AlsoInDouble, key="Cos"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.cos(x)
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.cos(x)
+class Cos(Intrinsic, key="Cos"):
+    function, tvm_name = np.cos, "cos"
 
 
-@dataclass(frozen=True)
 class Abs(Unary, key="Abs"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.abs(x)
+    function, is_exact = np.abs, True
 
     def expression(self, x: Expr) -> Expr:
         return tirx.abs(x)
 
 
-@dataclass(frozen=True)
 class Neg(Unary, key="Neg"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return -x
+    function, is_exact = np.negative, True
 
     def expression(self, x: Expr) -> Expr:
         return tirx.const(0, DType.of(x)) - x if DType.of(x).kind == "unsigned" else -x  # TVM multiplies by -1
 
 
-@dataclass(frozen=True)
 class Sign(Unary, key="Sign"):
-    def function(self, x: np.ndarray) -> np.ndarray:
-        return np.sign(x)
+    function = np.sign
+    is_exact = jumps = True
 
     def expression(self, x: Expr) -> Expr:
-        zero, one = (tirx.const(value, dtype_of(x)) for value in (0, 1))
-        return tirx.Select(x > zero, one, x if dtype_of(x).startswith("uint") else tirx.Select(x < zero, -one, x))
+        zero, one = (tirx.const(value, DType.of(x)) for value in (0, 1))
+        return tirx.Select(x > zero, one, x if DType.of(x).kind == "unsigned" else tirx.Select(x < zero, -one, x))

@@ -1,17 +1,14 @@
 """Operators that are two others in float, but whose quantized forms must round only once."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import FACTOR_BITS, SATURATING, Cast, Mul, Sub, scaled_terms, wide_factors
 from opkiln.codegen.ops.base import Op, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.pooling import Reduce
-from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
+from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized, scale_ratio
 
 
-@dataclass(frozen=True)
 class QuantizedSquaredDifference(Op):
     """The difference is exact in small units of the larger scale, and is squared in float32."""
 
@@ -39,7 +36,6 @@ class QuantizedSquaredDifference(Op):
         return requantized(graph, graph.add(Mul(), difference, difference), multiplier, node.output)
 
 
-@dataclass(frozen=True)
 class QuantizedSum(Op):
     """The reduced axes stay, with extent 1."""
 
@@ -51,7 +47,7 @@ class QuantizedSum(Op):
 
     def reference(self, node: Node, q: np.ndarray) -> np.ndarray:
         (x,), y = node.inputs, node.output
-        return requantize(centered_values(q, x).sum(self.axes, keepdims=True), x.affine.scale / y.affine.scale, y)
+        return requantize(centered_values(q, x).sum(self.axes, keepdims=True), scale_ratio(x, y), y)
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,), y = node.inputs, node.output
@@ -59,4 +55,4 @@ class QuantizedSum(Op):
         if x.size >= 2**23 * y.size:  # times 9 bits
             values = graph.add(Cast("int64"), values)
         total = graph.add(Reduce("sum", self.axes), values)
-        return requantized(graph, total, x.affine.scale / y.affine.scale, y)
+        return requantized(graph, total, scale_ratio(x, y), y)

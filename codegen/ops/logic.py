@@ -1,18 +1,18 @@
 """Division, powers, comparisons, and choices between values."""
 
 import operator
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
-from opkiln.codegen.ops.arithmetic import Binary, Cast, Mul, widened
+from opkiln.codegen.ops.arithmetic import Binary, Mul, centered_floats, widened
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.functions import Abs, Reciprocal, Sqrt
-from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
+from opkiln.codegen.ops.quantized import Requantize, centered_values, requantize, requantized, scale_ratio
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.problems import Expr
 
 Relation = Literal["eq", "ne", "lt", "le", "gt", "ge"]
 
@@ -20,61 +20,56 @@ _LARGEST_UNROLLED_POWER = 8
 _LAST_EXPONENT = 63  # beyond it only powers of 0, 1 and -1 fit an integer, and the parity decides those
 
 
-def _is_float(value: Expr) -> bool:
-    return dtype_of(value).startswith("float")
-
-
 def _is(value: Expr, number: int) -> Expr:
-    return tirx.EQ(value, tirx.const(number, dtype_of(value)))
+    return tirx.EQ(value, tirx.const(number, DType.of(value)))
 
 
 def _harmless_divisor(b: Expr) -> Expr:
     """1 in place of 0 and -1, on which an integer division can trap."""
-    traps = _is(b, 0) if dtype_of(b).startswith("uint") else tirx.Or(_is(b, 0), _is(b, -1))
-    return tirx.Select(traps, tirx.const(1, dtype_of(b)), b)
+    traps = _is(b, 0) if DType.of(b).kind == "unsigned" else tirx.Or(_is(b, 0), _is(b, -1))
+    return tirx.Select(traps, tirx.const(1, DType.of(b)), b)
 
 
-@dataclass(frozen=True)
 class Unquantized(Binary):
     def infer(self, a: Tensor, b: Tensor) -> Type:
         require(a.quant is None and b.quant is None, f"{self.label} takes no quantized tensors")
         return super().infer(a, b)
 
 
-@dataclass(frozen=True)
 class Div(Unquantized, key="Div"):
     """Integers round towards zero. A divisor of 0, which `CheckDivisor` refuses, does not trap."""
+
+    rounds_one_way = True
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        if _is_float(a):
+        if DType.of(a).is_float:
             return a / b
         divisor = _harmless_divisor(b)
         return tirx.Select(tirx.EQ(divisor, b), tirx.truncdiv(a, divisor), a * b)
 
 
-@dataclass(frozen=True)
 class Mod(Unquantized, key="Mod(truncated)"):
     """The remainder has the divisor's sign, or with `truncated` the dividend's."""
 
     truncated: bool = False
+    jumps = True
 
     def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.fmod(a, b) if self.truncated else np.mod(a, b)
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        if _is_float(a):
-            rest = tirx.call_pure_extern(dtype_of(a), "fmodf" if dtype_of(a) == "float32" else "fmod", a, b)
+        if DType.of(a).is_float:
+            rest = tirx.call_pure_extern(DType.of(a), "fmodf" if DType.of(a) == "float32" else "fmod", a, b)
         else:
             rest = tirx.truncmod(a, _harmless_divisor(b))
-        if self.truncated or dtype_of(a).startswith("uint"):
+        if self.truncated or DType.of(a).kind == "unsigned":
             return rest
         return tirx.Select(tirx.Or(tirx.And(rest < 0, b > 0), tirx.And(rest > 0, b < 0)), rest + b, rest)
 
 
-@dataclass(frozen=True)
 class Pow(Unquantized, key="Pow"):
     """Small constant exponents cost products or a square root; any other of a float costs a call to the C library.
 
@@ -89,7 +84,7 @@ class Pow(Unquantized, key="Pow"):
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         result = self._unrolled(graph, node)
-        return _by_squaring(graph, *node.inputs) if result is None and "int" in node.output.dtype else result
+        return _by_squaring(graph, *node.inputs) if result is None and node.output.dtype.is_integer else result
 
     def _unrolled(self, graph: Graph, node: Node) -> Tensor | None:
         base, exponent = node.inputs
@@ -128,33 +123,28 @@ def _by_squaring(graph: Graph, base: Tensor, exponent: Tensor) -> Tensor:
     return graph.add(Where(), fraction, zero, result)
 
 
-@dataclass(frozen=True)
 class _HasBit(Elementwise, key="HasBit(bit)"):
     bit: int
-
-    def infer(self, x: Tensor) -> Type:
-        return Type(x.shape, "bool")
+    dtype = DType.bool_
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return x & (1 << self.bit) != 0
 
     def expression(self, x: Expr) -> Expr:
-        return _is(x & tirx.const(1 << self.bit, dtype_of(x)), 1 << self.bit)
+        return _is(x & tirx.const(1 << self.bit, DType.of(x)), 1 << self.bit)
 
 
-@dataclass(frozen=True)
-class Maximum(Binary, key="Maximum"):
+class Extreme(Binary):
     """NaN on either side gives NaN. Quantized inputs are first brought to the output's scale."""
 
-    def choose(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.maximum(a, b)
+    function: ClassVar[np.ufunc]
+    is_exact = rescales = True
 
     def reference(self, node: Node, *values: np.ndarray) -> np.ndarray:
-        y = node.output
         if node.inputs[0].quant is None:
-            return self.choose(*values)
-        pairs = zip(values, node.inputs, strict=True)
-        return self.choose(*(requantize(centered_values(q, x), x.affine.scale / y.affine.scale, y) for q, x in pairs))
+            return self.function(*values)
+        pairs, y = zip(values, node.inputs, strict=True), node.output
+        return self.function(*(requantize(centered_values(q, x), scale_ratio(x, y), y) for q, x in pairs))
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         y = node.output
@@ -162,26 +152,29 @@ class Maximum(Binary, key="Maximum"):
             return None
         return graph.add(self, *(graph.add(Requantize(), x, name=f"{x.name}/rescaled", like=y) for x in node.inputs))
 
+
+class Maximum(Extreme, key="Maximum"):
+    function = np.maximum
+
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.max(a, b)
 
 
-@dataclass(frozen=True)
-class Minimum(Maximum, key="Minimum"):
-    def choose(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.minimum(a, b)
+class Minimum(Extreme, key="Minimum"):
+    function = np.minimum
 
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.min(a, b)
 
 
-@dataclass(frozen=True)
 class PRelu(Binary, key="PRelu"):
     """(x, slope) -> x, times the slope where it is negative. Quantized, either branch is rounded once."""
 
+    rescales = rounds_one_way = True
+
     def multipliers(self, node: Node) -> tuple[np.float32, np.float32]:
         """For negative x and for the rest."""
-        return Mul().multiplier(node), node.inputs[0].affine.scale / node.output.affine.scale
+        return Mul().multiplier(node), scale_ratio(node.inputs[0], node.output)
 
     def reference(self, node: Node, x: np.ndarray, slope: np.ndarray) -> np.ndarray:
         if node.output.quant is None:
@@ -192,21 +185,20 @@ class PRelu(Binary, key="PRelu"):
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         if node.output.quant is None:
             return None
-        # The product of two 9-bit integers is exact in float32.
-        x, slope = (graph.add(Cast("float32"), centered(graph, tensor)) for tensor in node.inputs)
+        x, slope = centered_floats(graph, node)
         negative = graph.add(Compare("lt"), x, constant(0, "float32"))
         multiplier = graph.add(Where(), negative, *map(constant, self.multipliers(node)))
         return requantized(graph, graph.add(PRelu(), x, slope), multiplier, node.output)
 
     def expression(self, x: Expr, slope: Expr) -> Expr:
-        return x if dtype_of(x).startswith("uint") else tirx.Select(x < 0, x * slope, x)
+        return x if DType.of(x).kind == "unsigned" else tirx.Select(x < 0, x * slope, x)
 
 
-@dataclass(frozen=True)
 class Compare(Elementwise, key="Compare(relation)"):
     """Of the stored numbers, so quantized inputs must share their scale and zero point."""
 
     relation: Relation
+    jumps = True
 
     def infer(self, a: Tensor, b: Tensor) -> Type:
         require((a.dtype, a.quant) == (b.dtype, b.quant), f"cannot compare {a} with {b}")
@@ -216,50 +208,56 @@ class Compare(Elementwise, key="Compare(relation)"):
         return getattr(operator, self.relation)(a, b)
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        if dtype_of(a) == "bool":
+        if DType.of(a) == "bool":
             a, b = a.astype("uint8"), b.astype("uint8")
         # TVM takes a comparison and its opposite to cover all cases, which NaN breaks. It cannot see past a cast.
         holds = (tirx.EQ if self.relation == "ne" else getattr(tirx, self.relation.upper()))(a, b)
         return _is(holds.astype("uint8"), int(self.relation != "ne"))
 
 
-@dataclass(frozen=True)
 class Logical(Elementwise):
+    function: ClassVar[np.ufunc]
+
     def infer(self, *inputs: Tensor) -> Type:
         require(all(x.dtype == "bool" for x in inputs), f"{self.label} takes bool tensors")
         return Type(broadcast_shape(*inputs), "bool")
 
-    def reference(self, node: Node, *values: Any) -> np.ndarray:
-        return getattr(np, f"logical_{self.label.lower()}")(*values)
+    def reference(self, node: Node, *values: np.ndarray) -> np.ndarray:
+        return self.function(*values)
 
 
-@dataclass(frozen=True)
 class And(Logical, key="And"):
+    function = np.logical_and
+
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.And(a, b)
 
 
-@dataclass(frozen=True)
 class Or(Logical, key="Or"):
+    function = np.logical_or
+
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.Or(a, b)
 
 
-@dataclass(frozen=True)
 class Xor(Logical, key="Xor"):
+    function = np.logical_xor
+
     def expression(self, a: Expr, b: Expr) -> Expr:
         return tirx.NE(a.astype("uint8"), b.astype("uint8"))
 
 
-@dataclass(frozen=True)
 class Not(Logical, key="Not"):
+    function = np.logical_not
+
     def expression(self, x: Expr) -> Expr:
         return tirx.Not(x)
 
 
-@dataclass(frozen=True)
 class Where(Elementwise, key="Where"):
     """(condition, a, b) -> a where the condition holds, and b elsewhere."""
+
+    is_exact = True
 
     def infer(self, condition: Tensor, a: Tensor, b: Tensor) -> Type:
         require(condition.dtype == "bool", f"the condition is {condition.dtype}")

@@ -2,19 +2,30 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.base import Indexed, Op, Strided, Type, View, require, same_elements
+from opkiln.codegen.ops.base import (
+    AlongAxis,
+    Indexed,
+    Op,
+    Order,
+    Strided,
+    Type,
+    View,
+    permuted,
+    require,
+    same_elements,
+    with_extent,
+)
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape, least, most
 
 
-@dataclass(frozen=True)
 class Reshape(View):
     shape: Shape
 
@@ -45,8 +56,16 @@ class Reshape(View):
                 del runs[0]
         return Strided(source.offset, tuple(strides))
 
+    def is_pointwise(self, node: Node) -> bool:
+        return self.shape == node.inputs[0].shape
 
-@dataclass(frozen=True)
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return True
+
+    def in_order(self, node: Node, order: Order) -> Op | None:
+        return Reshape(permuted(self.shape, order)) if self.is_pointwise(node) else None
+
+
 class Transpose(View):
     perm: tuple[int, ...]
 
@@ -55,20 +74,18 @@ class Transpose(View):
         quant = x.quant
         if quant and quant.axis is not None:
             quant = replace(quant, axis=self.perm.index(quant.axis))
-        return Type(tuple(x.shape[axis] for axis in self.perm), x.dtype, quant)
+        return Type(permuted(x.shape, self.perm), x.dtype, quant)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return x.transpose(self.perm)
 
     def view(self, source: Strided, shape: Shape) -> Strided:
-        return Strided(source.offset, tuple(source.strides[axis] for axis in self.perm))
+        return Strided(source.offset, permuted(source.strides, self.perm))
 
 
-@dataclass(frozen=True)
-class Slice(View):
+class Slice(AlongAxis, View):
     """`count` elements along one axis, from `start` on and `step` apart. A split is one of these for each part."""
 
-    axis: int
     start: int
     count: int
     step: int = 1
@@ -77,7 +94,7 @@ class Slice(View):
         ends = (self.start, self.start + (self.count - 1) * self.step) if self.count else ()
         outside = (most(end) < 0 or least(end - x.shape[self.axis]) >= 0 for end in ends)
         require(not any(outside), f"{self} reaches outside {x.shape}")
-        return same_elements(x, (*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]))
+        return same_elements(x, with_extent(x.shape, self.axis, self.count))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return x.take(self.start + self.step * np.arange(self.count), self.axis)
@@ -88,7 +105,6 @@ class Slice(View):
         return Strided(source.offset + self.start * source.strides[self.axis], tuple(strides))
 
 
-@dataclass(frozen=True)
 class Broadcast(View):
     shape: Shape
 
@@ -105,30 +121,32 @@ class Broadcast(View):
         kept = (0 if extent == 1 else stride for extent, stride in zip(shape, source.strides, strict=True))
         return Strided(source.offset, (*[0] * (len(self.shape) - len(shape)), *kept))
 
+    def in_order(self, node: Node, order: Order) -> Op:
+        return Broadcast(permuted(self.shape, order))
 
-@dataclass(frozen=True)
-class Concat(Op):
+
+class Concat(AlongAxis):
     """All inputs have the output's type, scale and zero point."""
 
-    axis: int
+    moves, is_kernel = True, False
 
     def infer(self, *parts: Tensor) -> Type:
-        others = {(part.dtype, part.rank, part.shape[: self.axis], part.shape[self.axis + 1 :]) for part in parts}
+        others = {(part.dtype, part.rank, with_extent(part.shape, self.axis)) for part in parts}
         require(len(others) == 1 and self.axis < parts[0].rank, f"cannot join {', '.join(map(str, parts))}")
-        ((_dtype, _rank, before, after),) = others
-        return same_elements(parts[0], (*before, sum(part.shape[self.axis] for part in parts), *after))
+        extent = sum(part.shape[self.axis] for part in parts)
+        return same_elements(parts[0], with_extent(parts[0].shape, self.axis, extent))
 
     def reference(self, node: Node, *parts: np.ndarray) -> np.ndarray:
         return np.concatenate(parts, self.axis)
 
 
-@dataclass(frozen=True)
 class Pad(Op):
     """`value` is a stored number, so a quantized zero is the zero point."""
 
     pads: tuple[tuple[int, int], ...]  # before and after each axis; never negative
     value: float = 0
     mode: Literal["constant", "edge", "reflect", "symmetric", "wrap"] = "constant"
+    moves, is_kernel, is_idle_on_same_type = True, False, True
 
     def infer(self, x: Tensor) -> Type:
         require(len(self.pads) == x.rank and min(map(min, self.pads), default=0) >= 0, f"bad pads {self.pads}")
@@ -157,7 +175,7 @@ class Pad(Op):
         def part(count: int, is_before: bool) -> Tensor:
             if repeats_ends:
                 end = graph.add(Slice(axis, 0 if is_before else extent - 1, 1), x)
-                return graph.add(Broadcast((*x.shape[:axis], count, *x.shape[axis + 1 :])), end)
+                return graph.add(Broadcast(with_extent(x.shape, axis, count)), end)
             if self.mode == "wrap":
                 return graph.add(Slice(axis, longest - count if is_before else extent - longest, count), x)
             return graph.add(Slice(axis, count - 1 + skipped if is_before else extent - 1 - skipped, count, -1), x)
@@ -167,25 +185,27 @@ class Pad(Op):
             longest = max(before, after) if repeats_ends else (extent - skipped) // period * period
             head = [part(min(before, longest), True)] if before else []
             tail = [part(min(after, longest), False)] if after else []
-            x, before, after = (
-                graph.add(Concat(axis), *head, x, *tail),
-                max(before - longest, 0),
-                max(after - longest, 0),
-            )
+            x = graph.add(Concat(axis), *head, x, *tail)
+            before, after = max(before - longest, 0), max(after - longest, 0)
         return x
 
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return True
 
-@dataclass(frozen=True)
-class Gather(Indexed, key="Gather(axis)"):
+    def in_order(self, node: Node, order: Order) -> "Pad":
+        return replace(self, pads=permuted(self.pads, order))
+
+
+class Gather(AlongAxis, Indexed, key="Gather(axis)"):
     """(x, indices), as `np.take`. Negative indices count from the end. Clamping keeps reads inside, checked or not."""
 
-    axis: int
+    moves = True
 
     def infer(self, x: Tensor, indices: Tensor) -> Type:
         require(self.axis < x.rank, f"axis {self.axis} is outside {x.shape}")
         require(indices.dtype in ("int32", "int64"), f"indices are {indices.dtype}")
         require(x.shape[self.axis] or not indices.size, "there is nothing to gather from")
-        return same_elements(x, (*x.shape[: self.axis], *indices.shape, *x.shape[self.axis + 1 :]))
+        return same_elements(x, with_extent(x.shape, self.axis, *indices.shape))
 
     def reference(self, node: Node, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return x.take(np.where(indices < 0, indices + x.shape[self.axis], indices), self.axis, mode="clip")
@@ -196,3 +216,12 @@ class Gather(Indexed, key="Gather(axis)"):
         wanted = indices(*index[self.axis : end])
         position = tirx.min(tirx.max(tirx.Select(wanted < 0, wanted + extent, wanted), 0), extent - 1)
         return x(*index[: self.axis], position.astype("int32"), *index[end:])
+
+    def carried_axes(self, rank: int) -> int:
+        return rank - 1 - self.axis
+
+    def data_operands(self, node: Node) -> tuple[Tensor, ...]:
+        return node.inputs[:1]
+
+    def in_order(self, node: Node, order: Order) -> Op | None:
+        return super().in_order(node, order) if node.inputs[1].rank == 1 else None

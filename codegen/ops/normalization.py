@@ -1,38 +1,45 @@
 """Operators that compare each element with the others along some axes. All are composites over reductions."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub, widened
-from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.ops.base import AlongAxis, Op, Order, Type, require
 from opkiln.codegen.ops.functions import Exp, Log1p, Reciprocal, Rsqrt
 from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.pooling import Mean, Reduce
 from opkiln.codegen.ops.quantized import Lookup, requantize, requantized
 
 
-def _require_axis(x: Tensor, axis: int) -> None:
-    require(0 <= axis < x.rank, f"axis {axis} is outside {x.shape}")
-
-
 def _below_maximum(graph: Graph, x: Tensor, axis: int) -> Tensor:
     return graph.add(Sub(), x, graph.add(Reduce("max", (axis,)), x))
 
 
-@dataclass(frozen=True)
-class Softmax(Op):
+class Exponential(AlongAxis):
+    """Each element's share of the exponentials along the axis."""
+
+    @property
+    def normalized_axes(self) -> tuple[int, ...]:
+        return (self.axis,)
+
+    def check(self, x: Tensor, name: str) -> None:
+        require(0 <= self.axis < x.rank, f"axis {self.axis} is outside {x.shape}")
+        fits = x.dtype in ("float32", "float64") or (x.quant and self.rescales)
+        require(fits, f"cannot take the {name} of {x.dtype}")
+
+
+class Softmax(Exponential):
     """Of beta * x. Quantized, the exponentials are a table of 30-bit integers, and their sum is exact."""
 
-    axis: int
     beta: float = 1.0
+    rescales = True
 
     def infer(self, x: Tensor) -> Type:
-        _require_axis(x, self.axis)
-        require(x.dtype in ("float32", "float64") or x.quant, f"cannot take the softmax of {x.dtype}")
+        self.check(x, "softmax")
         require(self.beta >= 0, f"beta is {self.beta}, but must not be negative")
-        return Type(x.shape, x.dtype, Quant.of(1 / 256, np.iinfo(x.dtype).min) if x.quant else None)
+        return Type(x.shape, x.dtype, Quant.of(1 / 256, x.dtype.limits[0]) if x.quant else None)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         below = x - x.astype(np.float64).max(self.axis, keepdims=True, initial=-np.inf)
@@ -63,13 +70,9 @@ class Softmax(Op):
         return requantized(graph, weights, graph.add(Div(), constant(np.float32(1) / y.affine.scale), total), y)
 
 
-@dataclass(frozen=True)
-class LogSoftmax(Op):
-    axis: int
-
+class LogSoftmax(Exponential):
     def infer(self, x: Tensor) -> Type:
-        _require_axis(x, self.axis)
-        require(x.dtype in ("float32", "float64"), f"cannot take the log-softmax of {x.dtype}")
+        self.check(x, "log-softmax")
         return Type(x.shape, x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -86,7 +89,6 @@ class LogSoftmax(Op):
         return graph.add(Sub(), below, graph.add(Log1p(), graph.add(Add(), smaller, ties)), like=node.output)
 
 
-@dataclass(frozen=True)
 class Normalize(Op):
     """(x - mean) / sqrt(variance + epsilon): layer, instance and group normalisation, less their scale and bias."""
 
@@ -110,3 +112,10 @@ class Normalize(Op):
         factor = graph.add(Rsqrt(), graph.add(Add(), variance, constant(self.epsilon, "float32")))
         # Subtracting again is cheaper than storing the deviations.
         return graph.add(Mul(), graph.add(Sub(), x, mean), factor, like=node.output)
+
+    @property
+    def normalized_axes(self) -> tuple[int, ...]:
+        return self.axes
+
+    def in_order(self, node: Node, order: Order) -> Op:
+        return replace(self, axes=tuple(sorted(map(order.index, self.axes))))

@@ -1,19 +1,20 @@
 """Reductions, over whole axes and over sliding windows."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Mul, widened
-from opkiln.codegen.ops.base import Elementwise, Op, Type, require, same_elements
+from opkiln.codegen.ops.base import Elementwise, Op, Order, Type, require, same_elements
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Combiner, Expr, identity
-from opkiln.schedules.sizes import Size, is_open, least, most
+from opkiln.schedules.sizes import Shape, Size, is_open, least, most
 
 
 def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
@@ -21,39 +22,52 @@ def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
     if combiner in ("max", "min"):
         return same_elements(x, shape)
     require(x.quant is None, f"cannot take the {combiner} of a quantized tensor")
-    return Type(shape, "int32" if x.dtype in ("int8", "uint8", "int16") else x.dtype)
+    return Type(shape, "int32" if x.dtype.is_byte or x.dtype == "int16" else x.dtype)
 
 
-def _kept_shape(x: Tensor, axes: tuple[int, ...]) -> tuple[int, ...]:
-    require(len(set(axes)) == len(axes) and all(0 <= axis < x.rank for axis in axes), f"bad axes {axes} for {x.shape}")
-    return tuple(1 if axis in axes else extent for axis, extent in enumerate(x.shape))
+class OverAxes(Op):
+    """Its `axes` stay, with extent 1. If it is `ordered`, floats are added one by one in index order."""
+
+    pools = is_idle_on_same_type = True
+
+    def kept_shape(self: Any, x: Tensor) -> Shape:
+        fits = len(set(self.axes)) == len(self.axes) and all(0 <= axis < x.rank for axis in self.axes)
+        require(fits, f"bad axes {self.axes} for {x.shape}")
+        return tuple(1 if axis in self.axes else extent for axis, extent in enumerate(x.shape))
+
+    def keeps_channels_apart(self: Any, node: Node) -> bool:
+        return node.output.rank - 1 not in self.axes
+
+    def in_order(self: Any, node: Node, order: Order) -> Op | None:
+        if self.ordered and sorted(self.axes, key=order.index) != sorted(self.axes):
+            return None
+        return replace(self, axes=tuple(sorted(map(order.index, self.axes))))
 
 
-@dataclass(frozen=True)
-class Reduce(Op):
-    """The reduced axes stay, with extent 1. Narrow integers are summed in int32."""
+class Reduce(OverAxes):
+    """Narrow integers are summed in int32."""
 
     combiner: Combiner
     axes: tuple[int, ...]
-    ordered: bool = False  # add floats one by one in index order
+    ordered: bool = False
+
+    @property
+    def selects(self) -> bool:
+        return self.combiner in ("max", "min")
 
     def infer(self, x: Tensor) -> Type:
-        return _combined(self.combiner, x, _kept_shape(x, self.axes))
+        return _combined(self.combiner, x, self.kept_shape(x))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         combine = getattr(np, self.combiner)
         return combine(widened(x), self.axes, keepdims=True, initial=identity(self.combiner, x.dtype.name))
 
 
-@dataclass(frozen=True)
 class SizeValue(Elementwise, key="SizeValue(size, dtype)"):
     """An open size as a number, once for each element of the input, so that it is fused wherever that is."""
 
     size: Size
     dtype: str
-
-    def infer(self, x: Tensor) -> Type:
-        return Type(x.shape, self.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return np.full(x.shape, int(self.size))
@@ -90,19 +104,19 @@ def _divided(graph: Graph, node: Node, total: Tensor, count: np.ndarray | Size) 
     return graph.add(Div(), total, constant(divisor), like=node.output)
 
 
-@dataclass(frozen=True)
-class Mean(Op):
+class Mean(OverAxes):
     """Of float32 or quantized values."""
 
     axes: tuple[int, ...]
     ordered: bool = False
+    rescales = True
 
     def infer(self, x: Tensor) -> Type:
         require(x.dtype == "float32" or x.quant, f"cannot average {x.dtype}")
         count = math.prod(x.shape[axis] for axis in self.axes if axis < x.rank)
         fits = most(count) > 0 and least(count) < 2**23  # the function checks an open count
         require(x.quant is None or fits, f"a quantized mean takes 1 to 2^23 - 1 values, not {count}")
-        return same_elements(x, _kept_shape(x, self.axes))
+        return same_elements(x, self.kept_shape(x))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         count = math.prod(x.shape[axis] for axis in self.axes)
@@ -117,34 +131,48 @@ class Mean(Op):
         return _divided(graph, node, total, math.prod(x.shape[axis] for axis in self.axes))
 
 
-@dataclass(frozen=True)
-class Pool(Op):
+class OverWindows(Op):
+    pools = reads_images = True
+
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return True
+
+
+class Pool(OverWindows):
     """The maximum or the sum of each window's pixels inside the image. Narrow integers are summed in int32."""
 
     combiner: Combiner
     size: Pair
-    sliding: Sliding = field(default_factory=Sliding)
+    sliding: Sliding = Sliding()
 
     def infer(self, x: Tensor) -> Type:
         require(x.rank == 4, f"pooling takes an image, not {x.shape}")
-        return _combined(self.combiner, x, (x.shape[0], *self.sliding.output_size(x.shape[1:3], self.size), x.shape[3]))
+        return _combined(self.combiner, x, self.sliding.output_shape(x.shape, self.size))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         taps = self.sliding.taps(widened(x), self.size, identity(self.combiner, x.dtype.name))
         return getattr(np, self.combiner)([seen for _, _, seen in taps], 0)
 
+    @property
+    def selects(self) -> bool:
+        return self.combiner in ("max", "min")
 
-@dataclass(frozen=True)
-class AveragePool(Op):
+    @property
+    def has_empty_windows(self) -> bool:
+        return not self.sliding.always_sees_image(self.size)
+
+
+class AveragePool(OverWindows):
     """Each window's sum over the number of its pixels that lie inside the image or within `counted_pads` of it."""
 
     size: Pair
-    sliding: Sliding = field(default_factory=Sliding)
+    sliding: Sliding = Sliding()
     counted_pads: tuple[Pair, Pair] = ((0, 0), (0, 0))
+    rescales = True
 
     def infer(self, x: Tensor) -> Type:
         require(x.rank == 4 and (x.dtype == "float32" or x.quant), f"cannot average {x}")
-        return same_elements(x, (x.shape[0], *self.sliding.output_size(x.shape[1:3], self.size), x.shape[3]))
+        return same_elements(x, self.sliding.output_shape(x.shape, self.size))
 
     def counts(self, node: Node) -> np.ndarray:
         """Shaped to broadcast against the output."""

@@ -1,14 +1,14 @@
 """Operators that work from each element's own index, so that no table of indices is stored."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.base import Indexed, Type, same_elements
+from opkiln.codegen.ops.base import Indexed, Type, same_elements, with_extent
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape
 
 LONGEST_TABLE = 2**14  # elements; a shorter one stays in the cache, and what follows from it is folded at build time
@@ -21,7 +21,7 @@ class Names:
         self._bindings: list[tuple[Expr, Expr]] = []
 
     def add(self, value: Expr) -> Expr:
-        self._bindings.append((tirx.Var(f"m{len(self._bindings)}", dtype_of(value)), value))
+        self._bindings.append((tirx.Var(f"m{len(self._bindings)}", DType.of(value)), value))
         return self._bindings[-1][0]
 
     def around(self, result: Expr) -> Expr:
@@ -30,7 +30,6 @@ class Names:
         return result
 
 
-@dataclass(frozen=True)
 class Positions(Indexed, key="Positions(shape, steps)"):
     """The sum of each element's index times `steps`, as int32.
 
@@ -53,7 +52,7 @@ class Positions(Indexed, key="Positions(shape, steps)"):
 
 def indices_along(graph: Graph, subject: Tensor, axis: int, extent: int | None = None) -> Tensor:
     """The index along an axis, in the subject's shape or with another extent there. Elementwise readers fuse it."""
-    shape = (*subject.shape[:axis], subject.shape[axis] if extent is None else extent, *subject.shape[axis + 1 :])
+    shape = subject.shape if extent is None else with_extent(subject.shape, axis, extent)
     return graph.add(Positions(shape, tuple(int(each == axis) for each in range(subject.rank))), subject)
 
 
@@ -62,7 +61,6 @@ def diagonals(graph: Graph, subject: Tensor) -> Tensor:
     return graph.add(Positions(subject.shape, (*[0] * (subject.rank - 2), -1, 1)), subject)
 
 
-@dataclass(frozen=True)
 class TakeAlong(Indexed, key="TakeAlong(axis)"):
     """(x, indices), as `np.take_along_axis`, for indices that are known to lie within the axis."""
 

@@ -7,23 +7,22 @@ Quantized sums that might outgrow int32 are taken in parts, and added to each ot
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from functools import partial, reduce
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Add, Cast
-from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.ops.base import Op, Type, broadcast_shapes, require
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.sizes import Size
 
 LARGEST_CENTERED = 255
 _DEEPEST_SAFE_SUM = 2**31 // LARGEST_CENTERED**2
 
 
-@dataclass(frozen=True)
 class Product(Op):
     """(x, w) or (x, w, bias). The bias broadcasts against the output; quantized, it is int32 at scale sx * sw.
 
@@ -31,9 +30,14 @@ class Product(Op):
     no quantization give the exact sums, which wrap around if that is too narrow.
     """
 
+    outputs_axis, inputs_axis = 0, -1  # of the weights
+
     @abstractmethod
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         """The bare product, in the operands' type."""
+
+    def multiply_adds(self, node: Node) -> Size:
+        return node.output.size * self.depth(node.inputs[1])
 
     def multiplier(self, node: Node) -> np.ndarray:
         x, w = node.inputs[:2]
@@ -76,21 +80,23 @@ class Product(Op):
     def summed_axes(self, w: Tensor) -> tuple[int, ...]:
         return (1, 2, 3)
 
+    def depth(self, w: Tensor) -> Size:
+        return math.prod(w.shape[axis] for axis in self.summed_axes(w))
+
     def may_wrap(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> bool:
         """Whether any quantized input could take a sum out of int32."""
         if bias and bias.data is None:
             return True
         room = 2**31 - (np.abs(np.asarray(bias.data, np.int64)).max(initial=0) if bias else 0)
-        if math.prod(w.shape[axis] for axis in self.summed_axes(w)) * LARGEST_CENTERED**2 < room:
+        if self.depth(w) * LARGEST_CENTERED**2 < room:
             return False
         if w.data is None:
             return True
-        return bool(
-            np.abs(centered_values(w.data, w)).sum(self.summed_axes(w)).max(initial=0) * LARGEST_CENTERED >= room
-        )
+        sizes = np.abs(centered_values(w.data, w)).sum(self.summed_axes(w))
+        return bool(sizes.max(initial=0) * LARGEST_CENTERED >= room)
 
     def _partial_sums(self, graph: Graph, x: Tensor, w: Tensor) -> Iterator[Tensor]:
-        operands, depth = (centered(graph, x), centered(graph, w)), math.prod(w.shape[i] for i in self.summed_axes(w))
+        operands, depth = (centered(graph, x), centered(graph, w)), self.depth(w)
         if not self.may_wrap(x, w):
             yield graph.add(self, *operands)
             return
@@ -101,26 +107,22 @@ class Product(Op):
         """Some terms of each sum. The other weights become 0, which suits any window and any groups."""
         flat = graph.add(Reshape((w.shape[0], math.prod(w.shape[1:]))), w)
         pads = (0, 0), (start, flat.shape[1] - start - count)
-        return graph.add(
-            self, x, graph.add(Reshape(w.shape), graph.add(Pad(pads), graph.add(Slice(1, start, count), flat)))
-        )
+        kept = graph.add(Pad(pads), graph.add(Slice(1, start, count), flat))
+        return graph.add(self, x, graph.add(Reshape(w.shape), kept))
 
 
-@dataclass(frozen=True)
 class Conv(Product):
     """x is [batch, height, width, channels] and w is [outputs, height, width, channels / groups]."""
 
-    sliding: Sliding = field(default_factory=Sliding)
+    sliding: Sliding = Sliding()
     groups: int = 1
+    reads_images = True
 
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Type:
         fits = x.rank == w.rank == 4 and self.groups >= 1 and x.shape[3] == w.shape[3] * self.groups
-        require(
-            fits and w.shape[0] % self.groups == 0, f"weights {w.shape} do not fit {x.shape} in {self.groups} groups"
-        )
-        require(
-            bias is None or bias.shape == w.shape[:1], f"the bias is not one value for each of {w.shape[0]} outputs"
-        )
+        fits = fits and w.shape[0] % self.groups == 0
+        require(fits, f"weights {w.shape} do not fit {x.shape} in {self.groups} groups")
+        require(not bias or bias.shape == w.shape[:1], f"the bias is not one value for each of {w.shape[0]} outputs")
         return self.result((x.shape[0], *self.sliding.output_size(x.shape[1:3], w.shape[1:3]), w.shape[0]), x, w)
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
@@ -132,16 +134,20 @@ class Conv(Product):
             total += pixels @ grouped[:, :, row, column].transpose(0, 2, 1)
         return total.transpose(1, 0, 2).reshape(*image, w.shape[0])
 
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return self.groups == node.output.shape[-1] > 1
 
-@dataclass(frozen=True)
+
 class MatMul(Product):
     """[..., m, k] times [..., k, n], both of rank 2 or more, with broadcast leading axes."""
+
+    outputs_axis, inputs_axis = -1, -2
 
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Type:
         leading = zip(x.shape[-3::-1], w.shape[-3::-1], strict=False)
         fits = min(x.rank, w.rank) >= 2 and x.shape[-1] == w.shape[-2]
         require(fits and all(a == b or 1 in (a, b) for a, b in leading), f"cannot multiply {x.shape} by {w.shape}")
-        return self.result((*np.broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1]), x, w)
+        return self.result((*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1]), x, w)
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         return x @ w

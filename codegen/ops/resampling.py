@@ -1,7 +1,8 @@
 """Operators that change an image's size: resizing, and the transposed convolution."""
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,17 +10,25 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.arithmetic import Cast, Clamp, Mul, Sub
-from opkiln.codegen.ops.base import Indexed, Op, Type, require, same_elements
+from opkiln.codegen.ops.base import Indexed, Op, Order, Type, permuted, require, same_elements, with_extent
 from opkiln.codegen.ops.functions import Ceil, Floor, Round
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Positions
 from opkiln.codegen.ops.products import Conv, Product
-from opkiln.codegen.ops.quantized import Requantize, centered, centered_values, requantize, requantized
+from opkiln.codegen.ops.quantized import (
+    at_scale_of,
+    centered,
+    centered_values,
+    requantize,
+    requantized,
+    scale_ratio,
+)
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Expr, Reader, dtype_of
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.problems import Expr, Reader
+from opkiln.schedules.sizes import Shape, Size
 
 Step = tuple[Any, ...]  # an elementwise operator, and any number that is its second input
 
@@ -93,11 +102,11 @@ def _blending(graph: Graph, coordinates: Callable[[], Tensor], unit: int, dtype:
     ]
 
 
-@dataclass(frozen=True)
 class Resize(Op):
     """One sampling for each axis, or None where the axis stays. Quantized, the weights are fixed-point integers."""
 
     samplings: tuple[Sampling | None, ...]
+    rescales = True
 
     def infer(self, x: Tensor) -> Type:
         require(len(self.samplings) == x.rank and x.size, f"cannot resize {x.shape} along {len(self.samplings)} axes")
@@ -114,7 +123,7 @@ class Resize(Op):
 
     def _multiplier(self, node: Node) -> np.float32:
         (x,) = node.inputs
-        return x.affine.scale / node.output.affine.scale / np.float32(self._unit(x) ** self._blended())
+        return scale_ratio(x, node.output) / np.float32(self._unit(x) ** self._blended())
 
     def reference(self, node: Node, values: np.ndarray) -> np.ndarray:
         (x,) = node.inputs
@@ -144,17 +153,26 @@ class Resize(Op):
                 result = graph.add(Gather(axis), result, graph.add(Cast("int32", fits=True), inside()))
         if x.quant and self._blended():
             return requantized(graph, result, self._multiplier(node), y)
-        return result if (x.dtype, x.quant) == (y.dtype, y.quant) else graph.add(Requantize(), result, like=y)
+        return at_scale_of(graph, result, y)
+
+    @property
+    def selects(self) -> bool:
+        return not self._blended()
+
+    def keeps_channels_apart(self, node: Node) -> bool:
+        return self.samplings[-1] is None
+
+    def in_order(self, node: Node, order: Order) -> Op:
+        return Resize(permuted(self.samplings, order))
 
 
-@dataclass(frozen=True)
 class Interpolate(Indexed, key="Interpolate(axis)"):
     """(x, indices, weights), both [taps, extent] -> weighted sums along the axis, in the weights' type."""
 
     axis: int
 
     def infer(self, x: Tensor, indices: Tensor, weights: Tensor) -> Type:
-        return Type((*x.shape[: self.axis], indices.shape[1], *x.shape[self.axis + 1 :]), weights.dtype)
+        return Type(with_extent(x.shape, self.axis, indices.shape[1]), weights.dtype)
 
     def reference(self, node: Node, x: np.ndarray, indices: np.ndarray, weights: np.ndarray) -> np.ndarray:
         weights = weights.astype(np.float64).reshape(*weights.shape, *[1] * (x.ndim - 1 - self.axis))
@@ -167,8 +185,11 @@ class Interpolate(Indexed, key="Interpolate(axis)"):
             weight = weights(tap, index[self.axis])
             position = tirx.min(tirx.max(indices(tap, index[self.axis]), 0), shapes[0][self.axis] - 1)
             value = x(*index[: self.axis], position, *index[self.axis + 1 :])
-            terms.append(value.astype(dtype_of(weight)) * weight)
+            terms.append(value.astype(DType.of(weight)) * weight)
         return sum(terms[1:], terms[0])
+
+    def carried_axes(self, rank: int) -> int:
+        return rank - 1 - self.axis
 
 
 def _arranged(graph: Graph, x: Tensor, *steps: Op, operands: tuple[Tensor, ...] = ()) -> Tensor:
@@ -182,7 +203,6 @@ def _arranged(graph: Graph, x: Tensor, *steps: Op, operands: tuple[Tensor, ...] 
     return x
 
 
-@dataclass(frozen=True)
 class ConvTranspose(Product):
     """x is [batch, height, width, channels] and w is [outputs, height, width, channels / groups].
 
@@ -190,9 +210,10 @@ class ConvTranspose(Product):
     `output_padding` is added at its bottom and right.
     """
 
-    sliding: Sliding = field(default_factory=Sliding)
+    sliding: Sliding = Sliding()
     groups: int = 1
     output_padding: Pair = (0, 0)
+    reads_images = True
 
     def _output_size(self, image: Shape, size: Shape) -> Shape:
         strides, dilations, pads = self.sliding.strides, self.sliding.dilations, self.sliding.pads
@@ -206,6 +227,9 @@ class ConvTranspose(Product):
         size = self._output_size(x.shape[1:3], w.shape[1:3])
         require(min(size) >= 1, f"pads {self.sliding.pads} leave no output")
         return self.result((x.shape[0], *size, w.shape[0]), x, w)
+
+    def multiply_adds(self, node: Node) -> Size:
+        return math.prod(node.inputs[0].shape[:3]) * node.inputs[1].size  # every weight meets each pixel once
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         size = self._output_size(x.shape[1:3], w.shape[1:3])
@@ -237,7 +261,7 @@ class ConvTranspose(Product):
             pads.append((length - 1 - first, max(last + 1 - x.shape[1 + i], 0)))
             starts.append(cut - first * strides[i])
         # Integers fill the gaps in a phase with zero weights. In floats those would spread a NaN or an infinity.
-        down, across = (_runs(taps[i], w.shape[1 + i]) if x.dtype == "float32" else [taps[i]] for i in range(2))
+        down, across = (_runs(taps[i], w.shape[1 + i]) if x.dtype.is_float else [taps[i]] for i in range(2))
         if len(down) * len(across) > 1:  # each reads its part of one padded image
             x, pads = graph.add(Pad(((0, 0), *pads, (0, 0))), x), [(0, 0), (0, 0)]
         lines = [[self._phases(graph, x, w, (rows, columns), pads) for columns in across] for rows in down]
@@ -264,7 +288,7 @@ class ConvTranspose(Product):
         used = [np.flatnonzero((taps[i] < w.shape[1 + i]).any(0)) for i in range(2)]
         if not (used[0].size and used[1].size):
             return graph.add(Broadcast(shape), constant(0, x.dtype))
-        if x.dtype != "float32":
+        if x.dtype.is_integer:
             used = [np.arange(each.shape[1]) for each in taps]
         for i in range(2):
             if unread := int(taps[i].shape[1] - 1 - np.ptp(used[i])):

@@ -1,14 +1,14 @@
 """Finding where the largest or smallest elements are. A long axis is first narrowed to its best blocks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
-from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.ops.base import Op, Order, Type, require, with_extent
 from opkiln.codegen.ops.logic import Compare, Mod, Where
 from opkiln.codegen.ops.movement import Concat, Reshape, Slice, Transpose
 from opkiln.codegen.ops.pooling import Reduce
@@ -31,12 +31,16 @@ def _block_extremes(graph: Graph, x: Tensor, combiner: End, block: int) -> Tenso
     return graph.add(Concat(1), *parts)
 
 
-@dataclass(frozen=True)
-class ArgExtreme(Op):
-    """The int64 index of the first, or the last, largest or smallest element. The axis stays, with extent 1."""
+class Search(Op):
+    """It gives positions along the axis, which no increasing function of the input would change."""
 
     combiner: End
     axis: int
+
+
+class ArgExtreme(Search):
+    """The int64 index of the first, or the last, largest or smallest element. The axis stays, with extent 1."""
+
     last: bool = False
 
     def infer(self, x: Tensor) -> Type:
@@ -58,7 +62,7 @@ class ArgExtreme(Op):
         found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
         indices = indices_along(graph, x, self.axis)
         candidates = graph.add(Where(), found, indices, constant(0 if self.last else extent - 1, "int32"))
-        if x.dtype.startswith("float"):  # a NaN beats every number, so its index is moved past all of theirs
+        if x.dtype.is_float:  # a NaN beats every number, so its index is moved past all of theirs
             winning = graph.add(Add(), indices, constant(extent if self.last else -extent, "int32"))
             candidates = graph.add(Where(), graph.add(Compare("eq"), x, x), candidates, winning)
         index = graph.add(Reduce("max" if self.last else "min", (self.axis,)), candidates)
@@ -75,21 +79,21 @@ class ArgExtreme(Op):
         indices = graph.add(Add(), indices_along(graph, x, 1, _SEARCHED_BLOCK), graph.add(Cast("int32"), start))
         return graph.add(Add(), start, graph.add(search, graph.add(TakeAlong(1), x, indices)))
 
+    def in_order(self, node: Node, order: Order) -> Op:
+        return replace(self, axis=order.index(self.axis))
 
-@dataclass(frozen=True)
-class TopIndices(Op):
+
+class TopIndices(Search):
     """The int64 indices of the `count` largest or smallest elements, in order.
 
     NaN counts as larger than any number, and of two equal elements the earlier comes first.
     """
 
-    combiner: End
-    axis: int
     count: int
 
     def infer(self, x: Tensor) -> Type:
         require(0 <= self.count <= x.shape[self.axis], f"cannot take {self.count} of {x.shape[self.axis]} elements")
-        return Type((*x.shape[: self.axis], self.count, *x.shape[self.axis + 1 :]), "int64")
+        return Type(with_extent(x.shape, self.axis, self.count), "int64")
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         if self.combiner == "min":

@@ -5,7 +5,6 @@ earlier of two equal elements wins. The high half is the element's key if that h
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,15 +12,17 @@ from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0
 _NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry
 
 
-def _key_type(dtype: str) -> str:
-    return "int64" if dtype.endswith("64") else "int32"
+def _wide_types(dtype: DType) -> tuple[DType, DType]:
+    """That of its keys, and the float of that width."""
+    return (DType.int64, DType.float64) if dtype.bits == 64 else (DType.int32, DType.float32)
 
 
 def _index_of(entry: Expr) -> Expr:
@@ -36,39 +37,36 @@ def _if_present(present: Expr, value: Expr) -> Expr:
     return tirx.Select(present, value, tirx.min_value("int64"))
 
 
-@dataclass(frozen=True)
 class SortKey(Elementwise, key="SortKey(reverse)"):
     """Signed integers in the order of the values, or the opposite. NaN is above infinity, and -0 equals +0."""
 
     reverse: bool = False
 
     def infer(self, x: Tensor) -> Type:
-        return Type(x.shape, _key_type(x.dtype))
+        return Type(x.shape, _wide_types(x.dtype)[0])
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        dtype = _key_type(x.dtype.name)
-        if x.dtype.kind == "f":
-            size = np.abs(x).astype(dtype.replace("int", "float")).view(dtype)
-            keys = np.where(np.isnan(x), np.iinfo(dtype).max, np.where(np.signbit(x), -size, size))
+        dtype, real = _wide_types(source := DType(x.dtype.name))
+        if source.is_float:
+            size = np.abs(x).astype(real).view(dtype)
+            keys = np.where(np.isnan(x), dtype.limits[1], np.where(np.signbit(x), -size, size))
         else:
-            keys = x.astype(dtype) ^ (np.iinfo(dtype).min if x.dtype == f"u{dtype}" else 0)
+            keys = x.astype(dtype) ^ (dtype.limits[0] if source.limits[1] > dtype.limits[1] else 0)
         return ~keys if self.reverse else keys
 
     def expression(self, x: Expr) -> Expr:
-        dtype = _key_type(dtype_of(x))
-        if dtype_of(x).startswith("float"):
-            real = dtype.replace("int", "float")
+        dtype, real = _wide_types(source := DType.of(x))
+        if source.is_float:
             bits, infinity = tirx.reinterpret(dtype, x.astype(real)), int(np.array(np.inf, real).view(dtype))
-            size, sign = bits & tirx.max_value(dtype), bits >> tirx.const(np.iinfo(dtype).bits - 1, dtype)
+            size, sign = bits & tirx.max_value(dtype), bits >> tirx.const(dtype.bits - 1, dtype)
             key = tirx.Select(size > tirx.const(infinity, dtype), tirx.max_value(dtype), (size ^ sign) - sign)
-        elif dtype_of(x) == f"u{dtype}":
+        elif source.limits[1] > dtype.limits[1]:
             key = tirx.reinterpret(dtype, x) ^ tirx.min_value(dtype)
         else:
             key = x.astype(dtype)
         return key ^ tirx.const(-1, dtype) if self.reverse else key
 
 
-@dataclass(frozen=True)
 class Entries(Indexed, key="Entries(block)"):
     """(keys) -> an entry for each, or (keys, entries of blocks) -> one for each of the `block` keys in those."""
 
@@ -90,12 +88,11 @@ class Entries(Indexed, key="Entries(block)"):
             column = tirx.min(block, last // self.block + 1) * self.block + tirx.truncmod(column, self.block)
         key = keys(row, tirx.min(column, last) if blocks else column)
         entry = (_FIRST - tirx.convert(column)).astype("int64")
-        if dtype_of(key) == "int32":
+        if DType.of(key) == "int32":
             entry |= key.astype("int64") * tirx.const(2**32, "int64")
         return _if_present(column <= last, entry) if blocks else entry
 
 
-@dataclass(frozen=True)
 class EntryIndex(Elementwise, key="EntryIndex"):
     def reference(self, node: Node, entries: np.ndarray) -> np.ndarray:
         return _indices_of(entries)
@@ -104,7 +101,6 @@ class EntryIndex(Elementwise, key="EntryIndex"):
         return _index_of(entry).astype("int64")
 
 
-@dataclass(frozen=True)
 class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
     """(entries), with the keys if they are int64: each two sorted runs of a row give the first `kept` of both."""
 

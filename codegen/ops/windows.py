@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.codegen.ops.base import require
+from opkiln.schedules.sizes import Shape
 
 Pair = tuple[int, int]
 
@@ -22,6 +23,9 @@ class Sliding:
         slack = [image[i] + sum(self.pads[i]) - (size[i] - 1) * self.dilations[i] - 1 for i in range(2)]
         require(min(slack) >= 0, f"a {size[0]}x{size[1]} window does not fit a {image[0]}x{image[1]} image")
         return slack[0] // self.strides[0] + 1, slack[1] // self.strides[1] + 1
+
+    def output_shape(self, image: Shape, size: Shape) -> Shape:
+        return (image[0], *self.output_size(image[1:3], size), image[3])
 
     def always_sees_image(self, size: tuple[int, ...]) -> bool:
         """Whether no window can lie wholly in the padding."""

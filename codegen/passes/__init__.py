@@ -1,13 +1,13 @@
 """Rewrites of the imported graph that pay on every target. Quantized results keep their bits."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.passes import channels, cleanup, concats, layout, patterns, scaling, tables, views, windows
+from opkiln.codegen.passes.rewriting import Pass
 from opkiln.codegen.settings import Dump
 
-PASSES: tuple[Callable[[Graph], Graph], ...] = (
+PASSES: tuple[Pass, ...] = (
     cleanup.fold_constants,
     cleanup.broadcast_implicitly,
     cleanup.drop_identities,

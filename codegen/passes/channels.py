@@ -3,20 +3,18 @@
 Between these passes a shuffle is a Gather of the last axis by constant indices.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Quant, Rewrite, Tensor
-from opkiln.codegen.ops.movement import Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
-from opkiln.codegen.ops.products import Conv, MatMul, Product
-from opkiln.codegen.ops.resampling import Resize
+from opkiln.codegen.ops.movement import Concat, Gather, Reshape, Slice, Transpose
+from opkiln.codegen.ops.products import Product
 from opkiln.codegen.passes.rewriting import (
     apply,
-    data_operands,
+    as_pass,
     is_per_axis,
-    is_pointwise,
     made_by,
     made_only_for_this,
     rebuilt,
@@ -56,23 +54,20 @@ def _interleaving(channels: int, groups: int) -> np.ndarray:
     return np.arange(channels).reshape(groups, -1).T.ravel()
 
 
-def find_shuffles(graph: Graph) -> Graph:
+@as_pass
+def find_shuffles(graph: Rewrite, node: Node) -> Tensor | None:
     """A Transpose that interleaves groups of channels, as also the flattening of an NCHW image does, is a shuffle."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        y = node.output
-        swap = made_by(new, node.inputs[0], Transpose) if isinstance(node.op, Reshape) else None
-        if swap is None or not isinstance(swap.op, Transpose) or not y.rank or y.shape[-1] > _MOST_CHANNELS:
-            return None
-        (x,), perm = swap.inputs, swap.op.perm
-        kept = next((axis for axis in range(x.rank) if perm[axis] != axis), x.rank)
-        inner = x.shape[kept:]
-        if np.prod(inner) != y.shape[-1] or y.shape[-1] < 4:
-            return None
-        order = np.arange(y.shape[-1]).reshape(inner).transpose([axis - kept for axis in perm[kept:]]).ravel()
-        return _shuffled(new, reshaped(new, x, y.shape), order) if _groups_of(order) else None
-
-    return apply(graph, rule)
+    y = node.output
+    swap = made_by(graph, node.inputs[0], Transpose) if isinstance(node.op, Reshape) else None
+    if swap is None or not isinstance(swap.op, Transpose) or not y.rank or y.shape[-1] > _MOST_CHANNELS:
+        return None
+    (x,), perm = swap.inputs, swap.op.perm
+    kept = next((axis for axis in range(x.rank) if perm[axis] != axis), x.rank)
+    inner = x.shape[kept:]
+    if math.prod(inner) != y.shape[-1] or y.shape[-1] < 4:
+        return None
+    order = np.arange(y.shape[-1]).reshape(inner).transpose([axis - kept for axis in perm[kept:]]).ravel()
+    return _shuffled(graph, reshaped(graph, x, y.shape), order) if _groups_of(order) else None
 
 
 def _groups_of(order: np.ndarray) -> int | None:
@@ -83,19 +78,16 @@ def _groups_of(order: np.ndarray) -> int | None:
     return groups if np.array_equal(order, _interleaving(len(order), groups)) else None
 
 
-def spell_out_shuffles(graph: Graph) -> Graph:
+@as_pass
+def spell_out_shuffles(graph: Rewrite, node: Node) -> Tensor | None:
     """A shuffle that is left becomes a Transpose again, which needs no indices at run time."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        order, shape = _picked_channels(node), node.output.shape
-        groups = _groups_of(order) if order is not None and node.inputs[0].shape == shape else None
-        if groups is None:
-            return None
-        outer = shape[:-1] if len(shape) <= 4 else (node.output.size // shape[-1],)
-        split = reshaped(new, node.inputs[0], (*outer, groups, shape[-1] // groups))
-        return reshaped(new, new.add(Transpose((*range(len(outer)), len(outer) + 1, len(outer))), split), shape)
-
-    return apply(graph, rule)
+    order, shape = _picked_channels(node), node.output.shape
+    groups = _groups_of(order) if order is not None and node.inputs[0].shape == shape else None
+    if groups is None:
+        return None
+    outer = shape[:-1] if len(shape) <= 4 else (node.output.size // shape[-1],)
+    split = reshaped(graph, node.inputs[0], (*outer, groups, shape[-1] // groups))
+    return reshaped(graph, graph.add(Transpose((*range(len(outer)), len(outer) + 1, len(outer))), split), shape)
 
 
 def _is_dense(node: Node) -> bool:
@@ -109,16 +101,7 @@ def _keeps_channels_apart(node: Node) -> bool:
     x, y = node.inputs[0], node.output
     if varying(node) != [x] or not (x.rank and y.rank) or x.shape[-1] != y.shape[-1] or is_per_axis(node):
         return False
-    match node.op:
-        case Conv(groups=groups):
-            return groups == x.shape[-1] > 1
-        case Mean(axes=axes) | Reduce(axes=axes):
-            return x.rank - 1 not in axes
-        case Resize(samplings):
-            return samplings[-1] is None
-        case Reshape() | Pad() | Pool() | AveragePool():
-            return True
-    return is_pointwise(node)
+    return node.op.keeps_channels_apart(node)
 
 
 def _reordered(tensor: Tensor, axis: int, order: np.ndarray) -> Tensor:
@@ -136,11 +119,8 @@ def _reordered(tensor: Tensor, axis: int, order: np.ndarray) -> Tensor:
 
 def _with_outputs_in(graph: Rewrite, node: Node, x: Tensor, order: np.ndarray) -> Tensor:
     """The node's output with its channels in `order`. Unless the node is dense, `x` has them in that order too."""
-    axes = [0, 0] if isinstance(node.op, Product) and not isinstance(node.op, MatMul) else [-1] * len(node.inputs)
-    constants = [
-        _reordered(t, axis, order) if t.data is not None else x
-        for t, axis in zip(data_operands(node)[1:], axes, strict=False)
-    ]
+    axis = node.op.outputs_axis if isinstance(node.op, Product) else -1
+    constants = [x if t.data is None else _reordered(t, axis, order) for t in node.op.data_operands(node)[1:]]
     return rebuilt(graph, node, node.op, [x, *constants], "reordered")
 
 
@@ -193,8 +173,8 @@ def _sunk_shuffle(graph: Rewrite, node: Node, is_free: bool) -> Tensor | None:
     if shuffle is None:
         return None
     x, order = shuffle
-    if _is_dense(node):
-        weights = _reordered(node.inputs[1], -2 if isinstance(node.op, MatMul) else -1, np.argsort(order))
+    if isinstance(node.op, Product) and _is_dense(node):
+        weights = _reordered(node.inputs[1], node.op.inputs_axis, np.argsort(order))
         return graph.add(node.op, x, weights, *node.inputs[2:], like=y)
     shrinks = y.size < x.size and made_only_for_this(graph, node.inputs[0], Gather)
     if _keeps_channels_apart(node) and (is_free or shrinks):

@@ -5,15 +5,14 @@ from collections.abc import Hashable
 import numpy as np
 
 from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Rewrite, Tensor, folded, is_known
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
+from opkiln.codegen.ops.arithmetic import Additive, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View, broadcast_shape
 from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Div
-from opkiln.codegen.ops.movement import Broadcast, Concat, Pad
-from opkiln.codegen.ops.pooling import Mean, Reduce
+from opkiln.codegen.ops.movement import Broadcast, Concat
 from opkiln.codegen.ops.quantized import Requantize
-from opkiln.codegen.ops.selection import ArgExtreme, TopIndices
-from opkiln.codegen.passes.rewriting import apply, made_by, scalar, with_data
+from opkiln.codegen.ops.selection import Search
+from opkiln.codegen.passes.rewriting import as_pass, made_by, scalar, with_data
 from opkiln.errors import InvalidArgument
 
 _LARGEST_COMPARED_BYTES = 4096  # larger constants are equal only where they are one tensor
@@ -49,33 +48,24 @@ def _smallest_operand(graph: Rewrite, x: Tensor) -> Tensor:
     return x if data is x.data else with_data(x, data)
 
 
-def broadcast_implicitly(graph: Graph) -> Graph:
+@as_pass
+def broadcast_implicitly(graph: Rewrite, node: Node) -> Tensor | None:
     """Elementwise operators read what a Broadcast or a repetitive constant repeats."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        if not isinstance(node.op, Elementwise):
-            return None
-        operands = list(node.inputs)
-        for position, x in enumerate(node.inputs):
-            smaller = [*operands[:position], _smallest_operand(new, x), *operands[position + 1 :]]
-            if broadcast_shape(*smaller) == node.output.shape:
-                operands = smaller
-        return None if tuple(operands) == node.inputs else new.add(node.op, *operands, like=node.output)
-
-    return apply(graph, rule)
-
-
-def _clamps_nothing(clamp: Clamp, y: Tensor) -> bool:
-    if y.dtype.startswith("float"):
-        return clamp.bounds(y) == (-np.inf, np.inf)
-    return y.dtype != "bool" and clamp.bounds(y) == (np.iinfo(y.dtype).min, np.iinfo(y.dtype).max)
+    if not isinstance(node.op, Elementwise):
+        return None
+    operands = list(node.inputs)
+    for position, x in enumerate(node.inputs):
+        smaller = [*operands[:position], _smallest_operand(graph, x), *operands[position + 1 :]]
+        if broadcast_shape(*smaller) == node.output.shape:
+            operands = smaller
+    return None if tuple(operands) == node.inputs else graph.add(node.op, *operands, like=node.output)
 
 
 def _is_neutral(node: Node, operand: Tensor) -> bool:
     """Adding +0 is not: it turns -0 into +0, whose reciprocal is the other infinity."""
     value = scalar(operand)
-    if isinstance(node.op, Add):
-        return value == 0 and np.signbit(value) != isinstance(node.op, Sub)
+    if isinstance(node.op, Additive):
+        return value == 0 and np.signbit(value) == (node.op.sign > 0)
     return value == 1
 
 
@@ -84,35 +74,32 @@ def _are_positions(graph: Rewrite, indices: Tensor, extent: int) -> bool:
     node = graph.producer(indices)
     while node and (isinstance(node.op, View) or node.op in (Cast("int32"), Cast("int64"))):
         node = graph.producer(node.inputs[0])
-    if node is None or not isinstance(node.op, ArgExtreme | TopIndices):
+    if node is None or not isinstance(node.op, Search):
         return False
     return node.inputs[0].shape[node.op.axis] <= extent
 
 
-def _unchanged_input(graph: Rewrite, node: Node) -> Tensor | None:
+@as_pass
+def drop_identities(graph: Rewrite, node: Node) -> Tensor | None:
+    """Nodes that give back their input, and the empty parts of a concatenation."""
     y = node.output
     same = [x for x in node.inputs if (x.shape, x.dtype, x.quant) == (y.shape, y.dtype, y.quant)]
     match node.op:
-        case Clamp() as clamp if _clamps_nothing(clamp, y):
+        case Clamp() as clamp if clamp.bounds(y) == y.dtype.limits:
             return same[0] if same else graph.add(Requantize(), *node.inputs, like=y)
         case Concat() if not all(part.size for part in node.inputs):
             return graph.add(node.op, *(part for part in node.inputs if part.size), like=y)
-        case Requantize() | Cast() | Pad() | Reduce() | Mean() if same:
+        case op if op.is_idle_on_same_type and same:
             return same[0]
         case CheckIndices(extent) if _are_positions(graph, same[0], extent):
             return same[0]
-        case Add() | Mul() | Div() if same:
+        case Additive() | Mul() | Div() if same:
             a, b = node.inputs
             if a in same and _is_neutral(node, b):
                 return a
             if b in same and _is_neutral(node, a) and not isinstance(node.op, Sub | Div):
                 return b
     return None
-
-
-def drop_identities(graph: Graph) -> Graph:
-    """Nodes that give back their input, and the empty parts of a concatenation."""
-    return apply(graph, _unchanged_input)
 
 
 def _identity_of(x: Tensor) -> Hashable:

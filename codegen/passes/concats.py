@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Quant, Rewrite, Tensor, constant
+from opkiln.codegen.graph import Node, Quant, Rewrite, Tensor, constant
 from opkiln.codegen.ops.movement import Concat, Reshape, Slice
 from opkiln.codegen.ops.products import Conv
-from opkiln.codegen.passes.rewriting import apply, data_operands, is_pointwise, made_by, made_only_for_this, rebuilt
+from opkiln.codegen.passes.rewriting import as_pass, made_by, made_only_for_this, rebuilt
 from opkiln.codegen.passes.views import joined, sliced
 
 _LONGEST_TAIL = 4  # elementwise nodes between each group's convolution and the concatenation
@@ -43,12 +43,14 @@ def _sliced_from(graph: Rewrite, parts: list[Tensor]) -> Tensor | None:
     return sliced(graph, cuts[0].inputs[0], Slice(3, first.start, first.count * len(cuts)))
 
 
-def _grouped_convolution(graph: Rewrite, node: Node) -> Tensor | None:
+@as_pass
+def group_convolutions(graph: Rewrite, node: Node) -> Tensor | None:
+    """Equal convolutions of a tensor's slices, joined again, are one grouped convolution."""
     if node.op != Concat(3):
         return None
     tail: list[Node] = []
     nodes = _alike(graph, list(node.inputs))
-    while nodes and len(nodes[0].inputs) == 1 and is_pointwise(nodes[0]) and len(tail) < _LONGEST_TAIL:
+    while nodes and len(nodes[0].inputs) == 1 and nodes[0].op.is_pointwise(nodes[0]) and len(tail) < _LONGEST_TAIL:
         tail.append(nodes[0])
         nodes = _alike(graph, [each.inputs[0] for each in nodes])
     if not nodes or not isinstance(conv := nodes[0].op, Conv):
@@ -64,24 +66,16 @@ def _grouped_convolution(graph: Rewrite, node: Node) -> Tensor | None:
     return y
 
 
-def group_convolutions(graph: Graph) -> Graph:
-    """Equal convolutions of a tensor's slices, joined again, are one grouped convolution."""
-    return apply(graph, _grouped_convolution)
-
-
-def _computed_in_parts(graph: Rewrite, node: Node) -> Tensor | None:
-    if not is_pointwise(node) or isinstance(node.op, Reshape):
+@as_pass
+def compute_before_joining(graph: Rewrite, node: Node) -> Tensor | None:
+    """An activation of a concatenation is applied to each part, where it can join the part's kernel."""
+    if not node.op.is_pointwise(node) or isinstance(node.op, Reshape):
         return None
     concat = made_only_for_this(graph, node.inputs[0], Concat)
     if concat is None or not isinstance(concat.op, Concat) or any(part.data is not None for part in concat.inputs):
         return None
-    others = data_operands(node)[1:]
+    others = node.op.data_operands(node)[1:]
     if any(x.data is None or x.size != 1 for x in others) or node.output.shape != concat.output.shape:
         return None
     parts = [rebuilt(graph, node, node.op, [part, *others], "part") for part in concat.inputs]
     return joined(graph, parts, concat.op.axis)
-
-
-def compute_before_joining(graph: Graph) -> Graph:
-    """An activation of a concatenation is applied to each part, where it can join the part's kernel."""
-    return apply(graph, _computed_in_parts)

@@ -2,50 +2,14 @@
 
 import itertools
 import operator
-from dataclasses import replace
 
 from opkiln.codegen.graph import MAX_RANK, Graph, Node, Rewrite, Tensor
-from opkiln.codegen.ops.base import Op
-from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
-from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
-from opkiln.codegen.ops.products import Conv
-from opkiln.codegen.ops.resampling import ConvTranspose, Resize
-from opkiln.codegen.ops.selection import ArgExtreme
-from opkiln.codegen.passes.rewriting import apply, data_operands, is_pointwise, made_by, rebuilt, relabels
-from opkiln.codegen.passes.views import (
-    Order,
-    before_transposes,
-    inverse,
-    matching_axes,
-    moves_data,
-    reshaped,
-    transposed,
-)
+from opkiln.codegen.ops.base import Op, Order, permuted
+from opkiln.codegen.ops.movement import Reshape, Transpose
+from opkiln.codegen.ops.resampling import Resize
+from opkiln.codegen.passes.rewriting import apply, made_by, rebuilt, relabels
+from opkiln.codegen.passes.views import before_transposes, inverse, matching_axes, moves_data, reshaped, transposed
 from opkiln.schedules.sizes import Shape
-
-
-def _in_order(node: Node, order: Order) -> Op | None:
-    """The node's operator for tensors whose axes are stored in `order`, if there is one."""
-    op = node.op
-    match op:
-        case Reshape() | Broadcast() if is_pointwise(node) or isinstance(op, Broadcast):
-            return replace(op, shape=tuple(op.shape[axis] for axis in order))
-        case _ if is_pointwise(node):
-            return op
-        case Gather() if node.inputs[1].rank != 1:
-            return None
-        case Concat() | Slice() | Gather() | Softmax() | LogSoftmax() | ArgExtreme():
-            return replace(op, axis=order.index(op.axis))
-        case Reduce(ordered=True) | Mean(ordered=True) if sorted(op.axes, key=order.index) != sorted(op.axes):
-            return None  # it would add its values in another order
-        case Reduce() | Mean() | Normalize():
-            return replace(op, axes=tuple(sorted(order.index(axis) for axis in op.axes)))
-        case Pad():
-            return replace(op, pads=tuple(op.pads[axis] for axis in order))
-        case Resize():
-            return replace(op, samplings=tuple(op.samplings[axis] for axis in order))
-    return None
 
 
 def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
@@ -53,14 +17,14 @@ def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
     wanted: dict[Tensor, Order] = {}
     for node in reversed(graph.nodes):
         order = wanted.get(node.output)
-        if isinstance(node.op, Conv | ConvTranspose | Pool | AveragePool):
+        if node.op.reads_images:
             wanted[node.inputs[0]] = (0, 1, 2, 3)
         elif order is None:
             continue
         elif isinstance(node.op, Transpose):
-            wanted.setdefault(node.inputs[0], tuple(node.op.perm[axis] for axis in order))
-        elif _in_order(node, order):
-            wanted.update({x: order for x in data_operands(node) if x.rank == len(order) and x not in wanted})
+            wanted.setdefault(node.inputs[0], permuted(node.op.perm, order))
+        elif node.op.in_order(node, order):
+            wanted.update({x: order for x in node.op.data_operands(node) if x.rank == len(order) and x not in wanted})
         elif isinstance(node.op, Reshape) and (axes := matching_axes(node.inputs[0].shape, node.output.shape)):
             units = [axis for axis in range(node.inputs[0].rank) if axis not in axes.values()]
             wanted.setdefault(node.inputs[0], (*units, *(axes[axis] for axis in order if axis in axes)))
@@ -70,7 +34,7 @@ def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
 def _copied_elements(graph: Rewrite, node: Node, order: Order) -> int:
     """How much of the node's input must be transposed for it to run in `order`."""
     total = 0
-    for x in set(data_operands(node)):
+    for x in set(node.op.data_operands(node)):
         if x.data is None:
             added = len(order) - x.rank
             source, steps = before_transposes(graph, x, [axis - added for axis in order if axis >= added])
@@ -80,8 +44,7 @@ def _copied_elements(graph: Rewrite, node: Node, order: Order) -> int:
 
 def _loses_contiguous_rows(op: Op, order: Order) -> bool:
     """Whether a normalisation of contiguous rows would become one across them."""
-    axes = op.axes if isinstance(op, Normalize) else (op.axis,) if isinstance(op, Softmax | LogSoftmax) else ()
-    return len(order) - 1 in axes and order[-1] not in axes
+    return len(order) - 1 in op.normalized_axes and order[-1] not in op.normalized_axes
 
 
 def _is_cheaper_before(node: Node) -> bool:
@@ -91,13 +54,11 @@ def _is_cheaper_before(node: Node) -> bool:
 
 def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:
     rank = node.output.rank
-    transposes = [t for x in data_operands(node) if x.rank == rank and (t := made_by(graph, x, Transpose))]
+    transposes = [x for x in node.op.data_operands(node) if x.rank == rank and made_by(graph, x, Transpose)]
     if not transposes:
         return None
-    largest = max(transposes, key=lambda t: t.output.size)
-    assert isinstance(largest.op, Transpose)
-    order = inverse(largest.op.perm)
-    op = _in_order(node, order)
+    order = inverse(before_transposes(graph, max(transposes, key=lambda x: x.size), range(rank))[1])
+    op = node.op.in_order(node, order)
     if op is None or (order != wanted and _loses_contiguous_rows(node.op, order)):
         return None
     if wanted is None and _is_cheaper_before(node):
@@ -108,7 +69,7 @@ def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> 
         return None
     operands = [
         x if x.rank == 0 else transposed(graph, reshaped(graph, x, (1,) * (rank - x.rank) + x.shape), order)
-        for x in data_operands(node)
+        for x in node.op.data_operands(node)
     ]
     return transposed(graph, rebuilt(graph, node, op, operands, "transposed"), inverse(order))
 
@@ -125,13 +86,11 @@ def _common_factors(first: Shape, second: Shape) -> tuple[list[int], list[list[i
 
 def _sunk_through_reshape(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:
     (x,), shape = node.inputs, node.output.shape
-    earlier = made_by(graph, x, Transpose)
-    common = _common_factors(x.shape, shape) if earlier and x.size else None
-    if earlier is None or common is None:
+    source, perm = before_transposes(graph, x, range(x.rank))
+    if source is x or not x.size or (common := _common_factors(x.shape, shape)) is None:
         return None
-    assert isinstance(earlier.op, Transpose)
     extents, old_axes, new_axes = common
-    stored = [factor for axis in inverse(earlier.op.perm) for factor in old_axes[axis]]
+    stored = [factor for axis in inverse(perm) for factor in old_axes[axis]]
     places = [[stored.index(factor) for factor in factors] for factors in new_axes]
     natural = tuple(sorted(range(len(shape)), key=lambda axis: places[axis][:1]))
     if not moves_data(shape, natural):
@@ -141,16 +100,15 @@ def _sunk_through_reshape(graph: Rewrite, node: Node, wanted: Order | None) -> T
         return [place for axis in order for place in places[axis]]
 
     free = [order for order in (wanted, natural) if order is not None and steps(order) == sorted(steps(order))]
-    (source,) = earlier.inputs
     if free:
         order = free[0]
     elif wanted is not None and moves_data(shape, wanted) and len(extents) <= MAX_RANK:
         # Factors change places, as in a channel shuffle. That is one copy in any layout, so do it in the wanted one.
         order = wanted
-        source = transposed(graph, reshaped(graph, source, [extents[factor] for factor in stored]), steps(order))
+        source = transposed(graph, reshaped(graph, source, permuted(extents, stored)), steps(order))
     else:
         return None
-    return transposed(graph, reshaped(graph, source, [shape[axis] for axis in order]), inverse(order))
+    return transposed(graph, reshaped(graph, source, permuted(shape, order)), inverse(order))
 
 
 def sink_transposes(graph: Graph) -> Graph:
@@ -160,7 +118,7 @@ def sink_transposes(graph: Graph) -> Graph:
     def rule(new: Rewrite, node: Node) -> Tensor | None:
         if isinstance(node.op, Transpose):
             return transposed(new, node.inputs[0], node.op.perm)
-        if isinstance(node.op, Reshape) and not (is_pointwise(node) and relabels(node)):
+        if isinstance(node.op, Reshape) and not (node.op.is_pointwise(node) and relabels(node)):
             sunk = _sunk_through_reshape(new, node, wanted.get(node.output))
             return sunk or reshaped(new, node.inputs[0], node.output.shape)
         return _sunk_through_operator(new, node, wanted.get(node.output))

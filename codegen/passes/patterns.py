@@ -8,10 +8,10 @@ from numpy.polynomial import Polynomial
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub, Unary
 from opkiln.codegen.ops.functions import Erf, Gelu, Reciprocal, Rsqrt, Sqrt, Tanh
-from opkiln.codegen.ops.logic import Div, Maximum, Minimum, Pow
+from opkiln.codegen.ops.logic import Div, Extreme, Maximum, Minimum, Pow
 from opkiln.codegen.ops.normalization import Normalize
 from opkiln.codegen.ops.pooling import Mean
-from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, scalar
+from opkiln.codegen.passes.rewriting import apply, as_pass, made_by, made_only_for_this, scalar
 from opkiln.codegen.passes.rounding import ahead_of_steps, is_normal
 from opkiln.codegen.passes.scaling import LARGEST_CONSTANT, as_affine
 
@@ -20,7 +20,7 @@ _DIGITS = 1e-6  # constants in a file are float32, and are often typed with seve
 
 
 def _as_clamp(node: Node) -> tuple[Tensor, Clamp] | None:
-    x, *others = node.inputs[::-1] if isinstance(node.op, Maximum) and node.inputs[0].data is not None else node.inputs
+    x, *others = node.inputs[::-1] if isinstance(node.op, Extreme) and node.inputs[0].data is not None else node.inputs
     bounds = [bound for other in others if (bound := scalar(other)) is not None and not math.isnan(bound)]
     if x.dtype != "float32" or x.shape != node.output.shape or len(bounds) < len(others):
         return None
@@ -34,20 +34,17 @@ def _as_clamp(node: Node) -> tuple[Tensor, Clamp] | None:
     return None
 
 
-def merge_clamps(graph: Graph) -> Graph:
+@as_pass
+def merge_clamps(graph: Rewrite, node: Node) -> Tensor | None:
     """Minima and maxima with constants become a Clamp, and a Clamp of a Clamp becomes one."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        if not isinstance(node.op, Clamp | Clip | Maximum) or (found := _as_clamp(node)) is None:
-            return None
-        x, outer = found
-        inner = made_only_for_this(new, x, Clamp)
-        if inner is None or not isinstance(inner.op, Clamp):
-            return new.add(outer, x)
-        low, high = (min(max(bound, outer.low), outer.high) for bound in (inner.op.low, inner.op.high))
-        return new.add(Clamp(low, high), *inner.inputs)
-
-    return apply(graph, rule)
+    if not isinstance(node.op, Clamp | Clip | Extreme) or (found := _as_clamp(node)) is None:
+        return None
+    x, outer = found
+    inner = made_only_for_this(graph, x, Clamp)
+    if inner is None or not isinstance(inner.op, Clamp):
+        return graph.add(outer, x)
+    low, high = (min(max(bound, outer.low), outer.high) for bound in (inner.op.low, inner.op.high))
+    return graph.add(Clamp(low, high), *inner.inputs)
 
 
 def _polynomial(graph: Rewrite, y: Tensor, x: Tensor, depth: int = _DEPTH) -> Polynomial | None:
@@ -56,7 +53,7 @@ def _polynomial(graph: Rewrite, y: Tensor, x: Tensor, depth: int = _DEPTH) -> Po
         return Polynomial([0, 1])
     if (value := scalar(y)) is not None:
         return Polynomial([value]) if abs(value) <= LARGEST_CONSTANT else None
-    node = made_by(graph, y, Add | Mul | Div | Pow) if depth else None
+    node = made_by(graph, y, Add | Sub | Mul | Div | Pow) if depth else None
     a, b = (_polynomial(graph, t, x, depth - 1) for t in node.inputs) if node else (None, None)
     if node is None or a is None or b is None:
         return None

@@ -1,16 +1,17 @@
 """How a rule is applied to a graph, and the questions that rules ask about nodes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
 from types import UnionType
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor
-from opkiln.codegen.ops.base import Elementwise, Op
-from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize, Requantize
+from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.movement import Reshape
 
-MOVEMENT = Reshape | Transpose | Slice | Broadcast | Gather | Pad | Concat
+Pass = Callable[[Graph], Graph]
 
 
 def apply(graph: Graph, *rules: Rule) -> Graph:
@@ -35,9 +36,9 @@ def apply(graph: Graph, *rules: Rule) -> Graph:
     return graph.rewritten(answer)
 
 
-def data_operands(node: Node) -> tuple[Tensor, ...]:
-    """The inputs, less any indices or table."""
-    return node.inputs[:1] if isinstance(node.op, Gather | Lookup) else node.inputs
+def as_pass(rule: Rule) -> Pass:
+    """A pass that only applies this rule."""
+    return wraps(rule)(lambda graph: apply(graph, rule))
 
 
 def varying(node: Node) -> list[Tensor]:
@@ -52,16 +53,7 @@ def is_per_axis(node: Node) -> bool:
 
 def relabels(node: Node) -> bool:
     """Whether a movement gives its numbers another scale or zero point."""
-    return isinstance(node.op, MOVEMENT) and node.inputs[0].quant != node.output.quant
-
-
-def is_pointwise(node: Node) -> bool:
-    """Whether each output element depends only on the elements of `data_operands` at its own index."""
-    if isinstance(node.op, Reshape):
-        return node.op.shape == node.inputs[0].shape
-    if isinstance(node.op, Lookup):
-        return node.inputs[1].data is not None
-    return isinstance(node.op, Elementwise | Quantize | Dequantize | Requantize)
+    return node.op.moves and node.inputs[0].quant != node.output.quant
 
 
 def made_by(graph: Rewrite, tensor: Tensor, kind: type | UnionType) -> Node | None:
@@ -89,5 +81,5 @@ def with_data(tensor: Tensor, data: np.ndarray) -> Tensor:
 
 def rebuilt(graph: Graph, node: Node, op: Op, operands: list[Tensor], change: str) -> Tensor:
     """The node on other `data_operands`. Its values are arranged otherwise, so `change` is added to its name."""
-    inputs = (*operands, *node.inputs[len(data_operands(node)) :]) if isinstance(op, Gather | Lookup) else operands
+    inputs = (*operands, *node.inputs[len(node.op.data_operands(node)) :])
     return graph.add(op, *inputs, name=f"{node.output.name.removesuffix(f'/{change}')}/{change}", like=node.output)

@@ -3,14 +3,10 @@
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Add, Cast, Mul
-from opkiln.codegen.ops.functions import Ceil, Floor, Round, Sign
-from opkiln.codegen.ops.logic import Compare, Mod, Where
+from opkiln.codegen.ops.arithmetic import Additive, Mul
+from opkiln.codegen.ops.logic import Where
 from opkiln.codegen.ops.normalization import Softmax
-from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import Product
-from opkiln.codegen.ops.quantized import Quantize
-from opkiln.codegen.passes.rewriting import MOVEMENT, is_pointwise
 
 _FLOAT = np.finfo(np.float32)
 
@@ -25,12 +21,6 @@ def is_power_of_two(values: np.ndarray) -> bool:
     return bool((np.abs(np.frexp(values)[0]) == 0.5).all())
 
 
-def _has_steps(node: Node) -> bool:
-    if isinstance(node.op, Cast):
-        return not node.output.dtype.startswith("float")
-    return isinstance(node.op, Compare | Floor | Ceil | Mod | Sign)
-
-
 def ahead_of_steps(graph: Graph, quantizers: bool = True) -> set[Tensor]:
     """The tensors whose last bit can decide a comparison or a whole number, with no product in between.
 
@@ -38,12 +28,9 @@ def ahead_of_steps(graph: Graph, quantizers: bool = True) -> set[Tensor]:
     """
     found: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, Quantize | Round):
-            decides = quantizers
-        else:
-            combines = isinstance(node.op, Pool | AveragePool | Reduce | Mean) and quantizers
-            passes_on = is_pointwise(node) or isinstance(node.op, MOVEMENT) or combines
-            decides = _has_steps(node) or (passes_on and node.output in found)
+        op = node.op
+        passes_on = op.is_pointwise(node) or op.moves or (op.pools and quantizers)
+        decides = quantizers if op.rounds_to_nearest else op.jumps or (passes_on and node.output in found)
         if decides:
             found.update(node.inputs)
     return found
@@ -55,11 +42,11 @@ def rounded_away(graph: Graph) -> set[Tensor]:
     found: set[Tensor] = set()
 
     def absorbs(reader: Node) -> bool:
-        if isinstance(reader.op, Add | Where):  # an attention mask; any other sum may cancel the leading digits
+        if isinstance(reader.op, Additive | Where):  # an attention mask; any other sum may cancel the leading digits
             return reader.output in found and all(isinstance(r.op, Softmax) for r in readers[reader.output])
         if isinstance(reader.op, Product | Softmax):
             return reader.output not in steps
-        return isinstance(reader.op, Mul | MOVEMENT) and reader.output in found
+        return (isinstance(reader.op, Mul) or reader.op.moves) and reader.output in found
 
     for node in reversed(graph.nodes):
         if node.output not in outputs and all(map(absorbs, readers[node.output])):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
-from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
+from opkiln.codegen.ops.arithmetic import Add, Additive, Mul, Sub
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.products import Conv, MatMul, Product
 from opkiln.codegen.passes.rewriting import apply, made_only_for_this, with_data
@@ -26,7 +26,7 @@ class Affine(NamedTuple):
 
 def as_affine(node: Node | None) -> Affine | None:
     """The node as arithmetic of one float tensor with a constant of moderate size."""
-    if node is None or not isinstance(node.op, Add | Mul | Div) or node.output.dtype != "float32":
+    if node is None or not isinstance(node.op, Additive | Mul | Div) or node.output.dtype != "float32":
         return None
     constant_first = node.inputs[0].data is not None
     x, other = node.inputs[::-1] if constant_first else node.inputs
@@ -135,7 +135,7 @@ def merge_factors(graph: Graph) -> Graph:
 
     def rule(new: Rewrite, node: Node) -> Tensor | None:
         outer = as_affine(node)
-        if outer is None or isinstance(node.op, Add):
+        if outer is None or isinstance(node.op, Additive):
             return None
         forms = [(outer.x, outer.scale)] if isinstance(node.op, Div) else []
         inner = as_affine(made_only_for_this(new, outer.x, Mul))

@@ -8,59 +8,29 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant, evaluate_node
 from opkiln.codegen.ops.arithmetic import Cast, Clamp
 from opkiln.codegen.ops.movement import Pad, Reshape
-from opkiln.codegen.ops.pooling import Pool, Reduce
-from opkiln.codegen.ops.quantized import BYTE_TYPES, Dequantize, Lookup, Quantize, Requantize, every_byte
-from opkiln.codegen.ops.resampling import Resize
-from opkiln.codegen.passes.rewriting import (
-    MOVEMENT,
-    apply,
-    data_operands,
-    is_per_axis,
-    is_pointwise,
-    made_by,
-    relabels,
-    varying,
-)
+from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize, Requantize, every_byte
+from opkiln.codegen.passes.rewriting import apply, as_pass, is_per_axis, made_by, relabels, varying
 
 
 def _selects_values(node: Node) -> bool:
-    """Whether each output is one of the inputs, or padding, whatever increasing function is applied to them all."""
-    match node.op:
-        case Pool(combiner, size, sliding):
-            return sliding.always_sees_image(size) and combiner in ("max", "min")
-        case Reduce(combiner):
-            return combiner in ("max", "min")
-        case Resize(samplings):
-            return not any(sampling.linear for sampling in samplings if sampling)
-    return isinstance(node.op, MOVEMENT) and not relabels(node)
-
-
-def _is_byte(x: Tensor) -> bool:
-    return x.dtype in BYTE_TYPES
+    return node.op.selects and not (node.op.has_empty_windows or relabels(node))
 
 
 def _only_relabels(node: Node) -> bool:
     return isinstance(node.op, Reshape) or node.op == Cast(node.inputs[0].dtype)
 
 
-def _quantized(quantize: Quantize, values: np.ndarray) -> np.ndarray:
-    y = Tensor("", values.shape, quantize.dtype, quantize.quant)
-    return evaluate_node(Node("", quantize, (), y), [values.astype(np.float32)])
-
-
 def _in_integers(graph: Rewrite, node: Node, quantize: Quantize, parts: list[Tensor]) -> Tensor:
     op = node.op
     if isinstance(op, Pad):
-        op = replace(op, value=int(_quantized(quantize, np.array(op.value))))
+        op = replace(op, value=int(quantize.levels(op.value)))
     moved = graph.add(op, *parts, *node.inputs[len(parts) :], name=f"{node.output.name}/quantized")
     return graph.add(Dequantize(), moved)
 
 
-def _survives_round_trip(quantize: Quantize, values: np.ndarray) -> bool:
-    scale, zero_point = quantize.quant.scale, quantize.quant.zero_point
+def _reals(quantize: Quantize, levels: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
-        again = (_quantized(quantize, values).astype(np.int32) - zero_point).astype(np.float32) * scale
-    return bool((again == values.astype(np.float32)).all())
+        return (levels.astype(np.int32) - quantize.quant.zero_point).astype(np.float32) * quantize.quant.scale
 
 
 def _is_lossless(quantize: Quantize) -> bool:
@@ -68,38 +38,33 @@ def _is_lossless(quantize: Quantize) -> bool:
     quant, levels = quantize.quant, every_byte(quantize.dtype)
     if quant.axis is not None or not quant.scale > 0:
         return False
-    with np.errstate(all="ignore"):
-        real = (levels.astype(np.int32) - quant.zero_point).astype(np.float32) * quant.scale
-    return bool((_quantized(quantize, real) == levels).all())
+    return np.array_equal(quantize.levels(_reals(quantize, levels)), levels)
 
 
-def dequantize_after_moving(graph: Graph) -> Graph:
+@as_pass
+def dequantize_after_moving(graph: Rewrite, node: Node) -> Tensor | None:
     """Movements and maxima of a dequantized tensor work on its integers."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        if not _selects_values(node):
-            return None
-        sources = [made.inputs[0] for x in data_operands(node) if (made := made_by(new, x, Dequantize))]
-        if len(sources) < len(data_operands(node)) or len({(q.dtype, q.quant) for q in sources}) > 1:
-            return None
-        quantize = Quantize(sources[0].dtype, sources[0].affine)
-        if not _is_byte(sources[0]) or not _is_lossless(quantize):
-            return None
-        if isinstance(node.op, Pad) and not _survives_round_trip(quantize, np.array(node.op.value)):
-            return None
-        return _in_integers(new, node, quantize, sources)
-
-    return apply(graph, rule)
+    if not _selects_values(node):
+        return None
+    sources = [made.inputs[0] for x in node.op.data_operands(node) if (made := made_by(graph, x, Dequantize))]
+    if len(sources) < len(node.op.data_operands(node)) or len({(q.dtype, q.quant) for q in sources}) > 1:
+        return None
+    quantize = Quantize(sources[0].dtype, sources[0].affine)
+    if not sources[0].dtype.is_byte or not _is_lossless(quantize):
+        return None
+    if isinstance(node.op, Pad) and _reals(quantize, quantize.levels(node.op.value)) != np.float32(node.op.value):
+        return None
+    return _in_integers(graph, node, quantize, sources)
 
 
 def _functions_of_bytes(graph: Graph) -> set[Tensor]:
     """The float tensors that are made from dequantized ones and constants by elementwise work and movements."""
     found: set[Tensor] = set()
     for node in graph.nodes:
-        if isinstance(node.op, Dequantize) and _is_byte(node.inputs[0]):
+        if isinstance(node.op, Dequantize) and node.inputs[0].dtype.is_byte:
             found.add(node.output)
-        elif node.output.dtype == "float32" and all(x in found for x in data_operands(node) if x.data is None):
-            found.update([node.output] if is_pointwise(node) or _selects_values(node) else [])
+        elif node.output.dtype == "float32" and all(x in found for x in node.op.data_operands(node) if x.data is None):
+            found.update([node.output] if node.op.is_pointwise(node) or _selects_values(node) else [])
     return found
 
 
@@ -110,7 +75,7 @@ def quantize_before_moving(graph: Graph) -> Graph:
     for node in reversed(graph.nodes):
         y = node.output
         # Not a maximum: it would keep a NaN of the arithmetic before it, and the zero point of that NaN may lose.
-        if y in from_bytes and y not in outputs and _selects_values(node) and not isinstance(node.op, Pool | Reduce):
+        if y in from_bytes and y not in outputs and _selects_values(node) and not node.op.pools:
             ways = {r.op if isinstance(r.op, Quantize) else targets.get(r.output) for r in readers[y]}
             if len(ways) == 1 and (way := ways.pop()) and _is_lossless(way):
                 targets[y] = way
@@ -122,8 +87,8 @@ def quantize_before_moving(graph: Graph) -> Graph:
         parts = [
             new.add(quantize, x, name=f"{x.name}/quantized")
             if x.data is None
-            else constant(_quantized(quantize, x.data), name=x.name, quant=quantize.quant)
-            for x in data_operands(node)
+            else constant(quantize.levels(x.data), name=x.name, quant=quantize.quant)
+            for x in node.op.data_operands(node)
         ]
         return _in_integers(new, node, quantize, parts)
 
@@ -157,15 +122,15 @@ def make_tables(graph: Graph) -> Graph:
 
     def table_of(new: Rewrite, x: Tensor) -> Table | None:
         # A byte tensor with several readers is stored anyway, so tables start again from it.
-        if _is_byte(x) and (x not in tables or new.is_shared(x)):
+        if x.dtype.is_byte and (x not in tables or new.is_shared(x)):
             return Table(x, every_byte(x.dtype), 0)
         return tables.get(x)
 
     def rule(new: Rewrite, node: Node) -> Tensor | None:
         y = node.output
-        if not is_pointwise(node) or is_per_axis(node) or _only_relabels(node):
+        if not node.op.is_pointwise(node) or is_per_axis(node) or _only_relabels(node):
             return None
-        if any(x.data is not None and x.size != 1 for x in data_operands(node)):
+        if any(x.data is not None and x.size != 1 for x in node.op.data_operands(node)):
             return None
         known = {x: table for x in varying(node) if (table := table_of(new, x))}
         sources = {table.source for table in known.values()}
@@ -173,7 +138,7 @@ def make_tables(graph: Graph) -> Graph:
             return None
         values = [known[x].values if x.data is None else x.data.ravel() for x in node.inputs]
         table = Table(source, evaluate_node(node, values), 1 + max(table.steps for table in known.values()))
-        result = _cheapest_form(new, table, y) if _is_byte(y) and table.steps > 1 else None
+        result = _cheapest_form(new, table, y) if y.dtype.is_byte and table.steps > 1 else None
         if result is not None and result.quant != y.quant:
             result = new.add(Reshape(y.shape), result, like=y)
         if result is not source:

@@ -6,20 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
+from opkiln.codegen.ops.base import Order, permuted
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
-from opkiln.codegen.passes.rewriting import (
-    apply,
-    data_operands,
-    is_pointwise,
-    made_by,
-    made_only_for_this,
-    rebuilt,
-    varying,
-    with_data,
-)
+from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, rebuilt, varying, with_data
 from opkiln.schedules.sizes import Shape
-
-Order = tuple[int, ...]
 
 MOST_PARTS = 64  # of a flattened concatenation, which keeps a long chain of them linear in time
 
@@ -52,10 +42,9 @@ def reshaped(graph: Rewrite, x: Tensor, shape: Sequence[int]) -> Tensor:
 def before_transposes(graph: Rewrite, x: Tensor, order: Sequence[int]) -> tuple[Tensor, Order]:
     """The tensor that `x` is a transposition of, and the one order that takes it to `x` in `order`."""
     earlier = made_by(graph, x, Transpose)
-    if earlier is None:
-        return x, tuple(order)
-    assert isinstance(earlier.op, Transpose)
-    return earlier.inputs[0], tuple(earlier.op.perm[axis] for axis in order)
+    if earlier and isinstance(earlier.op, Transpose):
+        return earlier.inputs[0], permuted(earlier.op.perm, order)
+    return x, tuple(order)
 
 
 def transposed(graph: Rewrite, x: Tensor, order: Sequence[int]) -> Tensor:
@@ -175,7 +164,7 @@ def _shape_before_reshape(operand: Shape, after: Shape, before: Shape) -> Shape 
 
 def _computed_before_reshape(graph: Rewrite, node: Node) -> Tensor | None:
     y = node.output
-    if not is_pointwise(node) or not y.size or any(x.shape != y.shape for x in varying(node)):
+    if not node.op.is_pointwise(node) or not y.size or any(x.shape != y.shape for x in varying(node)):
         return None
     reshapes = [earlier for x in varying(node) if (earlier := made_by(graph, x, Reshape))]
     if not reshapes or any(earlier.inputs[0].shape != reshapes[0].inputs[0].shape for earlier in reshapes):
@@ -183,7 +172,7 @@ def _computed_before_reshape(graph: Rewrite, node: Node) -> Tensor | None:
     shape, operands = reshapes[0].inputs[0].shape, []
     if len(reshapes) < len(varying(node)) and graph.is_shared(reshapes[0].output):
         return None
-    for x in data_operands(node):
+    for x in node.op.data_operands(node):
         fitted = shape if x.data is None else _shape_before_reshape(x.shape, y.shape, shape)
         if fitted is None:
             return None

@@ -6,11 +6,12 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
 from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.ops.base import permuted
 from opkiln.codegen.ops.movement import Pad, Reshape
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, relabels, with_data
+from opkiln.codegen.passes.rewriting import apply, as_pass, made_by, made_only_for_this, relabels, with_data
 from opkiln.codegen.passes.views import before_transposes, matching_axes, reshaped, transposed
 from opkiln.schedules.problems import identity
 
@@ -32,7 +33,7 @@ def _never_wins(graph: Rewrite, pool: Pool, x: Tensor, value: float, border: Bor
 
 def _keeps_zeros(weights: Tensor) -> bool:
     """Whether each of them times zero is known to be zero, so that it is the same to skip a tap in the padding."""
-    return weights.dtype != "float32" or (weights.data is not None and bool(np.isfinite(weights.data).all()))
+    return weights.dtype.is_integer or (weights.data is not None and bool(np.isfinite(weights.data).all()))
 
 
 def _padded_after_reshape(graph: Rewrite, node: Node) -> Tensor | None:
@@ -54,7 +55,7 @@ def _merged_pad(graph: Rewrite, node: Node) -> Tensor | None:
     pad = made_by(graph, padded, Pad)
     if pad is None or not isinstance(pad.op, Pad) or pad.op.mode != "constant":
         return None
-    (x,), (batch, rows, columns, channels) = pad.inputs, (pad.op.pads[axis] for axis in order)
+    (x,), (batch, rows, columns, channels) = pad.inputs, permuted(pad.op.pads, order)
     if any(batch + channels):
         return None
     border = _widened(op.sliding.pads, (rows, columns))
@@ -75,7 +76,9 @@ def merge_pads(graph: Graph) -> Graph:
     return apply(graph, _padded_after_reshape, _merged_pad)
 
 
-def _without_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
+@as_pass
+def drop_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
+    """A convolution loses the taps that only ever meet padding, as on a line of text or a detector's last images."""
     if not isinstance(op := node.op, Conv):
         return None
     x, w, *bias = node.inputs
@@ -96,19 +99,11 @@ def _without_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
     return graph.add(op, x, with_data(w, weights), *bias, like=node.output)
 
 
-def drop_blind_taps(graph: Graph) -> Graph:
-    """A convolution loses the taps that only ever meet padding, as on a line of text or a detector's last images."""
-    return apply(graph, _without_blind_taps)
-
-
-def average_whole_images(graph: Graph) -> Graph:
+@as_pass
+def average_whole_images(graph: Rewrite, node: Node) -> Tensor | None:
     """An AveragePool whose window is the image is a Mean."""
-
-    def rule(new: Rewrite, node: Node) -> Tensor | None:
-        op = node.op
-        if not isinstance(op, AveragePool) or op.sliding != Sliding(op.sliding.strides):
-            return None
-        whole = op.size == node.inputs[0].shape[1:3] and op.size[0] * op.size[1] < 2**23
-        return new.add(Mean((1, 2)), *node.inputs, like=node.output) if whole else None
-
-    return apply(graph, rule)
+    op = node.op
+    if not isinstance(op, AveragePool) or op.sliding != Sliding(op.sliding.strides):
+        return None
+    whole = op.size == node.inputs[0].shape[1:3] and op.size[0] * op.size[1] < 2**23
+    return graph.add(Mean((1, 2)), *node.inputs, like=node.output) if whole else None

@@ -134,11 +134,7 @@ def _plain_allowance(tensor: Tensor, values: np.ndarray) -> Allowance:
 def _as_a_peer_rounds(share: float, node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
     if drift.rounds_freely(node):
         return drift.with_rounding_errors(node, values, noise)
-    if (
-        node.output.quant is None
-        or not node.output.dtype.is_byte
-        or isinstance(node.op, (*drift.MOVEMENTS, Cast, Clamp))
-    ):
+    if node.output.quant is None or not node.output.dtype.is_byte or node.op.moves or isinstance(node.op, Cast | Clamp):
         return values
     lowest, highest = node.output.dtype.limits
     moves = (np.abs(noise) < share) & (lowest < values) & (values < highest)

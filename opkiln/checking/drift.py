@@ -13,35 +13,12 @@ import numpy as np
 from opkiln.checking.differences import Allowance, Arrays, distances, magnitudes, masked
 from opkiln.checking.tolerances import Comparison, Tolerance, compare, first_fault, is_blank, root_mean_square
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Clip, Mul
-from opkiln.codegen.ops.base import ScalarSetup, View
-from opkiln.codegen.ops.functions import Abs, Ceil, Floor, Neg, Round, Sign
-from opkiln.codegen.ops.logic import Div, Maximum, PRelu, Where
-from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.arithmetic import Additive
 from opkiln.codegen.ops.products import Product
-from opkiln.codegen.ops.quantized import Dequantize, Lookup, Scaled
 
 ROUNDING = 1e-5  # about a hundred units in float32's last place: room for long sums and polynomial approximations
 MARGIN = 2  # a result may drift this many times as far as the disturbed reference does
 _PROBES = ((0, 1), (0, -1), (1, 1), (1, -1))  # seeds and signs; with both signs, a value on a boundary crosses it
-
-MOVEMENTS = (View, Concat, Pad, Gather)
-_EXACT_FUNCTIONS = (Abs, Ceil, Floor, Neg, Round, Sign)
-_NEVER_ROUND = (
-    *MOVEMENTS,
-    *_EXACT_FUNCTIONS,
-    Cast,
-    Clamp,
-    Clip,
-    Dequantize,
-    Lookup,
-    Maximum,
-    Scaled,
-    ScalarSetup,
-    Where,
-)
-# IEEE 754 fixes these results, so a kernel has no freedom. Passes have: they merge factors.
-_ROUND_ONE_WAY = (Mul, Div, PRelu)
 
 Disturbance = Callable[[Node, np.ndarray, np.ndarray], np.ndarray]  # also takes noise, uniform in (-1, 1)
 
@@ -59,9 +36,7 @@ def is_quantized(graph: Graph) -> bool:
 
 
 def rounds_freely(node: Node, in_one_kernel: bool = False) -> bool:
-    exact = (*_NEVER_ROUND, *(_ROUND_ONE_WAY if in_one_kernel else ()))
-    takes_extremes = getattr(node.op, "combiner", None) in ("max", "min")
-    return node.output.dtype.is_float and not (isinstance(node.op, exact) or takes_extremes)
+    return node.output.dtype.is_float and not (node.op.is_exact or (in_one_kernel and node.op.rounds_one_way))
 
 
 def inexact_tensors(graph: Graph, in_one_kernel: bool = False) -> set[Tensor]:
@@ -82,7 +57,7 @@ def blank_outputs(graph: Graph, outputs: Arrays) -> list[str]:
 
 def with_rounding_errors(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
     # Sums of whole numbers are exact, as a dynamic quantizer's are. The cast after it would turn 4.99995 into 4.
-    if isinstance(node.op, Add) and np.all((values == np.rint(values)) & (np.abs(values) < np.float32(2**24))):
+    if isinstance(node.op, Additive) and np.all((values == np.rint(values)) & (np.abs(values) < np.float32(2**24))):
         return values
     sizes = magnitudes(values) if isinstance(node.op, Product) else np.nan_to_num(np.abs(values), posinf=0)
     with np.errstate(over="ignore"):

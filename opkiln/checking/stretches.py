@@ -14,7 +14,6 @@ from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.testbed import Testbed
 from opkiln.checking.tolerances import closeness, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.functions import Ceil, Floor, Round, Sign
 from opkiln.schedules.dtypes import DType
 
 
@@ -38,7 +37,7 @@ def check_stretches(graph: Graph, feeds: Arrays, testbed: Testbed) -> tuple[Find
 
 
 def _jumps(node: Node) -> bool:
-    return isinstance(node.op, Round | Floor | Ceil | Sign) or node.output.dtype not in (DType.float32, DType.float64)
+    return node.op.jumps or node.output.dtype not in (DType.float32, DType.float64)
 
 
 def _cuts(graph: Graph, feeds: Arrays) -> dict[str, Tensor]:

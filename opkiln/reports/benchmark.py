@@ -38,7 +38,7 @@ def place_of(testbed: Testbed) -> str:
 
 def _work(race: Race) -> dict[str, float]:
     """What one run does, under the heading of its rate."""
-    if products := sum(map(multiply_adds, race.sample.graph.nodes)):
+    if products := multiply_adds(race.sample.graph):
         return {"GMAC/s": products / 1e9}
     outputs = race.outputs[OURS].values()
     elements = sum(array.size for array in outputs if array.ndim) or 1  # the ends of a range are no work

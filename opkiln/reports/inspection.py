@@ -3,14 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from opkiln.checking.drift import MOVEMENTS, is_quantized
+from opkiln.checking.drift import is_quantized
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
 from opkiln.codegen.lowering.lower import lower
-from opkiln.codegen.ops.products import MatMul, Product
-from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
-from opkiln.codegen.ops.resampling import ConvTranspose
+from opkiln.codegen.ops.quantized import Conversion, Dequantize, Lookup, Quantize
 from opkiln.codegen.passes import optimize
 from opkiln.runtime.arguments import listed
 from opkiln.schedules.sizes import is_open
@@ -22,7 +20,7 @@ def describe(graph: Graph, machine: Machine) -> Iterator[str]:
     function = lower(optimized, machine)
     counts = Counter(node.op.label for node in optimized.nodes)
     weights = sum(x.nbytes for x in {x for node in graph.nodes for x in node.inputs if x.data is not None})
-    products, scratch = sum(map(multiply_adds, graph.nodes)), function.scratch_bytes
+    products, scratch = multiply_adds(graph), function.scratch_bytes
     for role, ports in (("input", function.inputs), ("output", function.outputs)):
         yield from (_row(role, f"{listed([port])}: {port_text(port)}") for port in ports)
     if function.dims:
@@ -45,14 +43,8 @@ def _row(label: str, text: str) -> str:
     return f"  {label:15}{text}"
 
 
-def multiply_adds(node: Node) -> int:
-    if not isinstance(node.op, Product) or not node.output.size:
-        return 0
-    x, w = node.inputs[:2]
-    if isinstance(node.op, MatMul):
-        return node.output.size * x.shape[-1]
-    image = x if isinstance(node.op, ConvTranspose) else node.output  # every weight meets each of its pixels once
-    return image.shape[0] * image.shape[1] * image.shape[2] * w.size
+def multiply_adds(graph: Graph) -> int:
+    return sum(node.op.multiply_adds(node) for node in graph.nodes)
 
 
 def _float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
@@ -90,7 +82,7 @@ def _all_are(ops: Sequence[object], kinds: type | tuple[type, ...]) -> bool:
 
 
 def _computes_in_float(node: Node) -> bool:
-    converts_or_moves = isinstance(node.op, (Quantize, Dequantize, Lookup, *MOVEMENTS))
+    converts_or_moves = node.op.moves or isinstance(node.op, Conversion | Lookup)
     return not converts_or_moves and any(t.dtype.is_float for t in (*node.inputs, node.output))
 
 

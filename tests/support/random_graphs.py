@@ -267,7 +267,7 @@ class RandomSketch(Sketch):
         shapes = [(), (x.shape[axis], *[1] * (x.rank - 1 - axis)), x.shape[self.between(0, x.rank) :]]
         other = self.constant(*self.pick(shapes), around=1, spread=0.15)
         op = self.pick([Add(), Sub(), Mul(), PRelu(), Maximum(), *([] if x.quant else [Div()])])
-        return self.compute(op, *((other, x) if isinstance(op, Add | Mul) and self.chance(0.3) else (x, other)))
+        return self.compute(op, *((other, x) if isinstance(op, Add | Sub | Mul) and self.chance(0.3) else (x, other)))
 
     def step_two_tensors(self, x):
         twins = [y for y in self.results if y.shape == x.shape]

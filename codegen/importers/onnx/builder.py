@@ -13,7 +13,7 @@ from opkiln.codegen.graph import Node, Quant, Tensor, constant
 from opkiln.codegen.importers.common import Builder
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, View
-from opkiln.codegen.ops.movement import Concat, Gather, Pad
+from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.codegen.ops.resampling import Resize
@@ -22,8 +22,7 @@ from opkiln.codegen.ops.resampling import Resize
 def _keeps_quantization(op: Op, inputs: tuple[Tensor, ...]) -> bool:
     if isinstance(op, Dequantize | Cast):
         return True
-    moves = isinstance(op, View | Gather | Pad | Pool | Resize)
-    moves |= isinstance(op, Concat) and len({x.quant for x in inputs}) == 1
+    moves = len({x.quant for x in inputs}) == 1 if isinstance(op, Concat) else op.moves or isinstance(op, Pool | Resize)
     return moves and all(x.quant is None or x.quant.axis is None for x in inputs)
 
 

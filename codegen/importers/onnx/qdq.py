@@ -12,26 +12,23 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Quant, Rewrite, Tensor, constant
-from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Unary
-from opkiln.codegen.ops.base import Op, View
-from opkiln.codegen.ops.logic import Maximum, PRelu, Where
-from opkiln.codegen.ops.movement import Concat, Gather, Pad
-from opkiln.codegen.ops.normalization import Softmax
-from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
+from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp
+from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.logic import Where
+from opkiln.codegen.ops.movement import Concat, Pad
+from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.products import MatMul, Product
 from opkiln.codegen.ops.quantized import (
     BYTE_TYPES,
     Dequantize,
     Quantize,
-    Requantize,
     Scaled,
+    at_scale_of,
     quantized_bound,
     requantized,
 )
-from opkiln.codegen.ops.resampling import Resize
 from opkiln.codegen.ops.selection import ArgExtreme
 
-_RESCALING = (Add, Mul, Maximum, PRelu, Unary, Clamp, Softmax, Mean, AveragePool, Resize)
 _NEGLIGIBLE_STEPS = 1 / 32  # of the output, by which rounding may move a bias
 
 
@@ -56,14 +53,9 @@ def _with_quantized_inputs(graph: Graph) -> Graph:
 
 def _selects(op: Op) -> bool:
     """Whether each output is one of the first input's values, the same one before and after quantizing."""
-    match op:
-        case Pool(combiner=combiner) | Reduce(combiner=combiner):
-            return combiner in ("max", "min")
-        case Resize(samplings=samplings):
-            return not any(sampling.linear for sampling in samplings if sampling)
-        case Pad(mode=mode, value=value):
-            return mode != "constant" or value == 0
-    return isinstance(op, View | Gather)
+    if isinstance(op, Pad):
+        return op.mode != "constant" or op.value == 0
+    return op.selects and not isinstance(op, Concat)
 
 
 def _targets(graph: Graph) -> dict[Tensor, Quantize]:
@@ -77,10 +69,6 @@ def _targets(graph: Graph) -> dict[Tensor, Quantize]:
         for x in node.inputs:
             fates[x] |= fate
     return {x: target for x, fate in fates.items() if len(fate) == 1 and (target := next(iter(fate)))}
-
-
-def _requantized(graph: Graph, q: Tensor, y: Tensor) -> Tensor:
-    return q if (q.dtype, q.quant) == (y.dtype, y.quant) else graph.add(Requantize(), q, like=y)
 
 
 def _in_steps(bias: Tensor, scales: np.ndarray) -> np.ndarray | None:
@@ -107,7 +95,7 @@ class _Folder:
             return None
         if isinstance(op, Quantize):
             q = self.source(x)
-            return _requantized(graph, q, y) if q and op.quant.axis is None else None
+            return at_scale_of(graph, q, y) if q and op.quant.axis is None else None
         target = self.targets.get(y)
         like = Tensor(y.name, y.shape, target.dtype, target.quant) if target else None
         result = self._product(graph, node, like) if isinstance(op, Product) else self._other(graph, node, like)
@@ -129,7 +117,7 @@ class _Folder:
             if like is None:
                 return None
             padding = replace(op, value=quantized_bound(op.value, like))
-            return graph.add(padding, _requantized(graph, operands[0], like), name=y.name)
+            return graph.add(padding, at_scale_of(graph, operands[0], like), name=y.name)
         if isinstance(op, Pad):
             op = replace(op, value=operands[0].affine.zero_point)
         if _selects(node.op) or isinstance(op, ArgExtreme):
@@ -140,8 +128,8 @@ class _Folder:
                 like = quantized[0]
             if like is None:
                 return None
-            return graph.add(op, *(_requantized(graph, q, like) if q.quant else q for q in operands), name=y.name)
-        return graph.add(op, *operands, like=like) if like and isinstance(op, _RESCALING) else None
+            return graph.add(op, *(at_scale_of(graph, q, like) if q.quant else q for q in operands), name=y.name)
+        return graph.add(op, *operands, like=like) if like and op.rescales else None
 
     def _product(self, graph: Graph, node: Node, like: Tensor | None) -> Tensor | None:
         real_x, real_w, *real_bias = node.inputs
