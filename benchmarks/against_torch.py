@@ -11,7 +11,7 @@ from typing import Any
 
 from opkiln.checking.timing import Times, time_enqueued, time_replay
 from opkiln.errors import Error, InvalidArgument
-from opkiln.gpu.checking import Session, judged
+from opkiln.gpu.checking import PreparedFolder, judged
 from opkiln.gpu.trials import Arrays, read_index
 from opkiln.targets.cuda_driver import Stream, open_device
 
@@ -72,7 +72,7 @@ def time_torch(stream: Stream, call: Callable[[], Any]) -> Times:
 
 def race(folder: Path, networks: dict[str, str], megabytes: int) -> bool:
     """Whether every result was right. A wrong one is not timed."""
-    trials, session = read_index(folder), Session(folder)
+    trials, prepared = read_index(folder), PreparedFolder(folder)
     models = [trial.name for trial in trials if trial.function is None]
     if unknown := networks.keys() - set(models):
         raise InvalidArgument(f"{folder} has no model {min(unknown)!r}; name one of: {', '.join(models)}")
@@ -80,21 +80,19 @@ def race(folder: Path, networks: dict[str, str], megabytes: int) -> bool:
         raise Error("this PyTorch cannot use the GPU; install one with CUDA support")
     print(f"on {open_device().name}")
     for trial in (trial for trial in trials if trial.operator or trial.name in networks):
-        tensors = session.tensors(trial, megabytes)
-        if (finding := session.check(trial, tensors)).verdict != "ok":
+        tensors = prepared.tensors(trial, megabytes)
+        if (finding := prepared.check(trial, tensors)).verdict != "ok":
             print(finding)
             return False
-        with session.staged(trial, tensors) as (stream, call, _):
+        with prepared.staged(trial, tensors) as (stream, call, _):
             ours = time_replay(stream, call).median
             if trial.operator:
                 peer, target = operator_call(trial.operator, tensors.inputs), OPERATOR_TARGET
             else:
                 peer, target = network_call(networks[trial.name], tensors.inputs), NETWORK_TARGET
             theirs = time_torch(stream, peer).median
-        times = f"{ours * 1e6:,.1f} us, PyTorch {theirs * 1e6:,.1f} us"
-        print(
-            f"{trial.function or trial.name}: {times}, so {theirs / ours:.2f} times as fast ({judged(theirs / ours, target)})"
-        )
+        speed = f"{theirs / ours:.2f} times as fast ({judged(theirs / ours, target)})"
+        print(f"{trial.function or trial.name}: {ours * 1e6:,.1f} us, PyTorch {theirs * 1e6:,.1f} us, so {speed}")
     return True
 
 

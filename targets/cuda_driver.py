@@ -54,7 +54,7 @@ class NoGpu(Error):
     """This machine has no driver, or no device."""
 
 
-class Driver:
+class Libcuda:
     def __init__(self, path: str) -> None:
         try:
             library = ctypes.CDLL(path)
@@ -97,7 +97,7 @@ class Driver:
 class Device:
     """A GPU's primary context, which the CUDA runtime, PyTorch and CuPy use too."""
 
-    def __init__(self, driver: Driver, ordinal: int) -> None:
+    def __init__(self, driver: Libcuda, ordinal: int) -> None:
         if not 0 <= ordinal < driver.device_count:
             raise InvalidArgument(f"there is no GPU {ordinal}; the driver finds {driver.device_count}")
         handle, name = driver.made("cuDeviceGet", ordinal), ctypes.create_string_buffer(256)
@@ -121,7 +121,7 @@ def open_device(ordinal: int = 0) -> Device:
 
 @cache
 def _device(library: str, ordinal: int) -> Device:
-    return Device(Driver(library), ordinal)
+    return Device(Libcuda(library), ordinal)
 
 
 class Stream:

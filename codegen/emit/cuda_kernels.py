@@ -6,7 +6,7 @@ from typing import Any
 from opkiln.codegen.emit.text import comment
 from opkiln.codegen.program import Call, Pointer
 from opkiln.codegen.settings import Settings
-from opkiln.schedules.cuda.source import Source, kernel_source
+from opkiln.schedules.cuda.source import KernelText, kernel_source
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Limit, Size, is_open, least, most
 
@@ -27,7 +27,7 @@ class KernelSet:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._sources: dict[Kernel, Source] = {}
+        self._sources: dict[Kernel, KernelText] = {}
         self._symbols: dict[tuple[str, str, tuple[int, int], bool], str] = {}
         self.definitions: list[list[str]] = []
 
@@ -57,7 +57,7 @@ class KernelSet:
             kernel = replace(kernel, knobs=family.halved(kernel.knobs))
         return kernel
 
-    def _source(self, kernel: Kernel) -> Source:
+    def _source(self, kernel: Kernel) -> KernelText:
         if kernel not in self._sources:
             self._sources[kernel] = kernel_source(kernel, listing=self._settings.dump_folder is not None)
         return self._sources[kernel]

@@ -47,13 +47,13 @@ def _prepare(options: argparse.Namespace) -> int:
 def _check(options: argparse.Namespace) -> int:
     from opkiln.checking.differences import Finding
     from opkiln.errors import InvalidArgument
-    from opkiln.gpu.checking import Session, sanitized
+    from opkiln.gpu.checking import PreparedFolder, sanitized
     from opkiln.gpu.trials import read_index
     from opkiln.targets.cuda_driver import open_device
 
     if options.arch is not None:
         raise InvalidArgument("--arch chooses what is built; give it with --prepare")
-    trials, session, verdicts = read_index(options.folder), Session(options.folder), []
+    trials, prepared, verdicts = read_index(options.folder), PreparedFolder(options.folder), []
 
     def report(line: Finding | str) -> None:
         print(line, flush=True)
@@ -62,13 +62,13 @@ def _check(options: argparse.Namespace) -> int:
 
     report(f"on {open_device().name}")
     for trial in trials:
-        report(session.check(trial, session.tensors(trial)))
+        report(prepared.check(trial, prepared.tensors(trial)))
     if options.sanitize:
         for finding in sanitized(["gpu-check", str(options.folder.absolute()), "--no-timing"]):
             report(finding)
     if all(verdicts) and not options.no_timing:
         for trial in (trial for trial in trials if trial.operator or trial.function is None):
-            for line in session.speed(trial, options.megabytes):
+            for line in prepared.speed(trial, options.megabytes):
                 report(line)
     print(f"{sum(verdicts)} of {len(verdicts)} checks are right")
     return 0 if all(verdicts) else 1

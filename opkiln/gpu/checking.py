@@ -37,7 +37,7 @@ def staged(module: Module, function: str | None, inputs: Arrays, shift: int = 0)
         yield stream, call, {port.name: y for port, y in zip(signature.outputs, arguments.outputs, strict=True)}
 
 
-class Session:
+class PreparedFolder:
     """Each module is loaded once."""
 
     def __init__(self, folder: Path) -> None:

@@ -1,9 +1,9 @@
 """Kernel families for NVIDIA GPUs, from specific to general."""
 
-from opkiln.schedules.cuda.elementwise import Streams
 from opkiln.schedules.cuda.family import GpuFamily
 from opkiln.schedules.cuda.product import SharedTiles
 from opkiln.schedules.cuda.reduction import ColumnSlices, RowTeams
+from opkiln.schedules.cuda.streams import Streams
 from opkiln.schedules.cuda.window import Patches
 
 FAMILIES: tuple[type[GpuFamily], ...] = (SharedTiles, Patches, RowTeams, ColumnSlices, Streams)

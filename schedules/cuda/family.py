@@ -1,19 +1,29 @@
-"""What the launcher needs from a CUDA family, beyond the interface of all families. A task is a thread block."""
+"""What CUDA families have in common, beyond the interface of all families. A task is a thread block."""
 
+from abc import abstractmethod
 from dataclasses import replace
 from typing import Any
 
-from opkiln.schedules.kernel import Family
+from opkiln.schedules.addressing import with_variables
+from opkiln.schedules.cuda.operands import WorkloadGrid
+from opkiln.schedules.kernel import Family, PrimFunc
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import Limit, open_sizes
-
-# Defaults are sized for an H100.
-MULTIPROCESSORS = 132
-FULL_DEVICE = MULTIPROCESSORS * 2048  # threads that can be resident at once
+from opkiln.targets.machines import Gpu
 
 
 class GpuFamily(Family):
-    """Its knobs include `lanes`, the most elements that one access moves. Packed weights do not depend on it."""
+    """Its knobs give `threads`, and `lanes`: the most elements in one access, on which no packed weights depend."""
+
+    @abstractmethod
+    def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: Any) -> None:
+        """The work of one block."""
+
+    def schedule(self, workload: Workload, machine: Gpu, knobs: Any) -> PrimFunc:
+        bound, sizes = with_variables(workload)
+        grid = WorkloadGrid(bound, self.tasks(bound, machine, knobs).count, knobs.threads, sizes)
+        self.add_stages(grid, workload, knobs)
+        return grid.function()
 
     def narrowed(self, knobs: Any, lanes: int) -> Any:
         """The knobs of a twin for pointers that are less aligned."""

@@ -10,16 +10,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
-from opkiln.schedules.cuda.family import MULTIPROCESSORS
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import substituted
 from opkiln.schedules.kernel import PrimFunc
 from opkiln.schedules.names import tensor_function
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape, ceil_div
+
+# Defaults are sized for an H100.
+MULTIPROCESSORS = 132
+FULL_DEVICE = MULTIPROCESSORS * 2048  # threads that can be resident at once
 
 VECTOR_BYTES = 16  # the widest load or store
 WARP = 32
@@ -61,15 +64,15 @@ class Grid:
         self._sizes = sizes
         self._alignments: dict[str, int] = {}
 
-    def pointer(self, name: str, dtype: str) -> Any:
-        """The next pointer parameter, as a flat tensor. A bool is stored as a byte."""
-        self._pointers.append(te.placeholder((_ANY_LENGTH,), "uint8" if dtype == "bool" else dtype, name))
+    def pointer(self, name: str, dtype: DType) -> Any:
+        """The next pointer parameter, as a flat tensor."""
+        self._pointers.append(te.placeholder((_ANY_LENGTH,), dtype.stored, name))
         return self._pointers[-1]
 
     def rely_on(self, pointer: Any, width: int) -> None:
         """Record that `width` elements of it move at once, so that the launcher checks its alignment."""
-        size = width * np.dtype(str(pointer.dtype)).itemsize
-        self._alignments[pointer.name] = max(self._alignments.get(pointer.name, 1), size if width > 1 else 1)
+        size = width * DType(str(pointer.dtype)).bytes if width > 1 else 1
+        self._alignments[pointer.name] = max(self._alignments.get(pointer.name, 1), size)
 
     @contextmanager
     def loop(self, name: str, extent: Expr, unrolled: bool = False) -> Iterator[Expr]:
@@ -80,6 +83,17 @@ class Grid:
         self._loops.append(_Loop(te.var(name), extent, unrolled))
         yield self._loops[-1].variable
         self._loops.pop()
+
+    def spread(self, count: Expr, items: int, first: Expr = 0) -> Callable[[Expr], tuple[Expr, Expr]]:
+        """Deal out numbers so that neighbouring threads get neighbours. One past the count repeats the last."""
+
+        def number(item: Expr) -> tuple[Expr, Expr]:
+            wanted = first + item * self.threads + self.thread
+            if isinstance(count, int) and count % (items * self.threads) == 0:
+                return wanted, tirx.const(True)
+            return tirx.min(wanted, count - 1), wanted < count
+
+        return number
 
     def registers(self, name: str, shape: Shape, element: Element, width: int = 1) -> Reader:
         """Values of each thread's own."""

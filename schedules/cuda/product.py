@@ -12,10 +12,15 @@ from tvm import tirx
 from opkiln.schedules.addressing import flat_offset, unravel
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cuda.family import GpuFamily
-from opkiln.schedules.cuda.grid import Grid
-from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, Sizes, TileKnobs, ranked_tiles
-from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked, spread
-from opkiln.schedules.kernel import PrimFunc, Tasks
+from opkiln.schedules.cuda.operands import (
+    Index,
+    WorkloadGrid,
+    below,
+    masked,
+)
+from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, ProductSize, TileKnobs, ranked_tiles
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Expr, Product, Reader, Workload
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Gpu
@@ -25,7 +30,7 @@ _CANDIDATES = 24
 
 def _word(problem: Product) -> int:
     """Elements that one instruction multiplies."""
-    return 4 if problem.x.dtype == problem.w_dtype == "int8" else 1
+    return 4 if problem.x.dtype == problem.w_dtype == DType.int8 else 1
 
 
 def _x_width(workload: Workload) -> int:
@@ -36,18 +41,16 @@ def _x_width(workload: Workload) -> int:
     return math.gcd(WORDS * _word(problem), last[0], *strides) if last[1] == 1 else 1
 
 
-def _sizes(workload: Workload) -> Sizes:
+def _sizes(workload: Workload) -> ProductSize:
     problem, (groups, *rows, columns) = workload.problem_of(Product), workload.shape
     words = ceil_div(math.prod(problem.depth), _word(problem))
     loads_per_chunk = WORDS * _word(problem) // _x_width(workload)
-    return Sizes(groups, math.prod(rows), columns, words, loads_per_chunk, problem.w is None)
+    return ProductSize(groups, math.prod(rows), columns, words, loads_per_chunk, problem.w is None)
 
 
 class SharedTiles(GpuFamily):
     name = "cuda-shared-tiles"
-
-    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
-        return None if isinstance(workload.problem, Product) else "it is no product"
+    solves = Product
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> TileKnobs:
         return ranked_tiles(_sizes(workload))[0]
@@ -67,35 +70,26 @@ class SharedTiles(GpuFamily):
         padded[:, : matrices.shape[1], : sizes.columns] = matrices
         return np.ascontiguousarray(padded.reshape(sizes.groups, -1, word, tiles, knobs.width).transpose(0, 3, 1, 4, 2))
 
-    def schedule(self, workload: Workload, machine: Gpu, knobs: TileKnobs) -> PrimFunc:
-        return _Block(workload, knobs).function()
+    def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
+        _ProductBlock(grid, workload, knobs).add_stages()
 
 
-class _Block:
+class _ProductBlock:
     """The work of one thread block. A thread's rows are `row_threads` apart, and its columns are neighbours."""
 
-    def __init__(self, workload: Workload, knobs: TileKnobs) -> None:
-        self.workload, self.knobs, self.problem, self.sizes = (
-            workload,
-            knobs,
-            workload.problem_of(Product),
-            _sizes(workload),
-        )
-        self.word, self.depth = _word(self.problem), math.prod(self.problem.depth)
-        self.steps = self.sizes.steps(knobs)
-        self.grid = Grid(self.sizes.blocks(knobs), knobs.threads)
-        self.x = self.grid.pointer("x", self.problem.x.dtype)
-        self.w = self.grid.pointer("w", self.problem.w_dtype)
+    def __init__(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
+        self.grid, self.workload, self.knobs = grid, workload, knobs
+        self.problem, self.sizes = workload.problem_of(Product), _sizes(workload)
+        self.word, self.steps = _word(self.problem), self.sizes.steps(knobs)
         self.tiles = (ceil_div(self.sizes.rows, knobs.height), ceil_div(self.sizes.columns, knobs.width))
         self.group, self.row_tile, self.column_tile = unravel(self.grid.block, (self.sizes.groups, *self.tiles))
 
-    def function(self) -> PrimFunc:
+    def add_stages(self) -> None:
         """The sums pass through shared memory, where the slices are added and the results dealt out for coalescing."""
         grid, knobs, (_, *rows, columns) = self.grid, self.knobs, self.workload.shape
-        results = Results.of(grid, self.workload)
         lanes = math.gcd(knobs.lanes, COLUMNS, columns, max(knobs.height * knobs.width // knobs.threads, 1))
         items = ceil_div(knobs.height * knobs.width // lanes, knobs.threads)
-        number = spread(grid, knobs.height * knobs.width // lanes, items)
+        number = grid.spread(knobs.height * knobs.width // lanes, items)
 
         def within_tile(item: Expr) -> list[Expr]:
             return unravel(number(item)[0] * lanes, (knobs.height, knobs.width))
@@ -112,16 +106,14 @@ class _Block:
             thread = (part * knobs.row_threads + row % knobs.row_threads) * knobs.column_threads + column // COLUMNS
             return parts(row // knobs.row_threads, thread, column % COLUMNS + lane)
 
-        finish = results.prepare(items, lanes, place)
+        finish = grid.epilogue(items, lanes, place)
         parts = grid.exchange("parts", (knobs.rows, COLUMNS), self._sums(), COLUMNS)
         finish(grid.reduce("totals", (items, lanes), (knobs.slices,), term, reducer("sum")))
-        return grid.function()
 
     def _sums(self) -> Reader:
         grid, knobs, word = self.grid, self.knobs, self.word
         chunk_size = WORDS * word
         part, row, column = unravel(grid.thread, (knobs.slices, knobs.row_threads, knobs.column_threads))
-        accumulator = "float32" if self.problem.x.dtype == "float32" else "int32"
         with grid.loop("step", self.steps) as step:
             x, x_width = self._rows(step)
             w, w_width = self._weights(step)
@@ -145,38 +137,38 @@ class _Block:
                 )
 
                 def term(r: Expr, n: Expr, k: Expr, within: Expr = 0) -> Expr:
-                    return a(r, k * word + within).astype(accumulator) * b(k, n * word + within).astype(accumulator)
+                    factors = a(r, k * word + within), b(k, n * word + within)
+                    return self.problem.term([lambda *_, value=value: value for value in factors], (0, r, n), ())
 
                 inner = (WORDS, word) if word > 1 else (WORDS,)
                 return grid.reduce("sums", (knobs.rows, COLUMNS), inner, term, reducer("sum"), dot4=word > 1)
 
     def _in_depth(self, k: Expr) -> Expr:
-        return below(k, self.depth, self.steps * self.knobs.words * self.word)
+        return below(k, math.prod(self.problem.depth), self.steps * self.knobs.words * self.word)
 
     def _rows(self, step: Expr) -> tuple[Reader, int]:
         """x by (row of the tile, element of the step), and how many elements one read moves."""
         strides, depth, rows = self.problem.x.strides, self.problem.depth, self.workload.shape[1:-1]
-        width = min(_x_width(self.workload), self.knobs.lanes)
-        self.grid.rely_on(self.x, width)
+        x, width = self.grid.sources[0].pointer, min(_x_width(self.workload), self.knobs.lanes)
+        self.grid.rely_on(x, width)
 
         def read(row: Expr, element: Expr) -> Expr:
             row = tirx.min(self.row_tile * self.knobs.height + row, self.sizes.rows - 1)
             k = step * self.knobs.words * self.word + element
             start = self.group * strides[0] + flat_offset(row, rows, strides[1 : 1 + len(rows)])
-            return masked(self._in_depth(k), self.x(start + flat_offset(k, depth, strides[1 + len(rows) :])))
+            return masked(self._in_depth(k), x(start + flat_offset(k, depth, strides[1 + len(rows) :])))
 
         return read, width
 
     def _weights(self, step: Expr) -> tuple[Reader, int]:
         """w by (word of the step, column of the tile and element of the word), and how many elements one read moves."""
-        knobs, word, access = self.knobs, self.word, self.problem.w
-        if access is None:
+        knobs, word, w = self.knobs, self.word, self.grid.sources[1]
+        if self.sizes.packed:
             first = ((self.group * self.tiles[1] + self.column_tile) * self.steps + step) * knobs.words
-            self.grid.rely_on(self.w, COLUMNS * word)
-            return lambda k, n: self.w((first + k) * (knobs.width * word) + n), COLUMNS * word
-        w = Operand(self.w, access.dtype, access.strides)
+            self.grid.rely_on(w.pointer, COLUMNS * word)
+            return lambda k, n: w.pointer((first + k) * (knobs.width * word) + n), COLUMNS * word
         width = w.width(math.gcd(knobs.lanes, COLUMNS, self.sizes.columns)) if word == 1 else 1
-        self.grid.rely_on(self.w, width)
+        self.grid.rely_on(w.pointer, width)
 
         def read(k: Expr, n: Expr) -> Expr:
             k, n = (step * knobs.words + k) * word + n % word, self.column_tile * knobs.width + n // word

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from opkiln.schedules.cuda.family import MULTIPROCESSORS
+from opkiln.schedules.cuda.grid import MULTIPROCESSORS
 from opkiln.schedules.sizes import ceil_div
 
 COLUMNS = 4  # for each thread: one 128-bit read of weights
@@ -51,7 +51,7 @@ class TileKnobs:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ProductSize:
     """A product counted in words, each of which one instruction multiplies: four int8, or one wider element."""
 
     groups: int
@@ -100,7 +100,7 @@ class Sizes:
 
 
 @cache
-def ranked_tiles(sizes: Sizes) -> list[TileKnobs]:
+def ranked_tiles(sizes: ProductSize) -> list[TileKnobs]:
     """Every tile that fits a block, the cheapest first."""
     tiles: dict[TileKnobs, None] = {}
     chunks, powers = ceil_div(sizes.words, WORDS), (1, 2, 4, 8, 16, 32, 64)

@@ -1,28 +1,26 @@
 """Reductions. Threads lie along whichever axis is contiguous, and a fixed tree combines their partial results."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 from tvm import tirx
 
-from opkiln.schedules.addressing import unravel, with_variables
+from opkiln.schedules.addressing import unravel
 from opkiln.schedules.combining import combine, reducer
-from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily, whole_vectors
-from opkiln.schedules.cuda.grid import WARP, Grid
-from opkiln.schedules.cuda.results import (
+from opkiln.schedules.cuda.family import GpuFamily, whole_vectors
+from opkiln.schedules.cuda.grid import FULL_DEVICE, WARP, Element, Grid
+from opkiln.schedules.cuda.operands import (
     Index,
-    Operand,
-    Results,
+    WorkloadGrid,
     along_last,
     below,
     masked,
-    power_of_two,
-    spread,
     vector_at,
     vector_lanes,
 )
-from opkiln.schedules.kernel import PrimFunc, Tasks
+from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Combiner, Expr, Reader, Reduction, Workload, dtype_of, identity
 from opkiln.schedules.sizes import Limit, ceil_div, is_open, open_sizes
 from opkiln.targets.machines import Gpu
@@ -31,12 +29,41 @@ LOADS_IN_FLIGHT = 8  # for each thread
 
 
 def _is_sequential(problem: Reduction) -> bool:
-    return problem.ordered and problem.accumulator.startswith("float")
+    return problem.ordered and problem.accumulator.is_float
 
 
 def _even_share(count: int, most: int) -> int:
     """The size of the fewest equal parts of `count` that have `most` or less."""
     return ceil_div(count, ceil_div(count, most))
+
+
+def _power_of_two(count: int) -> int:
+    """The least that is not below `count`."""
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def _share(
+    grid: WorkloadGrid, count: Expr, sharers: int, member: Expr, lanes: int, axis: int, at: Element, loads: int
+) -> Reader:
+    """Registers that combine this member's share of `count` vectors of x, with up to `loads` in flight.
+
+    `at(vector, lane)` is the index in x. Lanes along an axis of the results stay apart, and others are combined.
+    """
+    problem, x = cast(Reduction, grid.problem), grid.sources[0]
+    if isinstance(count, int):
+        loads = _even_share(ceil_div(count, sharers), loads)
+    steps = (count - 1) // (sharers * loads) + 1
+    with grid.loop("step", steps) as step:
+
+        def read(load: Expr, lane: Expr) -> Expr:
+            vector = (step * loads + load) * sharers + member
+            inside = below(vector, count, steps * loads * sharers)
+            return masked(inside, x.stored(*at(vector, lane)), identity(problem.combiner, x.dtype))
+
+        values, combiner = [x.vectors(loads, lanes, read, axis)], reducer(problem.combiner)
+        if axis < 0:
+            return grid.reduce("partial", (), (loads, lanes), lambda *i: problem.term(values, (), i), combiner)
+        return grid.reduce("partial", (lanes,), (loads,), lambda *i: problem.term(values, (), i[::-1]), combiner)
 
 
 @dataclass(frozen=True)
@@ -68,11 +95,10 @@ class RowTeams(GpuFamily):
     """A warp, a part of one or a whole block for each result, as in softmax."""
 
     name = "cuda-row-teams"
+    solves = Reduction
 
     def why_not(self, workload: Workload, machine: Gpu) -> str | None:
-        if not isinstance(problem := workload.problem, Reduction):
-            return "it is no reduction"
-        if _is_sequential(problem):
+        if _is_sequential(problem := workload.problem_of(Reduction)):
             return "its floats are added in order"
         if problem.x.strides[-1] != 1 or math.prod(problem.extents) < 8:
             return "it does not reduce a contiguous run"
@@ -82,8 +108,8 @@ class RowTeams(GpuFamily):
         problem = workload.problem_of(Reduction)
         lanes = math.gcd(vector_lanes(problem.x.dtype), problem.extents[-1])
         vectors = math.prod(problem.extents) // lanes
-        to_fill_device = power_of_two(FULL_DEVICE // math.prod(workload.shape))
-        return TeamKnobs(lanes, min(power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), 512))
+        to_fill_device = _power_of_two(FULL_DEVICE // math.prod(workload.shape))
+        return TeamKnobs(lanes, min(_power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), 512))
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[TeamKnobs]:
         yield (default := self.default_knobs(workload, machine))
@@ -92,37 +118,19 @@ class RowTeams(GpuFamily):
     def tasks(self, workload: Workload, machine: Gpu, knobs: TeamKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(workload.shape), knobs.threads // knobs.team))
 
-    def schedule(self, workload: Workload, machine: Gpu, knobs: TeamKnobs) -> PrimFunc:
+    def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: TeamKnobs) -> None:
         problem, team, lanes = workload.problem_of(Reduction), knobs.team, knobs.lanes
-        grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads)
-        x = Operand.of(grid, "x", problem.x, (*workload.shape, *problem.extents))
         count, member = math.prod(workload.shape), grid.thread % team
         wanted = grid.block * (knobs.threads // team) + grid.thread // team
         index = unravel(tirx.min(wanted, count - 1), workload.shape)
-        finish = Results.of(grid, workload).prepare(1, 1, lambda _: (index, tirx.all(wanted < count, member == 0)))
+        finish = grid.epilogue(1, 1, lambda _: (index, tirx.all(wanted < count, member == 0)))
 
-        vectors = math.prod(problem.extents) // lanes
-        loads = _even_share(ceil_div(vectors, team), LOADS_IN_FLIGHT)
-        steps = ceil_div(vectors, team * loads)
-        with grid.loop("step", steps) as step:
+        def at(vector: Expr, lane: Expr) -> Index:
+            return [*index, *along_last(vector_at(vector, problem.extents, lanes), lane)]
 
-            def read(load: Expr, lane: Expr) -> Expr:
-                vector = (step * loads + load) * team + member
-                value = x.stored(*index, *along_last(vector_at(vector, problem.extents, lanes), lane))
-                return masked(below(vector, vectors, steps * loads * team), value, identity(problem.combiner, x.dtype))
-
-            grid.rely_on(x.pointer, x.width(lanes))
-            values = grid.registers("values", (loads, lanes), read, x.width(lanes))
-            partial = grid.reduce(
-                "partial", (), (loads, lanes), _converted(values, problem.accumulator), reducer(problem.combiner)
-            )
+        partial = _share(grid, math.prod(problem.extents) // lanes, team, member, lanes, -1, at, LOADS_IN_FLIGHT)
         total = _team_total(grid, partial(), team, problem.combiner)
         finish(lambda *_: total)
-        return grid.function()
-
-
-def _converted(values: Reader, dtype: str) -> Reader:
-    return lambda *index: values(*index).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -137,79 +145,12 @@ class ColumnKnobs:
         return self.threads // self.slices
 
 
-class _Columns:
-    def __init__(self, grid: Grid, workload: Workload, knobs: ColumnKnobs) -> None:
-        self.grid, self.shape, self.knobs = grid, workload.shape, knobs
-        self.combiner, self.extents, self.accumulator = workload.problem_of(Reduction).combination
-        self.x = Operand.of(grid, "x", *workload.problem.sources(workload.shape)[0])
-        self.results = Results.of(grid, workload)
-
-    def compute(self) -> None:
-        grid, lanes, across = self.grid, self.knobs.lanes, self.knobs.across
-        vectors = math.prod(self.shape[:-1]) * (self.shape[-1] // lanes)
-
-        def place(column: Expr) -> tuple[Index, Expr]:
-            wanted = grid.block * across + column
-            return vector_at(tirx.min(wanted, vectors - 1), self.shape, lanes), wanted < vectors
-
-        if self.knobs.slices == 1:
-            finish = self.results.prepare(1, lanes, lambda _: place(grid.thread))
-            sums = self._partial(place(grid.thread)[0])
-            finish(lambda _, lane: sums(lane))
-        else:
-            self._sliced(place)
-
-    def _sliced(self, place: Callable[[Expr], tuple[Index, Expr]]) -> None:
-        """The block's results are dealt out again, one by one, to add up their slices."""
-        grid, knobs, lanes, across = self.grid, self.knobs, self.knobs.lanes, self.knobs.across
-        items = ceil_div(lanes, knobs.slices)
-        number = spread(grid, across * lanes, items)
-
-        def scalar_place(item: Expr) -> tuple[Index, Expr]:
-            position, dealt = number(item)
-            index, inside = place(position // lanes)
-            return along_last(index, position % lanes), tirx.all(dealt, inside)
-
-        def term(item: Expr, part: Expr) -> Expr:
-            position, _ = number(item)
-            return parts(0, part * across + position // lanes, position % lanes)
-
-        finish = self.results.prepare(items, 1, scalar_place)
-        partial = self._partial(place(grid.thread % across)[0])
-        width = min(lanes, vector_lanes(self.accumulator))
-        parts = grid.exchange("parts", (1, lanes), lambda _, lane: partial(lane), width)
-        sums = grid.reduce("total", (items,), (knobs.slices,), term, reducer(self.combiner))
-        finish(lambda item, _: sums(item))
-
-    def _partial(self, index: Index) -> Reader:
-        grid, knobs, x, slices, rows = self.grid, self.knobs, self.x, self.knobs.slices, math.prod(self.extents)
-        loads = LOADS_IN_FLIGHT * (4 if knobs.lanes == slices == 1 else 1)  # few threads must ask for more at once
-        if isinstance(rows, int):
-            loads = _even_share(ceil_div(rows, slices), loads)
-        steps = (rows - 1) // (slices * loads) + 1
-        with grid.loop("step", steps) as step:
-
-            def read(load: Expr, lane: Expr) -> Expr:
-                row = (step * loads + load) * slices + grid.thread // knobs.across
-                value = x.stored(*along_last(index, lane), *unravel(row, self.extents))
-                return masked(below(row, rows, steps * loads * slices), value, identity(self.combiner, x.dtype))
-
-            width = x.width(knobs.lanes, len(self.shape) - 1)
-            grid.rely_on(x.pointer, width)
-            values = _converted(grid.registers("values", (loads, knobs.lanes), read, width), self.accumulator)
-            return grid.reduce(
-                "partial", (knobs.lanes,), (loads,), lambda lane, load: values(load, lane), reducer(self.combiner)
-            )
-
-
 class ColumnSlices(GpuFamily):
     """Threads along the results, as in global pooling. With few results, slices of the extents run side by side."""
 
     name = "cuda-column-slices"
+    solves = Reduction
     takes_open_sizes = True
-
-    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
-        return None if isinstance(workload.problem, Reduction) else "it is no reduction"
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> ColumnKnobs:
         problem, count, last = workload.problem_of(Reduction), math.prod(workload.shape), workload.shape[-1]
@@ -222,7 +163,7 @@ class ColumnSlices(GpuFamily):
         lanes = min(lanes, 4)
         rows = math.prod(problem.extents)
         most = 128 if rows > 1024 else 64  # one thread adds up the slices
-        slices = min(power_of_two(ceil_div(rows, 4)), power_of_two(FULL_DEVICE * lanes // count), most)
+        slices = min(_power_of_two(ceil_div(rows, 4)), _power_of_two(FULL_DEVICE * lanes // count), most)
         return ColumnKnobs(lanes, slices, 256 if slices > 8 else 128)
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[ColumnKnobs]:
@@ -248,8 +189,38 @@ class ColumnSlices(GpuFamily):
     def tasks(self, workload: Workload, machine: Gpu, knobs: ColumnKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(workload.shape) // knobs.lanes, knobs.across))
 
-    def schedule(self, workload: Workload, machine: Gpu, knobs: ColumnKnobs) -> PrimFunc:
-        workload, sizes = with_variables(workload)
-        grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads, sizes)
-        _Columns(grid, workload, knobs).compute()
-        return grid.function()
+    def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: ColumnKnobs) -> None:
+        """With several slices, the block's results are dealt out again, one by one, to add up their parts."""
+        (combiner, extents, accumulator), shape = cast(Reduction, grid.problem).combination, grid.shape
+        lanes, slices, across = knobs.lanes, knobs.slices, knobs.across
+        vectors, items = math.prod(shape[:-1]) * (shape[-1] // lanes), ceil_div(lanes, slices)
+        number = grid.spread(across * lanes, items)
+
+        def place(column: Expr) -> tuple[Index, Expr]:
+            wanted = grid.block * across + column
+            return vector_at(tirx.min(wanted, vectors - 1), shape, lanes), wanted < vectors
+
+        def scalar_place(item: Expr) -> tuple[Index, Expr]:
+            position, dealt = number(item)
+            index, inside = place(position // lanes)
+            return along_last(index, position % lanes), tirx.all(dealt, inside)
+
+        def at(row: Expr, lane: Expr) -> Index:
+            return [*along_last(place(grid.thread % across)[0], lane), *unravel(row, extents)]
+
+        def part_of(item: Expr, part: Expr) -> Expr:
+            position, _ = number(item)
+            return parts(0, part * across + position // lanes, position % lanes)
+
+        finish = (
+            grid.epilogue(items, 1, scalar_place)
+            if slices > 1
+            else grid.epilogue(1, lanes, lambda _: place(grid.thread))
+        )
+        loads = LOADS_IN_FLIGHT * (4 if lanes == slices == 1 else 1)  # few threads must ask for more at once
+        partial = _share(grid, math.prod(extents), slices, grid.thread // across, lanes, len(shape) - 1, at, loads)
+        if slices == 1:
+            return finish(lambda _, lane: partial(lane))
+        parts = grid.exchange("parts", (1, lanes), lambda _, lane: partial(lane), min(lanes, vector_lanes(accumulator)))
+        sums = grid.reduce("total", (items,), (slices,), part_of, reducer(combiner))
+        finish(lambda item, _: sums(item))

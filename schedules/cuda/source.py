@@ -10,6 +10,7 @@ from tvm import ir, s_tir, tirx
 from tvm.tirx.buffer import buffer_data_pointer_type
 
 from opkiln.schedules.cuda.grid import DOT4
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.exact import wrap_overflows
 from opkiln.schedules.intrinsics import is_call, substituted
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt
@@ -60,7 +61,7 @@ _TO_C = tvm.ir.transform.Sequential(
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelText:
     parameters: str  # the pointers, then an int for each run-time size
     body: str  # what stands between the function's braces
     bounds: tuple[int, int]  # threads in a block, and blocks that must fit a multiprocessor
@@ -68,7 +69,7 @@ class Source:
     tir: str = ""
 
 
-def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
+def kernel_source(kernel: Kernel, listing: bool = False) -> KernelText:
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})  # the text is the same for every architecture
     scheduled = kernel.schedule()
     attributes = {"global_symbol": "kernel", "target": target, "calling_conv": _DEVICE_KERNEL}
@@ -80,7 +81,7 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> Source:
     parameters, _, body = built.inspect_source("cuda").rpartition(" kernel(")[2].partition(") {\n")
     (threads, resident), alignments = (tuple(map(int, scheduled.attrs[key])) for key in ("bounds", "alignments"))
     tir = scheduled.script() if listing else ""
-    return Source(parameters, body.rstrip().removesuffix("}").rstrip(), (threads, resident), alignments, tir)
+    return KernelText(parameters, body.rstrip().removesuffix("}").rstrip(), (threads, resident), alignments, tir)
 
 
 def _opaque(let: Expr) -> Expr:
@@ -166,7 +167,6 @@ def _unsigned(node: Expr) -> Expr:
 
 def _wrapped(node: Expr) -> Expr:
     """C computes narrow integers as int, so their overflow must be spelled out."""
-    dtype = dtype_of(node)
-    if dtype not in ("int8", "uint8", "int16", "uint16"):
+    if not ((dtype := DType.of(node)).is_integer and dtype.bits < 32):
         return node
     return tirx.Cast(dtype, type(node)(tirx.Cast("int32", node.a), tirx.Cast("int32", node.b)))

@@ -1,20 +1,26 @@
 """Depthwise convolution and pooling, straight from global memory: the L1 cache serves the overlap between threads.
 
 A thread takes a vector of channels for a few neighbouring pixels of one row, and neighbouring threads take
-neighbouring channels.
+neighbouring channels. The general schedule would load scalars, each behind a branch, and share none between pixels.
 """
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily
-from opkiln.schedules.cuda.grid import Grid
-from opkiln.schedules.cuda.results import Index, Operand, Results, below, masked, spread, vector_at
-from opkiln.schedules.kernel import PrimFunc, Tasks
+from opkiln.schedules.cuda.family import GpuFamily
+from opkiln.schedules.cuda.grid import FULL_DEVICE
+from opkiln.schedules.cuda.operands import (
+    Index,
+    WorkloadGrid,
+    below,
+    masked,
+    vector_at,
+)
+from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Expr, Reader, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Gpu
@@ -41,9 +47,7 @@ def _patches(workload: Workload, knobs: PatchKnobs) -> tuple[int, ...]:
 
 class Patches(GpuFamily):
     name = "cuda-patches"
-
-    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
-        return None if isinstance(workload.problem, Window) else "it has no window"
+    solves = Window
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> PatchKnobs:
         lanes = math.gcd(4, workload.shape[3])
@@ -62,14 +66,9 @@ class Patches(GpuFamily):
     def tasks(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(_patches(workload, knobs)) // knobs.lanes, knobs.threads))
 
-    def schedule(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> PrimFunc:
-        problem, width = workload.problem_of(Window), workload.shape[2]
-        grid, patches = Grid(self.tasks(workload, machine, knobs).count, knobs.threads), _patches(workload, knobs)
-        x, *weights = (
-            Operand.of(grid, name, *source) for name, source in zip("xw", problem.sources(workload.shape), strict=False)
-        )
-        w = weights[0] if weights else None
-        vector, dealt = spread(grid, math.prod(patches) // knobs.lanes, 1, grid.block * knobs.threads)(0)
+    def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: PatchKnobs) -> None:
+        patches, width = _patches(workload, knobs), workload.shape[2]
+        vector, dealt = grid.spread(math.prod(patches) // knobs.lanes, 1, grid.block * knobs.threads)(0)
         image, row, patch, channel = vector_at(vector, patches, knobs.lanes)
 
         def place(pixel: Expr) -> tuple[Index, Expr]:
@@ -77,14 +76,13 @@ class Patches(GpuFamily):
             inside = tirx.all(dealt, below(column, width, patches[2] * knobs.pixels))
             return [image, row, tirx.min(column, width - 1), channel], inside
 
-        finish = Results.of(grid, workload).prepare(knobs.pixels, knobs.lanes, place)
-        finish(_combined_taps(grid, problem, knobs, x, w, [image, row, patch * knobs.pixels, channel]))
-        return grid.function()
+        finish = grid.epilogue(knobs.pixels, knobs.lanes, place)
+        finish(_combined_taps(grid, workload.problem_of(Window), knobs, [image, row, patch * knobs.pixels, channel]))
 
 
-def _combined_taps(grid: Grid, problem: Window, knobs: PatchKnobs, x: Operand, w: Operand | None, at: Index) -> Reader:
+def _combined_taps(grid: WorkloadGrid, problem: Window, knobs: PatchKnobs, at: Index) -> Reader:
     """By (pixel, lane), for the patch whose first result is `at`."""
-    image, row, column, channel = at
+    (image, row, column, channel), x = at, grid.sources[0]
     (height, width), (row_stride, column_stride), lanes = problem.size, problem.strides, knobs.lanes
     taps = width if width <= _LONGEST_UNROLLED_SIDE else 1  # of one window row, held in registers together
     unrolled = height <= _LONGEST_UNROLLED_SIDE and taps == width
@@ -96,16 +94,15 @@ def _combined_taps(grid: Grid, problem: Window, knobs: PatchKnobs, x: Operand, w
             inside = tirx.all(top >= 0, top < problem.image[0], left >= 0, left < problem.image[1])
             return masked(inside, x.stored(image, top, left, channel + lane), identity(problem.combiner, x.dtype))
 
-        grid.rely_on(x.pointer, x.width(lanes))
-        values = grid.registers("values", ((knobs.pixels - 1) * column_stride + taps, lanes), read, x.width(lanes))
-        if w:
-            grid.rely_on(w.pointer, w.width(lanes))
-            weights = grid.registers(
-                "weights", (taps, lanes), lambda tap, lane: w(tap_row, first_tap + tap, channel + lane), w.width(lanes)
-            )
+        # In registers, a row of the patch is a small padded image, over which the plain expression runs.
+        columns = (knobs.pixels - 1) * column_stride + taps
+        small = replace(problem, image=(1, columns), dilations=(1, 1), pads=(0, 0))
+        loaded = [x.vectors(columns, lanes, read)]
+        for w in grid.sources[1:]:
+            loaded.append(w.vectors(taps, lanes, lambda tap, lane, w=w: w(tap_row, first_tap + tap, channel + lane)))
+        readers = [lambda *index, values=values: values(*index[-2:]) for values in loaded]
 
         def term(pixel: Expr, lane: Expr, tap: Expr) -> Expr:
-            value = values(pixel * column_stride + tap, lane).astype(problem.accumulator)
-            return value * weights(tap, lane).astype(problem.accumulator) if w else value
+            return small.term(readers, (0, 0, pixel, lane), (0, tap))
 
         return grid.reduce("sums", (knobs.pixels, lanes), (taps,), term, reducer(problem.combiner))

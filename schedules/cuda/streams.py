@@ -6,12 +6,18 @@ from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from opkiln.schedules.addressing import unravel, with_variables
+from opkiln.schedules.addressing import unravel
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cuda.family import FULL_DEVICE, GpuFamily, whole_vectors
-from opkiln.schedules.cuda.grid import Grid
-from opkiln.schedules.cuda.results import Index, Operand, Results, along_last, spread, vector_at, vector_lanes
-from opkiln.schedules.kernel import PrimFunc, Tasks
+from opkiln.schedules.cuda.family import GpuFamily, whole_vectors
+from opkiln.schedules.cuda.grid import FULL_DEVICE
+from opkiln.schedules.cuda.operands import (
+    Index,
+    WorkloadGrid,
+    along_last,
+    vector_at,
+    vector_lanes,
+)
+from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Expr, Reader, Workload
 from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most, open_sizes
 from opkiln.targets.machines import Gpu
@@ -24,10 +30,6 @@ class StreamKnobs:
     lanes: int
     items: int  # vectors for each thread, all loaded before the first is used
     threads: int
-
-    def narrowed(self, lanes: int) -> "StreamKnobs":
-        """More items keep the bytes in flight, and a warp's accesses stay contiguous."""
-        return replace(self, lanes=lanes, items=min(self.items * self.lanes // lanes, _MOST_ITEMS))
 
 
 def _vector_count(shape: Sequence[Size], lanes: int) -> Size:
@@ -53,9 +55,6 @@ class Streams(GpuFamily):
     name = "cuda-streams"
     takes_open_sizes = True
 
-    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
-        return None
-
     def default_knobs(self, workload: Workload, machine: Gpu) -> StreamKnobs:
         lanes = _widest(workload)
         if most(_vector_count(workload.shape, lanes)) < 2 * FULL_DEVICE:
@@ -69,7 +68,8 @@ class Streams(GpuFamily):
             yield from (StreamKnobs(lanes, items, threads) for items in (1, 2, 4) for threads in (128, 256, 512))
 
     def narrowed(self, knobs: StreamKnobs, lanes: int) -> StreamKnobs:
-        return knobs.narrowed(lanes)
+        """More items keep the bytes in flight, and a warp's accesses stay contiguous."""
+        return replace(knobs, lanes=lanes, items=min(knobs.items * knobs.lanes // lanes, _MOST_ITEMS))
 
     def choices(self, workload: Workload, knobs: StreamKnobs) -> list[tuple[StreamKnobs, list[Limit]]]:
         if not open_sizes(workload):
@@ -81,20 +81,14 @@ class Streams(GpuFamily):
             return whole_vectors(workload, lanes)
 
         widths = (knobs.lanes, 1 << (knobs.lanes.bit_length() - 1) // 2, 1)
-        return [(knobs.narrowed(lanes), needs(lanes)) for lanes in dict.fromkeys(widths)]
+        return [(self.narrowed(knobs, lanes), needs(lanes)) for lanes in dict.fromkeys(widths)]
 
     def tasks(self, workload: Workload, machine: Gpu, knobs: StreamKnobs) -> Tasks:
         return Tasks(ceil_div(_vector_count(workload.shape, knobs.lanes), knobs.items * knobs.threads))
 
-    def schedule(self, workload: Workload, machine: Gpu, knobs: StreamKnobs) -> PrimFunc:
-        last, may_end_in_scalars = workload.shape[-1], _may_end_in_scalars(workload)
-        workload, sizes = with_variables(workload)
-        shape, problem = workload.shape, workload.problem
-        grid = Grid(self.tasks(workload, machine, knobs).count, knobs.threads, sizes)
-        readers = [Operand.of(grid, f"x{i}", *source) for i, source in enumerate(problem.sources(shape))]
-        results = Results.of(grid, workload)
-        first = grid.block * (knobs.items * knobs.threads)
-        number = spread(grid, _vector_count(shape, knobs.lanes), knobs.items, first)
+    def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: StreamKnobs) -> None:
+        shape, problem, readers = grid.shape, grid.problem, grid.sources
+        number = grid.spread(_vector_count(shape, knobs.lanes), knobs.items, grid.block * (knobs.items * knobs.threads))
 
         def place(item: Expr) -> tuple[Index, Expr]:
             vector, inside = number(item)
@@ -116,10 +110,9 @@ class Streams(GpuFamily):
                     reducer(combiner),
                 )
 
-        finish = results.prepare(knobs.items, knobs.lanes, place)
+        finish = grid.epilogue(knobs.items, knobs.lanes, place)
         finish(values() if readers else None)
-        if may_end_in_scalars and last % knobs.lanes:
+        if _may_end_in_scalars(workload) and workload.shape[-1] % knobs.lanes:
             tail = shape[-1] % knobs.lanes
             index, inside = [*[0] * (len(shape) - 1), shape[-1] - tail + grid.thread], grid.thread < tail
-            results.store_one(index, tirx.all(grid.block == 0, inside), (lambda *i: term(i)) if readers else None)
-        return grid.function()
+            grid.store_one(index, tirx.all(grid.block == 0, inside), (lambda *i: term(i)) if readers else None)
