@@ -33,7 +33,8 @@ def write_cpu_libraries(
     compiled = compile_kernels(symbols, settings)
     # Each object has weak copies of TVM's float16 helpers, in its own variant's instructions. The linker keeps the
     # first, so the least variant leads.
-    least_first = [kernel for machine in reversed([*variants]) for kernel in kernels if kernel.machine == machine]
+    best_first = [machine.name for machine in variants]
+    least_first = sorted(kernels, key=lambda kernel: -best_first.index(kernel.machine.name))
     kernel_objects = _write_objects([compiled[kernel] for kernel in least_first], work)
 
     driver = Driver(manifest, variants, symbols, settings.profile)
