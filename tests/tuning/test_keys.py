@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 from support.networks import convolutions, model_of
-from support.tuning import choice, sites_in, tuning_file
+from support.tuning import choice, saved, sites_in, tuning_file
 
 from opkiln import codegen
 from opkiln.codegen.ops.base import Elementwise, Indexed
@@ -52,10 +52,11 @@ def networks():
 
 
 @pytest.mark.parametrize("target", ["x86-avx2", "arm64-dotprod"])
-def test_every_released_record_applies(target):
+def test_every_released_record_applies(target, tmp_path):
     warnings = []
     tuning = Tuning(RELEASED, resolve_target(target), False, warnings.append)
-    kernels = [site.kernel for model in networks() for site in sites_in(model, target)]
+    paths = (saved(model, tmp_path / "model.onnx") for model in networks())
+    kernels = [site.kernel for path in paths for site in sites_in(path, target)]
     applied = {kernel_key(kernel): vars(knobs) for kernel in kernels if (knobs := tuning.knobs_for(kernel))}
     assert applied == {record.kernel: record.knobs for record in tuning.records} and len(applied) > 12
 
