@@ -1,46 +1,35 @@
 import os
-import shutil
 import signal
 import tempfile
 
 import pytest
-
-from opkiln.errors import MissingTool
+from support.needs import lacks_of, parameters_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before onnxruntime is imported
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-# These tests read files from outside the project.
-collect_ignore_glob = [] if os.environ.get("OPKILN_SHARED") else ["*test_shared_*.py"]
-
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-golden", action="store_true", help="rewrite the golden files of generated text")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(*programs): the test starts these programs itself")
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Python and a C compiler are enough to run the tests: one that needs more is skipped before it starts."""
+    if reasons := lacks_of(item):
+        pytest.skip("; ".join(reasons))
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """Python and a C compiler are enough to run the tests: one that lacks another tool is skipped, except in CI."""
+def pytest_runtest_makereport(item):
+    """CI has everything but a GPU, so any other skip fails there."""
     report = yield
-    error = call.excinfo and call.excinfo.value
-    while error and not isinstance(error, MissingTool):
-        error = error.__context__  # as when pytest.raises expected another message
-    if error and not os.environ.get("CI"):
-        report.outcome, report.longrepr = "skipped", (str(item.path), item.location[1], str(error))
+    needs_a_gpu = "gpu" in (*item.fixturenames, *parameters_of(item))
+    if os.environ.get("CI") and report.skipped and not hasattr(report, "wasxfail") and not needs_a_gpu:
+        report.outcome, report.longrepr = "failed", f"only GPU tests may be skipped in CI. {report.longrepr[-1]}"
     return report
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_runtest_setup(item):
-    for program in (program for marker in item.iter_markers("needs") for program in marker.args):
-        if not shutil.which(program):
-            raise MissingTool(f"{program} is not installed")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,18 +1,18 @@
 """Real models and hard cases from outside the project, in the folder that OPKILN_SHARED names, on this machine."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.compiled import run_fenced
+from support.needs import SHARED, in_shared
 
 import opkiln
 
-SHARED = Path(os.environ["OPKILN_SHARED"])
+pytestmark = pytest.mark.shared
+
 GROUPS = ("cases", "models", "wanted/faults")
-CASES = sorted(path.parent for group in GROUPS for path in SHARED.glob(f"{group}/*/case.json"))
+CASES = [path.parent for path in in_shared(*(f"{group}/*/case.json" for group in GROUPS))]
 
 
 def test_the_folder_holds_every_group_of_cases():

@@ -62,6 +62,7 @@ def test_a_wrong_result_is_not_timed(opkiln, network, monkeypatch):
     assert (outcome.status, outcome.out) == (1, "") and "is compiled wrongly" in outcome.err
 
 
+@pytest.mark.needs("armv7-neon")
 def test_times_under_qemu_are_refused(opkiln, network):
     outcome = opkiln("bench", network("int8"), "--target", "armv7-neon")
     assert outcome.status == 2 and "QEMU" in outcome.err and "--ssh" in outcome.err

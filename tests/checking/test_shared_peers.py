@@ -1,20 +1,18 @@
 """On real models, the comparison with the peers raises no false alarm. The reference stands in for compiled code."""
 
-import os
-from pathlib import Path
-
 import pytest
+from support.needs import in_shared
 
 from opkiln.checking.against_peers import check_against_peers
 from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.codegen.importers import read_model
 
-MODELS = sorted(Path(os.environ["OPKILN_SHARED"]).glob("*/*/model.*"))
+pytestmark = pytest.mark.shared
+
+MODELS = in_shared("*/*/model.onnx", "*/*/model.tflite")
 
 
-@pytest.mark.parametrize(
-    "path", [path for path in MODELS if path.suffix in (".onnx", ".tflite")], ids=lambda path: path.parent.name
-)
+@pytest.mark.parametrize("path", MODELS, ids=lambda path: path.parent.name)
 def test_the_reference_agrees_with_a_peer_on_random_inputs(path):
     graph = read_model(path, case_shapes(path), print)
     feeds = model_inputs(graph, [], seed=1)

@@ -139,12 +139,13 @@ def test_a_missing_peer_is_said_to_be_missing(opkiln, network, monkeypatch):
     assert outcome.status == 0 and "pip install ai-edge-litert" in outcome.line("skip")
 
 
+@pytest.mark.needs("armv7-neon")
 def test_another_architecture_is_verified_under_qemu(opkiln, network):
     outcome = opkiln("verify", network("int8"), "--target", "armv7-neon")
     assert outcome.status == 0 and "armv7-neon under QEMU" in outcome.out
 
 
-@pytest.mark.needs("ssh")
+@pytest.mark.needs("ssh", "sshd")
 def test_a_device_verifies_and_times(opkiln, network, tmp_path, monkeypatch):
     with running_sshd(tmp_path) as board:
         monkeypatch.setenv("PATH", str(board.bin), prepend=os.pathsep)

@@ -23,6 +23,8 @@ from opkiln.targets import cuda
 from opkiln.targets.table import resolve_target
 from opkiln.targets.tools import run_tool
 
+pytestmark = pytest.mark.needs("nvcc")
+
 RELU = Clamp(name="relu", shape=("n",), min=0.0)
 LAYERS = ["residual_float32", "residual_int8", "depthwise_int8", "softmax_int8", "mean_int8", "other_types"]
 

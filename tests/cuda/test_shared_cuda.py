@@ -1,19 +1,19 @@
 """The hard cases and the tiny models in the folder that OPKILN_SHARED names."""
 
 import json
-import os
-from pathlib import Path
 
 import numpy as np
 import pytest
 from support.gpu import build_graphs, run_poisoned
+from support.needs import in_shared
 
 from opkiln.checking.drift import rounds_freely
 from opkiln.checking.samples import case_shapes
 from opkiln.codegen.importers import read_model
 
-SHARED = Path(os.environ["OPKILN_SHARED"])
-CASES = sorted(path.parent for pattern in ("cases/*", "models/tiny_*") for path in SHARED.glob(f"{pattern}/case.json"))
+pytestmark = pytest.mark.shared
+
+CASES = [path.parent for path in in_shared("cases/*/case.json", "models/tiny_*/case.json")]
 
 
 def facts_of(case):

@@ -69,7 +69,7 @@ def test_the_command_names_the_package(tmp_path):
     ],
     ids=["native", "arm64"],
 )
-@pytest.mark.needs("cmake")
+@pytest.mark.needs("cmake", "make")
 def test_cmake_rebuilds_only_the_model_that_changed(project, generator, options, emulator):
     def rebuilt_modules():
         output = shell("cmake", "--build", "out dir", cwd=project)
@@ -87,7 +87,7 @@ def test_cmake_rebuilds_only_the_model_that_changed(project, generator, options,
     assert rebuilt_modules() == []
 
 
-@pytest.mark.needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
+@pytest.mark.needs("make", "armv7-neon")
 def test_make_cross_compiles_and_follows_the_depfile(project):
     make = ("make", "TARGET=armv7-neon", "CC=arm-linux-gnueabihf-gcc", "LDFLAGS=-static")
     shell(*make, cwd=project)
@@ -104,7 +104,7 @@ def configure(folder, call, *options, check=True):
     return shell("cmake", "-B", "build", "-G", "Ninja", f"-Dopkiln_DIR={PACKAGE}", *options, cwd=folder, check=check)
 
 
-@pytest.mark.needs("cmake", "clang", "ld.lld", "aarch64-linux-gnu-gcc")
+@pytest.mark.needs("cmake", "make", "armv7-neon", "clang", "ld.lld", "aarch64-linux-gnu-gcc")
 def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
     recorder, log = tmp_path / "recorder", tmp_path / "log"
     recorder.write_text(f"#!{sys.executable}\nimport json, sys\njson.dump(sys.argv[1:], open({str(log)!r}, 'w'))\n")
@@ -145,7 +145,7 @@ def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
     }
 
 
-@pytest.mark.needs("cmake")
+@pytest.mark.needs("cmake", "make")
 def test_mistaken_calls_are_explained(tmp_path):
     for call, message in [
         ("opkiln_add_module(net TARGET arm64)", "SOURCE is missing"),

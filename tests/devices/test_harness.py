@@ -102,6 +102,7 @@ def test_timing_under_qemu_is_refused_with_the_reason(native):
         QemuRunner().run(native, [call_of("twice")], Timing())
 
 
+@pytest.mark.needs("qemu")
 def test_an_unknown_qemu_model_is_named(native):
     with pytest.raises(Error, match="no-such-core"):
         QemuRunner("no-such-core").run(native, [call_of("twice")])

@@ -106,6 +106,7 @@ def test_servers_outlive_a_client_that_is_killed(farm, runner, specimens, tmp_pa
     assert runner.concurrency == 2
 
 
+@pytest.mark.needs("arm64-neon", "x86-avx2")
 def test_a_device_of_another_architecture(farm, runner):
     foreign = "arm64-neon" if host.host_processor().architecture == X86_64 else "x86-avx2"
     wrong = open_runner(Toolchain.find(resolve_target(foreign)), tracker=farm.address, key="boards")

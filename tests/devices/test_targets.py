@@ -11,6 +11,8 @@ from opkiln.targets.host import read_processor
 from opkiln.targets.llvm import llvm_target
 from opkiln.targets.table import TARGET_NAMES, best_target, resolve_target
 
+pytestmark = pytest.mark.builds_nothing
+
 
 @pytest.mark.parametrize(
     ("name", "variants"),

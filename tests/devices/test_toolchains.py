@@ -23,9 +23,7 @@ from opkiln.targets.runners import Call, NativeRunner, QemuRunner, open_runner, 
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
-pytestmark = pytest.mark.needs(
-    "aarch64-linux-gnu-gcc", "arm-linux-gnueabihf-gcc", "clang", "ld.lld", "llvm-nm", "musl-gcc"
-)
+pytestmark = pytest.mark.needs("arm64-neon", "armv7-neon", "x86-avx2", "clang", "ld.lld", "llvm-nm", "musl-gcc")
 
 X = ramp(64)
 FOREIGN = {"x86_64": "arm64-neon", "aarch64": "x86-avx2"}[platform.machine()]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
@@ -30,7 +31,7 @@ OPERATORS = [
 
 
 def in_onnx_runtime(model, feeds):
-    return pytest.importorskip("onnxruntime").InferenceSession(model.SerializeToString()).run(None, feeds)
+    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
 
 def in_onnx_reference(model, feeds):

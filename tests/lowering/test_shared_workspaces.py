@@ -1,14 +1,14 @@
-import os
-from pathlib import Path
-
 import pytest
 from support.lowered import lowered
+from support.needs import in_shared
 
 from opkiln.checking.samples import case_shapes
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.lowering.memory import most_alive
 
-MODELS = sorted(Path(os.environ["OPKILN_SHARED"]).glob("models/*/model.*"))
+pytestmark = pytest.mark.shared
+
+MODELS = in_shared("models/*/model.*")
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.parent.name)

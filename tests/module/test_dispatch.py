@@ -57,6 +57,7 @@ def variant_of(outputs):
         ("arm64", {"cortex-a53": "arm64-neon", "cortex-a76": "arm64-dotprod", "max": "arm64-i8mm"}),
     ],
 )
+@pytest.mark.needs("qemu")
 def test_the_best_variant_that_the_processor_runs_is_chosen(target, choices):
     module = build_functions(telltale, target)
     assert {model: variant_of(run_fenced(module, ZEROS, runner=QemuRunner(model))) for model in choices} == choices
@@ -79,6 +80,7 @@ def test_llvm_may_use_only_what_is_checked_for(cpu):
         ("armv7-neon", ["cortex-a8"]),
     ],
 )
+@pytest.mark.needs("qemu")
 def test_each_variant_runs_on_the_least_processor_that_accepts_it(target, processors):
     text = """(float[5,37] x, float16[5,37] h, int8[5,37] q) => (float16[5,37] half, float[5,37] full,
               float[5,24] product, int32[5,24] sums, float[5,37] whole) {
@@ -107,6 +109,7 @@ def test_this_processor_gets_the_variant_that_host_names():
 @pytest.mark.parametrize(
     ("target", "model"), [("x86-avx2", "Nehalem"), ("arm64-i8mm", "cortex-a76"), ("armv7-neon", "cortex-r5f")]
 )
+@pytest.mark.needs("qemu")
 def test_a_single_variant_knows_that_an_older_processor_cannot_run_it(target, model):
     module, runner = build_functions(telltale, target), QemuRunner(model)
     with pytest.raises(opkiln.Error, match="lacks instructions"):

@@ -191,6 +191,7 @@ def test_python_threads_share_a_module(steps_module):
         assert all(pool.map(is_right, range(24)))
 
 
+@pytest.mark.needs("armv7-neon")
 def test_a_module_for_another_architecture_runs_under_qemu():
     module, y = build_functions(lambda machine: [add_ramp_twice(machine, LARGE)], "armv7-neon"), ramp(LARGE)
     assert module.run({"x": ramp(LARGE)}, out={"y": y}, threads=2)["y"] is y

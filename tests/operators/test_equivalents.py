@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
@@ -71,7 +72,6 @@ def test_a_list_with_fixed_shapes(rng):
 
 
 def run_in_onnxruntime(model, feeds):
-    onnxruntime = pytest.importorskip("onnxruntime")
     return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
 
 

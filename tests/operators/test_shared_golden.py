@@ -1,19 +1,19 @@
 """TensorFlow's own QuantizedAdd results."""
 
-import os
-from pathlib import Path
-
 import numpy as np
+import pytest
 from support.core_operators import add_to_graph, assert_same_bits, call_directly
+from support.needs import SHARED
 
 import opkiln
 from opkiln.codegen.importers.core import QuantizedAdd
 from opkiln.codegen.ops.ranges import END_NAMES
 
 
+@pytest.mark.shared
 def test_the_call_the_reference_and_a_graph_have_tensorflows_bits():
     graph, all_feeds, all_expected = opkiln.Graph(), {}, {}
-    with np.load(Path(os.environ["OPKILN_SHARED"], "golden", "quantized_add_tf.npz")) as golden:
+    with np.load(SHARED / "golden" / "quantized_add_tf.npz") as golden:
         for case in golden["names"]:
             feeds = {side: golden[f"{case}.{side}"] for side in "xy"}
             feeds |= dict(zip(END_NAMES, golden[f"{case}.ranges"], strict=True))

@@ -18,7 +18,6 @@ def split_cases(rng):
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_every_output_is_the_default_interpreters(rng, dtype):
-    pytest.importorskip("ai_edge_litert")
     for shape, axis, parts in split_cases(rng):
         file = TfliteFile()
         x = file.input(shape, dtype, None if dtype == "float32" else (0.1, 3))

@@ -120,6 +120,7 @@ def test_the_intended_instructions_are_in_the_objects(target, tmp_path):
         assert re.search(pattern, toolchain.disassemble([path]), re.MULTILINE), name
 
 
+@pytest.mark.builds_nothing
 @pytest.mark.parametrize(("target", "name"), CASES)
 def test_hot_loops_stay_in_vector_registers(target, name):
     architecture, assembly = TARGETS[target].architecture.name, compiled(target, name).assembly
@@ -132,6 +133,7 @@ def test_hot_loops_stay_in_vector_registers(target, name):
     assert not re.search(r"\t(callq?|blx?)\t", assembly)
 
 
+@pytest.mark.builds_nothing
 @pytest.mark.parametrize("target", ["x86-avx2", "arm64-neon", "armv7-neon"])
 def test_a_tile_that_is_too_large_is_seen_to_spill(target):
     kernel = kernel_of(LAYERS["float product"][1], TARGETS[target].cpus[0], ProductTiles)
@@ -140,11 +142,13 @@ def test_a_tile_that_is_too_large_is_seen_to_spill(target):
     assert re.search(SPILL[kernel.machine.architecture.name], loop)
 
 
+@pytest.mark.builds_nothing
 @pytest.mark.parametrize("target", ["arm64-neon", "armv7-neon"])
 def test_arm_requantizes_with_saturating_narrowing(target):
     assert re.search(r"\b(sqxtn|vqmovn)", compiled(target, "int8 product").assembly)
 
 
+@pytest.mark.builds_nothing
 @pytest.mark.parametrize("target", ["x86-avx2", "x86-avx512"])
 def test_x86_requantizes_with_packs(target):
     assembly = compiled(target, "int8 product").assembly

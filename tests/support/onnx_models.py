@@ -2,7 +2,7 @@
 
 import numpy as np
 import onnx
-import pytest
+import onnxruntime
 from onnx import helper, numpy_helper, parser
 
 
@@ -31,9 +31,8 @@ def random_feeds(model, seed=1):
 
 def in_onnx_runtime(model: onnx.ModelProto, feeds):
     """Node by node, as written."""
-    runtime = pytest.importorskip("onnxruntime")
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    outputs = runtime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
+    outputs = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
     return dict(zip((value.name for value in model.graph.output), outputs, strict=True))

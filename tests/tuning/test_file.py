@@ -111,6 +111,7 @@ def test_host_takes_only_its_own_processor_and_a_named_target_the_last(sites, tm
     assert ["'older'" in warnings[0], "'another'" in warnings[1], len(warnings)] == [True, True, 2]
 
 
+@pytest.mark.needs("arm64")
 def test_each_variant_of_a_target_takes_its_own_records(model, tmp_path):
     mixes = {
         name: next(s for s in sites_in(model, name) if s.layers == ("mix",)) for name in ("arm64-neon", "arm64-i8mm")

@@ -166,7 +166,7 @@ def test_every_candidate_of_an_operator_list_is_right(tmp_path):
     assert any(line["family"] in (text := file.read_text()) and knobs in text for file in tmp_path.glob("*.tir"))
 
 
-@pytest.mark.needs("ssh")
+@pytest.mark.needs("ssh", "sshd")
 def test_over_ssh(model, few_candidates, tmp_path, tmp_path_factory, monkeypatch):
     with running_sshd(tmp_path_factory.mktemp("sshd")) as board:
         monkeypatch.setenv("PATH", str(board.bin), prepend=os.pathsep)
@@ -202,7 +202,7 @@ def test_a_device_that_dies_has_its_trials_run_elsewhere(model, tmp_path, monkey
 @pytest.mark.parametrize(
     ("flags", "reason"),
     [
-        (["--target", "armv7-neon"], "measure the emulator"),
+        pytest.param(["--target", "armv7-neon"], "measure the emulator", marks=pytest.mark.needs("armv7-neon")),
         (["--target", "cuda"], "CPU targets only"),
         (["--key", "pi"], "go together"),
         (["--report", "t.jsonl"], "named twice"),
