@@ -34,7 +34,7 @@ from opkiln.runtime.module import executor_of
 from opkiln.runtime.native import NativeLibrary
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import resolve_target
-from opkiln.tuning.records import CHOSEN, read_records
+from opkiln.tuning_file.records import CHOSEN, read_records
 
 TRIALS_PER_BATCH = 32  # MetaSchedule records nothing until a batch ends, and its usual 64 can outlast a short budget
 BUILD_TIMEOUT = 600  # its workers start anew for each batch, which can take longer than the usual 30 s

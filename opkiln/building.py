@@ -23,7 +23,7 @@ from opkiln.runtime.module import Module
 from opkiln.schedules.sizes import Shape
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
-from opkiln.tuning.choices import Tuning
+from opkiln.tuning_file.choices import Tuning
 from opkiln.user_graph import UserGraph, finished_graph
 
 Shapes = Mapping[str, Shape]

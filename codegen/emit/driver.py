@@ -8,10 +8,10 @@ from opkiln.codegen.emit.dispatch import dispatch_lines
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, variables
 from opkiln.codegen.emit.manifest import Manifest, Signature, Timer
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.steps import FunctionWriter, described
 from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs
 from opkiln.codegen.program import Bands, Call, Function, Pointer, Stage
+from opkiln.codegen.status import Status
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Size, is_open, most
 from opkiln.targets.machines import Cpu

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from opkiln.codegen.emit.interface import parameters, workspace_prototype
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.tensor_macros import tensor_macros
 from opkiln.codegen.emit.text import Identifiers, braced, c_file, comment, indent, paragraphs, port_text
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT
+from opkiln.codegen.status import Status
 
 _RULES = f"""\
 /* A run function returns OPKILN_OK, or another status before it writes any output.

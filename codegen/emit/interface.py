@@ -6,9 +6,9 @@ Inside a definition the arguments are `input0`.., `output0`.. and `dim0`..
 from collections.abc import Sequence
 
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import braced, paragraphs
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT
+from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import DIMENSION_NAME
 

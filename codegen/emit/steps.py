@@ -8,9 +8,9 @@ from typing import ClassVar
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.interface import run_prototype
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
 from opkiln.codegen.program import Bands, Call, Function, Pointer, SetupCall
+from opkiln.codegen.status import Status
 from opkiln.schedules.sizes import Limit, Size, is_open, spelled
 
 

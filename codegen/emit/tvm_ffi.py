@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.emit.text import braced, c_file, paragraphs, port_text
 from opkiln.codegen.program import Port, derived_sizes
+from opkiln.codegen.status import Status, describe_status
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import parsed, spelled
 from opkiln.targets.ffi_headers import ffi_include_flags

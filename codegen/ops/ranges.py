@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import ScalarSetup, Type, require
+from opkiln.codegen.status import Status
 from opkiln.schedules.sizes import Shape
 
 END_NAMES = ("min_x", "max_x", "min_y", "max_y")

@@ -190,7 +190,9 @@ class ListFunction(SourceFunction):
         return conclusion(f"{self.name} against {expected.name}", comparisons)
 
     def check_peers(self, sample: Sample, actual: Arrays, given: UserTolerance | None) -> Iterator[Finding]:
-        judges, reasons = peers.available(partial(self._onnx, sample), partial(self._litert, sample))
+        onnx_engine = peers.onnx_runtime if peers.is_installed("ONNX Runtime") else peers.onnx_reference
+        onnx_judge = partial(onnx_engine, _onnx_bytes(sample.graph), sample.feeds)
+        judges, reasons = peers.available(onnx_judge, partial(self._litert, sample))
         for judge in judges:
             comparisons = self._compared(sample, actual, judge.tensors, given, is_peer=True)
             finding = conclusion(f"{self.name} against {judge.name}", comparisons)
@@ -199,17 +201,13 @@ class ListFunction(SourceFunction):
             yield Finding("skip", self._operator.name, "; ".join(reasons))
 
     def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
-        model, feeds = self._operator.pinned(sample.dims).to_onnx().SerializeToString(), sample.feeds
+        model, feeds = _onnx_bytes(sample.graph), sample.feeds
         yield lambda: Peer("numpy (the reference)", sample.reference, partial(sample.graph.reference, feeds))
         yield partial(peers.onnx_runtime, model, feeds, threads)
         yield partial(peers.openvino, model, feeds, list(self.graph.outputs), threads)
         if not peers.is_installed("ONNX Runtime"):
             yield partial(peers.onnx_reference, model, feeds)
         yield partial(self._litert, sample, threads)
-
-    def _onnx(self, sample: Sample) -> Peer:
-        model = self._operator.pinned(sample.dims).to_onnx().SerializeToString()
-        return (peers.onnx_runtime if peers.is_installed("ONNX Runtime") else peers.onnx_reference)(model, sample.feeds)
 
     def _litert(self, sample: Sample, threads: int = 1) -> Peer:
         if (model := tflite_forms.operator_file(self._operator.pinned(sample.dims))) is None:
@@ -219,6 +217,12 @@ class ListFunction(SourceFunction):
     def heading(self, sample: Sample) -> str:
         shapes = " + ".join(shape_text(array.shape) for array in sample.feeds.values() if array.ndim)
         return f"{self.name}: {self._operator.op} of {self._operator.dtype} {shapes}"
+
+
+def _onnx_bytes(graph: Graph) -> bytes:
+    from opkiln.codegen.exporters.onnx import to_onnx  # onnx takes a while to load
+
+    return to_onnx(graph).SerializeToString()
 
 
 def read_functions(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> list[SourceFunction]:

@@ -13,7 +13,7 @@ from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from opkiln.checking.functions import SourceFunction
-    from opkiln.tuning.choices import Tuning
+    from opkiln.tuning_file.choices import Tuning
 
 REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2>'
 
@@ -78,7 +78,7 @@ def add_report(parser: argparse.ArgumentParser) -> None:
 
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":
     from opkiln.targets.table import resolve_target
-    from opkiln.tuning.choices import Tuning
+    from opkiln.tuning_file.choices import Tuning
 
     if options.tuning is None:
         return None

@@ -15,7 +15,7 @@ from opkiln.errors import InvalidArgument
 if TYPE_CHECKING:
     from opkiln.checking.functions import SourceFunction
     from opkiln.checking.testbed import Testbed
-    from opkiln.tuning.choices import Tuning
+    from opkiln.tuning_file.choices import Tuning
 
 _seed = flags.number(int, lambda seed: seed >= 0, "a whole number of 0 or more")
 

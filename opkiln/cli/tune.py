@@ -51,7 +51,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     from opkiln.cli.display import open_display
     from opkiln.codegen.settings import Settings
     from opkiln.targets.table import resolve_target
-    from opkiln.tuning.records import append_records, read_records
+    from opkiln.tuning_file.records import append_records, read_records
 
     path, target = options.output, resolve_target(options.target, options.cpu)
     if not target.cpus:

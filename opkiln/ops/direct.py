@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.emit.status import Status, describe_status
 from opkiln.codegen.importers.core import Operator
 from opkiln.codegen.importers.core.keywords import element_type
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
+from opkiln.codegen.status import Status, describe_status
 from opkiln.errors import Error, InvalidArgument
 from opkiln.ops.cache import cached_library
 from opkiln.runtime.arguments import aligned_bytes

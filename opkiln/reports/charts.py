@@ -8,8 +8,8 @@ from opkiln.codegen.program import Function
 from opkiln.reports.markup import Axis, Plot, tag
 from opkiln.reports.profile import Profile, Row
 from opkiln.reports.tables import layer_names, microseconds, printable
-from opkiln.tuning.records import CHOSEN, TIMED, Record
 from opkiln.tuning.sites import Site, estimated_seconds
+from opkiln.tuning_file.records import CHOSEN, TIMED, Record
 
 _COLOURS = 7  # in page.css
 

@@ -8,11 +8,11 @@ from opkiln.reports.benchmark import place_of
 from opkiln.reports.page import Engines, Report, Search
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import Profile, measure_profile
-from opkiln.tuning.choices import Tuning
 from opkiln.tuning.programs import open_builder
-from opkiln.tuning.records import CHOSEN, Record, target_key
 from opkiln.tuning.sites import matched, sites_of
 from opkiln.tuning.subjects import Subject
+from opkiln.tuning_file.choices import Tuning
+from opkiln.tuning_file.records import CHOSEN, Record, target_key
 
 
 def bench_report(title: str, races: Sequence[Race], testbed: Testbed, tuning: Tuning | None) -> Report:

@@ -11,8 +11,8 @@ from opkiln.reports.markup import tag
 from opkiln.reports.profile import Profile
 from opkiln.reports.tables import Table, microseconds, peaks_line, printable, profile_table, total_line
 from opkiln.runtime.folders import replacing
-from opkiln.tuning.records import Record
 from opkiln.tuning.sites import Site
+from opkiln.tuning_file.records import Record
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from opkiln.schedules.problems import Access, Elementwise, Epilogue, Product, Wo
 from opkiln.targets.machines import Cpu
 from opkiln.targets.runners import Timing
 from opkiln.tuning.programs import ProgramBuilder, timed_calls
-from opkiln.tuning.records import candidates_of
+from opkiln.tuning_file.records import candidates_of
 
 _ROWS, _DEPTH, _COLUMNS = 96, 256, 48  # most tiles divide it, and the operands stay in the cache
 _MEMORY_BYTES = 64 << 20  # read, and as many written: more than one core's share of any cache

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.emit.status import INVALID_VALUES, Status, describe_status
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port, derived_sizes
+from opkiln.codegen.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import pinned

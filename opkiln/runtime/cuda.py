@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import Status, describe_status
+from opkiln.codegen.status import Status, describe_status
 from opkiln.errors import Error
 from opkiln.runtime.arguments import Arguments, check_status
 from opkiln.runtime.native import Context, run_function

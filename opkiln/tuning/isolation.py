@@ -16,7 +16,7 @@ from opkiln.codegen.program import Call, Function, Pointer, Port
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
 from opkiln.tuning.programs import Fault, ProgramBuilder
-from opkiln.tuning.records import WRONG
+from opkiln.tuning_file.records import WRONG
 
 
 class Isolation:

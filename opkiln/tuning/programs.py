@@ -14,8 +14,8 @@ from opkiln.checking.differences import Arrays
 from opkiln.checking.testbed import Testbed
 from opkiln.codegen.emit.driver import Driver
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import describe_status
 from opkiln.codegen.program import Call, Function
+from opkiln.codegen.status import describe_status
 from opkiln.errors import Error
 from opkiln.runtime.arguments import bind
 from opkiln.runtime.executors import harness_call, link_with_pool
@@ -23,8 +23,8 @@ from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
 from opkiln.targets.machines import Cpu
 from opkiln.targets.runners.base import DEFAULT_TIME_LIMIT
-from opkiln.tuning.records import CRASHED, HUNG
 from opkiln.tuning.workers import compile_each
+from opkiln.tuning_file.records import CRASHED, HUNG
 
 _NAME = "trial"
 

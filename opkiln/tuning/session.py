@@ -9,11 +9,11 @@ from typing import Any
 
 from opkiln.tuning import decision
 from opkiln.tuning.programs import Fault, ProgramBuilder
-from opkiln.tuning.records import CHOSEN, TIMED, Record, Warn, append_records, target_key
 from opkiln.tuning.search import next_picks, plans_of
 from opkiln.tuning.sites import Site, estimated_seconds, matched
 from opkiln.tuning.subjects import Subject
 from opkiln.tuning.trials import Trials
+from opkiln.tuning_file.records import CHOSEN, TIMED, Record, Warn, append_records, target_key
 
 _PLANS = 4  # on each device in a round; each costs a lowering, a copy of the weights and a turn
 _PICKS_PER_CORE = 64  # with fewer, linking and timing take most of a round

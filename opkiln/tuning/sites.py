@@ -12,8 +12,8 @@ from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.banding import Chain
 from opkiln.schedules.kernel import Kernel, Tunable
 from opkiln.tuning.programs import timed_calls
-from opkiln.tuning.records import CHOSEN, TIMED, Record, candidates_of, kernel_key
 from opkiln.tuning.subjects import Subject
+from opkiln.tuning_file.records import CHOSEN, TIMED, Record, candidates_of, kernel_key
 
 
 @dataclass(eq=False)

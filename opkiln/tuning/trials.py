@@ -16,10 +16,10 @@ from opkiln.targets.runners import Timing
 from opkiln.tuning.isolation import Isolation
 from opkiln.tuning.pairs import LEAST_PAIRS, Pairs
 from opkiln.tuning.programs import Experiment, Fault, ProgramBuilder, Run, timed_calls, trusted
-from opkiln.tuning.records import UNCOMPILABLE, WRONG
 from opkiln.tuning.search import Pick
 from opkiln.tuning.sites import Plan, Site, knobs_of, sites_of
 from opkiln.tuning.subjects import Subject
+from opkiln.tuning_file.records import UNCOMPILABLE, WRONG
 
 Result = TypeVar("Result")
 Blame = Callable[[Site, Any, Fault], None]

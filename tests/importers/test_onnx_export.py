@@ -45,7 +45,7 @@ def read_back(model, feeds):
 @pytest.mark.parametrize("engine", [in_onnx_runtime, in_onnx_reference, read_back])
 @pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: f"{operator.op}-{operator.dtype}")
 def test_the_onnx_graph_computes_the_operator(operator, engine):
-    model, rng = operator.to_onnx(), np.random.default_rng(0)
+    model, rng = to_onnx(operator.graph()), np.random.default_rng(0)
     onnx.checker.check_model(model, full_check=True)
     for _ in range(10):
         feeds = operator.sample_inputs(rng)

@@ -13,9 +13,9 @@ from support.networks import convolutions
 import opkiln
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.emit.text import Identifiers, c_file, check_module_name, comment, default_module_name
 from opkiln.codegen.program import Function, Port
+from opkiln.codegen.status import Status
 from opkiln.runtime.module import files_of
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain

@@ -10,7 +10,7 @@ from support.functions import add_ramp_twice, build_functions, ramp
 from support.onnx_models import model_of, weights
 
 import opkiln
-from opkiln.codegen.emit.status import Status
+from opkiln.codegen.status import Status
 from opkiln.runtime.arguments import aligned_bytes
 from opkiln.targets.host import host_processor
 from opkiln.targets.llvm import _instructions

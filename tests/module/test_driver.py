@@ -9,7 +9,7 @@ from support.compiled import run_all_fenced
 from support.functions import LARGE, build_functions, every_kind_of_step, ramp
 
 import opkiln
-from opkiln.codegen.emit.status import Status
+from opkiln.codegen.status import Status
 from opkiln.runtime.arguments import aligned_bytes
 from opkiln.runtime.module import files_of, manifest_of
 from opkiln.runtime.native import Context

@@ -17,8 +17,8 @@ from support.networks import sum_and_product
 
 import opkiln
 from opkiln.codegen.emit.manifest import Signature
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.kernels import compile_kernels
+from opkiln.codegen.status import Status
 from opkiln.runtime.arguments import check_status
 from opkiln.runtime.module import files_of, manifest_of
 

@@ -11,6 +11,7 @@ from support.core_operators import add_to_graph, assert_same_bits, build_operato
 from support.tflite_files import TfliteFile
 
 import opkiln
+from opkiln.codegen.exporters.onnx import to_onnx
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, ScaledAdd, Split
 
 IMAGE = (2, 7, 5, 42)
@@ -82,7 +83,7 @@ def test_the_onnx_graph(rng, run, name):
     add_to_graph(graph, operator)
     feeds = operator.sample_inputs(rng)
     expected = call_directly(operator, feeds).values()
-    for model in (graph.to_onnx(), operator.to_onnx()):
+    for model in (graph.to_onnx(), to_onnx(operator.graph())):
         onnx.checker.check_model(model, full_check=True)
         # ONNX's quantized operators round in float, and so may be a step away.
         tolerance = 1 if operator.outputs[0].scale else 2 * operator.tolerance(feeds)

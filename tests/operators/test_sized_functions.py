@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support.core_operators import build_operators, check_fenced, function_of
 
-from opkiln.codegen.emit.status import Status
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, QuantizedAdd, ScaledAdd, Split
+from opkiln.codegen.status import Status
 from opkiln.runtime.executors import link_module
 from opkiln.runtime.module import files_of, manifest_of
 from opkiln.schedules.cpu.native import compile_kernel

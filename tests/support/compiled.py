@@ -1,8 +1,8 @@
 """Building graphs, and running modules between guard pages with poisoned outputs and workspace."""
 
 from opkiln.building import build_source
-from opkiln.codegen.emit.status import describe_status
 from opkiln.codegen.settings import Settings
+from opkiln.codegen.status import describe_status
 from opkiln.runtime.arguments import bind
 from opkiln.runtime.executors import harness_call, link_module
 from opkiln.runtime.module import files_of, manifest_of

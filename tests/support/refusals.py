@@ -4,7 +4,7 @@ import numpy as np
 from support.onnx_models import model_of, weights
 from support.tflite_files import TfliteFile
 
-from opkiln.codegen.emit.status import Status
+from opkiln.codegen.status import Status
 
 INDEX, ZERO = Status.BAD_INDEX, Status.DIVISION_BY_ZERO
 _INT32, _INT64 = np.iinfo("int32"), np.iinfo("int64")

@@ -14,8 +14,8 @@ from support.tuning import choice, saved, sites_in, tuning_file
 import opkiln
 from opkiln.cli import main
 from opkiln.targets.table import resolve_target
-from opkiln.tuning.choices import Tuning
-from opkiln.tuning.records import TIMED, append_records, kernel_key, read_records
+from opkiln.tuning_file.choices import Tuning
+from opkiln.tuning_file.records import TIMED, append_records, kernel_key, read_records
 
 
 @pytest.fixture
@@ -131,7 +131,8 @@ def test_keys_tell_kernels_apart_and_do_not_depend_on_the_process(model, tmp_pat
 from pathlib import Path
 from opkiln.checking.functions import read_functions
 from opkiln.targets.table import resolve_target
-from opkiln.tuning import records, sites, subjects
+from opkiln.tuning_file import records
+from opkiln.tuning import sites, subjects
 for path in ({str(model)!r}, {str(ops)!r}):
     samples = [function.sample() for function in read_functions(Path(path), {{}}, print)]
     subject = subjects.Subject(samples, resolve_target("host").variants[0])

@@ -18,8 +18,8 @@ from opkiln.codegen.ops.base import Elementwise, Indexed
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Problem
 from opkiln.targets.table import resolve_target
-from opkiln.tuning.choices import Tuning
-from opkiln.tuning.records import kernel_key, read_records
+from opkiln.tuning_file.choices import Tuning
+from opkiln.tuning_file.records import kernel_key, read_records
 
 # Written by the first release for `networks()`. Only a change of the kernel itself may take a line out.
 RELEASED = Path(__file__).with_name("released.jsonl")

@@ -28,7 +28,7 @@ from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.targets.host import host_processor
 from opkiln.targets.runners.rpc import RpcRunner
 from opkiln.tuning import subjects, workers
-from opkiln.tuning.records import kernel_key
+from opkiln.tuning_file.records import kernel_key
 
 AMPLE = "3000"  # seconds; these searches end when their few candidates have been tried
 

@@ -157,8 +157,3 @@ class Operator(ABC):
 
     def reference(self, feeds: Mapping[str, np.ndarray]) -> Arrays:
         return self.graph().reference(feeds)
-
-    def to_onnx(self) -> Any:
-        from opkiln.codegen.exporters.onnx import to_onnx  # imports onnx
-
-        return to_onnx(self.graph())

@@ -7,7 +7,7 @@ from typing import Any
 from opkiln.schedules.kernel import Tunable
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import Target
-from opkiln.tuning.records import CHOSEN, Record, Warn, kernel_key, read_records, target_key
+from opkiln.tuning_file.records import CHOSEN, Record, Warn, kernel_key, read_records, target_key
 
 
 class Tuning:
