@@ -1,12 +1,14 @@
 """The kernels of a CUDA module: for each call the fastest that fits, and twins for what only the run will show."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache, partial
+from typing import cast
 
 from opkiln.codegen.emit.text import comment
 from opkiln.codegen.program import Call, Pointer
 from opkiln.codegen.settings import Settings
-from opkiln.schedules.cuda.source import KernelText, kernel_source
+from opkiln.schedules.cuda import GpuFamily
+from opkiln.schedules.cuda.source import kernel_source
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Limit, Size, is_open, least, most
 
@@ -27,40 +29,31 @@ class KernelSet:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._sources: dict[Kernel, KernelText] = {}
+        self._source = cache(partial(kernel_source, listing=settings.dump_folder is not None))
         self._symbols: dict[tuple[str, str, tuple[int, int], bool], str] = {}
         self.definitions: list[list[str]] = []
 
     def choices(self, call: Call, gated: bool) -> list[Choice]:
         """The best first; the last is certain. A gated kernel does nothing once a set-up has refused its values."""
-        family: Any = call.kernel.family()
+        family, choices = cast(GpuFamily, call.kernel.family()), []
         pointers = [argument for argument in call.arguments if isinstance(argument, Pointer)]
-        choices = []
         for knobs, needed in family.choices(call.kernel.workload, call.kernel.knobs):
             if any(most(limit.size) < limit.least for limit in needed):
                 continue
             limits = [limit for limit in needed if least(limit.size) < limit.least or limit.size % limit.multiple]
-            kernel = self._fitted(replace(call.kernel, knobs=knobs), pointers)
-            source = self._source(kernel)
-            needs = zip(pointers, source.alignments, strict=True)
-            open_ = [(pointer, size) for pointer, size in needs if size > 1 and pointer.space in ("input", "output")]
-            choices.append(Choice(self._symbol(kernel, gated), kernel.tasks.count, source.bounds[0], limits, open_))
+            kernel = replace(call.kernel, knobs=knobs)
+            # Vectors are no wider than the offsets of views allow.
+            while any(not is_open(p.offset) and p.offset % size for p, size in self._alignments(kernel, pointers)):
+                kernel = replace(kernel, knobs=family.halved(kernel.knobs))
+            needs = self._alignments(kernel, pointers)
+            open_ = [(p, size) for p, size in needs if p.space in ("input", "output") or is_open(p.offset)]
+            choices.append(Choice(self._symbol(kernel, gated), kernel.tasks.count, knobs.threads, limits, open_))
             if not (limits or open_):
                 return choices
         raise AssertionError(f"{family.name} has no kernel for every size and alignment")
 
-    def _fitted(self, kernel: Kernel, pointers: list[Pointer]) -> Kernel:
-        """With vectors no wider than the offsets of views allow."""
-        family: Any = kernel.family()
-        offsets = [0 if is_open(p.offset) else p.offset for p in pointers]  # the launcher checks open ones
-        while any(offset % size for offset, size in zip(offsets, self._source(kernel).alignments, strict=True)):
-            kernel = replace(kernel, knobs=family.halved(kernel.knobs))
-        return kernel
-
-    def _source(self, kernel: Kernel) -> KernelText:
-        if kernel not in self._sources:
-            self._sources[kernel] = kernel_source(kernel, listing=self._settings.dump_folder is not None)
-        return self._sources[kernel]
+    def _alignments(self, kernel: Kernel, pointers: list[Pointer]) -> list[tuple[Pointer, int]]:
+        return [(p, size) for p, size in zip(pointers, self._source(kernel).alignments, strict=True) if size > 1]
 
     def _symbol(self, kernel: Kernel, gated: bool) -> str:
         source = self._source(kernel)
@@ -70,13 +63,7 @@ class KernelSet:
             self._symbols[key] = symbol
             self._settings.dump(f"{symbol}.tir", f"# {kernel.knobs}\n{source.tir}")
             parameters = source.parameters + (", const int32_t *__restrict__ verdict" if gated else "")
-            self.definitions.append(
-                [
-                    comment(str(kernel.knobs)),
-                    f"static __global__ void __launch_bounds__{source.bounds} {symbol}({parameters}) {{",
-                    *(["  if (*verdict != OPKILN_OK) return;"] if gated else []),
-                    source.body,
-                    "}",
-                ]
-            )
+            opening = f"static __global__ void __launch_bounds__{source.bounds} {symbol}({parameters}) {{"
+            gate = ["  if (*verdict != OPKILN_OK) return;"] if gated else []
+            self.definitions.append([comment(str(kernel.knobs)), opening, *gate, source.body, "}"])
         return self._symbols[key]

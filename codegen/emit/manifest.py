@@ -1,20 +1,22 @@
 """A module as its caller sees it, and NAME.json, which says so. The header and entry points are written from it."""
 
 import hashlib
+import inspect
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
-
-import numpy as np
+from typing import Any, TypeVar
 
 from opkiln.codegen.emit.text import Identifiers, check_symbol_prefix
 from opkiln.codegen.program import Function, Port
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import parsed, pinned
 
 FORMAT = 1
+
+_Record = TypeVar("_Record")
 
 
 @dataclass(frozen=True)
@@ -134,43 +136,34 @@ def read_manifest(path: Path) -> Manifest:
         raise Error(f"{path} is damaged or is no module's manifest ({cause}); build the module again") from error
 
 
-def _manifest(fields: dict[str, Any]) -> Manifest:
+def _record(kind: type[_Record], fields: dict[str, Any], **converted: Any) -> _Record:
     """Keys that a later release adds to this format are ignored."""
+    known = inspect.signature(kind).parameters
+    values = {key: fields[key] for key, each in known.items() if key in fields or each.default is each.empty}
+    return kind(**{key: tuple(v) if isinstance(v, list) else v for key, v in values.items()} | converted)
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
     check_symbol_prefix(fields["name"])
     if any(Path(name).name != name for name in fields["files"]):
         raise ValueError("it lists a file outside its folder")
     if not fields["functions"]:
         raise ValueError("it lists no function")
-    timers = fields.get("timers")
-    return Manifest(
-        fields["name"],
-        fields["target"],
-        tuple(fields["variants"]),
-        fields["triple"],
-        tuple(map(_signature, fields["functions"])),
-        dict(fields["files"].items()),
-        None if timers is None else tuple(Timer(**{**timer, "layers": tuple(timer["layers"])}) for timer in timers),
-    )
+    timers = None if fields.get("timers") is None else tuple(_record(Timer, timer) for timer in fields["timers"])
+    variants, functions = tuple(fields["variants"]), tuple(map(_signature, fields["functions"]))
+    files = dict(fields["files"].items())
+    return _record(Manifest, fields, variants=variants, functions=functions, files=files, timers=timers)
 
 
 def _signature(fields: dict[str, Any]) -> Signature:
     dims = tuple(fields["dims"])
-    return Signature(
-        fields["name"],
-        fields["symbol"],
-        int(fields["workspace_bytes"]),
-        int(fields["workspace_bytes_per_thread"]),
-        dims,
-        tuple(_port(port, dims) for port in fields["inputs"]),
-        tuple(_port(port, dims) for port in fields["outputs"]),
-        alias=fields.get("alias"),
-    )
+    sizes = {key: int(fields[key]) for key in ("workspace_bytes", "workspace_bytes_per_thread")}
+    ports = {key: tuple(_port(port, dims) for port in fields[key]) for key in ("inputs", "outputs")}
+    return _record(Signature, fields, dims=dims, **sizes, **ports)
 
 
 def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
-    values = {key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-    optional = {key: values.get(key) for key in ("strides", "scale", "zero_point", "aliases")}
-    port = Port(fields["name"], np.dtype(fields["dtype"]).name, values["shape"], **optional)
+    port = _record(Port, fields, dtype=DType(fields["dtype"]))
     for size in (*port.shape, *(port.strides or ())):
         number = pinned(parsed(size, dims), dict.fromkeys(dims, 1)) if isinstance(size, str) else size
         if not (isinstance(number, int) and number >= 0):

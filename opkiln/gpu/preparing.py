@@ -14,12 +14,7 @@ from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.emit.text import Identifiers
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
-from opkiln.codegen.importers.core import Operator
-from opkiln.codegen.importers.core.clamp import Clamp
-from opkiln.codegen.importers.core.hardswish import HardSwish
-from opkiln.codegen.importers.core.pooling import GlobalAveragePool
-from opkiln.codegen.importers.core.quantized_add import QuantizedAdd
-from opkiln.codegen.importers.core.split import Split
+from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, Operator, QuantizedAdd, Split
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.gpu.trials import Arrays, Tensors, Trial, check_index_place, write_index

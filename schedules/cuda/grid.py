@@ -8,6 +8,7 @@ each tensor to one thread's or one block's share, and adds the barriers.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import tvm_ffi
@@ -31,6 +32,7 @@ _RESIDENT_THREADS = 512  # leaves each up to 128 registers
 _ANY_LENGTH = 2**31 - 1
 
 Element = Callable[..., Expr]
+_Kind = Literal["registers", "tile", "exchange", "sum", "store"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +46,7 @@ class _Loop:
 class _Stage:
     tensor: Any
     loops: tuple[_Loop, ...]  # the block's comes first
-    kind: Literal["registers", "tile", "exchange", "sum", "store"]
+    kind: _Kind
     width: int = 1  # elements of the last axis that move at once
     pitch: tuple[int, int] | None = None  # a row's stride modulo the first is the second
     dot4: bool = False
@@ -97,23 +99,17 @@ class Grid:
 
     def registers(self, name: str, shape: Shape, element: Element, width: int = 1) -> Reader:
         """Values of each thread's own."""
-        tensor, leading = self._compute(name, self._loops, shape, element, thread_axis=0)
-        self._stages.append(_Stage(tensor, tuple(self._loops), "registers", width))
-        return lambda *index: tensor(*leading, self.thread, *index)
+        return self._add("registers", name, shape, element, width=width)
 
     def tile(
         self, name: str, shape: Shape, element: Element, width: int, pitch: tuple[int, int] | None = None
     ) -> Reader:
         """Shared memory that the block's threads fill together."""
-        tensor, leading = self._compute(name, self._loops, shape, element, thread_axis=None)
-        self._stages.append(_Stage(tensor, tuple(self._loops), "tile", width, pitch))
-        return lambda *index: tensor(*leading, *index)
+        return self._add("tile", name, shape, element, width=width, pitch=pitch)
 
     def exchange(self, name: str, shape: tuple[int, int], element: Element, width: int = 1) -> Reader:
         """Each thread's values in shared memory, read by (row, thread, column). That order avoids bank conflicts."""
-        tensor, leading = self._compute(name, self._loops, shape, element, thread_axis=1)
-        self._stages.append(_Stage(tensor, tuple(self._loops), "exchange", width))
-        return lambda *index: tensor(*leading, *index)
+        return self._add("exchange", name, shape, element, width=width)
 
     def reduce(self, name: str, shape: Shape, inner: Shape, term: Element, reducer: Any, dot4: bool = False) -> Reader:
         """Registers that combine `term(*index, *inner index)`, in order, over the open loops and `inner`."""
@@ -124,9 +120,7 @@ class Grid:
         def element(*index: Expr) -> Expr:
             return reducer(substituted(term(*index, *(axis.var for axis in axes)), steps), axis=[*outer, *axes])
 
-        tensor, _ = self._compute(name, self._loops[:1], shape, element, thread_axis=0)
-        self._stages.append(_Stage(tensor, tuple(self._loops), "sum", dot4=dot4))
-        return lambda *index: tensor(self.block, self.thread, *index)
+        return self._add("sum", name, shape, element, dot4=dot4)
 
     def store(self, pointer: Any, shape: Shape, element: Element, place: Element, width: int = 1) -> None:
         """Write each element to the offset that `place(*index)` gives, if the condition that comes with it holds."""
@@ -134,13 +128,13 @@ class Grid:
         def placed(*index: Expr) -> Expr:
             return tirx.call_pure_extern(pointer.dtype, "placed", element(*index), *place(*index))
 
-        tensor, _ = self._compute(f"store{len(self._stages)}", self._loops, shape, placed, thread_axis=0)
-        self._stages.append(_Stage(tensor, tuple(self._loops), "store", width, target=pointer))
+        self._add("store", f"store{len(self._stages)}", shape, placed, width=width, target=pointer)
         self.rely_on(pointer, width)
 
-    def _compute(
-        self, name: str, loops: Sequence[_Loop], shape: Shape, element: Element, thread_axis: int | None
-    ) -> tuple[Any, list[Expr]]:
+    def _add(self, kind: _Kind, name: str, shape: Shape, element: Element, **details: Any) -> Reader:
+        """A sum outlasts the open loops. A tile has no axis for the thread, and an exchange is read by it."""
+        loops = self._loops[:1] if kind == "sum" else self._loops
+        thread_axis = {"tile": None, "exchange": 1}.get(kind, 0)
         variables: list[Expr] = [te.var(f"i{axis}") for axis in range(len(shape))]
         value, extents = element(*variables), list(shape)
         if thread_axis is not None:
@@ -153,7 +147,8 @@ class Grid:
             name,
             varargs_names=[variable.name for variable in (*leading, *variables)],
         )
-        return tensor, leading
+        self._stages.append(_Stage(tensor, tuple(self._loops), kind, **details))
+        return partial(tensor, *leading, self.thread) if thread_axis == 0 else partial(tensor, *leading)
 
     def function(self) -> PrimFunc:
         """The scheduled kernel. Its attributes have its launch `bounds`, and the pointers' `alignments` in bytes."""
