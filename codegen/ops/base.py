@@ -14,6 +14,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.deferred import tirx
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape, Size
@@ -156,6 +157,11 @@ class Elementwise(Pointwise):
 
     @abstractmethod
     def expression(self, *values: Any) -> Expr: ...
+
+
+def tvm_function(name: str) -> Any:
+    """As an operator's `expression`. Naming it does not load TVM."""
+    return staticmethod(lambda *values: getattr(tirx, name)(*values))
 
 
 class Strided(NamedTuple):

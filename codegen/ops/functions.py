@@ -1,7 +1,6 @@
 """Real functions of one tensor. Each becomes a table on a quantized one."""
 
 import math
-from typing import ClassVar
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from opkiln.codegen.graph import Tensor
 from opkiln.codegen.ops import approximations
 from opkiln.codegen.ops.approximations import real
 from opkiln.codegen.ops.arithmetic import Unary, with_factor
-from opkiln.codegen.ops.base import Type, require
+from opkiln.codegen.ops.base import Type, require, tvm_function
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr
@@ -28,32 +27,28 @@ class RealFunction(Unary):
         return super().infer(x)
 
 
-class Intrinsic(RealFunction):
-    """One that TVM has. Where that is no instruction, it calls the C library for one element at a time."""
+class AlsoInDouble(RealFunction):
+    """One that takes float64 too, if need be through the C library."""
 
-    tvm_name: ClassVar[str]
     takes_float64 = True
 
-    def expression(self, x: Expr) -> Expr:
-        return getattr(tirx, self.tvm_name)(x)
 
-
-class Exp(RealFunction, key="Exp"):
-    function, takes_float64 = np.exp, True
+class Exp(AlsoInDouble, key="Exp"):
+    function = np.exp
 
     def expression(self, x: Expr) -> Expr:
         return approximations.exp(x) if DType.of(x) == "float32" else tirx.exp(x)
 
 
-class Log(RealFunction, key="Log"):
-    function, takes_float64 = np.log, True
+class Log(AlsoInDouble, key="Log"):
+    function = np.log
 
     def expression(self, x: Expr) -> Expr:
         return approximations.log(x) if DType.of(x) == "float32" else tirx.log(x)
 
 
-class Log1p(RealFunction, key="Log1p"):
-    function, takes_float64 = np.log1p, True
+class Log1p(AlsoInDouble, key="Log1p"):
+    function = np.log1p
 
     def expression(self, x: Expr) -> Expr:
         return approximations.log1p(x) if DType.of(x) == "float32" else tirx.call_pure_extern("float64", "log1p", x)
@@ -117,13 +112,11 @@ class Softplus(RealFunction, key="Softplus"):
         return tirx.Select(x < real(0), real(0), x) + approximations.log1p_of_fraction(approximations.exp(-tirx.abs(x)))
 
 
-class Sqrt(Intrinsic, key="Sqrt"):
-    function, tvm_name = np.sqrt, "sqrt"
+class Sqrt(AlsoInDouble, key="Sqrt"):
+    function, expression = np.sqrt, tvm_function("sqrt")
 
 
-class Rsqrt(RealFunction, key="Rsqrt"):
-    takes_float64 = True
-
+class Rsqrt(AlsoInDouble, key="Rsqrt"):
     def function(self, x: np.ndarray) -> np.ndarray:
         return 1 / np.sqrt(x)
 
@@ -131,43 +124,43 @@ class Rsqrt(RealFunction, key="Rsqrt"):
         return real(1) / tirx.sqrt(x)
 
 
-class Reciprocal(RealFunction, key="Reciprocal"):
-    function, takes_float64 = np.reciprocal, True
+class Reciprocal(AlsoInDouble, key="Reciprocal"):
+    function = np.reciprocal
 
     def expression(self, x: Expr) -> Expr:
         return real(1) / x
 
 
-class Floor(Intrinsic, key="Floor"):
-    function, tvm_name = np.floor, "floor"
+class Floor(AlsoInDouble, key="Floor"):
+    function, expression = np.floor, tvm_function("floor")
     is_exact = jumps = True
 
 
-class Ceil(Intrinsic, key="Ceil"):
-    function, tvm_name = np.ceil, "ceil"
+class Ceil(AlsoInDouble, key="Ceil"):
+    function, expression = np.ceil, tvm_function("ceil")
     is_exact = jumps = True
 
 
-class Round(Intrinsic, key="Round"):
+class Round(AlsoInDouble, key="Round"):
     """Ties go to even."""
 
-    function, tvm_name = np.rint, "nearbyint"
+    function, expression = np.rint, tvm_function("nearbyint")
     is_exact = jumps = rounds_to_nearest = True
 
 
-class Sin(Intrinsic, key="Sin"):
-    function, tvm_name = np.sin, "sin"
+class Sin(AlsoInDouble, key="Sin"):
+    """By the C library, one element at a time, as is `Cos`."""
+
+    function, expression = np.sin, tvm_function("sin")
 
 
-class Cos(Intrinsic, key="Cos"):
-    function, tvm_name = np.cos, "cos"
+class Cos(AlsoInDouble, key="Cos"):
+    function, expression = np.cos, tvm_function("cos")
 
 
 class Abs(Unary, key="Abs"):
-    function, is_exact = np.abs, True
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.abs(x)
+    function, expression = np.abs, tvm_function("abs")
+    is_exact = True
 
 
 class Neg(Unary, key="Neg"):

@@ -7,7 +7,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Binary, Mul, centered_floats, widened
-from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
+from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements, tvm_function
 from opkiln.codegen.ops.functions import Abs, Reciprocal, Sqrt
 from opkiln.codegen.ops.quantized import Requantize, centered_values, requantize, requantized, scale_ratio
 from opkiln.schedules.deferred import tirx
@@ -154,17 +154,11 @@ class Extreme(Binary):
 
 
 class Maximum(Extreme, key="Maximum"):
-    function = np.maximum
-
-    def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.max(a, b)
+    function, expression = np.maximum, tvm_function("max")
 
 
 class Minimum(Extreme, key="Minimum"):
-    function = np.minimum
-
-    def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.min(a, b)
+    function, expression = np.minimum, tvm_function("min")
 
 
 class PRelu(Binary, key="PRelu"):
@@ -227,17 +221,11 @@ class Logical(Elementwise):
 
 
 class And(Logical, key="And"):
-    function = np.logical_and
-
-    def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.And(a, b)
+    function, expression = np.logical_and, tvm_function("And")
 
 
 class Or(Logical, key="Or"):
-    function = np.logical_or
-
-    def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.Or(a, b)
+    function, expression = np.logical_or, tvm_function("Or")
 
 
 class Xor(Logical, key="Xor"):
@@ -248,10 +236,7 @@ class Xor(Logical, key="Xor"):
 
 
 class Not(Logical, key="Not"):
-    function = np.logical_not
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.Not(x)
+    function, expression = np.logical_not, tvm_function("Not")
 
 
 class Where(Elementwise, key="Where"):

@@ -1,7 +1,9 @@
 """Reductions, over whole axes and over sliding windows."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -85,23 +87,29 @@ def mean_multiplier(x: Tensor, y: Tensor, count: np.ndarray | int) -> np.ndarray
     return x.affine.scale / (y.affine.scale * np.asarray(count, np.float32))
 
 
-def _divided_at_run_time(graph: Graph, node: Node, total: Tensor, count: Tensor) -> Tensor:
+def _average(node: Node, x: np.ndarray, summed: Callable[[np.ndarray], np.ndarray], count: Any) -> np.ndarray:
+    if node.output.quant is None:
+        return summed(widened(x)) / count
+    total = summed(centered_values(x, node.inputs[0]))
+    return requantize(total, mean_multiplier(node.inputs[0], node.output, count), node.output)
+
+
+def _averaged(graph: Graph, node: Node, summing: Op, count: Any) -> Tensor:
+    """The nodes that compute `_average`. The count is a size or an array."""
     (x,), y = node.inputs, node.output
-    if y.quant is None:
-        return graph.add(Div(), total, count, like=y)
-    multiplier = graph.add(Div(), constant(x.affine.scale), graph.add(Mul(), count, constant(y.quant.scale)))
-    return requantized(graph, total, multiplier, y)
-
-
-def _divided(graph: Graph, node: Node, total: Tensor, count: np.ndarray | Size) -> Tensor:
-    if not isinstance(count, np.ndarray) and is_open(count):
-        return _divided_at_run_time(graph, node, total, graph.add(SizeValue(count, "float32"), total))
-    if node.output.quant:
-        return requantized(graph, total, mean_multiplier(node.inputs[0], node.output, count), node.output)
+    total = graph.add(summing, centered(graph, x) if x.quant else x)
+    if is_open(count):
+        count = graph.add(SizeValue(count, "float32"), total)
+        if y.quant is None:
+            return graph.add(Div(), total, count, like=y)
+        multiplier = graph.add(Div(), constant(x.affine.scale), graph.add(Mul(), count, constant(y.quant.scale)))
+        return requantized(graph, total, multiplier, y)
+    if y.quant:
+        return requantized(graph, total, mean_multiplier(x, y, count), y)
     divisor = np.asarray(count, np.float32)
     if (np.frexp(divisor)[0] == 0.5).all():  # only a power of two has an exact reciprocal
-        return graph.add(Mul(), total, constant(1 / divisor, "float32"), like=node.output)
-    return graph.add(Div(), total, constant(divisor), like=node.output)
+        return graph.add(Mul(), total, constant(1 / divisor, "float32"), like=y)
+    return graph.add(Div(), total, constant(divisor), like=y)
 
 
 class Mean(OverAxes):
@@ -120,15 +128,11 @@ class Mean(OverAxes):
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         count = math.prod(x.shape[axis] for axis in self.axes)
-        if node.output.quant is None:
-            return x.sum(self.axes, np.float64, keepdims=True) / count
-        total = centered_values(x, node.inputs[0]).sum(self.axes, keepdims=True)
-        return requantize(total, mean_multiplier(node.inputs[0], node.output, count), node.output)
+        return _average(node, x, lambda values: values.sum(self.axes, keepdims=True), count)
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
-        (x,) = node.inputs
-        total = graph.add(Reduce("sum", self.axes, self.ordered), centered(graph, x) if x.quant else x)
-        return _divided(graph, node, total, math.prod(x.shape[axis] for axis in self.axes))
+        count = math.prod(node.inputs[0].shape[axis] for axis in self.axes)
+        return _averaged(graph, node, Reduce("sum", self.axes, self.ordered), count)
 
 
 class OverWindows(Op):
@@ -186,13 +190,7 @@ class AveragePool(OverWindows):
         return np.asarray(counts.flat[0]) if counts.min() == counts.max() else counts[:, :, None]
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        values = centered_values(x, node.inputs[0]) if node.output.quant else widened(x)
-        total = np.sum([seen for _, _, seen in self.sliding.taps(values, self.size, 0)], 0)
-        if node.output.quant is None:
-            return total / self.counts(node)
-        return requantize(total, mean_multiplier(node.inputs[0], node.output, self.counts(node)), node.output)
+        return _average(node, x, partial(Pool("sum", self.size, self.sliding).reference, node), self.counts(node))
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
-        (x,) = node.inputs
-        total = graph.add(Pool("sum", self.size, self.sliding), centered(graph, x) if x.quant else x)
-        return _divided(graph, node, total, self.counts(node))
+        return _averaged(graph, node, Pool("sum", self.size, self.sliding), self.counts(node))

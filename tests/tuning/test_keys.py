@@ -1,8 +1,6 @@
 """Tuning files that users already have go on applying, whatever is renamed."""
 
-import importlib
 import inspect
-import pkgutil
 from collections import Counter
 from dataclasses import MISSING, dataclass, fields, replace
 from pathlib import Path
@@ -10,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from onnx import helper, numpy_helper
+from support.definitions import kinds_of
 from support.networks import convolutions, model_of
 from support.tuning import choice, saved, sites_in, tuning_file
 
-from opkiln import codegen
 from opkiln.codegen.ops.base import Elementwise, Indexed
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Problem
@@ -71,17 +69,10 @@ def test_records_of_a_family_that_is_gone_are_passed_over(sites, tmp_path):
     assert not warnings and read_records(path, warnings.append)[1:] == gone
 
 
-def kinds_of(base):
-    return {each for kind in base.__subclasses__() for each in (kind, *kinds_of(kind))}
-
-
 def test_each_part_of_a_workload_has_a_key_of_its_own():
-    for module in pkgutil.walk_packages(codegen.__path__, "opkiln.codegen."):
-        importlib.import_module(module.name)
-    own = {kind for kind in kinds_of(Keyed) if kind.__module__.startswith("opkiln.")}
-    parts = own & (kinds_of(Elementwise) | kinds_of(Indexed) | kinds_of(Problem))
+    parts = kinds_of(Elementwise) | kinds_of(Indexed) | kinds_of(Problem)
     assert len(parts) > 50 and not [kind for kind in parts if not (kind.key or inspect.isabstract(kind))]
-    keyed = [kind for kind in own if kind.key]
+    keyed = [kind for kind in kinds_of(Keyed) if kind.key]
     assert not [name for name, count in Counter(kind.key[0] for kind in keyed).items() if count > 1]
     for kind in keyed:
         needed = {field.name for field in fields(kind) if field.default is field.default_factory is MISSING}
