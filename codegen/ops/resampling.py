@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Indexed, Op, Order, Type, permuted, require, same_elements, with_extent
 from opkiln.codegen.ops.functions import Ceil, Floor, Round
@@ -192,15 +192,8 @@ class Interpolate(Indexed, key="Interpolate(axis)"):
         return rank - 1 - self.axis
 
 
-def _arranged(graph: Graph, x: Tensor, *steps: Op, operands: tuple[Tensor, ...] = ()) -> Tensor:
-    """Applies movements in turn, at once if `x` is a constant, so that a kernel family can pack the result."""
-    for op in steps:
-        if x.data is None:
-            x = graph.add(op, x, *operands)
-        else:
-            node = Node(x.name, op, (x, *operands), x)
-            x = constant(evaluate_node(node, [np.asarray(t.data) for t in node.inputs]), name=x.name)
-    return x
+def _arranged(graph: Graph, x: Tensor, *steps: Op) -> Tensor:
+    return reduce(lambda x, op: graph.add(op, x), steps, x)
 
 
 class ConvTranspose(Product):
@@ -301,9 +294,9 @@ class ConvTranspose(Product):
     def _weights_by_phase(self, graph: Graph, w: Tensor, taps: Sequence[np.ndarray]) -> Tensor:
         """As [groups * row phases * column phases * outputs / groups, rows, columns, channels / groups]."""
         outputs, *_, channels = w.shape
-        w = _arranged(graph, w, Pad(((0, 0), (0, 1), (0, 1), (0, 0))))  # a zero tap, for gaps
+        w = graph.add(Pad(((0, 0), (0, 1), (0, 1), (0, 0))), w)  # a zero tap, for gaps
         for i in (1, 0):
-            w = _arranged(graph, w, Gather(1 + i), operands=(constant(taps[i], "int32"),))
+            w = graph.add(Gather(1 + i), w, constant(taps[i], "int32"))
         _, row_phases, rows, column_phases, columns, _ = w.shape
         return _arranged(
             graph,
