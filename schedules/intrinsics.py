@@ -62,17 +62,31 @@ def intrinsic(name: str, dtype: str, *arguments: Expr) -> Expr:
     return tirx.call_llvm_pure_intrin(dtype, f"llvm.{name}", *arguments)
 
 
+def int32(index: Expr) -> Expr:
+    return tirx.const(index, "int32") if isinstance(index, int) else index
+
+
 def splat(value: float, dtype: str, lanes: int) -> Expr:
     return tirx.Broadcast(tirx.const(value, dtype), lanes) if lanes > 1 else tirx.const(value, dtype)
 
 
 def ramp(start: Expr, lanes: int) -> Expr:
+    start = int32(start)
     return tirx.Ramp(start, tirx.const(1, dtype_of(start)), lanes) if lanes > 1 else start
+
+
+def load_at(buffer: Any, start: Expr, lanes: int = 1) -> Expr:
+    return tirx.BufferLoad(buffer, [ramp(start, lanes)])
+
+
+def store(place: Expr, value: Expr) -> Any:
+    """Write where a load reads."""
+    return tirx.BufferStore(place.source, value, list(place.indices))
 
 
 def vector_load(first: Expr, lanes: int) -> Expr:
     """The elements from a scalar load's on."""
-    return tirx.BufferLoad(first.source, [ramp(first.indices[0], lanes)])
+    return load_at(first.source, first.indices[0], lanes)
 
 
 def shuffle(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Product
@@ -28,11 +27,6 @@ class StepOperands:
     sums: Callable[[int, int], Expr]
     x: Callable[[int, int], Expr]
     w: Callable[[int, int], Expr]
-
-
-def store(place: Expr, value: Expr) -> Any:
-    """Write a vector where a load reads it."""
-    return tirx.BufferStore(place.source, value, list(place.indices))
 
 
 class Dot:

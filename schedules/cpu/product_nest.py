@@ -7,7 +7,7 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, offset
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.nests import PASS_MARK, Finish, Nest, sequence
+from opkiln.schedules.cpu.nests import PASS_MARK, Nest, sequence
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.problems import Access, Expr, Product, Workload
@@ -29,7 +29,7 @@ class ProductKnobs:
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ProductLayout:
     groups: int
     row_shape: tuple[int, ...]
     columns: int
@@ -74,22 +74,18 @@ class Sizes:
         return self.rows < 2 * knobs.rows and not knobs.by_line
 
 
-class Builder:
-    def __init__(self, sizes: Sizes, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
-        self.sizes = sizes
-        self.machine, self.knobs, self.nest = machine, knobs, Nest()
-        self.x = self.nest.operand(sizes.problem.x.dtype, "x")
-        self.w = self.nest.operand(sizes.weight_type(knobs), "w")
-        self.finish = Finish(self.nest, workload.epilogue)
-        tiles_in_line = ceil_div(sizes.row_shape[-1], knobs.rows)
-        self.block_size = (
-            ceil_div(knobs.block, tiles_in_line) if knobs.by_line else knobs.block * knobs.rows
-        )  # in tasks
+class ProductBuilder:
+    def __init__(self, layout: ProductLayout, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
+        self.layout, self.machine, self.knobs = layout, machine, knobs
+        self.nest = Nest(workload, (layout.problem.x.dtype, layout.weight_type(knobs)))
+        self.x, self.w = self.nest.operands
+        lines = ceil_div(knobs.block, ceil_div(layout.row_shape[-1], knobs.rows))
+        self.block_size = lines if knobs.by_line else knobs.block * knobs.rows  # in tasks
 
     def function(self) -> PrimFunc:
-        nest, sizes, knobs = self.nest, self.sizes, self.knobs
-        if sizes.split_by_columns(knobs):
-            return nest.function(self._block(0, sizes.rows, (nest.begin, nest.end)))
+        nest, layout, knobs = self.nest, self.layout, self.knobs
+        if layout.split_by_columns(knobs):
+            return nest.function(self._block(0, layout.rows, (nest.begin, nest.end)))
         size = self.block_size
 
         def block(step: Expr) -> Stmt:
@@ -103,13 +99,13 @@ class Builder:
         return nest.function(nest.loop("block", ceil_div(nest.end - nest.begin, size), block))
 
     def _block(self, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
-        return self.nest.loop("group", self.sizes.groups, lambda group: self.group(group, begin, end, panels))
+        return self.nest.loop("group", self.layout.groups, lambda group: self.group(group, begin, end, panels))
 
     def group(self, group: Expr, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
         """One group's rows, or lines, in a range, against a range of panels or all of them."""
-        nest, sizes, knobs = self.nest, self.sizes, self.knobs
-        whole, rest = sizes.panels(knobs.vectors)
-        width = knobs.vectors * sizes.lanes
+        nest, layout, knobs = self.nest, self.layout, self.knobs
+        whole, rest = layout.panels(knobs.vectors)
+        width = knobs.vectors * layout.lanes
 
         def rows(column: Expr, columns: int) -> Stmt:
             def tiles(line: Expr, begin: Expr, end: Expr) -> Stmt:
@@ -118,7 +114,7 @@ class Builder:
                 )
 
             if knobs.by_line:
-                return nest.span("line", begin, end, lambda line: tiles(line, 0, sizes.row_shape[-1]))
+                return nest.span("line", begin, end, lambda line: tiles(line, 0, layout.row_shape[-1]))
             return tiles(None, begin, end)
 
         first, last = (panels[0], tirx.min(panels[1], whole)) if panels else (0, whole)
@@ -130,31 +126,31 @@ class Builder:
 
     def row_start(self, access: Access, group: Expr, line: Expr, row: Expr) -> Expr:
         """`row` counts within the line if there is one, and otherwise through all lines."""
-        shape = self.sizes.row_shape
+        shape = self.layout.row_shape
         by_group, *by_row = access.strides[: 1 + len(shape)]
         if line is None:
             return group * by_group + flat_offset(row, shape, by_row)
         return group * by_group + flat_offset(line, shape[:-1], by_row[:-1]) + row * by_row[-1]
 
     def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
-        sizes, knobs, problem, dot = self.sizes, self.knobs, self.sizes.problem, self.sizes.dot
-        width, rank = ceil_div(columns, sizes.lanes) * sizes.lanes, 1 + len(sizes.row_shape)
+        layout, knobs, problem, dot = self.layout, self.knobs, self.layout.problem, self.layout.dot
+        width, rank = ceil_div(columns, layout.lanes) * layout.lanes, 1 + len(layout.row_shape)
         if problem.w and width > columns:
             # Reading in place, the last panel moves back to end with the matrix.
-            columns, column = width, sizes.columns - width
+            columns, column = width, layout.columns - width
 
-        steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(sizes.steps)]
+        steps = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(layout.steps)]
         within = te.reduce_axis((0, dot.depth), "within")
-        *outer_steps, word = (*steps[1:], steps[0]) if sizes.run_first else steps
+        *outer_steps, word = (*steps[1:], steps[0]) if layout.run_first else steps
         depth = [*outer_steps, word * dot.depth + within]
 
-        panel_depth = math.prod(sizes.steps) * dot.depth
-        panel = (group * ceil_div(sizes.columns, sizes.lanes) * sizes.lanes + column) * panel_depth
+        panel_depth = math.prod(layout.steps) * dot.depth
+        panel = (group * ceil_div(layout.columns, layout.lanes) * layout.lanes + column) * panel_depth
 
         def weight(j: Expr) -> Expr:
             if problem.w:
-                return self.w(offset((group, *depth, column + j), problem.w.strides))
-            step = offset(steps, dense_strides(sizes.steps))
+                return self.nest.readers[1](group, *depth, column + j)
+            step = offset(steps, dense_strides(layout.steps))
             return self.w(panel + step * (width * dot.depth) + dot.position(j, within, width))
 
         def total(i: Expr, j: Expr) -> Expr:
@@ -166,7 +162,7 @@ class Builder:
             block = sch.get_sblock("sums")
             i, j, *outer, last, within = sch.get_loops(block)
             passes, unrolled = sch.split(last, [None, knobs.unroll])
-            vector, lane = sch.split(j, [None, sizes.lanes if width % sizes.lanes == 0 else width])
+            vector, lane = sch.split(j, [None, layout.lanes if width % layout.lanes == 0 else width])
             sch.reorder(*outer, passes, unrolled, i, vector, lane, within)
             for loop in (unrolled, i, vector):
                 sch.unroll(loop)
@@ -176,7 +172,7 @@ class Builder:
                 sch.annotate(loop, PASS_MARK, 1)
 
         sums = te.compute((knobs.rows, width), total, "sums")
-        stores = self.finish.rows(
+        stores = self.nest.store_rows(
             knobs.rows,
             columns,
             self.machine.vector_bytes,
@@ -188,11 +184,11 @@ class Builder:
 
     def _prefetching(self, tile: Stmt, line: Expr, row: Expr, panel: Expr, size: int) -> Stmt:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
-        sizes, knobs = self.sizes, self.knobs
-        in_block = min(knobs.block, ceil_div(sizes.rows, knobs.rows))
+        layout, knobs = self.layout, self.knobs
+        in_block = min(knobs.block, ceil_div(layout.rows, knobs.rows))
         if in_block == 1:  # it needs them at once, and on Intel a stop in the second cache costs more than it saves
             return self.nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
-        first_row = row if line is None else line * sizes.row_shape[-1] + row
+        first_row = row if line is None else line * layout.row_shape[-1] + row
         turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block)
         share = ceil_div(size, in_block)
         return self.nest.prefetching(tile, self.w, panel + size + turn * share, share, cache=2)

@@ -3,24 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 from tvm import te
 
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.combining import combine, reducer
-from opkiln.schedules.cpu.nests import Finish, Nest, unroll_vectors, widest_run
-from opkiln.schedules.cpu.vectors import (
-    Rung,
-    VectorKnobs,
-    Vectors,
-    each_row,
-    first_axis_tasks,
-    fitted,
-    keep_in_registers,
-)
-from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
-from opkiln.schedules.problems import Access, Expr, Problem, Reduction, Workload
+from opkiln.schedules.cpu.nests import Nest, keep_in_registers, unroll_vectors
+from opkiln.schedules.cpu.vectors import Rung, VectorKnobs, Vectors, first_axis_tasks, fitted, task_ranges
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
+from opkiln.schedules.problems import Expr, Problem, Reduction, Workload
 from opkiln.schedules.sizes import least, most
 from opkiln.targets.machines import Cpu
 
@@ -29,8 +22,9 @@ _MOST_BYTES_IN_16_BITS = 256
 
 def _in_16_bits(problem: Reduction) -> Reduction | None:
     """Few enough bytes add up in 16 bits, which halves the work."""
-    adds_bytes = problem.combiner == "sum" and problem.x.dtype in ("int8", "uint8")
-    return replace(problem, accumulator=problem.x.dtype.replace("8", "16")) if adds_bytes else None
+    adds_bytes = problem.combiner == "sum" and problem.x.dtype.is_byte
+    wider = DType.int16 if problem.x.dtype.kind == "signed" else DType.uint16
+    return replace(problem, accumulator=wider) if adds_bytes else None
 
 
 class ColumnReduction(Vectors):
@@ -44,7 +38,7 @@ class ColumnReduction(Vectors):
         if least(math.prod(problem.extents)) <= _MOST_BYTES_IN_16_BITS:
             problem = _in_16_bits(problem) or problem
         # Eight sums in flight cover the latency of a float addition on two pipes.
-        return fitted(workload.shape[-1], widest_run([problem.accumulator], machine.vector_bytes), 8)
+        return fitted(workload.shape[-1], machine.vector_bytes // DType(problem.accumulator).bytes, 8)
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:
         yield (default := self.default_knobs(workload, machine))
@@ -83,49 +77,33 @@ class RowReduction(Family):
         return first_axis_tasks(workload.shape, 1)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
-        nest, problem = Nest(), workload.problem_of(Reduction)
-        x, finish = nest.operand(problem.x.dtype, "x"), Finish(nest, workload.epilogue)
+        nest, problem = Nest(workload), workload.problem_of(Reduction)
         passes, left_over = divmod(problem.extents[-1], knobs.width)
-        combined = reducer(problem.combiner)
+        combined, paired = reducer(problem.combiner), partial(combine, problem.combiner)
 
-        def tile(outer: list[Expr], last: Expr) -> Stmt:
+        def halved(stage: Tensor) -> Tensor:
+            half = int(stage.shape[0]) // 2
+            return te.compute((half,), lambda i: paired(stage(i), stage(half + i)), f"half{half}")
+
+        def tile(*index: Expr) -> Stmt:
             def over_run(count: int, position: Callable[[Expr], Expr]) -> Expr:
                 steps = [te.reduce_axis((0, extent), "k") for extent in (*problem.extents[:-1], count)]
-                element = x(offset([*outer, last, *steps[:-1], position(steps[-1])], problem.x.strides))
-                return combined(element.astype(problem.accumulator), axis=steps)
-
-            def halved(stage: te.Tensor) -> te.Tensor:
-                half = int(stage.shape[1]) // 2
-                return te.compute(
-                    (1, half), lambda _, i: combine(problem.combiner, stage(0, i), stage(0, half + i)), f"half{half}"
-                )
-
-            folds = [
-                te.compute((1, knobs.width), lambda _, i: over_run(passes, lambda k: k * knobs.width + i), "lanes")
-            ]
-            while folds[-1].shape[1] > 1:
-                folds.append(halved(folds[-1]))
-            parts = [folds[-1]]
-            if left_over:
-                parts.append(
-                    te.compute((1, 1), lambda *_: over_run(left_over, lambda k: passes * knobs.width + k), "rest")
-                )
-
-            def total(_: Expr) -> Expr:
-                return reduce(lambda a, b: combine(problem.combiner, a, b), [part(0, 0) for part in parts])
-
-            def locate(access: Access, _: Expr) -> Expr:
-                return offset([*outer, last], access.strides)
+                return combined(problem.term(nest.readers, index, [*steps[:-1], position(steps[-1])]), steps)
 
             def order(sch: Schedule) -> None:
-                keep_in_registers(sch, "lanes", knobs.lanes)
+                keep_in_registers(sch, folds[0], knobs.lanes)
                 for fold in folds[1:]:
-                    column = sch.get_loops(sch.get_sblock(fold.op.name))[-1]
-                    unroll_vectors(sch, sch.split(column, [None, min(knobs.lanes, int(fold.shape[1]))]))
+                    (column,) = sch.get_loops(sch.get_sblock(fold.op.name))
+                    unroll_vectors(sch, sch.split(column, [None, min(knobs.lanes, int(fold.shape[0]))]))
 
-            return nest.tile([finish.store("out", (1,), total, locate)], order)
+            folds = [te.compute((knobs.width,), lambda i: over_run(passes, lambda k: k * knobs.width + i), "lanes")]
+            while folds[-1].shape[0] > 1:
+                folds.append(halved(folds[-1]))
+            total = folds[-1](0)
+            if left_over:
+                rest = te.compute((1,), lambda _: over_run(left_over, lambda k: passes * knobs.width + k), "rest")
+                total = paired(total, rest(0))
+            store = nest.store("out", (1,), lambda _: total, lambda access, _: offset(index, access.strides))
+            return nest.tile([store], order)
 
-        def row(outer: list[Expr], begin: Expr, end: Expr) -> Stmt:
-            return nest.span("start", begin, end, partial(tile, outer))
-
-        return nest.function(each_row(nest, workload.shape, row))
+        return nest.function(nest.spans(task_ranges(nest, workload.shape), tile))

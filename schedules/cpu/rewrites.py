@@ -13,8 +13,8 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import (
     is_call,
     lanes_of,
+    load_at,
     nodes_of,
-    ramp,
     rounded_float,
     shuffle,
     substituted,
@@ -47,7 +47,7 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
         def at(load: Expr, row: int, column: int, within: int) -> Expr:
             values = (row, *divmod(column, lanes), within)
             fixed = {loop.loop_var: tirx.const(value, "int32") for loop, value in zip(loops, values, strict=True)}
-            return tirx.BufferLoad(load.source, [substituted(load.indices[0], fixed)])
+            return substituted(load, fixed)
 
         step = StepOperands(
             rows,
@@ -103,7 +103,7 @@ def _table_lookup(load: Expr, instructions: Instructions) -> Expr:
     by_byte = isinstance(index, tirx.Cast) and DType.of(index.value) == DType.uint8
     if not (by_byte and DType.of(load).is_byte and lanes_of(load) >= 16):
         return load
-    rows = [tirx.BufferLoad(load.source, [ramp(tirx.const(start, "int32"), 16)]) for start in range(0, 256, 16)]
+    rows = [load_at(load.source, start, 16) for start in range(0, 256, 16)]
     found = instructions.looked_up(rows, index.value)
     return load if found is None else tirx.reinterpret(dtype_of(load), found)
 
@@ -121,17 +121,15 @@ def use_vector_instructions(body: Stmt, instructions: Instructions) -> Stmt:
         stride = int(index.stride) if isinstance(index.stride, tirx.IntImm) else 0
         if node.source in registers and stride == 1 and lanes > machine.lanes and DType.of(node).bits == 32:
             # Read sums as they were written, or LLVM keeps them in memory.
-            parts = [
-                ramp(index.base + start, min(machine.lanes, lanes - start)) for start in range(0, lanes, machine.lanes)
-            ]
-            return shuffle([tirx.BufferLoad(node.source, [part]) for part in parts], range(lanes))
+            parts = ((start, min(machine.lanes, lanes - start)) for start in range(0, lanes, machine.lanes))
+            return shuffle([load_at(node.source, index.base + start, count) for start, count in parts], range(lanes))
         if 1 < stride <= _LONGEST_SHUFFLED_STRIDE and DType.of(node) != DType.bool_:
             # The last load ends on the last element that is wanted, so nothing past it is read.
             reach = (lanes - 1) * stride + 1
             starts = [min(part * lanes, reach - lanes) for part in range(ceil_div(reach, lanes))]
             wanted = [lane * stride for lane in range(lanes)]
             picks = [at // lanes * lanes + at - starts[at // lanes] for at in wanted]
-            return shuffle([tirx.BufferLoad(node.source, [ramp(index.base + s, lanes)]) for s in starts], picks)
+            return shuffle([load_at(node.source, index.base + s, lanes) for s in starts], picks)
         return node
 
     body = tvm_ffi.structural_map(instructions.rewrite_first(body), [(tirx.Cast, cast), (Load, load)])
@@ -150,9 +148,7 @@ def widen_addresses(body: Stmt) -> Stmt:
     """Add up addresses in 64 bits, where LLVM folds a tile's constant offsets into its loads and stores."""
 
     def address(node: Any) -> list[Expr]:
-        return [
-            _widened(index) if lanes_of(index) == 1 or isinstance(index, tirx.Ramp) else index for index in node.indices
-        ]
+        return [_widened(i) if lanes_of(i) == 1 or isinstance(i, tirx.Ramp) else i for i in node.indices]
 
     return tvm_ffi.structural_map(
         body,

@@ -12,13 +12,12 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, with_variables
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cpu.nests import Finish, Nest, Store, first_that_holds, sequence, unroll_vectors, widest_run
-from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
-from opkiln.schedules.problems import Access, Elementwise, Expr, Problem, Reader, TileTransform, Workload
-from opkiln.schedules.sizes import Size, is_open, most
+from opkiln.schedules.cpu.nests import Nest, Store, first_that_holds, keep_in_registers, sequence
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
+from opkiln.schedules.problems import Elementwise, Expr, Problem, TileTransform, Workload
+from opkiln.schedules.sizes import Size, ceil_div, is_open, most
 from opkiln.targets.machines import Cpu
-
-Row = Callable[[list[Expr], Expr, Expr], Stmt]  # from the outer index, and where to begin and end on the last axis
 
 
 @dataclass(frozen=True)
@@ -42,24 +41,16 @@ def fitted(size: Size, lanes: int, vectors: int) -> VectorKnobs:
     if (extent := most(size)) < lanes:
         return VectorKnobs(1 << (extent.bit_length() - 1) if extent > 8 else extent, 1)
     counts = range(min(vectors, extent // lanes), 0, -1)
-    return VectorKnobs(lanes, min(counts, key=lambda count: -(-extent // (count * lanes)) * (count + 0.25)))
+    return VectorKnobs(lanes, min(counts, key=lambda count: ceil_div(extent, count * lanes) * (count + 0.25)))
 
 
 def _task_axis(shape: Sequence[Expr]) -> int:
     return next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
 
 
-def each_row(nest: Nest, shape: Sequence[Expr], row: Row) -> Stmt:
-    """Loops over a shape, whose first axis of any length is the task range."""
-    split = _task_axis(shape)
-
-    def axis(index: list[Expr]) -> Stmt:
-        begin, end = (nest.begin, nest.end) if len(index) == split else (0, shape[len(index)])
-        if len(index) == len(shape) - 1:
-            return row(index, begin, end)
-        return nest.span(f"i{len(index)}", begin, end, lambda i: axis([*index, i]))
-
-    return axis([])
+def task_ranges(nest: Nest, shape: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
+    """Of each axis. The first of any length is the task range."""
+    return [(nest.begin, nest.end) if axis == _task_axis(shape) else (0, extent) for axis, extent in enumerate(shape)]
 
 
 def _transposes(workload: Workload) -> bool:
@@ -69,34 +60,9 @@ def _transposes(workload: Workload) -> bool:
     return is_long and not workload.problem.combination and any(1 in strides[:-1] for strides in gathered)
 
 
-def _last_axis_first(nest: Nest, shape: Sequence[Expr], width: int, tile: Callable[[list[Expr], Expr], Stmt]) -> Stmt:
-    """Each tile's cache lines are used up, by all the other indices, before the next tile's are fetched."""
-
-    def axis(index: list[Expr], start: Expr) -> Stmt:
-        if len(index) == len(shape) - 1:
-            return tile(index, start)
-        return nest.loop(f"i{len(index)}", shape[len(index)], lambda i: axis([*index, i], start))
-
-    return nest.cover("start", nest.begin, nest.end, width, lambda start: axis([], start))
-
-
 def first_axis_tasks(shape: Sequence[int], width: int) -> Tasks:
     axis = _task_axis(shape)
     return Tasks(shape[axis], width if axis == len(shape) - 1 else 1, in_row_order=True)
-
-
-def keep_in_registers(sch: Schedule, block_name: str, lanes: int) -> None:
-    """For a stage of shape (1, width): its reduction loops go outside its vectors."""
-    block = sch.get_sblock(block_name)
-    row, column, *steps = sch.get_loops(block)
-    vector, lane = sch.split(column, [None, lanes])
-    sch.reorder(*steps, row, vector, lane)
-    unroll_vectors(sch, [row, vector, lane])
-    sch.decompose_reduction(block, steps[0])
-
-
-def _reader(x: Tensor, access: Access) -> Reader:
-    return lambda *index: x(offset(index, access.strides))
 
 
 @dataclass(frozen=True)
@@ -117,18 +83,18 @@ class Vectors(Family):
 
     def _lanes(self, workload: Workload, machine: Cpu) -> int:
         if combination := workload.problem.combination:
-            return widest_run([combination.accumulator], machine.vector_bytes)
+            return machine.vector_bytes // DType(combination.accumulator).bytes
         epilogue, sources = workload.epilogue, workload.problem.sources(workload.shape)
         accesses = [*(access for access, _ in sources), *epilogue.operands, epilogue.output]
         streamed = [access.dtype for access in accesses if any(access.strides[-1:])]
-        return widest_run(streamed or [epilogue.output.dtype], machine.vector_bytes)
+        return machine.vector_bytes // min(dtype.bytes for dtype in streamed or [epilogue.output.dtype])
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
         lanes = self._lanes(workload, machine)
         # Four vectors in a pass hide a loop's overhead, and a long formula's latency. Gathering them is code enough.
         contiguous = all(side.strides[-1] in (0, 1) for side in workload.epilogue.operands)
         plain = isinstance(workload.problem, Elementwise) and contiguous
-        floats = any(side.dtype == "float32" and side.strides[-1] for side in workload.epilogue.operands)
+        floats = any(side.dtype == DType.float32 and side.strides[-1] for side in workload.epilogue.operands)
         if floats and lanes == 4 * machine.lanes:  # one vector of bytes is four of floats already
             return fitted(workload.shape[-1], lanes, 1)
         return fitted(workload.shape[-1], lanes, 4 if plain else max(1, 2 * machine.lanes // lanes))
@@ -158,10 +124,7 @@ class _Builder:
     def __init__(self, workload: Workload) -> None:
         self.transposes = _transposes(workload)
         workload, sizes = with_variables(workload)
-        self.nest, self.shape, self.problem = Nest(sizes=sizes), workload.shape, workload.problem
-        sources = enumerate(self.problem.sources(self.shape))
-        self.readers = [_reader(self.nest.operand(access.dtype, f"x{i}"), access) for i, (access, _) in sources]
-        self.finish = Finish(self.nest, workload.epilogue)
+        self.nest, self.shape, self.problem = Nest(workload, sizes=sizes), workload.shape, workload.problem
 
     def function(self, ladder: Sequence[Rung]) -> PrimFunc:
         """A task range is at least a grain long unless it is the whole row, so the row's length picks the tile."""
@@ -178,42 +141,47 @@ class _Builder:
         return rung.knobs.vectors > 1 and not isinstance(self.shape[-1], int) and not self.problem.combination
 
     def _loops(self, rung: Rung) -> Stmt:
-        nest, knobs, tile = self.nest, rung.knobs, partial(self._tile, rung.problem, rung.knobs)
-        if self.transposes:
-            return _last_axis_first(nest, self.shape, knobs.width, tile)
+        nest, knobs, tile = self.nest, rung.knobs, partial(self._tile, rung.problem)
 
-        def row(outer: list[Expr], begin: Expr, end: Expr) -> Stmt:
+        def tiles(knobs: VectorKnobs, begin: Expr, end: Expr, *outer: Expr) -> Stmt:
+            return nest.cover("start", begin, end, knobs.width, partial(tile, knobs, outer))
+
+        def all_rows(start: Expr) -> Stmt:
+            ranges = [(0, extent) for extent in self.shape[:-1]]
+            return nest.spans(ranges, lambda *outer: tile(knobs, outer, start))
+
+        def row(*outer: Expr) -> Stmt:
             if not self._ends_in_single_vectors(rung):
-                return nest.cover("start", begin, end, knobs.width, partial(tile, outer))
+                return tiles(knobs, begin, end, *outer)
             passes = tirx.truncdiv(end - begin, knobs.width)
-            whole = nest.loop("whole", passes, lambda i: tile(outer, begin + i * knobs.width))
-            single = partial(self._tile, rung.problem, VectorKnobs(knobs.lanes, 1), outer)
-            return sequence([whole, nest.cover("start", begin + passes * knobs.width, end, knobs.lanes, single)])
+            whole = nest.loop("whole", passes, lambda i: tile(knobs, outer, begin + i * knobs.width))
+            return sequence([whole, tiles(VectorKnobs(knobs.lanes, 1), begin + passes * knobs.width, end, *outer)])
 
-        return each_row(nest, self.shape, row)
+        if self.transposes:  # each tile's cache lines are used up before the next tile's are fetched
+            return nest.cover("start", nest.begin, nest.end, knobs.width, all_rows)
+        *ranges, (begin, end) = task_ranges(nest, self.shape)
+        return nest.spans(ranges, row)
 
-    def _tile(self, problem: Problem, knobs: VectorKnobs, outer: list[Expr], start: Expr) -> Stmt:
+    def _tile(self, problem: Problem, knobs: VectorKnobs, outer: Sequence[Expr], start: Expr) -> Stmt:
+        nest = self.nest
+
         def index(column: Expr) -> list[Expr]:
             return [*(column * 0 + i for i in outer), start + column]
 
-        def finished(value: Callable[[Expr], Expr]) -> list[Store]:
-            return [
-                self.finish.store(
-                    "out",
-                    (knobs.vectors, knobs.lanes),
-                    (lambda vector, lane: value(vector * knobs.lanes + lane)) if self.readers else None,
-                    lambda access, vector, lane: offset(index(vector * knobs.lanes + lane), access.strides),
-                )
-            ]
+        def store(value: Callable[[Expr], Expr]) -> Store:
+            return nest.store(
+                "out",
+                (knobs.vectors, knobs.lanes),
+                (lambda vector, lane: value(vector * knobs.lanes + lane)) if nest.readers else None,
+                lambda access, vector, lane: offset(index(vector * knobs.lanes + lane), access.strides),
+            )
 
         if not (problem.combination and self.problem.combination):
-            return self.nest.tile(finished(lambda column: problem.term(self.readers, index(column), ())))
+            return nest.tile([store(lambda column: problem.term(nest.readers, index(column), ()))])
         combined, accumulator = reducer(problem.combination.combiner), self.problem.combination.accumulator
         step = [te.reduce_axis((0, extent), f"k{i}") for i, extent in enumerate(problem.combination.extents)]
         totals = te.compute(
-            (1, knobs.width),
-            lambda _, column: combined(problem.term(self.readers, index(column), step), step),
-            "totals",
+            (knobs.width,), lambda column: combined(problem.term(nest.readers, index(column), step), step), "totals"
         )
-        stores = finished(lambda column: totals(0, column).astype(accumulator))
-        return self.nest.tile(stores, lambda sch: keep_in_registers(sch, "totals", knobs.lanes))
+        stores = [store(lambda column: totals(column).astype(accumulator))]
+        return nest.tile(stores, lambda sch: keep_in_registers(sch, totals, knobs.lanes))

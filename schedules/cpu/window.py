@@ -13,7 +13,7 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import Finish, Nest, sequence, unroll_vectors
+from opkiln.schedules.cpu.nests import Nest, sequence, unroll_vectors
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
@@ -108,11 +108,7 @@ class WindowTiles(Family):
 class _Builder:
     def __init__(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> None:
         self.shape, self.problem, self.machine, self.knobs = workload.shape, workload.problem_of(Window), machine, knobs
-        self.lanes = _lanes(workload, machine)
-        self.nest = nest = Nest()
-        self.x = nest.operand(self.problem.x.dtype, "x")
-        self.w = nest.operand(self.problem.weight_type, "w") if self.problem.weighted else None
-        self.finish = Finish(nest, workload.epilogue)
+        self.lanes, self.nest = _lanes(workload, machine), Nest(workload)
 
     def function(self) -> PrimFunc:
         return self.nest.function(self.nest.span("row", self.nest.begin, self.nest.end, self._row))
@@ -155,10 +151,9 @@ class _Builder:
             tap = across - pixel * stride if by_input else across
             y = row * problem.strides[0] - problem.pads[0] + (first + down) * problem.dilations[0]
             x = column * stride - problem.pads[1] + (across if by_input else pixel * stride + tap * dilation)
-            term = self.x(offset((image, y, x, channel + lane), problem.x.strides)).astype(problem.accumulator)
-            if self.w is not None:
-                weight = self.w(((first + down) * problem.size[1] + tap) * self.shape[3] + channel + lane)
-                term = term * weight.astype(problem.accumulator)
+            term = self.nest.readers[0](image, y, x, channel + lane).astype(problem.accumulator)
+            if problem.weighted:
+                term *= self.nest.readers[1](first + down, tap, channel + lane).astype(problem.accumulator)
             inside = [tap >= 0, tap < problem.size[1], *([x >= 0, x < problem.image[1]] if stretch.count == 1 else [])]
             nothing = tirx.const(identity(problem.combiner, problem.accumulator), problem.accumulator)
             return reducer(problem.combiner)(tirx.if_then_else(tirx.all(*inside), term, nothing), axis=[down, across])
@@ -174,7 +169,7 @@ class _Builder:
                 sch.unroll(across)
 
         sums = te.compute((stretch.pixels, width), total, "sums")
-        stores = self.finish.rows(
+        stores = self.nest.store_rows(
             stretch.pixels,
             width,
             self.machine.vector_bytes,

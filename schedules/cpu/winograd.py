@@ -11,8 +11,9 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel
-from opkiln.schedules.cpu.nests import Finish, Nest, Store, sequence, unroll_vectors, widest_run
-from opkiln.schedules.intrinsics import ramp, splat
+from opkiln.schedules.cpu.nests import Nest, Store, keep_in_registers, sequence, unroll_vectors
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import int32, load_at, splat, store
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
 from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of, named
 from opkiln.schedules.sizes import ceil_div
@@ -47,7 +48,7 @@ def basis(size: int, dtype: str) -> Basis:
     denominators = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
     weights = np.vstack([np.vander(points, 3, increasing=True) / denominators[:, None], np.eye(3)[-1]])
     outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
-    if dtype == "float32":
+    if DType(dtype).is_float:
         return Basis(np.array(inputs), weights, outputs)
     # The point at infinity has no denominator. It takes its gain later, which keeps the weights within 16 bits.
     gain = int(np.lcm.reduce(denominators.astype(int)))
@@ -122,9 +123,8 @@ class TileTransforms(Family):
     solves = TileTransform
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> TransformKnobs:
-        return TransformKnobs(
-            min(widest_run([workload.problem_of(TileTransform).x.dtype], machine.vector_bytes), _channels(workload))
-        )
+        lanes = machine.vector_bytes // workload.problem_of(TileTransform).x.dtype.bytes
+        return TransformKnobs(min(lanes, _channels(workload)))
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> Tasks:
         problem = workload.problem_of(TileTransform)
@@ -146,15 +146,11 @@ class _Tile(NamedTuple):
 
 class _Builder:
     def __init__(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> None:
-        self.nest, self.problem = Nest(), workload.problem_of(TileTransform)
+        self.problem = workload.problem_of(TileTransform)
         self.images, self.channels = workload.shape[0], _channels(workload)
         self.lanes, self.product_lanes = knobs.lanes, machine.lanes
-        self.x = self.nest.operand(self.problem.x.dtype, "x")
-        if self.problem.source:
-            self.weights = self.nest.operand("float32", "w")
-            self.panel_width = self.nest.operand("int32", "panel_width")
-            self.source = self.nest.operand("float32", "source")
-        self.finish = Finish(self.nest, workload.epilogue)
+        for_outliers = (DType.float32, DType.int32, DType.float32) if self.problem.source else ()
+        self.nest = Nest(workload, (self.problem.x.dtype, *for_outliers))
 
     def function(self) -> PrimFunc:
         nest, (down, across) = self.nest, (ceil_div(extent, self.problem.size) for extent in self.problem.image)
@@ -193,7 +189,7 @@ class _Builder:
         source, target = (pixel, point) if problem.forward else (point, pixel)
 
         def given(i: Expr, j: Expr, lane: Expr) -> Expr:
-            return self.x(source(problem.x, i, j, lane))
+            return self.nest.operands[0](source(problem.x, i, j, lane))
 
         def transformed(row: Expr, value: Callable[[int], Expr]) -> Expr:
             return _by_row(row, results, lambda r: _combination(matrix, r, value, problem.forward))
@@ -206,11 +202,11 @@ class _Builder:
         )
         shape, stages = (results, results, self.lanes), ["columns"]
         if margins is None:
-            stores = [self.finish.store("out", shape, result, target)]
+            stores = [self.nest.store("out", shape, result, target)]
         else:
             pixels = te.compute(shape, result, "pixels")
             terms = te.compute((self.lanes,), lambda lane: _margin(problem.size, given, pixels, lane), "margin")
-            stores = [Store(terms, lambda lane: lane, margins), self.finish.store("out", shape, pixels, target)]
+            stores = [Store(terms, lambda lane: lane, margins), self.nest.store("out", shape, pixels, target)]
             stages.append("pixels")
 
         def order(sch: Schedule) -> None:
@@ -224,21 +220,18 @@ class _Builder:
         total, terms = (tirx.decl_buffer((self.lanes,), "float32", name, scope="local") for name in ("total", "terms"))
 
         def add(buffer: Any, start: int, count: int) -> Stmt:
-            first, other = (ramp(tirx.const(at, "int32"), count) for at in (0, start))
-            return tirx.BufferStore(total, tirx.BufferLoad(total, [first]) + tirx.BufferLoad(buffer, [other]), [first])
+            return store(load_at(total, 0, count), load_at(total, 0, count) + load_at(buffer, start, count))
 
-        zero, left = tirx.const(0, "int32"), self.lanes
+        left = self.lanes
         statements = [
             *map(tirx.AllocBuffer, (total, terms)),
-            tirx.BufferStore(total, splat(0, "float32", left), [ramp(zero, left)]),
-            self._each_vector(
-                lambda channel: sequence([self._vector(tile, channel, terms), add(terms, 0, self.lanes)])
-            ),
+            store(load_at(total, 0, left), splat(0, "float32", left)),
+            self._each_vector(lambda channel: sequence([self._vector(tile, channel, terms), add(terms, 0, left)])),
         ]
         while half := left // 2:
             left -= half
             statements.append(add(total, left, half))
-        spoiled = tirx.Not(tirx.BufferLoad(total, [zero]) > 0)  # also by a NaN
+        spoiled = tirx.Not(load_at(total, 0) > 0)  # also by a NaN
         return sequence([*statements, tirx.IfThenElse(spoiled, self._direct_tile(tile), None)])
 
     def _direct_tile(self, tile: _Tile) -> Stmt:
@@ -252,52 +245,41 @@ class _Builder:
         assert self.problem.source
         size, source, (top, left) = self.problem.size, self.problem.source, self._corner(tile)
         row, column = (te.reduce_axis((0, 3), name) for name in ("tap_row", "tap_column"))
-        depth, padded = (
-            te.reduce_axis((0, source.channels), "depth"),
-            self.channels + -self.channels % self.product_lanes,
-        )
+        depth = te.reduce_axis((0, source.channels), "depth")
+        nest, padded = self.nest, self.channels + -self.channels % self.product_lanes
+        _, weights, panel_width, image = nest.operands
 
         def recovered(tap: Expr, value: Callable[[Expr], Expr]) -> Expr:
-            first, second, sign, factor = (
-                _chosen(tap, [tirx.const(each, dtype) for each in values])
-                for values, dtype in zip(
-                    zip(*filter_taps(size), strict=True), ["int32"] * 2 + ["float32"] * 2, strict=True
-                )
-            )
-            return (value(first) + value(second) * sign) * factor
+            firsts, seconds, signs, factors = zip(*filter_taps(size), strict=True)
+            first, second = (value(_chosen(tap, points, "int32")) for points in (firsts, seconds))
+            return (first + second * _chosen(tap, signs, "float32")) * _chosen(tap, factors, "float32")
 
         def in_panel(start: Expr, width: Expr) -> Stmt:
             def transformed(i: Expr, j: Expr, lane: Expr) -> Expr:
                 panel = ((i * (size + 2) + j) * padded + start) * source.channels
-                return self.weights(panel + depth * width + (channel - start) + lane)
+                return weights(panel + depth * width + (channel - start) + lane)
 
             def total(i: Expr, j: Expr, lane: Expr) -> Expr:
-                x = self.source(offset((tile.image, top + i + row, left + j + column, depth), source.x.strides))
+                x = image(offset((tile.image, top + i + row, left + j + column, depth), source.x.strides))
                 weight = recovered(row, lambda a: recovered(column, lambda b: transformed(a, b, lane)))
                 return te.sum(x * weight, axis=[row, column, depth])
 
-            def order(sch: Schedule) -> None:
-                block = sch.get_sblock("sums")
-                i, j, lane, *taps = sch.get_loops(block)
-                sch.reorder(*taps, i, j, lane)
-                unroll_vectors(sch, (i, j, lane))
-                sch.decompose_reduction(block, taps[0])
-
             sums = te.compute((size, size, lanes), total, "sums")
-            store = self.finish.store("direct", (size, size, lanes), sums, partial(self._pixel, tile, channel))
-            return self.nest.tile([store], order)
+            stores = [nest.store("direct", (size, size, lanes), sums, partial(self._pixel, tile, channel))]
+            return nest.tile(stores, lambda sch: keep_in_registers(sch, sums, lanes))
 
-        nest, (declaration, widths) = self.nest, self.nest.view(self.panel_width, "int32")
-        widest = tirx.BufferLoad(widths, [nest.index(0)])
+        declaration, widths = nest.view(panel_width, "int32")
+        widest = load_at(widths, 0)
         found = nest.let(
             "panel",
-            channel - tirx.truncmod(nest.index(channel), widest),
+            channel - tirx.truncmod(int32(channel), widest),
             lambda start: nest.let("width", tirx.min(widest, padded - start), partial(in_panel, start)),
         )
         return sequence([declaration, found])
 
 
-def _chosen(index: Expr, values: Sequence[Expr]) -> Expr:
+def _chosen(index: Expr, numbers: Sequence[float], dtype: str) -> Expr:
+    values = [tirx.const(number, dtype) for number in numbers]
     return reduce(lambda rest, i: tirx.Select(index == i, values[i], rest), range(1, len(values)), values[0])
 
 

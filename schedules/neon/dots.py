@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.cpu.dot import DEPTH_MARK, Dot, StepOperands, store
+from opkiln.schedules.cpu.dot import DEPTH_MARK, Dot, StepOperands
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, vector_load
+from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, store, vector_load
 from opkiln.schedules.neon.assembly import kept
 from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import ceil_div

@@ -16,11 +16,22 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.addressing import offset
-from opkiln.schedules.cpu.dot import StepOperands, store
+from opkiln.schedules.cpu.dot import StepOperands
 from opkiln.schedules.cpu.nests import marked_loops, replace_loop
 from opkiln.schedules.cpu.product import ProductTiles
-from opkiln.schedules.cpu.product_nest import Builder, ProductKnobs, Sizes
-from opkiln.schedules.intrinsics import in_order, intrinsic, nodes_of, ramp, shuffle, splat, vector_load
+from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import (
+    in_order,
+    intrinsic,
+    load_at,
+    nodes_of,
+    ramp,
+    shuffle,
+    splat,
+    store,
+    vector_load,
+)
 from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.problems import Expr, Product, Workload, named
 from opkiln.schedules.sizes import ceil_div
@@ -68,7 +79,7 @@ class CrossedTiles(ProductTiles):
         problem = workload.problem_of(Product)
         if machine.byte_dot or not machine.one_integer_multiplier:
             return "multiplying is no bottleneck on this core"
-        if not (problem.x.dtype == "int16" and problem.w is None and problem.small):
+        if not (problem.x.dtype == DType.int16 and problem.w is None and problem.small):
             return "its operands cannot be added in 16 bits"
         if problem.depth[-1] % 8:
             return "its depth is no whole number of vectors"
@@ -76,9 +87,9 @@ class CrossedTiles(ProductTiles):
             return "it is too small to pay for the extra terms"
         return None
 
-    def sizes(self, workload: Workload, machine: Cpu) -> Sizes:
-        sizes = super().sizes(workload, machine)
-        return replace(sizes, dot=CrossedDot(sizes.problem, machine), most_rows_in_block=_MOST_ROWS_IN_BLOCK)
+    def layout(self, workload: Workload, machine: Cpu) -> ProductLayout:
+        layout = super().layout(workload, machine)
+        return replace(layout, dot=CrossedDot(layout.problem, machine), most_rows_in_block=_MOST_ROWS_IN_BLOCK)
 
     def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
         """The panels, followed by minus each column's term as int32."""
@@ -90,17 +101,17 @@ class CrossedTiles(ProductTiles):
         return np.concatenate([panels.ravel(), terms.astype("<i4").ravel().view(panels.dtype)])
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> PrimFunc:
-        return _CrossedBuilder(self.sizes(workload, machine), workload, machine, knobs).function()
+        return _CrossedBuilder(self.layout(workload, machine), workload, machine, knobs).function()
 
 
-class _CrossedBuilder(Builder):
+class _CrossedBuilder(ProductBuilder):
     _row_terms: Any
     _first_row: Expr
 
     def group(self, group: Expr, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
-        nest, sizes, knobs = self.nest, self.sizes, self.knobs
-        line = sizes.row_shape[-1] if knobs.by_line else 1
-        most = sizes.rows if panels else self.block_size * line
+        nest, layout, knobs = self.nest, self.layout, self.knobs
+        line = layout.row_shape[-1] if knobs.by_line else 1
+        most = layout.rows if panels else self.block_size * line
         self._row_terms = tirx.decl_buffer((most,), "int32", "row_terms", scope="local")
         self._first_row = begin * line if knobs.by_line or panels else tirx.min(begin, end - knobs.rows)
 
@@ -114,46 +125,43 @@ class _CrossedBuilder(Builder):
         return tirx.SeqStmt([tirx.AllocBuffer(self._row_terms), terms, super().group(group, begin, end, panels)])
 
     def _term_of(self, line: Expr, row: Expr) -> Expr:
-        position = row if line is None else line * self.sizes.row_shape[-1] + row
-        return tirx.BufferLoad(self._row_terms, [self.nest.index(position - self._first_row)])
+        position = row if line is None else line * self.layout.row_shape[-1] + row
+        return load_at(self._row_terms, position - self._first_row)
 
     def _row_term(self, group: Expr, line: Expr, row: Expr) -> Stmt:
         """Each word times its neighbour. The odd lanes repeat the even ones."""
-        problem = self.sizes.problem
+        problem = self.layout.problem
         words = self.machine.lanes if problem.depth[-1] % (2 * self.machine.lanes) == 0 else 4
         extents, pairs = (*problem.depth[:-1], problem.depth[-1] // (2 * words)), f"int16x{2 * words}"
         strides = (*problem.x.strides[-len(extents) : -1], 2 * words)
         (declaration, x), total = self.nest.view(self.x, "int16"), tirx.decl_buffer((words,), "int32", scope="local")
-        lanes = tirx.BufferLoad(total, [ramp(tirx.const(0, "int32"), words)])
+        lanes = load_at(total, 0, words)
 
-        def add(index: list[Expr]) -> Stmt:
-            if len(index) < len(extents):
-                return self.nest.loop("k", extents[len(index)], lambda k: add([*index, k]))
-            start = self.row_start(problem.x, group, line, row) + offset(index, strides)
-            values = tirx.BufferLoad(x, [ramp(self.nest.index(start), 2 * words)])
+        def add(*index: Expr) -> Stmt:
+            values = load_at(x, self.row_start(problem.x, group, line, row) + offset(index, strides), 2 * words)
             neighbours = shuffle([tirx.reinterpret(f"int32x{words}", values)], [i ^ 1 for i in range(words)])
             return store(lanes, lanes + pair_products(values, tirx.reinterpret(pairs, neighbours)))
 
         summed = named(shuffle([lanes], range(0, words, 2)), lambda even: intrinsic("vector.reduce.add", "int32", even))
         start = store(lanes, splat(0, "int32", words))
+        loops = self.nest.spans([(0, extent) for extent in extents], add)
         return tirx.SeqStmt(
-            [declaration, tirx.AllocBuffer(total), start, add([]), store(self._term_of(line, row), summed)]
+            [declaration, tirx.AllocBuffer(total), start, loops, store(self._term_of(line, row), summed)]
         )
 
     def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
-        sizes, lanes = self.sizes, self.sizes.lanes
-        padded = ceil_div(sizes.columns, lanes) * lanes
-        panel_bytes = math.prod(sizes.problem.depth) * sizes.weight_type(self.knobs).bytes
-        first_term = sizes.groups * padded * panel_bytes // 4 + group * padded + column
+        layout, lanes = self.layout, self.layout.lanes
+        padded = ceil_div(layout.columns, lanes) * lanes
+        panel_bytes = math.prod(layout.problem.depth) * layout.weight_type(self.knobs).bytes
+        first_term = layout.groups * padded * panel_bytes // 4 + group * padded + column
         declaration, words = self.nest.view(self.w, "int32")
 
         tile = super().tile(group, line, row, column, columns)
         sums = nodes_of(tile, tirx.AllocBuffer)[0].buffer
 
         def start(i: int, j: int) -> Stmt:
-            column_terms = tirx.BufferLoad(words, [ramp(self.nest.index(first_term + j), lanes)])
-            terms = column_terms - tirx.Broadcast(self._term_of(line, row + i), lanes)
-            return tirx.BufferStore(sums, terms, [i, ramp(self.nest.index(j), lanes)])
+            terms = load_at(words, first_term + j, lanes) - tirx.Broadcast(self._term_of(line, row + i), lanes)
+            return tirx.BufferStore(sums, terms, [i, ramp(j, lanes)])
 
         starts = [start(i, j) for i in range(self.knobs.rows) for j in range(0, columns, 2 * lanes)]
         started = replace_loop(tile, marked_loops(tile)[0], lambda depth: tirx.SeqStmt([*starts, depth]))

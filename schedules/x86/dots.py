@@ -4,9 +4,9 @@ from typing import Any
 
 from tvm import tirx
 
-from opkiln.schedules.cpu.dot import Dot, StepOperands, store
+from opkiln.schedules.cpu.dot import Dot, StepOperands
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, vector_load
+from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, store, vector_load
 from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 

@@ -19,13 +19,24 @@ from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.program import Call, Function
 from opkiln.targets.host import host_processor
-from opkiln.targets.machines import CPUS, X86_AVX2, X86_AVX512, X86_AVX512_VNNI
+from opkiln.targets.machines import AARCH64, CPUS, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, Architecture, Cpu
 from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import Target
 
 HOST = host_processor()
 MACHINES = {cpu.name: cpu for cpu in CPUS if HOST.runs(cpu) or cpu.architecture.emulator_lacks.isdisjoint(cpu.features)}
 MACHINES |= {f"described-{cpu.name}": on_avx2(cpu) for cpu in (X86_AVX512, X86_AVX512_VNNI)}
+# A new row and nothing else: it has no instructions of its own, and no feature check.
+_BARE = Architecture(
+    "bare",
+    AARCH64.macros,
+    AARCH64.cross_compiler,
+    AARCH64.packages,
+    AARCH64.emulator,
+    AARCH64.stack_reservations,
+    AARCH64.core_feature,
+)
+MACHINES["bare"] = Cpu("bare", _BARE, "aarch64-linux-gnu", ("neon",), vector_bytes=16, vector_registers=32)
 THREADS = (1, 3)
 
 
