@@ -90,7 +90,7 @@ def _written(writer: _Writer, node: Node, inputs: list[Value]) -> str:
         case Cast(dtype):
             return writer.cast(inputs[0], dtype)
         case Clip():
-            return writer.add("Clip", inputs[0], *(writer.add("Reshape", bound, _integers()) for bound in inputs[1:]))
+            return writer.add("Clip", inputs[0], *_scalars(writer, inputs[1:]))
         case Clamp() as clamp if (x.dtype, x.quant) == (y.dtype, y.quant):
             return writer.add("Clip", *inputs, *(np.array(bound, y.dtype) for bound in clamp.bounds(y)))
         case Lookup():

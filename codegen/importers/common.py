@@ -3,13 +3,14 @@
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Tensor, folded
-from opkiln.codegen.ops.base import Op, require
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Quant, Tensor, folded, is_known
+from opkiln.codegen.ops.arithmetic import Cast
+from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
@@ -139,8 +140,8 @@ class ImportedGraph(Graph):
     weight_only: tuple[str, ...] = ()  # the layers that multiply floats by weights that the file stores quantized
 
 
-class Builder(Graph):
-    """The graph that an importer adds to. A node whose inputs are all constants becomes a constant."""
+class GraphBuilder(Graph):
+    """The graph that an importer adds to. A node whose output is known already becomes a constant."""
 
     def __init__(self, model: str) -> None:
         super().__init__()
@@ -150,7 +151,7 @@ class Builder(Graph):
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
         output = super().add(op, *inputs, name=name, like=like)
-        if any(tensor.data is None for tensor in inputs):
+        if not is_known(self.nodes[-1]):
             return output
         node = self.nodes.pop()
         check_folded_size(output.nbytes)
@@ -158,6 +159,14 @@ class Builder(Graph):
         if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
             self._dequantized[id(output.data)] = output
         return output
+
+    def labelled(self, x: Tensor, quant: Quant | None) -> Tensor:
+        """The same stored numbers with another scale and zero point, or with none."""
+        if x.quant == quant:
+            return x
+        if x.data is not None:
+            return replace(x, quant=quant)
+        return self.add(Cast(x.dtype), x, like=replace(x, quant=quant))
 
     @contextmanager
     def translating(self, op: str, node: str) -> Iterator[None]:
@@ -171,6 +180,20 @@ class Builder(Graph):
             self.blockers.append(Blocker(op, node, refusal.reason, refusal.remedy))
         except InvalidArgument as error:
             self.blockers.append(Blocker(op, node, str(error), "check the input shapes, or export the model again"))
+
+    def named(self, first_node: int, results: Mapping[Tensor, str]) -> dict[Tensor, Tensor]:
+        """Gives the model's own names, by which `verify` matches a peer's tensors, to what the latest nodes made.
+
+        A result that was merely passed through keeps its own.
+        """
+        latest = self.nodes[first_node:]
+        made = {node.output for node in latest}
+        new = {x: replace(x, name=name) if x in made or x.data is not None else x for x, name in results.items()}
+        self.nodes[first_node:] = [
+            replace(node, inputs=tuple(new.get(x, x) for x in node.inputs), output=new.get(node.output, node.output))
+            for node in latest
+        ]
+        return new
 
     def finished(self) -> ImportedGraph:
         """The graph of what the outputs need, or `UnsupportedModel` with every blocker."""
@@ -189,12 +212,6 @@ def check_folded_size(nbytes: int) -> None:
             f"it folds to a constant of {nbytes:,} bytes, and the limit is 1 GiB",
             "pass that tensor as an input, or make it smaller",
         )
-
-
-def checked_axis(axis: int, rank: int) -> int:
-    """A negative one counts from the end."""
-    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
-    return axis % rank
 
 
 def constant_value(tensor: Tensor, role: str) -> np.ndarray:

@@ -14,7 +14,7 @@ from support.tflite_files import run_litert
 
 from opkiln.checking.peers import LITERT_KERNELS
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.importers.tflite import read_tflite, supported_operators
+from opkiln.codegen.importers.tflite import TRANSLATORS, read_tflite
 from opkiln.errors import UnsupportedModel
 
 LARGEST = np.finfo(np.float32).max
@@ -111,7 +111,7 @@ def faults(file, graph, compiled):
 
 
 def test_every_operator_has_a_case():
-    assert sorted(EDGE_CASES) == supported_operators()
+    assert sorted(EDGE_CASES) == sorted(TRANSLATORS)
 
 
 @pytest.mark.parametrize(

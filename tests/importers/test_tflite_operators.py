@@ -5,7 +5,7 @@ import pytest
 from support.tflite_cases import CASES, make
 from support.tflite_files import run_litert
 
-from opkiln.codegen.importers.tflite import read_tflite, supported_operators
+from opkiln.codegen.importers.tflite import TRANSLATORS, read_tflite
 
 EXACT = ("reshapes", "joins_and_splits", "slices", "paddings", "blocks", "gathers", "comparisons")
 
@@ -30,4 +30,4 @@ def test_the_imported_graph_agrees_with_litert(name, tmp_path):
 
 def test_the_cases_hold_every_supported_operator():
     tested = {operator.kind for name in CASES for operator in make(name).operators}
-    assert {*supported_operators()} - tested == {"DENSIFY", "FlexErf"}  # which test_tflite_files.py has
+    assert {*sorted(TRANSLATORS)} - tested == {"DENSIFY", "FlexErf"}  # which test_tflite_files.py has

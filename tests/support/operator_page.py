@@ -6,7 +6,7 @@ from collections import Counter
 import onnx
 
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, GROUPS, OLDEST_OPSET
-from opkiln.codegen.importers.tflite import supported_operators
+from opkiln.codegen.importers.tflite import TRANSLATORS as TFLITE_TRANSLATORS
 
 _PAGE = """\
 # Supported operators
@@ -95,5 +95,5 @@ def operator_page(cases):
         refused_rows="\n".join(
             f"| `{name}` | {passed[name]} | {len(each)} | {each[0]} |" for name, each in sorted(reasons.items())
         ),
-        tflite=textwrap.fill(_listed(supported_operators()), 120),
+        tflite=textwrap.fill(_listed(sorted(TFLITE_TRANSLATORS)), 120),
     )

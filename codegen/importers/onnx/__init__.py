@@ -9,8 +9,8 @@ import onnx
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.importers.common import Notice, Unsupported, check_node_count, pin_shapes
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
-from opkiln.codegen.importers.onnx.call import BLOCKED
-from opkiln.codegen.importers.onnx.files import declared_shape, dtype_name, load_model
+from opkiln.codegen.importers.onnx.files import DTYPES, declared_shape, dtype_for, load_model
+from opkiln.codegen.importers.onnx.layer import BLOCKED
 from opkiln.codegen.importers.onnx.qdq import fold_quantization
 from opkiln.codegen.importers.onnx.translation import Scope, default_opset
 from opkiln.codegen.ops.arithmetic import Cast
@@ -36,8 +36,10 @@ def read_onnx(source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[
         with graph.translating("output", output.name):
             if output.name in scope.refused:
                 raise scope.refused[output.name]
-            halved = output.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
-            graph.outputs[output.name] = graph.add(Cast("float16"), result, name=output.name) if halved else result
+            declared = DTYPES.get(output.type.tensor_type.elem_type)
+            if declared and declared.is_float and declared.bits < 32:
+                result = graph.add(Cast(declared), result, name=output.name)
+            graph.outputs[output.name] = result
     return fold_quantization(graph.finished(), graph.integers)
 
 
@@ -55,11 +57,11 @@ def _checked_opset(model: onnx.ModelProto, title: str, notice: Notice) -> int:
 def _declare_inputs(scope: Scope, shapes: Mapping[str, Shape], notice: Notice) -> None:
     # Older exporters list the weights as inputs too.
     inputs = [value for value in scope.model.graph.input if value.name not in scope.values]
-    tensors = {value.name: declared_shape(value) for value in inputs if value.type.HasField("tensor_type")}
+    tensors = {value.name: declared_shape(value.type) for value in inputs if value.type.HasField("tensor_type")}
     pinned = pin_shapes(tensors, shapes, notice)
     for value in inputs:
         scope.values[value.name] = BLOCKED
         with scope.graph.translating("input", value.name):
             if value.name not in tensors:
                 raise Unsupported("it is no tensor", "export the model with a tensor for each input")
-            scope.enter(Tensor(value.name, pinned[value.name], dtype_name(value.type.tensor_type.elem_type)))
+            scope.enter(Tensor(value.name, pinned[value.name], dtype_for(value.type.tensor_type.elem_type)))

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Node, Quant, Tensor, constant
-from opkiln.codegen.importers.common import Builder
+from opkiln.codegen.importers.common import GraphBuilder
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, View
 from opkiln.codegen.ops.movement import Concat
@@ -26,7 +26,7 @@ def _keeps_quantization(op: Op, inputs: tuple[Tensor, ...]) -> bool:
     return moves and all(x.quant is None or x.quant.axis is None for x in inputs)
 
 
-class OnnxBuilder(Builder):
+class OnnxBuilder(GraphBuilder):
     def __init__(self, model: str) -> None:
         super().__init__(model)
         self.integers: dict[Tensor, Tensor] = {}  # the quantized constant that a float32 constant was folded from
@@ -35,21 +35,13 @@ class OnnxBuilder(Builder):
         if not _keeps_quantization(op, inputs):
             inputs = tuple(self.labelled(x, None) for x in inputs)
         output = super().add(op, *inputs, name=name, like=like)
-        if output.size == 0:
-            return replace(output, data=np.zeros(output.shape, output.dtype))
+        if not output.size:
+            return output
         if output.data is not None and isinstance(op, Dequantize):
             self.integers[output] = inputs[0]
         elif isinstance(op, View) and inputs[0] in self.integers:
             self._move_integers(op, self.integers[inputs[0]], output)
         return output
-
-    def labelled(self, x: Tensor, quant: Quant | None) -> Tensor:
-        """The same stored numbers with another scale and zero point, or with none."""
-        if x.quant == quant:
-            return x
-        if x.data is not None:
-            return replace(x, quant=quant)
-        return self.add(Cast(x.dtype), x, like=replace(x, quant=quant))
 
     def scaled(self, x: Tensor, factor: float) -> Tensor:
         """A constant times a positive number, with the same integers behind it."""
@@ -72,15 +64,7 @@ class OnnxBuilder(Builder):
             quant = Quant(tuple(quant.scales[i] for i in kept), tuple(quant.zero_points[i] for i in kept), varying[0])
         self.integers[output] = constant(op.reference(node, q.data).copy(), name=q.name, quant=quant)
 
-    def name_results(self, first_node: int, results: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Gives the model's own names to tensors that the nodes from `first_node` on have made."""
-        made = {node.output for node in self.nodes[first_node:]}
-        renamed = {x: replace(x, name=name) for name, x in results.items() if x in made or x.data is not None}
+    def named(self, first_node: int, results: Mapping[Tensor, str]) -> dict[Tensor, Tensor]:
+        renamed = super().named(first_node, results)
         self.integers.update({new: self.integers[old] for old, new in renamed.items() if old in self.integers})
-        self.nodes[first_node:] = [
-            Node(
-                node.name, node.op, tuple(renamed.get(x, x) for x in node.inputs), renamed.get(node.output, node.output)
-            )
-            for node in self.nodes[first_node:]
-        ]
-        return {name: renamed.get(x, x) for name, x in results.items()}
+        return renamed

@@ -1,6 +1,7 @@
 """The parts of an ONNX file as plain values: the model, its tensors and types, and its nodes in running order."""
 
 import graphlib
+import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -11,22 +12,9 @@ from onnx import NodeProto, TensorProto, external_data_helper, helper, numpy_hel
 
 from opkiln.codegen.importers.common import Unsupported, check_folded_size, read_model_file
 from opkiln.errors import Error
+from opkiln.schedules.dtypes import DType
 
-_TYPES = (
-    "BOOL",
-    "FLOAT16",
-    "FLOAT",
-    "DOUBLE",
-    "INT8",
-    "INT16",
-    "INT32",
-    "INT64",
-    "UINT8",
-    "UINT16",
-    "UINT32",
-    "UINT64",
-)
-_DTYPES = {code: helper.tensor_dtype_to_np_dtype(code).name for code in (getattr(TensorProto, t) for t in _TYPES)}
+DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 
 
 def load_model(path: Path) -> onnx.ModelProto:
@@ -46,23 +34,23 @@ def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
     yield from (value.name for value in (*graph.input, *graph.output))
 
 
-def dtype_name(element_type: int) -> str:
-    if element_type not in _DTYPES:
+def dtype_for(code: int) -> DType:
+    if code not in DTYPES:
         names = {code: name.lower() for name, code in TensorProto.DataType.items()}
         raise Unsupported(
-            f"the type {names.get(element_type, element_type)} is not supported",
+            f"the type {names.get(code, code)} is not supported",
             "export the model with float32, int8 or uint8 tensors",
         )
-    return _DTYPES[element_type]
+    return DTYPES[code]
 
 
-def declared_shape(value: onnx.ValueInfoProto) -> list[int | str | None] | None:
+def declared_shape(declared: onnx.TypeProto) -> list[int | str | None] | None:
     """Exporters write an unknown dimension as nothing, as -1 or as '?'."""
-    if not value.type.tensor_type.HasField("shape"):
+    if not declared.tensor_type.HasField("shape"):
         return None
     return [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param.strip("?") or None
-        for dim in value.type.tensor_type.shape.dim
+        for dim in declared.tensor_type.shape.dim
     ]
 
 
@@ -70,9 +58,9 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
     """`folder` holds the model's external data. A model that came from no file has none."""
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, folder)
-    dtype_name(tensor.data_type)
+    dtype_for(tensor.data_type)
     source, remedy = "the model", "export or download the model again"
-    if external_data_helper.uses_external_data(tensor):
+    if is_external := external_data_helper.uses_external_data(tensor):
         location = _location(tensor)
         if folder is None:
             raise Error(f"tensor {tensor.name!r} has external data in {location!r}; pass the path of the model's file")
@@ -80,7 +68,6 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
         if not (folder / location).exists():
             raise Error(f"{source} is missing; keep it beside the model, under the name it was exported with")
     try:
-        is_external = external_data_helper.uses_external_data(tensor)
         return numpy_helper.to_array(_loaded(tensor, folder) if folder and is_external else tensor)
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot read tensor {tensor.name!r} from {source} ({error}); {remedy}") from None
@@ -125,7 +112,7 @@ def _tensors_in(message: Message) -> Iterator[TensorProto]:
 
 def _densified(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
     values, indices = tensor_values(tensor.values, folder), tensor_values(tensor.indices, folder)
-    check_folded_size(int(np.prod(tensor.dims, dtype=object)) * values.itemsize)
+    check_folded_size(math.prod(tensor.dims) * values.itemsize)
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
     return dense

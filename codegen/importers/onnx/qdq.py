@@ -18,16 +18,9 @@ from opkiln.codegen.ops.logic import Where
 from opkiln.codegen.ops.movement import Concat, Pad
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.products import MatMul, Product
-from opkiln.codegen.ops.quantized import (
-    BYTE_TYPES,
-    Dequantize,
-    Quantize,
-    Scaled,
-    at_scale_of,
-    quantized_bound,
-    requantized,
-)
+from opkiln.codegen.ops.quantized import Dequantize, Quantize, Scaled, at_scale_of, quantized_bound, requantized
 from opkiln.codegen.ops.selection import ArgExtreme
+from opkiln.schedules.dtypes import DType
 
 _NEGLIGIBLE_STEPS = 1 / 32  # of the output, by which rounding may move a bias
 
@@ -86,7 +79,7 @@ class _Folder:
 
     def source(self, x: Tensor, channel_axis: int | None = None) -> Tensor | None:
         q = self.sources.get(x)
-        return q if q and q.dtype in BYTE_TYPES and q.affine.axis in (None, channel_axis) else None
+        return q if q and q.dtype.is_byte and q.affine.axis in (None, channel_axis) else None
 
     def fold(self, graph: Rewrite, node: Node) -> Tensor | None:
         op, x, y = node.op, node.inputs[0], node.output
@@ -97,8 +90,8 @@ class _Folder:
             q = self.source(x)
             return at_scale_of(graph, q, y) if q and op.quant.axis is None else None
         target = self.targets.get(y)
-        like = Tensor(y.name, y.shape, target.dtype, target.quant) if target else None
-        result = self._product(graph, node, like) if isinstance(op, Product) else self._other(graph, node, like)
+        like = Tensor(y.name, y.shape, DType(target.dtype), target.quant) if target else None
+        result = self._product(graph, op, node, like) if isinstance(op, Product) else self._other(graph, node, like)
         if result is None or result.quant is None:
             return result
         real = graph.add(Dequantize(), result, like=y)
@@ -131,19 +124,18 @@ class _Folder:
             return graph.add(op, *(at_scale_of(graph, q, like) if q.quant else q for q in operands), name=y.name)
         return graph.add(op, *operands, like=like) if like and op.rescales else None
 
-    def _product(self, graph: Graph, node: Node, like: Tensor | None) -> Tensor | None:
+    def _product(self, graph: Graph, op: Product, node: Node, like: Tensor | None) -> Tensor | None:
         real_x, real_w, *real_bias = node.inputs
-        x, w = self.source(real_x), self.source(real_w, real_w.rank - 1 if isinstance(node.op, MatMul) else 0)
+        x, w = self.source(real_x), self.source(real_w, real_w.rank - 1 if isinstance(op, MatMul) else 0)
         if x is None or w is None:
             return None
         scales = x.affine.scale * np.squeeze(np.array(w.affine.scales, np.float32))
         bias = [q for real in real_bias if like and (q := self._bias(real, scales, like))]
         if like and len(bias) == len(real_bias):
-            return graph.add(node.op, x, w, *bias, like=like)
+            return graph.add(op, x, w, *bias, like=like)
         # The sums are still exact integers when the model wants them as floats.
-        op = node.op
-        assert isinstance(op, Product)
-        sums = graph.add(op, x, w, like=Tensor(f"{node.name}/sums", (), "int64" if op.may_wrap(x, w) else "int32"))
+        wide = DType.int64 if op.may_wrap(x, w) else DType.int32
+        sums = graph.add(op, x, w, like=Tensor(f"{node.name}/sums", (), wide))
         if like and (steps := _in_steps(real_bias[0], scales)) is not None:
             # Adding before scaling leaves nothing for an FMA to fuse, so every target still gives the same bits.
             total = graph.add(Add(), graph.add(Cast("float32"), sums), constant(steps, "float32", real_bias[0].name))

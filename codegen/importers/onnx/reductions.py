@@ -1,6 +1,5 @@
 """ONNX's reductions and normalisations."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -8,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from opkiln.codegen.graph import Tensor
-from opkiln.codegen.importers.common import checked_axis
-from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
+from opkiln.codegen.importers.layer import Axes, Translator, checked_axis
+from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
 from opkiln.codegen.importers.onnx.shapes import flatten
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Op
@@ -17,179 +16,157 @@ from opkiln.codegen.ops.functions import Abs, Exp, Log, Rsqrt, Sqrt
 from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
-from opkiln.codegen.ops.pooling import Mean, Reduce
 from opkiln.codegen.ops.selection import ArgExtreme, is_at
 from opkiln.schedules.problems import Combiner
 
-Axes = tuple[int, ...]
-Reducer = Callable[[Call, Tensor, Axes], Tensor]  # the reduced axes stay, with extent 1
+Reducer = Callable[[OnnxLayer, Tensor, Axes], Tensor]  # the reduced axes stay, with extent 1
 
 
-def _combine(combiner: Combiner, call: Call, x: Tensor, axes: Axes) -> Tensor:
-    if not axes:
-        return x
-    if x.dtype == "bool":
-        truth = call.add(Reduce(combiner, axes), call.cast(x, "uint8"))
-        return call.add(Compare("eq"), truth, 1) if combiner == "max" else call.cast(truth, "bool")
-    return call.cast(call.add(Reduce(combiner, axes), x), x.dtype)
+def _combine(combiner: Combiner, layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
+    return layer.cast(layer.combine(x, axes, combiner), x.dtype)
 
 
 _sum = partial(_combine, "sum")
 
 
-def _mean(call: Call, x: Tensor, axes: Axes) -> Tensor:
-    if x.dtype == "float32" and axes:
-        return call.add(Mean(axes), x)
-    wide = x if x.dtype.endswith("64") or x.dtype == "float32" else call.cast(x, "int64")  # the sum may not fit
-    return call.cast(call.add(Div(), _sum(call, wide, axes), math.prod(x.shape[axis] for axis in axes)), x.dtype)
+def _sum_of_squares(layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
+    return _sum(layer, layer.add(Mul(), x, x), axes)
 
 
-def _sum_of_squares(call: Call, x: Tensor, axes: Axes) -> Tensor:
-    return _sum(call, call.add(Mul(), x, x), axes)
+def _l1(layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
+    return _sum(layer, layer.add(Abs(), x), axes)
 
 
-def _l1(call: Call, x: Tensor, axes: Axes) -> Tensor:
-    return _sum(call, call.add(Abs(), x), axes)
+def _l2(layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
+    return layer.add(Sqrt(), _sum_of_squares(layer, x, axes))
 
 
-def _l2(call: Call, x: Tensor, axes: Axes) -> Tensor:
-    return call.add(Sqrt(), _sum_of_squares(call, x, axes))
+def _log_sum(layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
+    return layer.add(Log(), _sum(layer, x, axes))
 
 
-def _log_sum_exp(call: Call, x: Tensor, axes: Axes) -> Tensor:
+def _log_sum_exp(layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
     limit = float(np.finfo(x.dtype).max)
-    largest = call.add(Clamp(-limit, limit), _combine("max", call, x, axes))
-    return call.add(Add(), call.add(Log(), _sum(call, call.add(Exp(), call.add(Sub(), x, largest)), axes)), largest)
+    largest = layer.add(Clamp(-limit, limit), _combine("max", layer, x, axes))
+    return layer.add(Add(), _log_sum(layer, layer.add(Exp(), layer.add(Sub(), x, largest)), axes), largest)
 
 
-def _in_floats(reducer: Reducer) -> Reducer:
-    return lambda call, x, axes: call.cast(
-        reducer(call, call.cast(x, "float64") if "int" in x.dtype else x, axes), x.dtype
-    )
+def _in_floats(reducer: Reducer, layer: OnnxLayer, x: Tensor, axes: Axes) -> Tensor:
+    return layer.cast(reducer(layer, layer.cast(x, "float64") if x.dtype.is_integer else x, axes), x.dtype)
 
 
-def _reduction(reducer: Reducer, call: Call) -> Tensor:
-    stated, x, none_by_default = call.parameter("axes", 1), call.input(), call.get("noop_with_empty_axes")
+def _reduction(reducer: Reducer, layer: OnnxLayer) -> Tensor:
+    stated, x, none_by_default = layer.parameter("axes", 1), layer.input(), layer.get("noop_with_empty_axes")
     axes = tuple(sorted(checked_axes(stated or ([] if none_by_default else range(x.rank)), x.rank)))
-    return call.without_axes(reducer(call, x, axes), [] if call.get("keepdims", 1) else axes)
+    return layer.without_axes(reducer(layer, x, axes), [] if layer.get("keepdims", 1) else axes)
 
 
-reduce_mean = partial(_reduction, _mean)
+def _global(reducer: Reducer, layer: OnnxLayer) -> Tensor:
+    return reducer(layer, layer.input(), tuple(range(2, layer.input().rank)))
 
 
-def _global(reducer: Reducer, call: Call) -> Tensor:
-    return reducer(call, call.input(), tuple(range(2, call.input().rank)))
+def _arg_extreme(combiner: Literal["max", "min"], layer: OnnxLayer) -> Tensor:
+    x = layer.input()
+    index = layer.add(ArgExtreme(combiner, layer.axis(x), bool(layer.get("select_last_index"))), x)
+    return layer.without_axes(index, [] if layer.get("keepdims") else [layer.axis(x)])
 
 
-def _arg_extreme(combiner: Literal["max", "min"], call: Call) -> Tensor:
-    x = call.input()
-    index = call.add(ArgExtreme(combiner, call.axis(x), bool(call.get("select_last_index"))), x)
-    return call.without_axes(index, [] if call.get("keepdims") else [call.axis(x)])
-
-
-def _cumulative(op: Op, neutral: int, call: Call) -> Tensor:
+def _cumulative(op: Op, neutral: int, layer: OnnxLayer) -> Tensor:
     """Each round combines an element with the one twice as far back as in the round before."""
-    (stated,), x = call.required("axis", 1), call.input()
+    (stated,), x = layer.required("axis", 1), layer.input()
     axis = checked_axis(stated, x.rank)
-    extent, reverse = x.shape[axis], call.get("reverse")
+    extent, reverse = x.shape[axis], layer.get("reverse")
 
     def shifted(values: Tensor, distance: int) -> Tensor:
         pads = [(0, 0)] * x.rank
         pads[axis] = (0, distance) if reverse else (distance, 0)
-        kept = call.slice(values, axis, distance if reverse else 0, extent - distance)
-        return call.add(Pad(tuple(pads), neutral), kept)
+        kept = layer.slice(values, axis, distance if reverse else 0, extent - distance)
+        return layer.add(Pad(tuple(pads), neutral), kept)
 
     for level in range(max(extent - 1, 0).bit_length()):
-        x = call.add(op, x, shifted(x, 2**level))
-    return shifted(x, 1) if call.get("exclusive") and extent else x
+        x = layer.add(op, x, shifted(x, 2**level))
+    return shifted(x, 1) if layer.get("exclusive") and extent else x
 
 
-def _over_axis(compute: Callable[[Call, Tensor, int], Tensor], call: Call) -> Tensor:
+def _over_axis(compute: Callable[[OnnxLayer, Tensor, int], Tensor], layer: OnnxLayer) -> Tensor:
     """Before opset 13, everything from the axis on counts as one row."""
-    x = call.input()
-    axis = call.axis(x, -1)
-    if call.opset >= 13 or axis == x.rank - 1:
-        return compute(call, x, axis)
-    return call.reshape(compute(call, flatten(call), 1), x.shape)
+    x = layer.input()
+    axis = layer.axis(x, -1)
+    if layer.opset >= 13 or axis == x.rank - 1:
+        return compute(layer, x, axis)
+    return layer.reshape(compute(layer, flatten(layer), 1), x.shape)
 
 
-softmax = partial(_over_axis, lambda call, x, axis: call.add(Softmax(axis), x))
+def _hardmax(layer: OnnxLayer, x: Tensor, axis: int) -> Tensor:
+    index = layer.add(ArgExtreme("max", axis), x)
+    return layer.cast(is_at(layer.graph, index, axis, x.shape[axis]), x.dtype)
 
 
-def _hardmax(call: Call, x: Tensor, axis: int) -> Tensor:
-    index = call.add(ArgExtreme("max", axis), x)
-    return call.cast(is_at(call.graph, index, axis, x.shape[axis]), x.dtype)
-
-
-def _affine(call: Call, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    scaled = call.add(Mul(), x, scale)
-    return scaled if bias is None else call.add(Add(), scaled, bias)
-
-
-def _moments(call: Call, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
+def _moments(layer: OnnxLayer, x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     """The mean and the variance."""
-    mean = _mean(call, x, axes)
-    deviation = call.add(Sub(), x, mean)
-    return mean, _mean(call, call.add(Mul(), deviation, deviation), axes)
+    mean = layer.mean(x, axes)
+    deviation = layer.add(Sub(), x, mean)
+    return mean, layer.mean(layer.add(Mul(), deviation, deviation), axes)
 
 
-def _batch_normalization(call: Call) -> list[Tensor]:
+def _batch_normalization(layer: OnnxLayer) -> list[Tensor]:
     """In training, which opsets 7 to 13 show only by more outputs, it takes the statistics of the batch itself."""
-    (x, *statistics), momentum, spatial = call.inputs, call.get("momentum"), call.get("spatial", 1)
-    scale, bias, mean, variance = (call.along(call.cast(t, x.dtype), 1, x.rank) for t in statistics)
+    (x, *statistics), momentum, spatial = layer.inputs, layer.get("momentum"), layer.get("spatial", 1)
+    scale, bias, mean, variance = (layer.along(layer.cast(t, x.dtype), 1, x.rank) for t in statistics)
 
     def factor(variance: Tensor) -> Tensor:
-        return call.add(Mul(), scale, call.add(Rsqrt(), call.add(Add(), variance, call.get("epsilon"))))
+        return layer.add(Mul(), scale, layer.add(Rsqrt(), layer.add(Add(), variance, layer.get("epsilon"))))
 
     def running(old: Tensor, new: Tensor) -> Tensor:
-        new = call.reshape(call.cast(new, old.dtype), old.shape)
-        return call.add(Add(), call.add(Mul(), old, momentum), call.add(Mul(), new, 1 - momentum))
+        new = layer.reshape(layer.cast(new, old.dtype), old.shape)
+        return layer.affine(old, momentum, layer.add(Mul(), new, 1 - momentum))
 
-    if not call.get("training_mode", not call.get("is_test", not call.has_extra_outputs)):
+    if not layer.get("training_mode", not layer.get("is_test", not layer.has_extra_outputs)):
         fixed = factor(variance)
-        return [_affine(call, x, fixed, call.add(Sub(), bias, call.add(Mul(), mean, fixed)))]
-    mean, variance = _moments(call, x, (0, *range(2, x.rank if spatial else 0)))
-    y = _affine(call, call.add(Sub(), x, mean), factor(variance), bias)
+        return [layer.affine(x, fixed, layer.add(Sub(), bias, layer.add(Mul(), mean, fixed)))]
+    mean, variance = _moments(layer, x, (0, *range(2, x.rank if spatial else 0)))
+    y = layer.affine(layer.add(Sub(), x, mean), factor(variance), bias)
     return [y, running(statistics[2], mean), running(statistics[3], variance)]
 
 
-def _instance_normalization(call: Call) -> Tensor:
-    x, scale, bias = call.inputs
-    normal = call.add(Normalize(tuple(range(2, x.rank)), call.get("epsilon")), x)
-    return _affine(call, normal, call.along(scale, 1, x.rank), call.along(bias, 1, x.rank))
+def _instance_normalization(layer: OnnxLayer) -> Tensor:
+    x, scale, bias = layer.inputs
+    normal = layer.add(Normalize(tuple(range(2, x.rank)), layer.get("epsilon")), x)
+    return layer.affine(normal, layer.along(scale, 1, x.rank), layer.along(bias, 1, x.rank))
 
 
-def _group_normalization(call: Call) -> Tensor:
-    call.precision("stash_type")
-    x, scale, bias = call.inputs
-    normal = call.add(Normalize((2,), call.get("epsilon")), call.reshape(x, (x.shape[0], call.get("num_groups"), -1)))
+def _group_normalization(layer: OnnxLayer) -> Tensor:
+    layer.precision("stash_type")
+    x, scale, bias = layer.inputs
+    groups = layer.reshape(x, (x.shape[0], layer.get("num_groups"), -1))
+    normal = layer.add(Normalize((2,), layer.get("epsilon")), groups)
     # Opset 18 has a scale for each group, and opset 21 one for each channel.
-    normal = call.reshape(normal, x.shape if scale.size == x.shape[1] else normal.shape)
-    return call.reshape(_affine(call, normal, *(call.along(t, 1, normal.rank) for t in (scale, bias))), x.shape)
+    normal = layer.reshape(normal, x.shape if scale.size == x.shape[1] else normal.shape)
+    return layer.reshape(layer.affine(normal, *(layer.along(t, 1, normal.rank) for t in (scale, bias))), x.shape)
 
 
-def _layer_normalization(call: Call) -> list[Tensor]:
-    call.precision("stash_type")
-    x, epsilon = call.input(), call.get("epsilon", 1e-5)
-    axes = tuple(range(call.axis(x, -1), x.rank))
-    y = _affine(call, call.add(Normalize(axes, epsilon), x), call.input(1), call.optional(2))
-    mean, variance = _moments(call, x, axes)
-    return [y, mean, call.add(Rsqrt(), call.add(Add(), variance, epsilon))]
+def _layer_normalization(layer: OnnxLayer) -> list[Tensor]:
+    layer.precision("stash_type")
+    x, epsilon = layer.input(), layer.get("epsilon", 1e-5)
+    axes = tuple(range(layer.axis(x, -1), x.rank))
+    y = layer.affine(layer.add(Normalize(axes, epsilon), x), layer.input(1), layer.optional(2))
+    mean, variance = _moments(layer, x, axes)
+    return [y, mean, layer.add(Rsqrt(), layer.add(Add(), variance, epsilon))]
 
 
-def _lp_normalization(call: Call) -> Tensor:
-    norm, x = _l1 if call.choice("p", (1, 2)) == 1 else _l2, call.input()
-    length = norm(call, x, (call.axis(x),))
-    return call.add(Div(), x, call.add(Where(), call.add(Compare("eq"), length, 0), 1, length))
+def _lp_normalization(layer: OnnxLayer) -> Tensor:
+    norm, x = _l1 if layer.choice("p", (1, 2)) == 1 else _l2, layer.input()
+    length = norm(layer, x, (layer.axis(x),))
+    return layer.add(Div(), x, layer.add(Where(), layer.add(Compare("eq"), length, 0), 1, length))
 
 
 _REDUCERS: dict[str, Reducer] = {
     "L1": _l1,
-    "L2": _in_floats(_l2),
-    "LogSum": _in_floats(lambda call, x, axes: call.add(Log(), _sum(call, x, axes))),
-    "LogSumExp": _in_floats(_log_sum_exp),
+    "L2": partial(_in_floats, _l2),
+    "LogSum": partial(_in_floats, _log_sum),
+    "LogSumExp": partial(_in_floats, _log_sum_exp),
     "Max": partial(_combine, "max"),
-    "Mean": _mean,
+    "Mean": OnnxLayer.mean,
     "Min": partial(_combine, "min"),
     "Prod": partial(_combine, "prod"),
     "Sum": _sum,
@@ -203,13 +180,13 @@ TRANSLATORS: dict[str, Translator] = {
     "BatchNormalization": _batch_normalization,
     "CumProd": partial(_cumulative, Mul(), 1),
     "CumSum": partial(_cumulative, Add(), 0),
-    "GlobalAveragePool": partial(_global, _mean),
+    "GlobalAveragePool": partial(_global, OnnxLayer.mean),
     "GlobalMaxPool": partial(_global, _REDUCERS["Max"]),
     "GroupNormalization": _group_normalization,
     "Hardmax": partial(_over_axis, _hardmax),
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _layer_normalization,
-    "LogSoftmax": partial(_over_axis, lambda call, x, axis: call.add(LogSoftmax(axis), x)),
+    "LogSoftmax": partial(_over_axis, lambda layer, x, axis: layer.add(LogSoftmax(axis), x)),
     "LpNormalization": _lp_normalization,
-    "Softmax": softmax,
+    "Softmax": partial(_over_axis, lambda layer, x, axis: layer.add(Softmax(axis), x)),
 }

@@ -7,12 +7,12 @@ import numpy as np
 
 from opkiln.codegen.graph import Quant, Tensor, constant
 from opkiln.codegen.importers.common import check_folded_size
-from opkiln.codegen.importers.onnx.call import Call, Translator, checked_axes
+from opkiln.codegen.importers.layer import Translator
+from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
 from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.functions import Ceil, Floor
 from opkiln.codegen.ops.logic import Div
-from opkiln.codegen.ops.quantized import BYTE_TYPES
 from opkiln.codegen.ops.resampling import Interpolate, Resize, Sampling, Step
 
 
@@ -43,18 +43,18 @@ _ROUNDINGS: dict[str, list[Step]] = {
 }
 
 
-def _axes(call: Call, x: Tensor) -> dict[int, _Axis]:
+def _axes(layer: OnnxLayer, x: Tensor) -> dict[int, _Axis]:
     """The axes that change."""
-    axes = checked_axes(call.get("axes") or range(x.rank), x.rank)
+    axes = checked_axes(layer.get("axes") or range(x.rank), x.rank)
     old = np.array([x.shape[axis] for axis in axes], np.float32)
-    if sizes := call.parameter("sizes", 3):
+    if sizes := layer.parameter("sizes", 3):
         scales, stretched = np.array(sizes, np.float32) / old, np.array(sizes, np.float32)
-        policy = call.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
+        policy = layer.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
         if policy != "stretch":
             scales[:] = scales.min() if policy == "not_larger" else scales.max()
             stretched = np.floor(old * scales + 0.5)
     else:
-        scales = np.array(call.required("scales", 2 if call.opset >= 11 else 1), np.float32)
+        scales = np.array(layer.required("scales", 2 if layer.opset >= 11 else 1), np.float32)
         require(len(scales) == len(axes), f"it needs sizes or scales for {len(axes)} axes")
         stretched = old * scales
     require(np.all(stretched >= 1), f"the scales {scales.tolist()} leave nothing of {x.shape}")
@@ -68,41 +68,40 @@ def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
     return np.where(distance <= 1, near, np.where(distance < 2, a * (distance - 1) * (distance - 2) ** 2, 0))
 
 
-def _filtered(call: Call, x: Tensor, index: int, axis: _Axis, coordinates: np.ndarray) -> Tensor:
+def _filtered(layer: OnnxLayer, x: Tensor, index: int, axis: _Axis, coordinates: np.ndarray) -> Tensor:
     """Cubic and antialiased resizing, which blend more than two neighbours."""
-    cubic, narrowing = call.get("mode") == "cubic", min(float(axis.scale), 1) if call.get("antialias") else 1
+    cubic, narrowing = layer.get("mode") == "cubic", min(float(axis.scale), 1) if layer.get("antialias") else 1
     reach = int(np.ceil((2 if cubic else 1) / narrowing))
     taps = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
     distance = abs(taps - coordinates) * narrowing
-    weights = _cubic(distance, call.get("cubic_coeff_a")) if cubic else np.maximum(1 - distance, 0)
-    if call.get("exclude_outside"):
+    weights = _cubic(distance, layer.get("cubic_coeff_a")) if cubic else np.maximum(1 - distance, 0)
+    if layer.get("exclude_outside"):
         weights *= (taps >= 0) & (taps < axis.old)
     sources = constant(taps.clip(0, axis.old - 1), "int32")
-    return call.add(Interpolate(index), x, sources, constant(weights / weights.sum(0), "float32"))
+    return layer.add(Interpolate(index), x, sources, constant(weights / weights.sum(0), "float32"))
 
 
-def _resize(call: Call) -> Tensor:
-    mode = call.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
-    locate = _COORDINATES[call.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")]
-    x = call.input()
+def _resize(layer: OnnxLayer) -> Tensor:
+    mode = layer.choice("mode", ("nearest", "linear", "bilinear", "cubic"))
+    locate = _COORDINATES[layer.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")]
+    x = layer.input()
     samplings: list[Sampling | None] = [None] * x.rank
-    for index, axis in _axes(call, x).items():
+    for index, axis in _axes(layer, x).items():
         steps = locate(axis)
         if mode == "nearest":
-            rounding = call.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
+            rounding = layer.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
             samplings[index] = Sampling.by_steps(axis.new, steps + _ROUNDINGS[rounding])
-        elif mode == "cubic" or (call.get("antialias") and axis.scale < 1):
+        elif mode == "cubic" or (layer.get("antialias") and axis.scale < 1):
             require(x.dtype == "float32", f"cubic and antialiased resizing take float32, not {x.dtype}")
-            x = _filtered(call, x, index, axis, Sampling.by_steps(axis.new, steps).coordinates)
+            x = _filtered(layer, x, index, axis, Sampling.by_steps(axis.new, steps).coordinates)
         else:
             samplings[index] = Sampling.by_steps(axis.new, steps, linear=True)
-    if mode != "nearest" and x.dtype in BYTE_TYPES and x.quant is None:
-        x = call.graph.labelled(x, Quant.of(1, 0))
-    return call.add(Resize(tuple(samplings)), x) if any(samplings) else x
+    if mode != "nearest" and x.dtype.is_byte and x.quant is None:
+        x = layer.graph.labelled(x, Quant.of(1, 0))
+    return layer.add(Resize(tuple(samplings)), x) if any(samplings) else x
 
 
-def _upsample(call: Call) -> Tensor:
-    return _resize(call.on(call.input(), scales=call.required("scales", 1)))
-
-
-TRANSLATORS: dict[str, Translator] = {"Resize": _resize, "Upsample": _upsample}
+TRANSLATORS: dict[str, Translator] = {
+    "Resize": _resize,
+    "Upsample": lambda layer: _resize(layer.on(layer.input(), scales=layer.required("scales", 1))),
+}

@@ -1,6 +1,7 @@
 """Which ONNX operators are supported, and what to say about the others."""
 
 from opkiln.codegen.importers.common import Unsupported
+from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx import (
     elementwise,
     indexing,
@@ -12,7 +13,6 @@ from opkiln.codegen.importers.onnx import (
     shapes,
     windows,
 )
-from opkiln.codegen.importers.onnx.call import Translator
 
 OLDEST_OPSET = 6
 

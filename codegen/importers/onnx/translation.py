@@ -13,17 +13,12 @@ from onnx.defs import OpSchema
 
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_node_count
+from opkiln.codegen.importers.onnx import files
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
-from opkiln.codegen.importers.onnx.call import BLOCKED, Call
-from opkiln.codegen.importers.onnx.files import (
-    declared_shape,
-    dtype_name,
-    names_read,
-    node_name,
-    running_order,
-    tensor_values,
-)
+from opkiln.codegen.importers.onnx.files import names_read, node_name
+from opkiln.codegen.importers.onnx.layer import BLOCKED, OnnxLayer
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, HARMLESS, OLDEST_OPSET, TRANSLATORS, refusal
+from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.errors import Error, InvalidArgument
 
 _DEEPEST_CALL = 64
@@ -45,7 +40,7 @@ def _schema(node: NodeProto, opset: int) -> OpSchema | None:
 
 
 def _type_of(x: Tensor) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.dtype(x.dtype)), x.shape)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
 
 
 def _definition(schema: OpSchema, node: NodeProto, opset: int, operands: Sequence[Tensor | None]) -> FunctionProto:
@@ -77,20 +72,17 @@ def _bound(node: NodeProto, arguments: Mapping[str, AttributeProto], omitted: se
     return bound
 
 
-def _refuse_unread(node: NodeProto, schema: OpSchema | None, call: Call) -> None:
+def _refuse_unread(node: NodeProto, defaults: Mapping[str, AttributeProto], layer: OnnxLayer) -> None:
     """What a translator has not looked at may change the result, as a newer opset's attribute would."""
-    harmless = HARMLESS.get(_operator(node), ())
-    defaults = (
-        {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type} if schema else {}
-    )
+    harmless, value = HARMLESS.get(_operator(node), ()), helper.get_attribute_value
     for attribute in node.attribute:
         name = attribute.name
-        if name in call.consulted or name in harmless:
+        if name in layer.consulted or name in harmless:
             continue
-        if name not in defaults or helper.get_attribute_value(attribute) != helper.get_attribute_value(defaults[name]):
+        if name not in defaults or value(attribute) != value(defaults[name]):
             raise Unsupported(f"its attribute {name!r} is not supported", "export the model without it")
-    for index, x in enumerate(call.operands):
-        if x and x.size and x is not BLOCKED and x not in call.consulted and index not in harmless:
+    for index, x in enumerate(layer.operands):
+        if x and x.size and x is not BLOCKED and x not in layer.consulted and index not in harmless:
             raise Unsupported(f"its input {node.input[index]!r} is not supported", "export the model without it")
 
 
@@ -108,7 +100,7 @@ class Scope:
 
     def store(self, name: str, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> None:
         try:
-            self.values[name] = self._widened(constant(tensor_values(tensor, self.folder), name=name))
+            self.values[name] = self._widened(constant(files.tensor_values(tensor, self.folder), name=name))
         except Unsupported as reason:
             self.values[name], self.refused[name] = BLOCKED, reason
 
@@ -119,10 +111,10 @@ class Scope:
 
     def _widened(self, x: Tensor) -> Tensor:
         """Half-precision models are computed in float32."""
-        return Call(self.graph, self.opset, {}, (), 1).cast(x, "float32") if x.dtype == "float16" else x
+        return self.graph.add(Cast("float32"), x) if x.dtype.is_float and x.dtype.bits < 32 else x
 
     def run(self, nodes: Sequence[NodeProto], wanted: Sequence[str]) -> list[Tensor]:
-        ordered = running_order(nodes, self.values, wanted)
+        ordered = files.running_order(nodes, self.values, wanted)
         used = {*wanted, *(name for node in ordered for name in names_read(node))}
         for node in ordered:
             first_node, results = len(self.graph.nodes), {}
@@ -131,7 +123,8 @@ class Scope:
                 if lacking := [name for name in node.output if name in used and name not in made]:
                     raise Unsupported(f"its extra output {lacking[0]!r} is not supported", "export it without")
                 results = {name: x for name, x in made.items() if name in used}
-            self.values |= self.graph.name_results(first_node, results) if results else self._stand_ins(node)
+            named = self.graph.named(first_node, {x: name for name, x in results.items()})
+            self.values |= {name: named[x] for name, x in results.items()} or self._stand_ins(node)
             check_node_count(self.graph.model, len(self.graph.nodes))
         return [self.values[name] for name in wanted]
 
@@ -151,11 +144,16 @@ class Scope:
         operands = [self.values[name] if name else None for name in node.input]
         defaults = {name: a.default_value for name, a in schema.attributes.items()} if schema else {}
         defaults |= {attribute.name: attribute for attribute in function.attribute_proto} if function else {}
-        attributes = {name: a for name, a in defaults.items() if a.type} | {a.name: a for a in node.attribute}
+        defaults = {name: attribute for name, attribute in defaults.items() if attribute.type}
+        attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
         if schema and not schema.deprecated:
             self._check(node)
         if operator in TRANSLATORS:
-            return self._by_translator(node, attributes, operands)
+            values = {name: self._value(attribute) for name, attribute in attributes.items()}
+            layer = OnnxLayer(self.graph, values, self.opset, operands, len(node.output), any(node.output[1:]))
+            results = layer.translated(TRANSLATORS[operator])
+            _refuse_unread(node, defaults, layer)
+            return [self._widened(x) for x in results]
         if schema and not function:
             if any(x is BLOCKED for x in operands):
                 raise AfterBlocker
@@ -189,27 +187,11 @@ class Scope:
             reason = f"it is not valid in opset {self.opset} ({str(error).splitlines()[0]})"
             raise Unsupported(reason, "export the model again") from None
 
-    def _by_translator(
-        self, node: NodeProto, attributes: Mapping[str, AttributeProto], operands: Sequence[Tensor | None]
-    ) -> Sequence[Tensor]:
-        values = {name: self._value(attribute) for name, attribute in attributes.items()}
-        call = Call(self.graph, self.opset, values, operands, len(node.output), any(node.output[1:]))
-        try:
-            results = TRANSLATORS[_operator(node)](call)
-        except InvalidArgument:
-            raise
-        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
-            # The checker knows the types of attributes, but not which lengths and values go together.
-            shapes = ", ".join(str(x) for x in operands if x)
-            raise InvalidArgument(f"its attributes do not fit its inputs {shapes} ({error})") from error
-        _refuse_unread(node, _schema(node, self.opset), call)
-        return [self._widened(x) for x in ([results] if isinstance(results, Tensor) else results)]
-
     def _value(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-                return tensor_values(value, self.folder)
+                return files.tensor_values(value, self.folder)
             case AttributeProto.STRING:
                 return value.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -245,9 +227,10 @@ class Scope:
                 types |= onnx.shape_inference.infer_node_outputs(schema, node, given, data)
         stand_ins = dict.fromkeys(node.output, BLOCKED)
         # What a blocked node makes from constants alone might have been a constant, which a stand-in is not.
-        for name, value_type in types.items() if any(x.data is None for x in operands.values()) else ():
-            dims = declared_shape(helper.make_value_info(name, value_type))
+        for name, declared in types.items() if any(x.data is None for x in operands.values()) else ():
+            dims = files.declared_shape(declared)
             if dims is not None and len(shape := tuple(dim for dim in dims if isinstance(dim, int))) == len(dims):
                 with suppress(Unsupported, InvalidArgument):
-                    stand_ins[name] = self._widened(Tensor(name, shape, dtype_name(value_type.tensor_type.elem_type)))
+                    dtype = files.dtype_for(declared.tensor_type.elem_type)
+                    stand_ins[name] = self._widened(Tensor(name, shape, dtype))
         return stand_ins

@@ -1,5 +1,213 @@
-"""The TFLite importer. `flatbuffer` decodes the file, and `reader` hands each operator to its translator."""
+"""TFLite models as graphs. `flatbuffer` decodes the file, whose operators are then handed to their translators."""
 
-from opkiln.codegen.importers.tflite.reader import read_tflite, supported_operators
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 
-__all__ = ["read_tflite", "supported_operators"]
+import numpy as np
+
+from opkiln.codegen.graph import Calling, Graph, Tensor
+from opkiln.codegen.importers.common import (
+    AfterBlocker,
+    GraphBuilder,
+    Notice,
+    Unsupported,
+    check_shape_names,
+    pin_shapes,
+)
+from opkiln.codegen.importers.tflite import arithmetic, movement, windows
+from opkiln.codegen.importers.tflite.flatbuffer import read_file
+from opkiln.codegen.importers.tflite.layer import TfliteLayer
+from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
+from opkiln.codegen.ops.base import require
+from opkiln.errors import Error, InvalidArgument, UnsupportedModel
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import Shape
+
+TRANSLATORS = arithmetic.TRANSLATORS | movement.TRANSLATORS | windows.TRANSLATORS
+
+_DEFAULT_SIGNATURE = "serving_default"
+_TYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
+_CONTROL_FLOW = ("IF", "WHILE", "CALL", "CALL_ONCE", "STABLEHLO_WHILE")
+_DATA_DEPENDENT = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
+_RECURRENT = ("LSTM", "RNN", "SVDF", "_VARIABLE", "VAR_HANDLE")
+
+
+def read_tflite(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
+    """The main signature, or else the first, with the others as its siblings."""
+    models = sorted(read_file(Path(path)), key=lambda model: model.key != _DEFAULT_SIGNATURE)
+    namings = [_naming(model, len(models) == 1 or model.key == _DEFAULT_SIGNATURE) for model in models]
+    pins = _shapes_of_each(shapes, namings)
+    graphs, refusals = [], []
+    for model, calling, pinned in zip(models, namings, pins, strict=True):
+        label = Path(path).name + (f"'s signature {model.key!r}" if len(models) > 1 else "")
+        try:
+            graphs.append(replace(_Reader(label, model).read(pinned, notice), calling=calling))
+        except (UnsupportedModel, InvalidArgument) as refusal:
+            # One that trains, say, must not keep the others from compiling.
+            if calling.is_main or (pinned and isinstance(refusal, InvalidArgument)):
+                raise
+            refusals.append((model.key, refusal))
+    if not graphs:
+        raise refusals[0][1]
+    for key, reason in refusals:
+        notice(f"the signature {key!r} gets no function: {reason}")
+    return replace(graphs[0], siblings=tuple(graphs[1:]))
+
+
+def _by_name(model: FileModel, indices: Sequence[int]) -> dict[str, int]:
+    """TFLite lets tensors share a name, but inputs and outputs are found by theirs."""
+    named: dict[str, int] = {}
+    for index in dict.fromkeys(indices):
+        name = model.tensors[index].name
+        while name in named:
+            name += f"_{index}"
+        named[name] = index
+    return named
+
+
+def _naming(model: FileModel, is_main: bool) -> Calling:
+    def aliases(indices: Sequence[int], signed: Mapping[str, int]) -> dict[str, tuple[str, ...]]:
+        own = _by_name(model, indices)  # a name that is some tensor's own always means that tensor
+        return {name: tuple(a for a in signed if signed[a] == index and a not in own) for name, index in own.items()}
+
+    inputs, outputs = aliases(model.inputs, model.input_names), aliases(model.outputs, model.output_names)
+    return Calling(model.key, is_main, inputs, outputs)
+
+
+def _shapes_of_each(shapes: Mapping[str, Shape], namings: Sequence[Calling]) -> list[dict[str, Shape]]:
+    """By the inputs' own names, whose shapes win over those given for a name that signatures may share."""
+    known = [name for calling in namings for own, aliases in calling.inputs.items() for name in (own, *aliases)]
+    check_shape_names(shapes, dict.fromkeys(known))
+    return [
+        {own: shapes[name] for own, aliases in calling.inputs.items() for name in (*aliases, own) if name in shapes}
+        for calling in namings
+    ]
+
+
+class _Reader:
+    def __init__(self, name: str, model: FileModel) -> None:
+        self.model, self.graph = model, GraphBuilder(name)
+        self.values: dict[int, Tensor] = {}
+        self.blocked: set[int] = set()  # tensors that a blocked node makes, or that are computed from those
+
+    def read(self, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
+        indices = _by_name(self.model, self.model.inputs)
+        declared = {name: _dimensions(self.model.tensors[index]) for name, index in indices.items()}
+        for name, shape in pin_shapes(declared, shapes, notice).items():
+            index = indices[name]
+            with self.graph.translating("input", name):
+                self.values[index] = _tensor(replace(self.model.tensors[index], name=name, shape=shape, data=None))
+                self.graph.inputs.append(self.values[index])
+            if index not in self.values:
+                self.blocked.add(index)
+        for operator in self.model.operators:
+            self._read_operator(operator)
+        for name, index in _by_name(self.model, self.model.outputs).items():
+            with self.graph.translating("output", name):
+                self.graph.outputs[name] = self._value(index)
+        return self.graph.finished()
+
+    def _read_operator(self, operator: FileOperator) -> None:
+        name = self.model.tensors[operator.outputs[0]].name if operator.outputs else operator.kind
+        follows_blocker = not self.blocked.isdisjoint(operator.inputs)
+        results: Sequence[Tensor] = ()
+        with self.graph.translating(operator.kind, name):
+            try:
+                results = self._translated(operator, follows_blocker)
+            except InvalidArgument:
+                if not follows_blocker:  # or else its inputs are only what the file declares, which may be stale
+                    raise
+        self.values.update(zip(operator.outputs, results, strict=False))
+        if follows_blocker or not results:
+            self.blocked.update(operator.outputs)
+
+    def _translated(self, operator: FileOperator, follows_blocker: bool) -> Sequence[Tensor]:
+        if operator.kind not in TRANSLATORS:
+            raise self._refusal(operator)
+        inputs = [None if index == OMITTED else self._value(index) for index in operator.inputs]
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        declared = [replace(self.model.tensors[index], shape=(), data=None) for index in operator.outputs]
+        if all(x is None or x.data is not None for x in inputs):  # still weights, as after DENSIFY
+            declared = [replace(y, dtype="float32") if y.dtype == "float16" else y for y in declared]
+        outputs = list(map(_tensor, declared))
+        custom = operator.custom_options or b""
+        layer = TfliteLayer(self.graph, operator.options, operator.kind, outputs, custom, follows_blocker)
+        translator = TRANSLATORS[operator.kind]
+        require(outputs and None not in inputs, "it lacks an input or an output")
+        try:
+            inspect.signature(translator).bind(layer, *inputs)
+        except TypeError:
+            raise InvalidArgument(f"it cannot have {len(inputs)} inputs") from None
+        if operator.kind in arithmetic.ARITHMETIC:
+            require(all(x and x.dtype != "bool" for x in inputs), "it takes numbers, not bool")
+        first_node = len(self.graph.nodes)
+        results = layer.translated(translator, *inputs)
+        layer.check_options()
+        require(len(results) == len(outputs), f"it makes {len(results)} outputs, but the file lists {len(outputs)}")
+        results = list(map(layer.declared, results, outputs))
+        named = self.graph.named(first_node, {x: y.name for x, y in zip(results, outputs, strict=True)})
+        return [named[x] for x in results]
+
+    def _value(self, index: int) -> Tensor:
+        if index in self.values:
+            return self.values[index]
+        stored = self.model.tensors[index]
+        if index in self.blocked:
+            try:
+                return _tensor(stored)
+            except (Unsupported, InvalidArgument):
+                raise AfterBlocker from None
+        if stored.data is None and min(stored.shape, default=1) == 0:
+            stored = replace(stored, data=np.empty(stored.shape, stored.dtype if stored.dtype in _TYPES else None))
+        tensor = _tensor(stored)
+        if tensor.data is None:
+            written = any(index in operator.outputs for operator in self.model.operators)
+            fault = "has a cycle, or operators out of order" if written else "is corrupt, or its weights were stripped"
+            raise Error(
+                f"{self.graph.model} {fault}: {stored.name!r} is read before anything writes it; export it again"
+            )
+        return self.values.setdefault(index, tensor)
+
+    def _refusal(self, operator: FileOperator) -> Unsupported:
+        stored = (self.model.tensors[index] for index in operator.inputs if index != OMITTED)
+        computed = ", ".join(repr(tensor.name) for tensor in stored if tensor.data is None and not tensor.is_variable)
+        cut = f"end the model at {computed} and do the rest in your program" if computed else "remove it from the model"
+        if operator.kind in _CONTROL_FLOW:
+            return Unsupported("control flow is not supported", "unroll the loop or keep one branch, and convert again")
+        if operator.kind in _DATA_DEPENDENT:
+            return Unsupported("its output's shape depends on the data", cut)
+        if operator.custom_options is not None:
+            return Unsupported("this custom operator is not supported", cut)
+        if operator.kind.endswith(_RECURRENT):
+            return Unsupported("it keeps state between steps", "unroll it, with the state as an input and an output")
+        return Unsupported("this operator is not supported", cut)
+
+
+def _dimensions(tensor: FileTensor) -> list[int | None]:
+    return [None if extent < 0 else extent for extent in tensor.signature or tensor.shape]
+
+
+def _tensor(stored: FileTensor) -> Tensor:
+    name, dtype, quant, data = stored.name, stored.dtype, stored.quant, stored.data
+    if stored.is_variable:
+        raise Unsupported(f"{name!r} keeps state between calls", "make the state an input and an output")
+    if stored.has_other_quantization:
+        raise Unsupported(f"{name!r} is quantized in blocks or in a custom way", "quantize by tensor or by channel")
+    if data is not None and dtype == "float16":
+        dtype, data = "float32", data.astype(np.float32)
+    if dtype not in _TYPES or (dtype == "int16" and quant):
+        kind = "quantized to 16 bits" if dtype == "int16" else f"of type {dtype}"
+        raise Unsupported(f"{name!r} is {kind}", "convert the model with float32, int8 or uint8 activations")
+    tensor = Tensor(name, stored.shape, DType(dtype), data=data)
+    if not (quant and tensor.dtype.is_byte):  # a bias's scale follows from its layer's
+        return tensor
+    if data is None and quant.axis is not None:
+        raise Unsupported(f"{name!r} has a scale for each channel", "quantize activations with one scale a tensor")
+    # A channel whose weights are all 0 may have the scale 0.
+    require(all(0 <= scale < np.inf for scale in quant.scales), f"{name!r} has a scale that is not positive")
+    least, most = tensor.dtype.limits
+    require(all(least <= z <= most for z in quant.zero_points), f"{name!r} has a zero point outside {dtype}")
+    return replace(tensor, quant=quant)

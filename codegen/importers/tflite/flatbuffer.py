@@ -15,9 +15,8 @@ from opkiln.codegen.graph import MAX_FOLDED_BYTES, Quant
 from opkiln.codegen.importers.common import check_node_count, is_tflite, read_model_file
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.errors import Error
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Shape
-
-NUMPY_TYPES = {"bool", "float16", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
 
 
 class Damage(Exception):
@@ -153,8 +152,8 @@ def _tensor(content: bytes, model: Any, tensor: Any, index: int) -> FileTensor:
     stored, data = _stored_bytes(content, model, tensor.Buffer()), None
     if stored.size and dtype == "int4":
         dtype, data = "int8", _from_nibbles(stored)[: math.prod(shape)]
-    elif stored.size and dtype in NUMPY_TYPES:
-        data = np.frombuffer(stored, dtype, stored.size // np.dtype(dtype).itemsize)
+    elif stored.size and dtype in list(DType):
+        data = np.frombuffer(stored, dtype, stored.size // DType(dtype).bytes)
     if data is not None:
         if tensor.Sparsity() is not None:
             data = _densified(name, data, shape, tensor.Sparsity())

@@ -1,106 +1,67 @@
 """TFLite operators that move elements, and those that compute shapes."""
 
 import math
-from collections.abc import Sequence
 from fractions import Fraction
 
 import numpy as np
 from tflite import MirrorPadMode
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_folded_size, checked_axis
-from opkiln.codegen.importers.tflite.layer import Layer, require_image, translates
-from opkiln.codegen.ops.arithmetic import Add, Mul
+from opkiln.codegen.importers.common import Unsupported, check_folded_size
+from opkiln.codegen.importers.layer import Translator, checked_axis
+from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Slice, Transpose
+from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
 
 
-@translates("RESHAPE")
-def reshape(layer: Layer, x: Tensor, shape: Tensor | None = None) -> Tensor:
-    extents = layer.option("NewShape", ())
+def _reshape(layer: TfliteLayer, x: Tensor, shape: Tensor | None = None) -> Tensor:
+    extents = layer.get("NewShape", ())
     if shape is not None and shape.rank == 1:
         extents = layer.integers(shape, "shape")
     elif extents == (0,):  # the legacy converter keeps it in the options, and writes a scalar's shape so
         extents = ()
-    known = math.prod(extent for extent in extents if extent != -1)
-    require(extents.count(-1) <= 1, f"the shape {list(extents)} has more than one -1")
-    return layer.reshaped(x, [x.size // max(known, 1) if extent == -1 else extent for extent in extents])
+    return layer.reshape(x, extents)
 
 
-@translates("SQUEEZE")
-def squeeze(layer: Layer, x: Tensor) -> Tensor:
-    axes = [checked_axis(axis, x.rank) for axis in layer.option("SqueezeDims", ())]
-    return layer.without(x, axes or [axis for axis, extent in enumerate(x.shape) if extent == 1])
+def _transpose(layer: TfliteLayer, x: Tensor, perm: Tensor) -> Tensor:
+    return layer.transpose(x, [checked_axis(axis, x.rank) for axis in layer.integers(perm, "permutation")])
 
 
-def _with_axis(layer: Layer, x: Tensor, axis: int) -> Tensor:
-    return layer.reshaped(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+def _concatenation(layer: TfliteLayer, first: Tensor, *others: Tensor) -> Tensor:
+    return layer.activated(layer.concat([layer.rescaled(x) for x in (first, *others)], layer.get("Axis")))
 
 
-@translates("EXPAND_DIMS")
-def expand_dims(layer: Layer, x: Tensor, axis: Tensor) -> Tensor:
-    return _with_axis(layer, x, checked_axis(layer.integer(axis, "axis"), x.rank + 1))
+def _pack(layer: TfliteLayer, first: Tensor, *others: Tensor) -> Tensor:
+    axis = layer.get("Axis")
+    return layer.concat([layer.with_axis(layer.rescaled(x), axis) for x in (first, *others)], axis)
 
 
-@translates("TRANSPOSE")
-def transpose(layer: Layer, x: Tensor, perm: Tensor) -> Tensor:
-    return layer.add(Transpose(tuple(checked_axis(axis, x.rank) for axis in layer.integers(perm, "permutation"))), x)
+def _unpack(layer: TfliteLayer, x: Tensor) -> list[Tensor]:
+    axis = checked_axis(layer.get("Axis"), x.rank)
+    return [layer.without_axes(part, [axis]) for part in layer.split(x, axis, [1] * len(layer.outputs))]
 
 
-@translates("CONCATENATION")
-def concatenation(layer: Layer, first: Tensor, *others: Tensor) -> Tensor:
-    axis = checked_axis(layer.option("Axis"), first.rank)
-    return layer.activated(layer.add(Concat(axis), *map(layer.rescaled, (first, *others))))
+def _split(layer: TfliteLayer, axis_tensor: Tensor, x: Tensor) -> list[Tensor]:
+    axis, count = layer.axis(axis_tensor, x), len(layer.outputs)
+    return layer.split(x, axis, [x.shape[axis] // count] * count)
 
 
-@translates("PACK")
-def pack(layer: Layer, first: Tensor, *others: Tensor) -> Tensor:
-    axis = checked_axis(layer.option("Axis"), first.rank + 1)
-    return layer.add(Concat(axis), *(_with_axis(layer, layer.rescaled(x), axis) for x in (first, *others)))
-
-
-@translates("UNPACK")
-def unpack(layer: Layer, x: Tensor) -> list[Tensor]:
-    axis = checked_axis(layer.option("Axis"), x.rank)
-    return [layer.without(part, [axis]) for part in _parts(layer, x, axis, [1] * len(layer.outputs))]
-
-
-@translates("SPLIT")
-def split(layer: Layer, axis_tensor: Tensor, x: Tensor) -> list[Tensor]:
-    axis, count = checked_axis(layer.integer(axis_tensor, "axis"), x.rank), len(layer.outputs)
-    return _parts(layer, x, axis, [x.shape[axis] // count] * count)
-
-
-@translates("SPLIT_V")
-def split_v(layer: Layer, x: Tensor, size_tensor: Tensor, axis_tensor: Tensor) -> list[Tensor]:
-    axis, sizes = checked_axis(layer.integer(axis_tensor, "axis"), x.rank), layer.integers(size_tensor, "list of sizes")
+def _split_v(layer: TfliteLayer, x: Tensor, size_tensor: Tensor, axis_tensor: Tensor) -> list[Tensor]:
+    axis, sizes = layer.axis(axis_tensor, x), layer.integers(size_tensor, "list of sizes")
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
-    return _parts(layer, x, axis, [rest if size == -1 else size for size in sizes])
+    return layer.split(x, axis, [rest if size == -1 else size for size in sizes])
 
 
-def _parts(layer: Layer, x: Tensor, axis: int, sizes: list[int]) -> list[Tensor]:
-    require(sum(sizes) == x.shape[axis], f"parts of sizes {sizes} do not make up axis {axis} of {list(x.shape)}")
-    return [layer.add(Slice(axis, sum(sizes[:i]), size), x) for i, size in enumerate(sizes)]
-
-
-def _taken(layer: Layer, x: Tensor, axis: int, indices: range) -> Tensor:
-    if indices == range(x.shape[axis]):
-        return x
-    return layer.add(Slice(axis, indices.start if indices else 0, len(indices), indices.step), x)
-
-
-@translates("SLICE")
-def slice_(layer: Layer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
+def _slice(layer: TfliteLayer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     spans = zip(layer.integers(begin, "start"), layer.integers(size, "size"), x.shape, strict=True)
     for axis, (start, count, extent) in enumerate(spans):
-        x = _taken(layer, x, axis, range(start, extent if count == -1 else start + count))
+        x = layer.slice(x, axis, start, extent - start if count == -1 else count)
     return x
 
 
-@translates("STRIDED_SLICE")
-def strided_slice(layer: Layer, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
-    masks = {name: layer.option(f"{name}Mask") for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")}
-    ends_are_lengths = layer.option("Offset")
+def _strided_slice(layer: TfliteLayer, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
+    masks = {name: layer.get(f"{name}Mask") for name in ("Begin", "End", "Ellipsis", "NewAxis", "ShrinkAxis")}
+    ends_are_lengths = layer.get("Offset")
 
     def masked(mask: str, entry: int) -> bool:
         return bool(masks[mask] >> entry & 1)
@@ -123,23 +84,20 @@ def strided_slice(layer: Layer, x: Tensor, begin: Tensor, end: Tensor, strides: 
                 indices = whole[given:][:1]
             else:
                 fits = not ends_are_lengths or len(indices) == -(-stop // step)  # LiteRT's shape, whatever it reads
-                require(
-                    fits, f"a length of {stop} from {start} in steps of {step} does not fit an axis of {len(whole)}"
-                )
+                require(fits, f"length {stop} from {start} in steps of {step} does not fit an axis of {len(whole)}")
                 shape.append(len(indices))
-            x = _taken(layer, x, axis, indices)
+            x = layer.slice(x, axis, indices.start, len(indices), step)
             axis += 1
-    return layer.reshaped(x, (*shape, *x.shape[axis:]))
+    return layer.reshape(x, (*shape, *x.shape[axis:]))
 
 
-@translates("REVERSE_V2")
-def reverse(layer: Layer, x: Tensor, axes: Tensor) -> Tensor:
+def _reverse(layer: TfliteLayer, x: Tensor, axes: Tensor) -> Tensor:
     for axis in (checked_axis(axis, x.rank) for axis in layer.integers(axes, "axis")):
-        x = _taken(layer, x, axis, range(x.shape[axis])[::-1])
+        x = layer.slice(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
     return x
 
 
-def _pairs(layer: Layer, tensor: Tensor, role: str) -> tuple[tuple[int, int], ...]:
+def _pairs(layer: TfliteLayer, tensor: Tensor, role: str) -> tuple[tuple[int, int], ...]:
     numbers = layer.integers(tensor, role)
     return tuple(zip(numbers[::2], numbers[1::2], strict=True))
 
@@ -148,143 +106,74 @@ def _zero(x: Tensor) -> int:
     return x.quant.zero_point if x.quant else 0
 
 
-@translates("PAD", "PADV2")
-def pad(layer: Layer, x: Tensor, pads: Tensor, fill: Tensor | None = None) -> Tensor:
+def _pad(layer: TfliteLayer, x: Tensor, pads: Tensor, fill: Tensor | None = None) -> Tensor:
     value = _zero(x) if fill is None else layer.value(fill, "fill value").item()
     return layer.add(Pad(_pairs(layer, pads, "padding"), value), x)
 
 
-@translates("MIRROR_PAD")
-def mirror_pad(layer: Layer, x: Tensor, pads: Tensor) -> Tensor:
-    reflects, pairs = layer.option("Mode") == MirrorPadMode.REFLECT, _pairs(layer, pads, "padding")
+def _mirror_pad(layer: TfliteLayer, x: Tensor, pads: Tensor) -> Tensor:
+    reflects, pairs = layer.get("Mode") == MirrorPadMode.REFLECT, _pairs(layer, pads, "padding")
     return layer.add(Pad(pairs, mode="reflect" if reflects else "symmetric"), x) if pairs or x.rank else x
 
 
-@translates("GATHER")
-def gather(layer: Layer, x: Tensor, indices: Tensor) -> Tensor:
-    axis, batch_dims = checked_axis(layer.option("Axis"), x.rank), layer.option("BatchDims")
+def _gather(layer: TfliteLayer, x: Tensor, indices: Tensor) -> Tensor:
+    axis, batch_dims = checked_axis(layer.get("Axis"), x.rank), layer.get("BatchDims")
     batch_dims += indices.rank if batch_dims < 0 else 0
-    indices = layer.checked(indices, x.shape[axis])
     if not batch_dims:
-        return layer.add(Gather(axis), x, indices)
-    # With the batches laid end to end along the axis, each one's indices start where it does.
-    batches, between = x.shape[:batch_dims], x.shape[batch_dims:axis]
-    require(batch_dims <= axis and indices.shape[:batch_dims] == batches, "its inputs' batch dimensions differ")
-    starts = np.arange(math.prod(batches)).reshape(*batches, *[1] * (indices.rank - batch_dims)) * x.shape[axis]
-    rows = layer.add(Add(), indices, constant(starts, indices.dtype))
-    grouped = layer.reshaped(x, (starts.size, math.prod(between), x.shape[axis], math.prod(x.shape[axis + 1 :])))
-    count, outer, extent, inner = grouped.shape
-    joined = layer.reshaped(layer.add(Transpose((1, 0, 2, 3)), grouped), (outer, count * extent, inner))
-    picked = layer.add(Gather(1), joined, layer.reshaped(rows, (count, rows.size // count)))
-    shape = (*batches, *between, *indices.shape[batch_dims:], *x.shape[axis + 1 :])
-    return layer.reshaped(layer.add(Transpose((1, 0, 2, 3)), picked), shape)
+        return layer.add(Gather(axis), x, layer.checked(indices, x.shape[axis]))
+    batches, own = indices.shape[:batch_dims], indices.shape[batch_dims:]
+    require(batch_dims <= axis and x.shape[:batch_dims] == batches, "its inputs' batch dimensions differ")
+    spread = layer.reshape(indices, (*batches, *[1] * (axis - batch_dims), *own))
+    return layer.picked(x, [*layer.positions(x.shape[:axis], spread.rank, indices.dtype), spread])
 
 
-@translates("GATHER_ND")
-def gather_nd(layer: Layer, x: Tensor, indices: Tensor) -> Tensor:
-    depth = indices.shape[-1]
-    rows = constant(0, indices.dtype)
-    for axis, coordinate in enumerate(_parts(layer, indices, indices.rank - 1, [1] * depth)):
-        start = layer.add(Mul(), rows, constant(x.shape[axis], indices.dtype))
-        rows = layer.add(Add(), start, layer.checked(coordinate, x.shape[axis]))
-    table = layer.reshaped(x, (math.prod(x.shape[:depth]), *x.shape[depth:]))
-    return layer.add(Gather(0), table, layer.reshaped(rows, indices.shape[:-1]))
-
-
-@translates("BROADCAST_TO")
-def broadcast_to(layer: Layer, x: Tensor, shape: Tensor) -> Tensor:
-    return layer.add(Broadcast(layer.integers(shape, "shape")), x)
-
-
-@translates("FILL")
-def fill(layer: Layer, shape: Tensor, value: Tensor) -> Tensor:
-    return layer.add(Broadcast(layer.integers(shape, "shape")), value)
-
-
-@translates("ZEROS_LIKE")
-def zeros_like(layer: Layer, x: Tensor) -> Tensor:
-    return layer.add(Broadcast(x.shape), constant(_zero(layer.output), x.dtype))
-
-
-@translates("TILE")
-def tile(layer: Layer, x: Tensor, multiples: Tensor) -> Tensor:
-    counts = layer.integers(multiples, "list of multiples")
-    require(len(counts) == x.rank, f"it has {len(counts)} multiples for {x.rank} axes")
-    for axis, count in enumerate(counts):
-        if count != 1:
-            before, extent, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
-            copies = layer.add(Broadcast((*before, count, extent, *after)), _with_axis(layer, x, axis))
-            x = layer.reshaped(copies, (*before, count * extent, *after))
-    return x
-
-
-def _regrouped(layer: Layer, x: Tensor, parts: Sequence[int], perm: Sequence[int], shape: Sequence[int]) -> Tensor:
-    return layer.reshaped(layer.add(Transpose(tuple(perm)), layer.reshaped(x, parts)), shape)
-
-
-@translates("DEPTH_TO_SPACE")
-def depth_to_space(layer: Layer, x: Tensor) -> Tensor:
+def _depth_to_space(layer: TfliteLayer, x: Tensor) -> Tensor:
     require_image(x)
-    (batch, height, width, channels), block = x.shape, layer.option("BlockSize")
+    (batch, height, width, channels), block = x.shape, layer.get("BlockSize")
     parts = (batch, height, width, block, block, channels // block**2)
-    return _regrouped(layer, x, parts, (0, 1, 3, 2, 4, 5), (batch, height * block, width * block, parts[-1]))
+    return layer.regrouped(x, parts, (0, 1, 3, 2, 4, 5), (batch, height * block, width * block, parts[-1]))
 
 
-@translates("SPACE_TO_DEPTH")
-def space_to_depth(layer: Layer, x: Tensor) -> Tensor:
+def _space_to_depth(layer: TfliteLayer, x: Tensor) -> Tensor:
     require_image(x)
-    (batch, height, width, channels), block = x.shape, layer.option("BlockSize")
+    (batch, height, width, channels), block = x.shape, layer.get("BlockSize")
     parts = (batch, height // block, block, width // block, block, channels)
-    return _regrouped(layer, x, parts, (0, 1, 3, 2, 4, 5), (batch, parts[1], parts[3], channels * block**2))
+    return layer.regrouped(x, parts, (0, 1, 3, 2, 4, 5), (batch, parts[1], parts[3], channels * block**2))
 
 
-def _blocks(layer: Layer, x: Tensor, block_shape: Tensor) -> tuple[int, ...]:
+def _blocks(layer: TfliteLayer, x: Tensor, block_shape: Tensor) -> tuple[int, ...]:
     blocks = layer.integers(block_shape, "block shape")
     if x.rank != len(blocks) + 2:
         raise Unsupported(f"it has {len(blocks)} block sizes for rank {x.rank}", "give one for each spatial axis")
     return blocks
 
 
-@translates("SPACE_TO_BATCH_ND")
-def space_to_batch(layer: Layer, x: Tensor, block_shape: Tensor, pads: Tensor) -> Tensor:
+def _space_to_batch(layer: TfliteLayer, x: Tensor, block_shape: Tensor, pads: Tensor) -> Tensor:
     blocks = _blocks(layer, x, block_shape)
     x = layer.add(Pad(((0, 0), *_pairs(layer, pads, "padding"), (0, 0)), _zero(x)), x)
     image = [extent // block for extent, block in zip(x.shape[1:-1], blocks, strict=True)]
     parts = (x.shape[0], *(n for pair in zip(image, blocks, strict=True) for n in pair), x.shape[-1])
     last = len(parts) - 1
     perm = (*range(2, last, 2), 0, *range(1, last, 2), last)
-    return _regrouped(layer, x, parts, perm, (x.shape[0] * math.prod(blocks), *image, x.shape[-1]))
+    return layer.regrouped(x, parts, perm, (x.shape[0] * math.prod(blocks), *image, x.shape[-1]))
 
 
-@translates("BATCH_TO_SPACE_ND")
-def batch_to_space(layer: Layer, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
+def _batch_to_space(layer: TfliteLayer, x: Tensor, block_shape: Tensor, crops: Tensor) -> Tensor:
     blocks = _blocks(layer, x, block_shape)
     batch, count = x.shape[0] // math.prod(blocks), len(blocks)
     perm = (count, *(axis for i in range(count) for axis in (count + 1 + i, i)), 2 * count + 1)
     image = [extent * block for extent, block in zip(x.shape[1:-1], blocks, strict=True)]
-    x = _regrouped(layer, x, (*blocks, batch, *x.shape[1:]), perm, (batch, *image, x.shape[-1]))
+    x = layer.regrouped(x, (*blocks, batch, *x.shape[1:]), perm, (batch, *image, x.shape[-1]))
     for axis, (before, after) in enumerate(_pairs(layer, crops, "cropping"), 1):
-        x = _taken(layer, x, axis, range(before, x.shape[axis] - after))
+        x = layer.slice(x, axis, before, x.shape[axis] - before - after)
     return x
 
 
-@translates("SHAPE")
-def shape_of(layer: Layer, x: Tensor) -> Tensor:
-    return _known(layer, x.shape)
+def _broadcast_args(layer: TfliteLayer, a: Tensor, b: Tensor) -> Tensor:
+    return constant(np.broadcast_shapes(layer.integers(a, "shape"), layer.integers(b, "shape")), layer.output.dtype)
 
 
-@translates("RANK")
-def rank_of(layer: Layer, x: Tensor) -> Tensor:
-    return _known(layer, x.rank)
-
-
-@translates("BROADCAST_ARGS")
-def broadcast_args(layer: Layer, a: Tensor, b: Tensor) -> Tensor:
-    return _known(layer, np.broadcast_shapes(layer.integers(a, "shape"), layer.integers(b, "shape")))
-
-
-@translates("RANGE")
-def range_(layer: Layer, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
+def _range(layer: TfliteLayer, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     """Counted and added up in its own type, as LiteRT does: float32's rounding decides how many values there are."""
     require(start.dtype in ("float32", "int32", "int64") and not start.quant, f"it cannot count in {start.dtype}")
     first, end, delta = (layer.value(tensor, "bound or step").reshape(())[()] for tensor in (start, limit, step))
@@ -294,14 +183,37 @@ def range_(layer: Layer, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
         check_folded_size(math.ceil(steps) * start.nbytes)
         terms = np.full(math.ceil(steps), delta)
         terms[:1] = first
-        return _known(layer, terms.cumsum(dtype=start.dtype))
+        return constant(terms.cumsum(dtype=start.dtype), layer.output.dtype)
 
 
-def _known(layer: Layer, value: object) -> Tensor:
-    return constant(value, layer.output.dtype, layer.output.name)
-
-
-@translates("DENSIFY")
-def densify(layer: Layer, x: Tensor) -> Tensor:
-    """Sparse constants are unpacked as the file is decoded."""
-    return x
+TRANSLATORS: dict[str, Translator] = {
+    **dict.fromkeys(["PAD", "PADV2"], _pad),
+    "BATCH_TO_SPACE_ND": _batch_to_space,
+    "BROADCAST_ARGS": _broadcast_args,
+    "BROADCAST_TO": lambda layer, x, shape: layer.add(Broadcast(layer.integers(shape, "shape")), x),
+    "CONCATENATION": _concatenation,
+    "DENSIFY": lambda layer, x: x,  # sparse constants are unpacked as the file is decoded
+    "DEPTH_TO_SPACE": _depth_to_space,
+    "EXPAND_DIMS": lambda layer, x, axis: layer.with_axis(x, layer.integer(axis, "axis")),
+    "FILL": lambda layer, shape, value: layer.add(Broadcast(layer.integers(shape, "shape")), value),
+    "GATHER": _gather,
+    "GATHER_ND": lambda layer, x, indices: layer.gather_nd(x, indices),
+    "MIRROR_PAD": _mirror_pad,
+    "PACK": _pack,
+    "RANGE": _range,
+    "RANK": lambda layer, x: constant(x.rank, layer.output.dtype),
+    "RESHAPE": _reshape,
+    "REVERSE_V2": _reverse,
+    "SHAPE": lambda layer, x: constant(x.shape, layer.output.dtype),
+    "SLICE": _slice,
+    "SPACE_TO_BATCH_ND": _space_to_batch,
+    "SPACE_TO_DEPTH": _space_to_depth,
+    "SPLIT": _split,
+    "SPLIT_V": _split_v,
+    "SQUEEZE": lambda layer, x: layer.squeeze(x, layer.get("SqueezeDims", ())),
+    "STRIDED_SLICE": _strided_slice,
+    "TILE": lambda layer, x, multiples: layer.tile(x, layer.integers(multiples, "list of multiples")),
+    "TRANSPOSE": _transpose,
+    "UNPACK": _unpack,
+    "ZEROS_LIKE": lambda layer, x: layer.add(Broadcast(x.shape), constant(_zero(layer.output), x.dtype)),
+}

@@ -1,0 +1,182 @@
+"""One node of a model while it is translated, and the steps that the translators of every format have in common."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from opkiln.codegen.graph import Tensor, constant
+from opkiln.codegen.importers.common import GraphBuilder, check_folded_size
+from opkiln.codegen.ops.arithmetic import Add, Cast, Mul
+from opkiln.codegen.ops.base import Op, require
+from opkiln.codegen.ops.checks import CheckIndices
+from opkiln.codegen.ops.logic import Div, Pow
+from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
+from opkiln.codegen.ops.pooling import Mean, Pool, Reduce
+from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.errors import InvalidArgument
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.problems import Combiner
+from opkiln.schedules.sizes import Shape, Size
+
+Axes = tuple[int, ...]
+Translator = Callable[..., Tensor | Sequence[Tensor]]  # it takes the layer first, and gives its output or outputs
+
+
+def checked_axis(axis: int, rank: int) -> int:
+    """A negative one counts from the end."""
+    require(-rank <= axis < rank, f"axis {axis} is outside a tensor of rank {rank}")
+    return axis % rank
+
+
+def halves(total: int, odd_first: bool = False) -> Pair:
+    """Padding for the two ends of an axis. All of a total below 0 goes to the second."""
+    before = (max(total, 0) + odd_first) // 2
+    return before, total - before
+
+
+def same_padded(sliding: Sliding, image: Shape, size: Shape, odd_first: bool = False) -> Sliding:
+    """With the least padding that gives an output pixel for every stride that begins in the image."""
+    lacking = ((size[i] - 1) * sliding.dilations[i] - (image[i] - 1) % sliding.strides[i] for i in range(2))
+    rows, columns = (halves(max(total, 0), odd_first) for total in lacking)
+    return replace(sliding, pads=(rows, columns))
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A step that would change nothing adds no node."""
+
+    graph: GraphBuilder
+    attributes: Mapping[str, Any]
+    consulted: set[str | Tensor] = field(default_factory=set, kw_only=True)  # what the translator has asked for
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.consulted.add(name)
+        return self.attributes.get(name, default)
+
+    def translated(self, translator: Translator, *arguments: Any) -> Sequence[Tensor]:
+        try:
+            results = translator(self, *arguments)
+        except InvalidArgument:
+            raise
+        except (ArithmeticError, IndexError, TypeError, ValueError) as error:
+            # A format's schema knows the types of attributes, but not which lengths and values go together.
+            shapes = ", ".join(sorted(str(x) for x in (*arguments, *self.consulted) if isinstance(x, Tensor)))
+            raise InvalidArgument(f"its attributes do not fit its inputs {shapes} ({error})") from error
+        return [results] if isinstance(results, Tensor) else results
+
+    def add(self, op: Op, *operands: Tensor | float | np.ndarray) -> Tensor:
+        """Numbers and arrays become constants of the last tensor's type."""
+        dtype = [operand.dtype for operand in operands if isinstance(operand, Tensor)][-1]
+        return self.graph.add(op, *(x if isinstance(x, Tensor) else constant(x, dtype) for x in operands))
+
+    def cast(self, x: Tensor, dtype: str) -> Tensor:
+        return x if x.dtype == dtype else self.add(Cast(DType(dtype)), x)
+
+    def affine(self, x: Tensor, factor: Tensor | float, offset: Tensor | float | None) -> Tensor:
+        scaled = self.add(Mul(), x, factor)
+        return scaled if offset is None else self.add(Add(), scaled, offset)
+
+    def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        """One extent may be -1."""
+        known = math.prod(extent for extent in shape if extent != -1)
+        require(list(shape).count(-1) <= 1, f"the shape {list(shape)} has more than one -1")
+        resolved = tuple(x.size // (known or 1) if extent == -1 else extent for extent in shape)
+        return x if resolved == x.shape else self.add(Reshape(resolved), x)
+
+    def with_axis(self, x: Tensor, axis: int) -> Tensor:
+        axis = checked_axis(axis, x.rank + 1)
+        return self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+    def without_axes(self, x: Tensor, axes: Collection[int]) -> Tensor:
+        return self.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
+
+    def squeeze(self, x: Tensor, axes: Sequence[int] | None) -> Tensor:
+        """Without these axes, or if none is named, without all of extent 1."""
+        named = [checked_axis(axis, x.rank) for axis in axes or ()]
+        return self.without_axes(x, named or [axis for axis, extent in enumerate(x.shape) if extent == 1])
+
+    def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
+        """Shaped to broadcast from `axis` on."""
+        return self.reshape(vector, [*vector.shape, *[1] * (rank - axis - vector.rank)]) if vector.rank else vector
+
+    def transpose(self, x: Tensor, perm: Sequence[int]) -> Tensor:
+        return x if list(perm) == list(range(x.rank)) else self.add(Transpose(tuple(perm)), x)
+
+    def flipped(self, matrices: Tensor, attribute: str) -> Tensor:
+        """With the last two axes exchanged if the attribute is set."""
+        axes = range(matrices.rank)
+        return self.transpose(matrices, (*axes[:-2], *axes[:-3:-1]) if self.get(attribute) else axes)
+
+    def regrouped(self, x: Tensor, parts: Sequence[Size], perm: Sequence[int], shape: Sequence[Size]) -> Tensor:
+        return self.reshape(self.transpose(self.reshape(x, parts), perm), shape)
+
+    def slice(self, x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
+        start, step = start if count else 0, 1 if count in (0, 1) else step
+        return x if (start, count, step) == (0, x.shape[axis], 1) else self.add(Slice(axis, start, count, step), x)
+
+    def split(self, x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
+        require(sum(sizes) == x.shape[axis], f"parts of sizes {sizes} do not make up axis {axis} of {list(x.shape)}")
+        return [self.slice(x, axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+
+    def unstack(self, x: Tensor, axis: int) -> list[Tensor]:
+        return [self.without_axes(part, [axis]) for part in self.split(x, axis, [1] * x.shape[axis])]
+
+    def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
+        # Exporters write an empty part with any rank.
+        axis, filled = checked_axis(axis, max(part.rank for part in parts)), [x for x in parts if x.size] or parts
+        return filled[0] if len(filled) == 1 else self.add(Concat(axis), *filled)
+
+    def tile(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+        require(len(counts) == x.rank, f"{list(counts)} are not one count for each axis of {x.shape}")
+        for axis, count in enumerate(counts):
+            if count != 1:
+                before, (extent, *after) = x.shape[:axis], x.shape[axis:]
+                rows, run = math.prod(before), extent * math.prod(after)
+                copies = self.add(Broadcast((rows, count, run)), self.reshape(x, (rows, 1, run)))
+                x = self.reshape(copies, (*before, count * extent, *after))
+        return x
+
+    def checked(self, indices: Tensor, extent: Size) -> Tensor:
+        """Indices that are known to lie within an axis, counted from its start."""
+        return self.add(CheckIndices(extent, from_end=False), indices)
+
+    def positions(self, shape: Shape, rank: int, dtype: str) -> list[Tensor]:
+        """The index along each of the leading axes of a tensor of this rank, shaped to broadcast."""
+        check_folded_size(sum(shape) * DType(dtype).bytes)
+        return [self.along(constant(np.arange(extent), dtype), axis, rank) for axis, extent in enumerate(shape)]
+
+    def picked(self, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+        """As numpy's `x[i, j, ...]`, with a tensor of indices for each of the leading axes."""
+        indexed, rest = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
+        rows = self.checked(coordinates[0], indexed[0])
+        for extent, coordinate in zip(indexed[1:], coordinates[1:], strict=True):
+            rows = self.affine(rows, extent, self.checked(coordinate, extent))
+        return self.add(Gather(0), self.reshape(x, (math.prod(indexed), *rest)), rows)
+
+    def gather_nd(self, x: Tensor, indices: Tensor, batch_axes: int = 0) -> Tensor:
+        batches = self.positions(indices.shape[:batch_axes], indices.rank - 1, indices.dtype)
+        return self.picked(x, [*batches, *self.unstack(indices, indices.rank - 1)])
+
+    def combine(self, x: Tensor, axes: Axes, combiner: Combiner) -> Tensor:
+        """The reduced axes stay, with extent 1."""
+        if x.dtype == DType.bool_:
+            return self.cast(self.combine(self.cast(x, "uint8"), axes, combiner), "bool")
+        return self.add(Reduce(combiner, axes), x) if axes else x
+
+    def mean(self, x: Tensor, axes: Axes) -> Tensor:
+        """Of real numbers or plain integers, whose mean is rounded towards zero."""
+        if x.dtype == DType.float32:
+            return self.add(Mean(axes), x) if axes else x
+        total = self.combine(x if x.dtype.bits == 64 else self.cast(x, "int64"), axes, "sum")  # it may not fit
+        return self.cast(self.add(Div(), total, math.prod(x.shape[axis] for axis in axes)), x.dtype)
+
+    def local_response(self, x: Tensor, axis: int, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+        """The axis stands in for the width of an image, so that a pooling sums each element's neighbours along it."""
+        image = (1, math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
+        window = Pool("sum", (1, size), Sliding(pads=((0, 0), halves(size - 1))))
+        near = self.reshape(self.add(window, self.reshape(self.add(Mul(), x, x), image)), x.shape)
+        return self.add(Mul(), x, self.add(Pow(), self.affine(near, alpha, bias), -beta))
