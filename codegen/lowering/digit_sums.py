@@ -2,6 +2,7 @@
 
 Each 21-bit multiplier is cut into three 7-bit digits, and the sum is carried from digit to digit. That rounds once
 where the contract rounds to float32 first, so the form is used only if it gives all 65,536 results of the reference.
+It pays because an exact add is bound by arithmetic, not memory: a vector takes over 20 instructions on AVX2.
 """
 
 from dataclasses import replace

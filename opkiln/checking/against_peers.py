@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.checking import drift, peers, tflite_forms
-from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, magnitudes, mismatch
+from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, mismatch
 from opkiln.checking.peers import Peer
 from opkiln.checking.tolerances import Tolerance, UserTolerance, compare, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
@@ -126,9 +126,7 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> Faults:
 
 
 def _plain_allowance(tensor: Tensor, values: np.ndarray) -> Allowance:
-    if values.dtype.kind == "f":
-        return _PEER_ROUNDING * magnitudes(values)
-    return float(tensor.quant is not None and tensor.dtype.is_byte)
+    return 1.0 if tensor.quant and tensor.dtype.is_byte else drift.plain_allowance(values, _PEER_ROUNDING)
 
 
 def _as_a_peer_rounds(share: float, node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """Comparing two tensors, and the findings that come of it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -70,16 +70,3 @@ def mismatch(actual: np.ndarray, expected: np.ndarray, allowed: Allowance = 0.0)
         f"has {wrong.sum()} of {wrong.size} values off; the worst, at {shape_text(worst)}, "
         f"is {actual[worst]!s} for {expected[worst]!s}, where {f'{limit:.3g}' if limit else 'no difference'} is allowed"
     )
-
-
-def first_mismatch(actual: Arrays, expected: Arrays, allowed: Mapping[str, Allowance]) -> str | None:
-    for name, wanted in expected.items():
-        if fault := mismatch(actual[name], wanted, allowed[name]):
-            return f"output {name!r} {fault}"
-    return None
-
-
-def agreement(pairs: Iterable[tuple[Arrays, Arrays]]) -> str:
-    """How close results that passed were to what was expected."""
-    apart = [largest_distance(actual[name], expected[name]) for actual, expected in pairs for name in expected]
-    return f"largest difference {max(apart):.3g}" if any(apart) else "identical"

@@ -5,7 +5,7 @@ or quantize can magnify that without bound. So where a plain tolerance is exceed
 its roundings disturbed, and the result is allowed to drift twice as far as the reference then does.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 import numpy as np
@@ -75,8 +75,8 @@ def scatter(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray], ea
     return Tolerance(each, MARGIN * float(apart.max(initial=0)), MARGIN * max(map(root_mean_square, apart)))
 
 
-def plain_allowances(expected: Arrays, share: float) -> Mapping[str, Allowance]:
-    return {name: share * magnitudes(y) if y.dtype.kind == "f" else 0.0 for name, y in expected.items()}
+def plain_allowance(expected: np.ndarray, share: float = ROUNDING) -> Allowance:
+    return share * magnitudes(expected) if expected.dtype.kind == "f" else 0.0
 
 
 def _rounded_otherwise(graph: Graph, feeds: Arrays, in_one_kernel: bool = False) -> list[Arrays]:
@@ -86,23 +86,26 @@ def _rounded_otherwise(graph: Graph, feeds: Arrays, in_one_kernel: bool = False)
     return disturbed_references(graph, feeds, disturb)
 
 
-def drift_allowances(graph: Graph, feeds: Arrays, center: Arrays) -> dict[str, Allowance]:
-    """For each output, twice as far as the reference moves from `center` when its roundings are disturbed."""
-    probes = _rounded_otherwise(graph, feeds)
-    return {name: scatter(y, center[name], [p[name] for p in probes]).limit for name, y in graph.outputs.items()}
+def widest_allowances(graph: Graph, feeds: Arrays) -> dict[str, Allowance]:
+    """For each output, plain rounding and twice as far as the reference moves when its roundings are disturbed."""
+    center, probes = graph.reference(feeds), _rounded_otherwise(graph, feeds)
+    return {
+        name: scatter(y, center[name], [probe[name] for probe in probes], plain_allowance(center[name])).limit
+        for name, y in graph.outputs.items()
+    }
 
 
 def against_reference(
     graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
 ) -> list[Comparison]:
     """One for each output. `expected` is the graph's reference on the feeds."""
-    inexact, plain = inexact_tensors(graph, in_one_kernel), plain_allowances(expected, ROUNDING)
+    inexact = inexact_tensors(graph, in_one_kernel)
     probes = cache(partial(_rounded_otherwise, graph, feeds, in_one_kernel))
 
     def tolerances(name: str, y: Tensor) -> Iterator[Tolerance]:
-        yield Tolerance(plain[name] if y in inexact else 0.0)
+        yield Tolerance(plain := plain_allowance(expected[name]) if y in inexact else 0.0)
         if y in inexact and may_drift:
-            yield scatter(y, expected[name], [probe[name] for probe in probes()], plain[name])
+            yield scatter(y, expected[name], [probe[name] for probe in probes()], plain)
 
     return [compare(n, actual[n], expected[n], zero_of(y), tolerances(n, y)) for n, y in graph.outputs.items()]
 

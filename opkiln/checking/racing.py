@@ -36,9 +36,8 @@ def race(sample: Sample, module: Module, testbed: Testbed, repeat: int | None = 
     arguments = bind(signature, feeds)
     if testbed.runner and not testbed.is_here:
         timing = Timing(ROUNDS, ROUND_SECONDS) if repeat is None else Timing(repeat, round_seconds=0)
-        (result,) = testbed.runner.run(
-            testbed.harness(module), [harness_call(signature, arguments, testbed.threads)], timing
-        )
+        calls = [harness_call(signature, arguments, testbed.threads)]
+        (result,) = testbed.runner.run(testbed.harness(module), calls, timing)
         return Race(sample, {OURS: Times(result.seconds)}, {OURS: actual}, ["the peers run only on this machine"])
     if testbed.runner is None:
         library = library_of(module)

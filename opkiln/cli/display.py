@@ -3,10 +3,7 @@
 import math
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from opkiln.cli.progress import terminal_progress
 from opkiln.codegen.settings import Progress
 
 _LOG_SECONDS = 5.0
@@ -30,9 +27,3 @@ class Display:
 
     def _show(self, text: str) -> None:
         self._bar(text, int(time.monotonic() - self._started), math.ceil(self._seconds))
-
-
-@contextmanager
-def open_display(started: float, seconds: float) -> Iterator[Display]:
-    with terminal_progress() as bar:
-        yield Display(bar, started, seconds)

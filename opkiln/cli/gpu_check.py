@@ -7,6 +7,8 @@ import argparse
 from pathlib import Path
 
 from opkiln.cli.options import add_architectures, positive_integer
+from opkiln.cli.progress import notice
+from opkiln.errors import InvalidArgument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +33,6 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _prepare(options: argparse.Namespace) -> int:
-    from opkiln.cli.progress import notice
     from opkiln.codegen.settings import Settings
     from opkiln.gpu.preparing import prepare
     from opkiln.runtime.folders import check_destination
@@ -46,7 +47,6 @@ def _prepare(options: argparse.Namespace) -> int:
 
 def _check(options: argparse.Namespace) -> int:
     from opkiln.checking.differences import Finding
-    from opkiln.errors import InvalidArgument
     from opkiln.gpu.checking import PreparedFolder, sanitized
     from opkiln.gpu.trials import read_index
     from opkiln.targets.cuda_driver import open_device

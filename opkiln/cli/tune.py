@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkiln.cli import options as flags
-from opkiln.cli.progress import warning
+from opkiln.cli.progress import terminal_progress, warning
 from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -48,7 +48,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     from opkiln.building import source_name
     from opkiln.checking.testbed import Testbed
     from opkiln.cli.deadline import cut_off_at
-    from opkiln.cli.display import open_display
+    from opkiln.cli.display import Display
     from opkiln.codegen.settings import Settings
     from opkiln.targets.table import resolve_target
     from opkiln.tuning_file.records import append_records, read_records
@@ -61,7 +61,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     records = read_records(path, warning) if path.exists() else []
     session = report = None
     with ExitStack() as stack:
-        display = stack.enter_context(open_display(started, options.seconds))
+        display = Display(stack.enter_context(terminal_progress()), started, options.seconds)
         settings = Settings(source_name(options.source), target, options.cc, progress=display.progress)
         with cut_off_at(started + _OVERTIME * options.seconds):
             testbed = stack.enter_context(Testbed(settings, flags.device_of(options)))

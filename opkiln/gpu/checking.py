@@ -9,8 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.checking.differences import Finding, agreement, first_mismatch
+from opkiln.checking.differences import Finding
 from opkiln.checking.timing import time_enqueued, time_replay
+from opkiln.checking.tolerances import Tolerance, closeness, compare, first_fault
 from opkiln.errors import Error
 from opkiln.gpu.trials import Arrays, Tensors, Trial, total_bytes
 from opkiln.runtime.arguments import bind
@@ -65,10 +66,11 @@ class PreparedFolder:
                 return Finding("FAIL", trial.name + note, str(error))
             if all(np.array_equal(actual[name], y) for name, y in tensors.expected.items()):
                 outcome = "identical"  # far quicker than measuring distances
-            elif fault := first_mismatch(actual, tensors.expected, tensors.allowed):
+                continue
+            found = [compare(n, actual[n], y, 0, [Tolerance(tensors.allowed[n])]) for n, y in tensors.expected.items()]
+            if fault := first_fault(found):
                 return Finding("FAIL", trial.name + note, f"run {way}, {fault}")
-            else:
-                outcome = agreement([(actual, tensors.expected)])
+            outcome = closeness(found)
         return Finding("ok", trial.name + note, outcome)
 
     def speed(self, trial: Trial, megabytes: int) -> Iterator[Finding | str]:

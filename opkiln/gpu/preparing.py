@@ -95,6 +95,4 @@ def _allowed(graph: Graph, feeds: Arrays, expected: Arrays) -> Arrays:
     """Nothing without float arithmetic. With it, as far as the reference moves when its roundings are disturbed."""
     if not any(map(drift.rounds_freely, graph.nodes)):
         return {name: np.zeros(()) for name in expected}
-    plain = drift.plain_allowances(expected, drift.ROUNDING)
-    drifts = drift.drift_allowances(graph, feeds, graph.reference(feeds))
-    return {name: np.asarray(plain[name] + drifts[name]) for name in expected}
+    return {name: np.asarray(limit) for name, limit in drift.widest_allowances(graph, feeds).items()}

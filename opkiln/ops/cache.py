@@ -11,6 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from opkiln.errors import Error
+from opkiln.runtime.folders import replacing
 
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -44,8 +45,10 @@ def cached_library(label: str, key: str, build: Callable[[], bytes]) -> ctypes.C
     library = _read(entry, identity)
     if library is None:
         library = build()
-        with suppress(OSError):
-            _write(entry, _checksum(identity, library) + library)
+        with suppress(OSError, Error):
+            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing([entry]) as (draft,):
+                draft.write_bytes(_checksum(identity, library) + library)
     return _load(library)
 
 
@@ -60,13 +63,6 @@ def _read(entry: Path, identity: bytes) -> bytes | None:
         return None
     checksum, library = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     return library if checksum == _checksum(identity, library) else None
-
-
-def _write(entry: Path, content: bytes) -> None:
-    entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".draft-", dir=entry.parent) as folder:
-        (draft := Path(folder, entry.name)).write_bytes(content)
-        draft.replace(entry)
 
 
 def _load(library: bytes) -> ctypes.CDLL:

@@ -2,7 +2,6 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from opkiln.codegen.emit.libraries import write_pool
@@ -60,20 +59,24 @@ def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runne
     archive = folder / manifest.archive_name
     if not archive.exists():
         raise Error(f"the module's folder lacks {archive.name}, from which its program is linked; build it again")
-    entries = [runners.Entry.from_manifest(manifest.name, asdict(function)) for function in manifest.functions]
-    return link_with_pool([archive], entries, folder, toolchain)
+    return link_functions(manifest, [archive], folder, toolchain)
 
 
-def link_with_pool(
-    libraries: Sequence[Path],
-    entries: Sequence[runners.Entry],
+def link_functions(
+    manifest: Manifest,
+    code: Sequence[Path],
     folder: Path,
     toolchain: Toolchain,
     timers: runners.Timers | None = None,
+    with_pool: bool = True,
 ) -> runners.Harness:
-    context = [
-        f"#define MOST_THREADS {MOST_THREADS}",
-        *map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c")),
+    entries = [
+        runners.Entry(f.symbol, f.workspace_symbol, manifest.supported_symbol, len(f.ports), len(f.dims))
+        for f in manifest.functions
     ]
+    if not with_pool:
+        return runners.link_harness(toolchain, code, entries, folder, timers=timers)
+    texts = map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c"))
+    context = "\n".join([f"#define MOST_THREADS {MOST_THREADS}", *texts])
     pool = toolchain.compile(write_pool(folder), folder / "opkiln_pool.o")
-    return runners.link_harness(toolchain, [*libraries, pool], entries, folder, "\n".join(context), timers)
+    return runners.link_harness(toolchain, [*code, pool], entries, folder, context, timers)

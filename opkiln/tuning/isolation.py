@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opkiln.checking.differences import Arrays, mismatch
-from opkiln.checking.drift import ROUNDING, plain_allowances
+from opkiln.checking.drift import plain_allowance
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
@@ -95,7 +95,7 @@ class Isolation:
 
         expected = view(self._contents[place.buffer])
         if not np.array_equal(view(memory), expected) and (
-            fault := mismatch(view(memory), expected, plain_allowances({"": expected}, ROUNDING)[""])
+            fault := mismatch(view(memory), expected, plain_allowance(expected))
         ):
             return fault
         untouched = np.full_like(memory, runners.Call.poison)

@@ -1,7 +1,6 @@
 """Programs that hold many versions of a function. Each kernel is compiled once, however many programs have it."""
 
 import math
-import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -18,7 +17,7 @@ from opkiln.codegen.program import Call, Function
 from opkiln.codegen.status import describe_status
 from opkiln.errors import Error
 from opkiln.runtime.arguments import bind
-from opkiln.runtime.executors import harness_call, link_with_pool
+from opkiln.runtime.executors import harness_call, link_functions
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
 from opkiln.targets.machines import Cpu
@@ -137,30 +136,18 @@ class ProgramBuilder:
         self.compile(kernels)
         for kernel in kernels.keys() & self.broken.keys():
             raise Error(f"a {kernel.family.name} kernel cannot be compiled: {self.broken[kernel]}")
-        variants = {self.machine: named}
-        manifest = Manifest.of(_NAME, self.machine.name, self.testbed.toolchain.triple, variants)
+        variants, toolchain, threads = {self.machine: named}, self.testbed.toolchain, self.testbed.threads
+        manifest = Manifest.of(_NAME, self.machine.name, toolchain.triple, variants)
         signatures, driver = manifest.functions, Driver(manifest, variants, self._symbols, profile)
-        calls = [harness_call(s, bind(s, x), self.testbed.threads) for s, x in zip(signatures, feeds, strict=True)]
+        calls = [harness_call(s, bind(s, x), threads) for s, x in zip(signatures, feeds, strict=True)]
         ends = np.cumsum([0, *(len(timed_calls([function])) for function in named)])
-        work = Path(tempfile.mkdtemp(dir=self._folder))
-        try:
-            harness = self._link(driver, [self._objects[kernel] for kernel in kernels], work)
-            yield Experiment(self.runner, harness, signatures, calls, list(map(slice, ends, ends[1:])))
-        finally:
-            shutil.rmtree(work)
-
-    def _link(self, driver: Driver, kernels: Sequence[Path], work: Path) -> runners.Harness:
-        toolchain, manifest = self.testbed.toolchain, driver.manifest
         timers = runners.Timers(driver.timer_symbol, len(driver.timers)) if driver.timer_symbol else None
-        # Timers lie right around the kernels, so optimising the driver would only cost time.
-        objects = [*driver.compile(toolchain, work, ["-O0"] if timers else []), *kernels]
-        entries = [
-            runners.Entry(f.symbol, f.workspace_symbol, manifest.supported_symbol, len(f.ports), len(f.dims))
-            for f in manifest.functions
-        ]
-        if self.testbed.threads > 1:
-            return link_with_pool(objects, entries, work, toolchain, timers)
-        return runners.link_harness(toolchain, objects, entries, work, timers=timers)
+        with tempfile.TemporaryDirectory(dir=self._folder) as work:
+            # Timers lie right around the kernels, so optimising the driver would only cost time.
+            code = driver.compile(toolchain, Path(work), ["-O0"] if timers else [])
+            code += [self._objects[kernel] for kernel in kernels]
+            harness = link_functions(manifest, code, Path(work), toolchain, timers, with_pool=threads > 1)
+            yield Experiment(self.runner, harness, signatures, calls, list(map(slice, ends, ends[1:])))
 
 
 @contextmanager

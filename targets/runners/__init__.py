@@ -1,6 +1,6 @@
 """Running built code in a process of its own: here, under QEMU, over ssh or on TVM RPC devices.
 
-harness = link_harness(toolchain, [archive], [Entry.from_manifest(name, function)], folder)
+harness = link_harness(toolchain, [archive], entries, folder)
 with open_runner(toolchain, ssh="board") as runner:
     (result,) = runner.run(harness, [Call(symbol, inputs, outputs)], Timing(), time_limit=5)
 """

@@ -2,11 +2,10 @@
 
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Architecture
@@ -29,14 +28,6 @@ class Entry:
         for symbol in (self.symbol, self.workspace_symbol, self.supported_symbol):
             if not re.fullmatch(r"[A-Za-z_]\w*", symbol, re.ASCII):
                 raise InvalidArgument(f"the manifest's symbol {symbol!r} is not a C name; build the module again")
-
-    @classmethod
-    def from_manifest(cls, module_name: str, function: Mapping[str, Any]) -> "Entry":
-        """`function` is an item of the manifest's `functions`."""
-        symbol = function["symbol"]
-        buffers = len(function["inputs"]) + len(function["outputs"])
-        workspace = f"{symbol.removesuffix('_run')}_workspace_bytes"
-        return cls(symbol, workspace, f"{module_name}_supported", buffers, len(function["dims"]))
 
 
 @dataclass(frozen=True)

@@ -116,4 +116,4 @@ def test_missing_qemu_names_its_package(native, monkeypatch, tmp_path):
 
 def test_a_manifest_cannot_put_code_into_the_harness():
     with pytest.raises(InvalidArgument, match="not a C name"):
-        Entry.from_manifest("net", {"symbol": "net_run(); int other", "inputs": [], "outputs": [], "dims": []})
+        Entry("net_run(); int other", "net_workspace_bytes", "net_supported", 0, 0)
