@@ -94,9 +94,9 @@ class Layer:
     def without_axes(self, x: Tensor, axes: Collection[int]) -> Tensor:
         return self.reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in axes])
 
-    def squeeze(self, x: Tensor, axes: Sequence[int] | None) -> Tensor:
+    def squeeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """Without these axes, or if none is named, without all of extent 1."""
-        named = [checked_axis(axis, x.rank) for axis in axes or ()]
+        named = [checked_axis(axis, x.rank) for axis in axes]
         return self.without_axes(x, named or [axis for axis, extent in enumerate(x.shape) if extent == 1])
 
     def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:

@@ -9,7 +9,7 @@ from opkiln.codegen.importers.common import check_folded_size, constant_value
 from opkiln.codegen.importers.layer import Translator, checked_axis
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Clamp
-from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.base import require, with_extent
 from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Compare, Minimum, Where
 from opkiln.codegen.ops.movement import Gather
@@ -24,7 +24,7 @@ def _gather(layer: OnnxLayer) -> Tensor:
     indices = layer.add(CheckIndices(extent, from_end=True), indices)
     if indices.data is not None and indices.size == 1:
         picked = layer.slice(x, axis, indices.data.item() % extent, 1)
-        return layer.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+        return layer.reshape(picked, with_extent(x.shape, axis, *indices.shape))
     return layer.add(Gather(axis), x, indices)
 
 

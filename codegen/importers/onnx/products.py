@@ -11,10 +11,9 @@ from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Mul
-from opkiln.codegen.ops.base import broadcast_shape, require
+from opkiln.codegen.ops.base import broadcast_shapes, require
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import MatMul
-from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
 
 
@@ -59,8 +58,8 @@ def gemm(layer: OnnxLayer) -> Tensor:
             bias = layer.reshape(layer.add(Broadcast((*a.shape[:-1], b.shape[1])), bias), (rows.shape[0], b.shape[1]))
         return layer.reshape(gemm(layer.on(rows, b, bias, transA=0, transB=0)), (*a.shape[:-1], b.shape[1]))
     bias, shape = bias if beta else None, (a.shape[0], b.shape[1])
-    if bias and broadcast_shape(bias, Tensor("y", shape, a.dtype)) != shape:
-        raise InvalidArgument(f"the bias {bias.shape} does not fit {shape}")
+    if bias:
+        require(broadcast_shapes(bias.shape, shape) == shape, f"the bias {bias.shape} does not fit {shape}")
     if alpha != 1 and _can_take(b, alpha):
         b, alpha = _times(layer, b, alpha), 1
     if bias and alpha == 1 and a.dtype == "float32":

@@ -9,11 +9,10 @@ from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
-from opkiln.codegen.ops.base import broadcast_shape, require
+from opkiln.codegen.ops.base import broadcast_shapes, require
 from opkiln.codegen.ops.logic import Compare
 from opkiln.codegen.ops.movement import Broadcast, Pad
 from opkiln.codegen.ops.positions import LONGEST_TABLE, diagonals
-from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import ceil_div
 
 
@@ -62,6 +61,11 @@ def flatten(layer: OnnxLayer) -> Tensor:
     return layer.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
+def _squeeze(layer: OnnxLayer) -> Tensor:
+    axes, x = layer.parameter("axes", 1), layer.input()
+    return layer.squeeze(x, checked_axes(axes or (), x.rank))
+
+
 def _unsqueeze(layer: OnnxLayer) -> Tensor:
     axes, x = layer.required("axes", 1), layer.input()
     shape = list(x.shape)
@@ -107,8 +111,8 @@ def _pad(layer: OnnxLayer) -> Tensor:
 
 
 def _expand(layer: OnnxLayer) -> Tensor:
-    wanted, x = Tensor("shape", tuple(layer.required("shape", 1)), DType.bool_), layer.input()
-    shape = broadcast_shape(x, wanted)
+    wanted, x = tuple(layer.required("shape", 1)), layer.input()
+    shape = broadcast_shapes(x.shape, wanted)
     return x if shape == x.shape else layer.add(Broadcast(shape), x)
 
 
@@ -145,7 +149,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
-    "Squeeze": lambda layer: layer.squeeze(axes=layer.parameter("axes", 1), x=layer.input()),
+    "Squeeze": _squeeze,
     "Tile": lambda layer: layer.tile(counts=layer.required("repeats", 1), x=layer.input()),
     "Transpose": lambda layer: layer.transpose(layer.input(), layer.get("perm") or range(layer.input().rank)[::-1]),
     "Unsqueeze": _unsqueeze,
