@@ -14,8 +14,6 @@ from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr
 
-BYTE_TYPES = ("int8", "uint8")
-
 
 def centered_limits(dtype: str, zero_point: Any) -> tuple[Any, Any]:
     low, high = DType(dtype).limits
