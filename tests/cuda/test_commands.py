@@ -54,6 +54,12 @@ def test_verify_and_bench(model, capsys):
     assert "replayed as a CUDA graph" in heading and row.split()[:2] == ["opkiln", "3"]
 
 
+def test_verify_takes_run_time_sizes(shim, tmp_path, capsys):
+    (path := tmp_path / "ops.toml").write_text('format = 1\n[ops.sum]\nop = "quantized_add"\nshape = ["n"]\n')
+    assert main(["verify", str(path), "--target", "cuda"]) == 0
+    assert "ok    kernels for cuda" in capsys.readouterr().out
+
+
 def test_run_needs_no_compiler(shim, prepared, tmp_path):
     tensors = Tensors.load(prepared / "operators/clamp_int80.npz")
     np.savez(tmp_path / "x.npz", **tensors.inputs)

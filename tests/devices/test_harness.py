@@ -20,7 +20,7 @@ from opkiln.targets.runners import (
 
 
 @pytest.fixture(scope="module", params=["x86-sse2", "arm64-neon", "armv7-neon"])
-def rig(request, tmp_path_factory):
+def runner_and_harness(request, tmp_path_factory):
     toolchain, harness = link_specimens(tmp_path_factory.mktemp("with space é"), request.param)
     runner = open_runner(toolchain)
     assert isinstance(runner, NativeRunner) == (harness.architecture == host.host_processor().architecture)
@@ -33,19 +33,19 @@ def native(specimens):
 
 
 @pytest.mark.parametrize("size", [0, 1, 1023, 1024, 5000])
-def test_right_code_passes_every_guard(rig, size):
+def test_right_code_passes_every_guard(runner_and_harness, size):
     x = np.arange(size, dtype=np.float32)
-    (result,) = run_guarded(*rig, [call_of("twice", x)])
+    (result,) = run_guarded(*runner_and_harness, [call_of("twice", x)])
     assert result.status == 0
     np.testing.assert_array_equal(result.outputs[0], 2 * x)
 
 
-def test_strides_are_kept(rig):
+def test_strides_are_kept(runner_and_harness):
     x, y = np.arange(18, dtype=np.float32)[::3], np.empty(12, np.float32)[::2]
-    (result,) = run_guarded(*rig, [Call("every_other_run", [x], [y], [6])])
+    (result,) = run_guarded(*runner_and_harness, [Call("every_other_run", [x], [y], [6])])
     np.testing.assert_array_equal(result.outputs[0], x)
     with pytest.raises(Crashed, match="between the rows"):
-        run_guarded(*rig, [Call("twice_run", [X], [y], [6])])
+        run_guarded(*runner_and_harness, [Call("twice_run", [X], [y], [6])])
 
 
 @pytest.mark.parametrize(
@@ -62,30 +62,33 @@ def test_strides_are_kept(rig):
         ("refuses_late", "although it returned the status 2"),
     ],
 )
-def test_wrong_code_is_caught_and_named(rig, name, message):
+def test_wrong_code_is_caught_and_named(runner_and_harness, name, message):
     with pytest.raises(Crashed, match=f"{name}_run .*{message}") as caught:
-        run_guarded(*rig, [call_of("twice"), call_of(name)])
+        run_guarded(*runner_and_harness, [call_of("twice"), call_of(name)])
     assert caught.value.call == 1
 
 
-def test_a_write_beside_an_aligned_buffer_is_caught_by_its_poison(rig):
-    runner, harness = rig
+def test_a_write_beside_an_aligned_buffer_is_caught_by_its_poison(runner_and_harness):
+    runner, harness = runner_and_harness
     with pytest.raises(Crashed, match="wrote to byte 24 of output 0"):
         runner.run(harness, [call_of("writes_after")])
 
 
-def test_a_status_is_handed_back(rig):
-    assert [result.status for result in run_guarded(*rig, [call_of("refuses"), call_of("twice")])] == [2, 0]
+def test_a_status_is_handed_back(runner_and_harness):
+    assert [result.status for result in run_guarded(*runner_and_harness, [call_of("refuses"), call_of("twice")])] == [
+        2,
+        0,
+    ]
 
 
-def test_unsupported_code_is_never_entered(rig):
-    runner, harness = rig
+def test_unsupported_code_is_never_entered(runner_and_harness):
+    runner, harness = runner_and_harness
     with pytest.raises(InvalidArgument, match="lacks instructions"):
         runner.run(harness, [call_of("too_new")])
 
 
-def test_a_hang_ends_at_the_time_limit(rig):
-    runner, harness = rig
+def test_a_hang_ends_at_the_time_limit(runner_and_harness):
+    runner, harness = runner_and_harness
     with pytest.raises(TimedOut, match=r"within 0\.2 s"):
         runner.run(harness, [call_of("hangs")], time_limit=0.2)
 
