@@ -82,6 +82,13 @@ class Toolchain:
         run_tool([*self.command, *_OWN_FLAGS, *arguments], folder)
 
 
+def ffi_include_flags() -> list[str]:
+    """The compiler flags for a file that includes tvm/ffi/c_api.h."""
+    from tvm_ffi import libinfo
+
+    return ["-isystem", libinfo.find_include_path(), "-isystem", libinfo.find_dlpack_include_path()]
+
+
 def _split(text: str, origin: str) -> tuple[str, ...]:
     """A compiler's command line as words. The program's path is made absolute, as it runs in other folders."""
     try:

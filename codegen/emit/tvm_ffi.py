@@ -12,8 +12,7 @@ from opkiln.codegen.program import Port, derived_sizes
 from opkiln.codegen.status import Status, describe_status
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import parsed, spelled
-from opkiln.targets.ffi_headers import ffi_include_flags
-from opkiln.targets.toolchain import Toolchain
+from opkiln.targets.toolchain import Toolchain, ffi_include_flags
 
 _TYPE_CODES = {"signed": "kDLInt", "unsigned": "kDLUInt", "float": "kDLFloat", "bool": "kDLBool"}
 _PARAMETERS = "void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result"

@@ -50,8 +50,8 @@ class HarnessExecutor:
 Executor = NativeLibrary | GpuLibrary | HarnessExecutor  # `call` fills the outputs, and returns the status
 
 
-def harness_call(signature: Signature, arguments: Arguments, threads: int = 1) -> runners.Call:
-    return runners.Call(signature.symbol, arguments.inputs, arguments.outputs, arguments.dims, threads)
+def harness_call(signature: Signature, arguments: Arguments, threads: int = 1) -> runners.Invocation:
+    return runners.Invocation(signature.symbol, arguments.inputs, arguments.outputs, arguments.dims, threads)
 
 
 def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runners.Harness:

@@ -98,6 +98,6 @@ class Isolation:
             fault := mismatch(view(memory), expected, plain_allowance(expected))
         ):
             return fault
-        untouched = np.full_like(memory, runners.Call.poison)
+        untouched = np.full_like(memory, runners.Invocation.poison)
         view(memory)[...] = view(untouched)
         return None if np.array_equal(memory, untouched) else "spills into its neighbours' memory"

@@ -55,7 +55,7 @@ class Experiment:
     runner: runners.Runner
     harness: runners.Harness
     signatures: Sequence[Signature]
-    calls: Sequence[runners.Call]
+    calls: Sequence[runners.Invocation]
     timers: Sequence[slice]
 
     def run(self, timing: runners.Timing | None, time_limit: float) -> list[Run | Fault]:

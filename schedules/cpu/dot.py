@@ -39,7 +39,7 @@ class Dot:
     w_types: tuple[DType, ...]
 
     def __init__(self, problem: Product, machine: Cpu) -> None:
-        self.machine, self.weight_type = machine, DType(problem.w_dtype)
+        self.machine, self.weight_type = machine, problem.w_dtype
 
     @classmethod
     def takes(cls, problem: Product) -> bool:

@@ -68,7 +68,7 @@ class ProductLayout:
         return ceil_div(min(self.rows, self.most_rows_in_block), rows)
 
     def weight_type(self, knobs: ProductKnobs) -> DType:
-        return DType(self.problem.w_dtype) if knobs.narrow or self.problem.w else self.dot.weight_type
+        return self.problem.w_dtype if knobs.narrow or self.problem.w else self.dot.weight_type
 
     def split_by_columns(self, knobs: ProductKnobs) -> bool:
         return self.rows < 2 * knobs.rows and not knobs.by_line

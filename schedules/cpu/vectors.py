@@ -83,7 +83,7 @@ class Vectors(Family):
 
     def _lanes(self, workload: Workload, machine: Cpu) -> int:
         if combination := workload.problem.combination:
-            return machine.vector_bytes // DType(combination.accumulator).bytes
+            return machine.vector_bytes // combination.accumulator.bytes
         epilogue, sources = workload.epilogue, workload.problem.sources(workload.shape)
         accesses = [*(access for access, _ in sources), *epilogue.operands, epilogue.output]
         streamed = [access.dtype for access in accesses if any(access.strides[-1:])]

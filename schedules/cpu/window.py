@@ -14,7 +14,6 @@ from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.nests import Nest, sequence, unroll_vectors
-from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div
@@ -59,7 +58,7 @@ def _stretches(problem: Window, width: int, most: int) -> list[_Stretch]:
 
 
 def _lanes(workload: Workload, machine: Cpu) -> int:
-    accumulator = DType(workload.problem_of(Window).accumulator)
+    accumulator = workload.problem_of(Window).accumulator
     channels, lanes = workload.shape[3], max(machine.lanes, machine.vector_bytes // accumulator.bytes)
     return lanes if channels >= lanes else channels if channels <= 8 else 1 << (channels.bit_length() - 1)
 
@@ -76,7 +75,7 @@ class WindowTiles(Family):
             loads = min(_span(problem, stretch.pixels), stretch.pixels * taps) + taps
             work = max(knobs.vectors * max(stretch.pixels * taps, loads) / 2, 3 * taps)
             cycles += stretch.count * (work + knobs.vectors * loads / 8 + 2)
-        if knobs.vectors == 1 and workload.epilogue.output.dtype.bits < DType(problem.accumulator).bits:
+        if knobs.vectors == 1 and workload.epilogue.output.dtype.bits < problem.accumulator.bits:
             cycles += width / 4  # narrowing one vector costs as much as narrowing two
         return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
 

@@ -106,7 +106,7 @@ class WideningDot(LaneDot):
         first = column - column % 8
         count = min(8, step.columns - first)
         loaded = vector_load(step.w(first, term), count).astype(f"int16x{count}")
-        if count == 8 and self.weight_type != "int16":
+        if count == 8 and self.weight_type != DType.int16:
             loaded = kept(loaded)  # or LLVM widens each half by itself, in three times the instructions
         return shuffle([loaded], range(column - first, column - first + _LANES))
 

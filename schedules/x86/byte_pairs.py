@@ -35,11 +35,11 @@ def _factors(term: Expr) -> tuple[Expr, Expr] | None:
 
 def _pair_sum(node: Expr) -> tuple[Expr, Expr, Expr, Expr] | None:
     """The factors of `int16(min(max(a * x + b * y, -2^15), 2^15 - 1))`."""
-    total = saturated(node) if DType.of(node) == "int16" else None
+    total = saturated(node) if DType.of(node) == DType.int16 else None
     if not isinstance(total, tirx.Add):
         return None
     first, second = _factors(total.a), _factors(total.b)
-    return (*first, *second) if first and second and DType.of(total) == "int32" else None
+    return (*first, *second) if first and second and DType.of(total) == DType.int32 else None
 
 
 def _reads_vectors(value: Expr) -> bool:

@@ -2,7 +2,7 @@
 
 harness = link_harness(toolchain, [archive], entries, folder)
 with open_runner(toolchain, ssh="board") as runner:
-    (result,) = runner.run(harness, [Call(symbol, inputs, outputs)], Timing(), time_limit=5)
+    (result,) = runner.run(harness, [Invocation(symbol, inputs, outputs)], Timing(), time_limit=5)
 """
 
 from opkiln.errors import InvalidArgument
@@ -10,18 +10,18 @@ from opkiln.targets.runners.addresses import Address
 from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
 from opkiln.targets.runners.guarded import run_guarded
 from opkiln.targets.runners.harness import Entry, Harness, Timers, link_harness
-from opkiln.targets.runners.jobs import Call, Placement, Result, Timing
+from opkiln.targets.runners.jobs import Invocation, Placement, Result, Timing
 from opkiln.targets.runners.local import NativeRunner, QemuRunner
 from opkiln.targets.runners.ssh import SshRunner
 from opkiln.targets.toolchain import Toolchain
 
 __all__ = [
-    "Call",
     "CallFailed",
     "Crashed",
     "DeviceLost",
     "Entry",
     "Harness",
+    "Invocation",
     "NativeRunner",
     "Placement",
     "QemuRunner",

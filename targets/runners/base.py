@@ -1,14 +1,14 @@
 """The interface of all runners, and the ways in which a job can fail."""
 
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
 
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets.runners.harness import Harness
-from opkiln.targets.runners.jobs import Call, Result, Timing, decode_answer, encode_job
+from opkiln.targets.runners.jobs import Invocation, Result, Timing, decode_answer, encode_job
 
 DEFAULT_TIME_LIMIT = 600.0
 GRACE_SECONDS = 60.0  # the harness ends itself at its limit; the host waits this much longer for transfers
@@ -37,15 +37,13 @@ class DeviceLost(Error):
 
 
 @dataclass(frozen=True)
-class Finished:
-    """How the harness process ended."""
-
+class ProcessExit:
     status: int
     output: bytes
     errors: str
 
 
-class Runner(ABC):
+class Runner(AbstractContextManager["Runner"]):
     """Somewhere to run a harness. Up to `concurrency` threads may call `run` at once without disturbing its times."""
 
     place: str  # for messages: "on this machine", "under QEMU"
@@ -67,42 +65,39 @@ class Runner(ABC):
     def run(
         self,
         harness: Harness,
-        calls: Sequence[Call],
+        calls: Sequence[Invocation],
         timing: Timing | None = None,
         time_limit: float = DEFAULT_TIME_LIMIT,
     ) -> list[Result]:
         """Make each call once in one process, and then time them if asked. The limit is for the whole job."""
         if timing:
             self.require_timing()
-        finished = self._execute(harness, encode_job(calls, harness.symbols, timing, time_limit), time_limit)
-        results = decode_answer(finished.output, calls, timing, harness.timer_count) if finished.status == 0 else None
+        ended = self._execute(harness, encode_job(calls, harness.symbols, timing, time_limit), time_limit)
+        results = decode_answer(ended.output, calls, timing, harness.timer_count) if ended.status == 0 else None
         if results is None:
-            raise self._explain(finished, harness, calls, time_limit)
+            raise self._explain(ended, harness, calls, time_limit)
         return results
 
     def close(self) -> None:
         """End connections and remove temporary files."""
         return
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
     @abstractmethod
-    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> Finished:
+    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> ProcessExit:
         """Run the harness with the job on its standard input."""
 
-    def _explain(self, finished: Finished, harness: Harness, calls: Sequence[Call], time_limit: float) -> Error:
-        failure = _FAILURE.search(finished.errors)
+    def _explain(self, ended: ProcessExit, harness: Harness, calls: Sequence[Invocation], time_limit: float) -> Error:
+        failure = _FAILURE.search(ended.errors)
         if failure is None:
             # A shell reports a signal as 128 plus its number, and Python as its negative.
-            signal = -finished.status if finished.status < 0 else finished.status - 128
+            signal = -ended.status if ended.status < 0 else ended.status - 128
             if signal > 0:
                 hint = "; the machine may be out of memory" if signal == 9 else ""
                 return Crashed(f"the program was ended by signal {signal} {self.place}{hint}")
-            return Error(f"the program failed with status {finished.status} {self.place}: {finished.errors.strip()}")
+            return Error(f"the program failed with status {ended.status} {self.place}: {ended.errors.strip()}")
         kind, index, detail = failure[1], min(int(failure[2]), len(calls) - 1), failure[3]
         symbol = calls[index].symbol
         if kind == "crashed":

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from opkiln.targets.runners.base import DEFAULT_TIME_LIMIT, CallFailed, Crashed, Runner
 from opkiln.targets.runners.harness import Harness
-from opkiln.targets.runners.jobs import Call, Placement, Result
+from opkiln.targets.runners.jobs import Invocation, Placement, Result
 
 # As floats these are NaN, a huge number and a tiny negative one, so that no maximum or minimum hides them all.
 _TRIALS = ((Placement.AT_END, 0xFF), (Placement.AT_START, 0x7E), (Placement.ONE_ELEMENT_IN, 0x81))
 
 
 def run_guarded(
-    runner: Runner, harness: Harness, calls: Sequence[Call], time_limit: float = DEFAULT_TIME_LIMIT
+    runner: Runner, harness: Harness, calls: Sequence[Invocation], time_limit: float = DEFAULT_TIME_LIMIT
 ) -> list[Result]:
     """One result for each call. Raises Crashed on a stray access, or if an output depends on the poison."""
     trials = [replace(call, placement=placement, poison=poison) for call in calls for placement, poison in _TRIALS]

@@ -21,7 +21,7 @@ class Placement(IntEnum):
 
 
 @dataclass(frozen=True)
-class Call:
+class Invocation:
     """One call of a function. The arrays have the strides that the function expects."""
 
     symbol: str
@@ -51,7 +51,7 @@ class Result:
     timers: np.ndarray  # [round, timer]: the mean seconds that one call added to each of the harness's timers
 
 
-def encode_job(calls: Sequence[Call], symbols: Sequence[str], timing: Timing | None, time_limit: float) -> bytes:
+def encode_job(calls: Sequence[Invocation], symbols: Sequence[str], timing: Timing | None, time_limit: float) -> bytes:
     timing = timing or Timing(rounds=0)
     limit = max(1, round(time_limit * 1e6))  # zero would switch the timer off
     times = (round(timing.round_seconds * 1e9), round(timing.warm_up_seconds * 1e9))
@@ -67,7 +67,9 @@ def encode_job(calls: Sequence[Call], symbols: Sequence[str], timing: Timing | N
     return b"".join(parts)
 
 
-def decode_answer(answer: bytes, calls: Sequence[Call], timing: Timing | None, timers: int) -> list[Result] | None:
+def decode_answer(
+    answer: bytes, calls: Sequence[Invocation], timing: Timing | None, timers: int
+) -> list[Result] | None:
     """One result for each call, or None if the answer is not whole. A login script may print before it."""
     rounds, words = timing.rounds if timing else 0, 2 + timers
     _, found, body = answer.partition(_ANSWER)

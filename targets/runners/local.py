@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host
-from opkiln.targets.runners.base import GRACE_SECONDS, Finished, Runner, TimedOut
+from opkiln.targets.runners.base import GRACE_SECONDS, ProcessExit, Runner, TimedOut
 from opkiln.targets.runners.harness import Harness
 from opkiln.targets.tools import find_tool
 
@@ -19,7 +19,7 @@ class NativeRunner(Runner):
     def processor_name(self) -> str:
         return host.host_processor().name
 
-    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> Finished:
+    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> ProcessExit:
         return _start([str(harness.path)], job, time_limit)
 
 
@@ -40,13 +40,13 @@ class QemuRunner(Runner):
             "time it on a real device with --ssh HOST, or --tracker HOST:PORT --key KEY"
         )
 
-    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> Finished:
+    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> ProcessExit:
         name = harness.architecture.emulator
         qemu = find_tool([name, f"{name}-static"], "qemu-user", f"to run {harness.target} code on this machine")
         return _start([qemu, "-cpu", self.model, str(harness.path)], job, time_limit)
 
 
-def _start(command: Sequence[str], job: bytes, time_limit: float) -> Finished:
+def _start(command: Sequence[str], job: bytes, time_limit: float) -> ProcessExit:
     try:
         done = subprocess.run(command, input=job, capture_output=True, timeout=time_limit + GRACE_SECONDS)
     except subprocess.TimeoutExpired:
@@ -54,4 +54,4 @@ def _start(command: Sequence[str], job: bytes, time_limit: float) -> Finished:
     except OSError as error:
         remedy = "if its folder is mounted noexec, set TMPDIR to another"
         raise Error(f"cannot start {command[0]}: {error.strerror}; {remedy}") from error
-    return Finished(done.returncode, done.stdout, done.stderr.decode(errors="replace"))
+    return ProcessExit(done.returncode, done.stdout, done.stderr.decode(errors="replace"))

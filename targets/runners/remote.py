@@ -5,7 +5,7 @@ from functools import cached_property
 
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets.host import Processor, read_processor
-from opkiln.targets.runners.base import GRACE_SECONDS, Finished, Runner
+from opkiln.targets.runners.base import GRACE_SECONDS, ProcessExit, Runner
 from opkiln.targets.runners.harness import Harness
 
 _MARK = "opkiln-processor"  # a login script may print before it
@@ -15,17 +15,17 @@ _CANNOT_EXECUTE = 126
 class RemoteRunner(Runner):
     @cached_property
     def processor(self) -> Processor:
-        finished = self._shell(f"echo {_MARK}; uname -m; cat /proc/cpuinfo", b"", GRACE_SECONDS)
-        if finished.status:
-            raise Error(f"cannot read /proc/cpuinfo {self.place}, which must run Linux: {finished.errors.strip()}")
-        machine, _, cpuinfo = finished.output.decode(errors="replace").partition(f"{_MARK}\n")[2].partition("\n")
+        ended = self._shell(f"echo {_MARK}; uname -m; cat /proc/cpuinfo", b"", GRACE_SECONDS)
+        if ended.status:
+            raise Error(f"cannot read /proc/cpuinfo {self.place}, which must run Linux: {ended.errors.strip()}")
+        machine, _, cpuinfo = ended.output.decode(errors="replace").partition(f"{_MARK}\n")[2].partition("\n")
         return read_processor(machine, cpuinfo)
 
     @property
     def processor_name(self) -> str:
         return self.processor.name
 
-    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> Finished:
+    def _execute(self, harness: Harness, job: bytes, time_limit: float) -> ProcessExit:
         found = self.processor.architecture
         if harness.architecture not in (found, *found.also_runs):
             raise InvalidArgument(
@@ -34,14 +34,14 @@ class RemoteRunner(Runner):
             )
         program = harness.path.read_bytes()
         script = f"chmod +x payload && ./payload {len(program)} < payload"
-        finished = self._shell(script, program + job, time_limit + GRACE_SECONDS)
-        if finished.status == _CANNOT_EXECUTE:
+        ended = self._shell(script, program + job, time_limit + GRACE_SECONDS)
+        if ended.status == _CANNOT_EXECUTE:
             raise Error(
-                f"the program could not be started {self.place}: {finished.errors.strip()}\n"
+                f"the program could not be started {self.place}: {ended.errors.strip()}\n"
                 "if the temporary folder there is mounted noexec, set TMPDIR on the device to another"
             )
-        return finished
+        return ended
 
     @abstractmethod
-    def _shell(self, script: str, payload: bytes, patience: float) -> Finished:
+    def _shell(self, script: str, payload: bytes, patience: float) -> ProcessExit:
         """Run a one-line script in a temporary folder that holds the file `payload`, or raise DeviceLost."""

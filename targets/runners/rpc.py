@@ -10,12 +10,11 @@ from pathlib import Path
 from tvm import rpc
 
 from opkiln.errors import Error
-from opkiln.targets.ffi_headers import ffi_include_flags
 from opkiln.targets.runners.addresses import Address
-from opkiln.targets.runners.base import DeviceLost, Finished
+from opkiln.targets.runners.base import DeviceLost, ProcessExit
 from opkiln.targets.runners.remote import RemoteRunner
 from opkiln.targets.runners.tracker import Lease, Tracker
-from opkiln.targets.toolchain import Toolchain
+from opkiln.targets.toolchain import Toolchain, ffi_include_flags
 
 _ATTEMPTS = 4  # bounded, or a job that brings devices down would go through the whole farm
 
@@ -35,11 +34,11 @@ class RpcRunner(RemoteRunner):
     def concurrency(self) -> int:
         return self.tracker.count_devices(self.key)
 
-    def _shell(self, script: str, payload: bytes, patience: float) -> Finished:
+    def _shell(self, script: str, payload: bytes, patience: float) -> ProcessExit:
         for _ in range(_ATTEMPTS):
             lease = self.tracker.lease(self.key)
             # TVM's calls have no time limit, and never return if a device loses power. Such a thread is left behind.
-            answer: Future[Finished] = Future()
+            answer: Future[ProcessExit] = Future()
             arguments = (answer, lease, script, payload, patience)
             threading.Thread(target=self._answer, args=arguments, daemon=True).start()
             try:
@@ -54,7 +53,7 @@ class RpcRunner(RemoteRunner):
             "check the devices, and that this machine reaches each one's port"
         )
 
-    def _answer(self, answer: Future[Finished], lease: Lease, script: str, payload: bytes, patience: float) -> None:
+    def _answer(self, answer: Future[ProcessExit], lease: Lease, script: str, payload: bytes, patience: float) -> None:
         # Errors are made anew: their tracebacks would hold the session open, and with it the device.
         try:
             answer.set_result(self._session(lease, script, payload, patience))
@@ -63,7 +62,7 @@ class RpcRunner(RemoteRunner):
         except Exception as error:  # TVM raises many types for a broken connection
             answer.set_exception(DeviceLost(f"{lease.address} was lost: {_last_line(error)}"))
 
-    def _session(self, lease: Lease, script: str, payload: bytes, patience: float) -> Finished:
+    def _session(self, lease: Lease, script: str, payload: bytes, patience: float) -> ProcessExit:
         session = rpc.connect(*lease.address, lease.match_key, session_timeout=math.ceil(patience))
         session.upload(bytearray(self._launcher), "shell.so")
         session.upload(bytearray(payload + b"\n"), "payload")  # TVM cannot move an empty file
@@ -79,7 +78,7 @@ class RpcRunner(RemoteRunner):
         folder = shlex.quote(str(path_of("")))
         status = shell(f"cd {folder} && echo > output && echo > errors && {{ {script}; }} >> output 2>> errors")
         output, errors = (bytes(session.download(name))[1:] for name in ("output", "errors"))
-        return Finished(int(status), output, errors.decode(errors="replace"))
+        return ProcessExit(int(status), output, errors.decode(errors="replace"))
 
 
 def _last_line(error: Exception) -> str:

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from opkiln.errors import InvalidArgument
-from opkiln.targets.runners.base import DeviceLost, Finished
+from opkiln.targets.runners.base import DeviceLost, ProcessExit
 from opkiln.targets.runners.remote import RemoteRunner
 from opkiln.targets.tools import find_tool
 
@@ -42,7 +42,7 @@ class SshRunner(RemoteRunner):
             self._sockets.cleanup()
             self._sockets = None
 
-    def _shell(self, script: str, payload: bytes, patience: float) -> Finished:
+    def _shell(self, script: str, payload: bytes, patience: float) -> ProcessExit:
         # The login shell may be any, so it is only asked to start sh.
         command = [*self._command, "--", self.host, shlex.join(["sh", "-c", _IN_TEMPORARY_FOLDER + script])]
         try:
@@ -55,7 +55,7 @@ class SshRunner(RemoteRunner):
                 f"the ssh connection to {self.host} failed or was lost: {errors.strip() or 'the other end closed it'}\n"
                 f"check that the device is up, and that `ssh {shlex.quote(self.host)} true` works"
             )
-        return Finished(done.returncode, done.stdout, errors)
+        return ProcessExit(done.returncode, done.stdout, errors)
 
     def _ssh(self, option: str) -> subprocess.CompletedProcess[bytes]:
         return subprocess.run([*self._command, option, "--", self.host], stdin=subprocess.DEVNULL, capture_output=True)

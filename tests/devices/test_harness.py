@@ -7,9 +7,9 @@ from support.specimens import X, call_of, link_specimens
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host
 from opkiln.targets.runners import (
-    Call,
     Crashed,
     Entry,
+    Invocation,
     NativeRunner,
     QemuRunner,
     TimedOut,
@@ -42,10 +42,10 @@ def test_right_code_passes_every_guard(runner_and_harness, size):
 
 def test_strides_are_kept(runner_and_harness):
     x, y = np.arange(18, dtype=np.float32)[::3], np.empty(12, np.float32)[::2]
-    (result,) = run_guarded(*runner_and_harness, [Call("every_other_run", [x], [y], [6])])
+    (result,) = run_guarded(*runner_and_harness, [Invocation("every_other_run", [x], [y], [6])])
     np.testing.assert_array_equal(result.outputs[0], x)
     with pytest.raises(Crashed, match="between the rows"):
-        run_guarded(*runner_and_harness, [Call("twice_run", [X], [y], [6])])
+        run_guarded(*runner_and_harness, [Invocation("twice_run", [X], [y], [6])])
 
 
 @pytest.mark.parametrize(

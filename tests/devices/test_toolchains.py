@@ -19,7 +19,7 @@ from opkiln.errors import Error, InvalidArgument
 from opkiln.runtime.executors import link_module
 from opkiln.runtime.module import executor_of, files_of, manifest_of
 from opkiln.targets import host
-from opkiln.targets.runners import Call, NativeRunner, QemuRunner, open_runner, run_guarded
+from opkiln.targets.runners import Invocation, NativeRunner, QemuRunner, open_runner, run_guarded
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
@@ -73,7 +73,7 @@ def test_a_compiler_builds_a_module_and_its_harness(target, cc, tmp_path):
     module = build(target, cc)
     toolchain = Toolchain.find(resolve_target(target), cc)
     harness = link_module(manifest_of(module), files_of(module)[0].parent, toolchain)
-    (result,) = run_guarded(open_runner(toolchain), harness, [Call("net_run", [X], [X], threads=2)])
+    (result,) = run_guarded(open_runner(toolchain), harness, [Invocation("net_run", [X], [X], threads=2)])
     np.testing.assert_array_equal(result.outputs[0], 3 * X)
     exported = output_of("llvm-nm", "-g", "--defined-only", "-j", file_of(module, "libnet.a")).split()[1:]
     assert exported == ["net_run", "net_supported", "net_workspace_bytes"]

@@ -56,7 +56,7 @@ def test_outliers_spoil_only_their_own_windows(shape, outputs, pad, size, target
     usual = np.abs(*graph.reference(feeds).values()).mean()
     for (image, marked), result in zip(cases, results, strict=True):
         (found,), (wanted,) = result.values(), graph.reference(feeds | {x.name: image}).values()
-        holds = graph.nodes[0].op.multiply(marked[..., None], np.ones((1, 3, 3, 1)))[..., 0] > 0
+        holds = graph.nodes[0].op.multiply(marked[..., None].astype(float), np.ones((1, 3, 3, 1)))[..., 0] > 0
         np.testing.assert_allclose(found[~holds], wanted[~holds], rtol=0, atol=1e-4 * usual)
         largest = np.abs(wanted[np.isfinite(wanted)]).max()
         np.testing.assert_allclose(found[holds], wanted[holds], rtol=0, atol=1e-4 * largest)

@@ -13,7 +13,7 @@ from opkiln.runtime.module import files_of, manifest_of
 from opkiln.schedules.cpu.native import compile_kernel
 from opkiln.targets.machines import ARM64_NEON, X86_AVX2, X86_SSE2
 from opkiln.targets.runners import open_runner, run_guarded
-from opkiln.targets.runners.jobs import Call
+from opkiln.targets.runners.jobs import Invocation
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
@@ -91,11 +91,11 @@ def test_invalid_run_time_values_give_a_status_and_write_nothing(module):
         "pool_s8": [(1, 0, 4), (1, 2**23, 1), (1, 1, 0)],
     }
     calls = [
-        Call(f"net_{name}_run", [some], [some] * len(OPERATORS[name].outputs), dims)
+        Invocation(f"net_{name}_run", [some], [some] * len(OPERATORS[name].outputs), dims)
         for name, values in bad_dimensions.items()
         for dims in values
     ]
-    calls.append(Call("net_tf_rows_run", [some, some, *ends], [some] * 3, (2, 2)))
+    calls.append(Invocation("net_tf_rows_run", [some, some, *ends], [some] * 3, (2, 2)))
     toolchain = Toolchain.find(resolve_target("host"))
     harness = link_module(manifest_of(module), files_of(module)[0].parent, toolchain)
     statuses = [result.status for result in run_guarded(open_runner(toolchain), harness, calls)]

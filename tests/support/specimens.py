@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.targets.runners import Call, Entry, link_harness
+from opkiln.targets.runners import Entry, Invocation, link_harness
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
@@ -27,12 +27,12 @@ def link_specimens(folder, target="host", cc=None):
 
 
 def call_of(name, x=X, **options):
-    return Call(f"{name}_run", [x], [np.empty_like(x)], [x.size], **options)
+    return Invocation(f"{name}_run", [x], [np.empty_like(x)], [x.size], **options)
 
 
 def waiting_call(log):
     """A call that writes its process id to the file `log`, and hangs if it is the first to do so."""
-    return Call("waits_once_run", [np.frombuffer(bytes(log) + b"\0", np.uint8)], [np.empty(3, np.float32)], [3])
+    return Invocation("waits_once_run", [np.frombuffer(bytes(log) + b"\0", np.uint8)], [np.empty(3, np.float32)], [3])
 
 
 def wait_until(condition, what):
