@@ -20,7 +20,7 @@ from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import Dims, at_sizes, drawn_dims, extreme_dims
 from opkiln.checking.peers import Peer
 from opkiln.checking.samples import model_inputs, read_inputs, telling_inputs
-from opkiln.checking.testbed import Invocation
+from opkiln.checking.testbed import Request
 from opkiln.checking.tolerances import Comparison, Tolerance, UserTolerance, compare, conclusion, first_fault
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
@@ -50,8 +50,8 @@ class Sample:
         return self.graph.reference(self.feeds)
 
     @property
-    def invocation(self) -> Invocation:
-        return Invocation(self.function.name, self.feeds, self.dims)
+    def request(self) -> Request:
+        return Request(self.function.name, self.feeds, self.dims)
 
     @property
     def place(self) -> str:

@@ -29,7 +29,7 @@ class Race:
 
 def race(sample: Sample, module: Module, testbed: Testbed, repeat: int | None = None) -> Race:
     """`module` holds the sample's function."""
-    (actual,), feeds = testbed.run(module, [sample.invocation]), sample.feeds
+    (actual,), feeds = testbed.run(module, [sample.request]), sample.feeds
     if fault := sample.fault(actual):
         raise WrongResult(f"the source is compiled wrongly: {fault}; `opkiln verify` finds the layer")
     signature = manifest_of(module).function(sample.function.name)

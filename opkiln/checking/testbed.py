@@ -24,7 +24,9 @@ from opkiln.targets.toolchain import Toolchain
 _CALLS_AT_ONCE = 16  # all their buffers are in memory together, on what may be a small board
 
 
-class Invocation(NamedTuple):
+class Request(NamedTuple):
+    """A function of a module and its inputs, both by name."""
+
     function: str | None
     inputs: Arrays
     dims: Mapping[str, int] | None = None  # needed only for those that no input shows
@@ -90,14 +92,14 @@ class Testbed:
         return link_module(manifest_of(module), files_of(module)[0].parent, self.toolchain)
 
     def run_graph(self, graph: Graph, feeds: Arrays) -> Arrays:
-        return self.run(self.build_graphs([graph]), [Invocation(None, feeds)])[0]
+        return self.run(self.build_graphs([graph]), [Request(None, feeds)])[0]
 
-    def run(self, module: Module, invocations: Sequence[Invocation], repeat: int = 1) -> list[Arrays]:
+    def run(self, module: Module, requests: Sequence[Request], repeat: int = 1) -> list[Arrays]:
         """The outputs of each one's last run. `runners.CallFailed` says which one crashed or left its buffers."""
         harness, outputs = self.harness(module) if self.runner else None, list[Arrays]()
-        for first in range(0, len(invocations), _CALLS_AT_ONCE):
-            self.settings.progress("Running", first, len(invocations))
-            batch = invocations[first : first + _CALLS_AT_ONCE]
+        for first in range(0, len(requests), _CALLS_AT_ONCE):
+            self.settings.progress("Running", first, len(requests))
+            batch = requests[first : first + _CALLS_AT_ONCE]
             signatures = [manifest_of(module).function(each.function) for each in batch]
             bound = [(s, bind(s, each.inputs, dims=each.dims)) for s, each in zip(signatures, batch, strict=True)]
             if self.runner and harness:

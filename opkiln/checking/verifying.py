@@ -14,7 +14,7 @@ from opkiln.checking.functions import Sample, SourceFunction
 from opkiln.checking.peers import Peer
 from opkiln.checking.samples import read_inputs
 from opkiln.checking.stretches import check_stretches
-from opkiln.checking.testbed import Invocation, Testbed
+from opkiln.checking.testbed import Request, Testbed
 from opkiln.checking.tolerances import UserTolerance, closeness, compare, conclusion, first_fault
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.lowering.lower import lower_each_kernel
@@ -67,7 +67,7 @@ class Verification:
             )
 
         try:
-            results = self.testbed.run(module, [sample.invocation for sample in samples], self.repeat)
+            results = self.testbed.run(module, [sample.request for sample in samples], self.repeat)
             runs = list(zip(samples, results, strict=True))
             yield from _worst((s, explained(s, f)) for s, actual in runs for f in self._check_whole(whole, s, actual))
         except CallFailed as failure:
@@ -125,7 +125,7 @@ def _check_kernels(
     graphs: Sequence[Graph], groups: Sequence[Sequence[Sample]], testbed: Testbed, machine: Machine
 ) -> Finding:
     """Each kernel reads the reference's own values, so a fault shows where it arises and nowhere after."""
-    check, functions, invocations, cases = f"kernels for {machine.name}", list[Function](), [], []
+    check, functions, requests, cases = f"kernels for {machine.name}", list[Function](), [], []
     for graph, samples in zip(graphs, groups, strict=True):
         primitives, dims = primitive_graph(graph, machine), list(samples[0].function.graph.calling.dims)
         evaluated = [_values(primitives, sample) for sample in samples]
@@ -137,21 +137,21 @@ def _check_kernels(
             for sample, values in zip(samples, evaluated, strict=True):
                 feeds = {renamed[x].name: values[x] for x in part.inputs}
                 expected = {name: values[y] for name, y in part.outputs.items()}
-                invocations.append(Invocation(functions[-1].name, feeds, sample.dims))
+                requests.append(Request(functions[-1].name, feeds, sample.dims))
                 fixed = at_sizes(part.with_inputs(renamed), sample.dims)
                 cases.append((sample.place + _described(part, function), fixed, expected))
     if not functions:
         return Finding("ok", check, "the source computes nothing")
     try:
-        results = testbed.run(testbed.build(lambda _: functions, machine), invocations)
+        results = testbed.run(testbed.build(lambda _: functions, machine), requests)
     except CallFailed as failure:
         culprit = "" if failure.call is None else f"{cases[failure.call][0]} fails: "
         return Finding("FAIL", check, f"{culprit}{failure}")
     faults, comparisons = dict[str | None, str](), []
-    for (kernel, part, expected), invocation, actual in zip(cases, invocations, results, strict=True):
-        comparisons += (found := against_reference(part, invocation.inputs, actual, expected, in_one_kernel=True))
+    for (kernel, part, expected), request, actual in zip(cases, requests, results, strict=True):
+        comparisons += (found := against_reference(part, request.inputs, actual, expected, in_one_kernel=True))
         if fault := first_fault(found):
-            faults.setdefault(invocation.function, f"{kernel}: {fault}")
+            faults.setdefault(request.function, f"{kernel}: {fault}")
     if faults:
         first = next(iter(faults.values()))
         return Finding("FAIL", check, f"{len(faults)} of {len(functions)} are wrong, and the first is {first}")
