@@ -7,14 +7,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from opkiln.codegen.importers.core.keywords import row_stride as checked_stride
-from opkiln.codegen.importers.core.rows import shape_in_buffer
+from opkiln.codegen.importers.core.rows import shape_in_buffer, strides_of_rows
 from opkiln.errors import InvalidArgument
 from opkiln.ops.direct import PreparedOperator, as_array, check_out, dense, row_stride
 
 
 def _rows_of(buffer: np.ndarray, shape: tuple[int, ...], stride: int) -> np.ndarray:
-    strides = [stride * math.prod(shape[axis + 1 : -1]) for axis in range(len(shape) - 1)]
-    return as_strided(buffer, shape, [step * buffer.itemsize for step in (*strides, 1)])
+    return as_strided(buffer, shape, [step * buffer.itemsize for step in strides_of_rows(shape, stride)])
 
 
 def input_rows(x: Any, channels: Any, stride: Any, width: Any = None) -> tuple[np.ndarray, int | None]:

@@ -46,6 +46,7 @@ class Operator(ABC):
         for keyword, shape in self._shapes().items():
             object.__setattr__(self, keyword, keywords.shape(keyword, shape))
         self.check()
+        _ = self.bounds  # reading them checks them
         for limit in self.limits():
             limit.check()
 
@@ -56,13 +57,22 @@ class Operator(ABC):
     def check(self) -> None:  # noqa: B027
         """Raise `InvalidArgument` for a keyword that is invalid whatever the run-time dimensions are."""
 
-    @property
-    @abstractmethod
-    def operands(self) -> list[Tensor]: ...
+    def _tensor(self, name: str, shape: Shape, prefix: str) -> Tensor:
+        """Quantized by the keywords {prefix}_scale and {prefix}_zero_point, if the operator has them."""
+        given = [getattr(self, key) for key in (f"{prefix}_scale", f"{prefix}_zero_point") if hasattr(self, key)]
+        return Tensor(name, shape, self.dtype, keywords.quantization(prefix, self.dtype, *given) if given else None)
 
     @property
-    @abstractmethod
-    def results(self) -> list[Tensor]: ...
+    def operands(self) -> list[Tensor]:
+        return [self._tensor("x", self.shape, "input")]
+
+    @property
+    def results(self) -> list[Tensor]:
+        return [self._tensor("y", self.result_shape, "output")]
+
+    @property
+    def result_shape(self) -> Shape:
+        return self.shape
 
     @property
     def strides(self) -> dict[str, Shape]:

@@ -9,14 +9,9 @@ from opkiln.codegen.importers.core.base import GeneralCall, Operator
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import Shape, dimensions
 
-ROWS, COLUMNS = MATRIX = dimensions("rows", "columns")
+MATRIX = dimensions("rows", "columns")
 # Between them, these shapes of the two operands serve every call.
-GENERAL_SHAPES: tuple[tuple[Shape, Shape], ...] = (
-    (MATRIX, (COLUMNS,)),
-    (MATRIX, ()),
-    ((COLUMNS,), MATRIX),
-    ((), MATRIX),
-)
+GENERAL_SHAPES: list[tuple[Shape, Shape]] = [(MATRIX, MATRIX[1:]), (MATRIX, ()), (MATRIX[1:], MATRIX), ((), MATRIX)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +25,7 @@ class Addition(Operator):
         return [tuple(dropwhile(lambda size: size == 1, shape)) for shape in self.shapes]
 
     @property
-    def sum_shape(self) -> Shape:
+    def result_shape(self) -> Shape:
         short, long = sorted(self._trimmed_shapes, key=len)
         if long[len(long) - len(short) :] != short:
             raise InvalidArgument(

@@ -20,21 +20,9 @@ class Clamp(RowOperator):
     min: float | None = None
     max: float | None = None
 
-    def check(self) -> None:
-        super().check()
-        keywords.stored_bounds(self.dtype, self.min, self.max)
-
     @property
     def bounds(self) -> tuple[float, float]:
         return keywords.stored_bounds(self.dtype, self.min, self.max)
-
-    @property
-    def operands(self) -> list[Tensor]:
-        return [Tensor("x", self.shape, self.dtype)]
-
-    @property
-    def results(self) -> list[Tensor]:
-        return [Tensor("y", self.shape, self.dtype)]
 
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
         if x.quant:  # for which `Clamp` would take the bounds as real values

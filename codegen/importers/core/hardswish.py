@@ -41,16 +41,6 @@ class HardSwish(Operator):
         require(0 < alpha < math.inf, f"alpha must be a positive, finite float32, not {self.alpha}")
         require(math.isfinite(beta), f"beta must be a finite float32, not {self.beta}")
 
-    @property
-    def operands(self) -> list[Tensor]:
-        quant = keywords.quantization("input", self.dtype, self.input_scale, self.input_zero_point)
-        return [Tensor("x", self.shape, self.dtype, quant)]
-
-    @property
-    def results(self) -> list[Tensor]:
-        quant = keywords.quantization("output", self.dtype, self.output_scale, self.output_zero_point)
-        return [Tensor("y", self.shape, self.dtype, quant)]
-
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
         op = arithmetic.HardSwish(float(self.alpha), float(self.beta))
         return [graph.add(op, x, like=self.results[0])]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_RANK, Quant
+from opkiln.codegen.graph import MAX_RANK, Quant, Tensor
 from opkiln.codegen.ops.base import require
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import DIMENSION_NAME, Shape, Size, dimension, is_open
@@ -97,9 +97,9 @@ def quantization(tensor: str, dtype: DType, scale: Any, zero_point: Any) -> Quan
     return Quant.of(scale, zero_point)
 
 
-def scale_ratio(x: Quant, y: Quant) -> float:
+def scale_ratio(x: Tensor, y: Tensor) -> float:
     with np.errstate(over="ignore", under="ignore"):
-        return float(x.scale / y.scale)
+        return float(x.affine.scale / y.affine.scale)
 
 
 def row_stride(keyword: str, value: Any, channels: Size) -> Size:

@@ -108,10 +108,8 @@ def _dimensions_from(operator: Operator, key: str, shape: Shape) -> dict[str, in
     """What an input's whole shape says of the dimensions, or None if `key` names no input of this operator."""
     for port in operator.inputs:
         if key in (port.name, f"{operator.name}.{port.name}"):
-            values = {size: n for size, n in zip(port.shape, shape, strict=False) if isinstance(size, str)}
-            fits = [values[size] if isinstance(size, str) and size in values else size for size in port.shape] == [
-                *shape
-            ]
+            values: dict[Any, int] = {s: n for s, n in zip(port.shape, shape, strict=False) if isinstance(s, str)}
+            fits = [values.get(size, size) for size in port.shape] == [*shape]
             require(fits, f"it does not fit {operator.name}.{port.name}, whose shape is {[*port.shape]}")
             return values
     return None

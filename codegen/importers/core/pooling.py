@@ -6,34 +6,30 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Quant, Tensor
+from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.importers.core.base import GeneralCall
-from opkiln.codegen.importers.core.rounding import rounded, rounding_parameters
+from opkiln.codegen.importers.core.outputs import BoundedOperator
 from opkiln.codegen.importers.core.rows import RowOperator
-from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip
+from opkiln.codegen.ops.arithmetic import Add, Clip
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Mean, Reduce, mean_multiplier
-from opkiln.schedules.sizes import Limit, Size, dimensions
+from opkiln.schedules.sizes import Limit, Shape, Size, dimensions
 
 MAX_WIDTH = 2**23 - 1  # so that a sum of bytes fits int32
 
 
 @dataclass(frozen=True, kw_only=True)
-class GlobalAveragePool(RowOperator):
+class GlobalAveragePool(RowOperator, BoundedOperator):
     """[N, H, W, C] gives [N, 1, 1, C], and [batch, width, C] gives [batch, C]."""
 
     op = "global_average_pool"
 
     width: int | None = None
-    output_min: float | None = None
-    output_max: float | None = None
     input_scale: float | None = None
     input_zero_point: int | None = None
-    output_scale: float | None = None
-    output_zero_point: int | None = None
 
     def check(self) -> None:
         require(
@@ -43,10 +39,8 @@ class GlobalAveragePool(RowOperator):
         )
         super().check()
         keywords.restated("width", self.width, self._pixels)
-        keywords.real_bounds("output_", self.output_min, self.output_max)
-        x, y = self._quants
-        if x and y:
-            ratio = keywords.scale_ratio(x, y)
+        if self.dtype.is_integer:
+            ratio = keywords.scale_ratio(*self.operands, *self.results)
             require(2**-8 <= ratio < 2**8, f"input_scale / output_scale must be in [2^-8, 2^8), not {ratio:g}")
 
     def limits(self) -> Iterator[Limit]:
@@ -58,30 +52,13 @@ class GlobalAveragePool(RowOperator):
         return math.prod(self.shape[1:-1])
 
     @property
-    def _quants(self) -> tuple[Quant | None, Quant | None]:
-        return (
-            keywords.quantization("input", self.dtype, self.input_scale, self.input_zero_point),
-            keywords.quantization("output", self.dtype, self.output_scale, self.output_zero_point),
-        )
-
-    @property
-    def bounds(self) -> tuple[float, float]:
-        return keywords.real_bounds("output_", self.output_min, self.output_max)
-
-    @property
-    def operands(self) -> list[Tensor]:
-        return [Tensor("x", self.shape, self.dtype, self._quants[0])]
-
-    @property
-    def results(self) -> list[Tensor]:
+    def result_shape(self) -> Shape:
         image = (1, 1) if len(self.shape) == 4 else ()
-        return [Tensor("y", (self.shape[0], *image, self.columns), self.dtype, self._quants[1])]
+        return (self.shape[0], *image, self.columns)
 
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
-        output = self.results[0]
-        y = graph.add(Mean(tuple(range(1, x.rank - 1)), ordered=True), x, like=output)
-        if self.bounds != (-math.inf, math.inf):
-            y = graph.add(Clamp(*self.bounds), y)
+        (output,) = self.results
+        y = self._clamped(graph, graph.add(Mean(tuple(range(1, x.rank - 1)), ordered=True), x, like=output))
         return [y if y.shape == output.shape else graph.add(Reshape(output.shape), y)]
 
     def tolerance(self, feeds: Mapping[str, np.ndarray]) -> np.ndarray | float:
@@ -95,7 +72,7 @@ class GlobalAveragePool(RowOperator):
         (x,), (y,) = self.operands, self.results
         if x.quant is None:
             return [np.array(value, np.float32) for value in (self._pixels, *self.bounds)]
-        rounding = rounding_parameters(mean_multiplier(x, y, self._pixels).item(), y, self.bounds)
+        rounding = self._rounding_parameters(mean_multiplier(x, y, self._pixels).item())
         return [np.array(-self._pixels * x.quant.zero_point, np.int32), *rounding]
 
     def general_graphs(self) -> list[Graph]:
@@ -106,7 +83,7 @@ class GlobalAveragePool(RowOperator):
             total = graph.add(Reduce("sum", (1,), ordered=True), x)
             if self.dtype.is_float:
                 return graph.add(Clip(), graph.add(Div(), total, first), *rest)
-            return rounded(graph, self.dtype, graph.add(Add(), total, first), *rest)
+            return self._rounded(graph, graph.add(Add(), total, first), *rest)
 
         return [self._general_graph(dims, [dims[:3]], nodes, x0=(width * x_stride, x_stride, 1), y=(y_stride, 0, 1))]
 

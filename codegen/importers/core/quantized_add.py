@@ -51,7 +51,7 @@ class QuantizedAdd(Addition):
     @property
     def results(self) -> list[Tensor]:
         return [
-            Tensor("z", self.sum_shape, DType.int32),
+            Tensor("z", self.result_shape, DType.int32),
             Tensor("min_z", (), DType.float32),
             Tensor("max_z", (), DType.float32),
         ]

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.importers.core.base import Operator
 from opkiln.codegen.ops.base import require
@@ -35,7 +34,9 @@ class RowOperator(Operator):
     @property
     def strides(self) -> dict[str, Shape]:
         tensors = zip((*self.operands, *self.results), self.row_strides, strict=True)
-        return {x.name: _strides(x, stride) for x, stride in tensors if x.rank > 1 and stride != self.columns}
+        return {
+            x.name: strides_of_rows(x.shape, stride) for x, stride in tensors if x.rank > 1 and stride != self.columns
+        }
 
     def check(self) -> None:
         keywords.restated("channels", self.channels, self.columns)
@@ -50,8 +51,8 @@ class RowOperator(Operator):
                 yield Limit("channels", self.columns, most=stride)
 
 
-def _strides(x: Tensor, stride: Size) -> Shape:
-    return (*(stride * math.prod(x.shape[axis + 1 : -1]) for axis in range(x.rank - 1)), 1)
+def strides_of_rows(shape: Shape, stride: Size) -> Shape:
+    return (*(stride * math.prod(shape[axis + 1 : -1]) for axis in range(len(shape) - 1)), 1)
 
 
 def shape_in_buffer(buffer: Shape, channels: Any, stride: Any, width: Any = None) -> Shape:

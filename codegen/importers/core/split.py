@@ -44,17 +44,13 @@ class Split(Operator):
         return int(self.axis) % len(self.shape)
 
     @property
-    def _part_shape(self) -> Shape:
+    def result_shape(self) -> Shape:
         axis = self._axis
         return (*self.shape[:axis], self.shape[axis] // self._parts, *self.shape[axis + 1 :])
 
     @property
-    def operands(self) -> list[Tensor]:
-        return [Tensor("x", self.shape, self.dtype)]
-
-    @property
     def results(self) -> list[Tensor]:
-        return [Tensor(f"y{i}", self._part_shape, self.dtype) for i in range(self._parts)]
+        return [Tensor(f"y{i}", self.result_shape, self.dtype) for i in range(self._parts)]
 
     def add_nodes(self, graph: Graph, x: Tensor) -> list[Tensor]:
         count = x.shape[self._axis] // self._parts
