@@ -42,6 +42,11 @@ class DType(StrEnum):
         """Of a TVM expression, or of each of its lanes."""
         return cls(str(expression.ty.dtype).partition("x")[0])
 
+    @classmethod
+    def of_array(cls, array: np.ndarray) -> DType:
+        """numpy's own `kind` does not know the floats that other packages add to it."""
+        return cls(array.dtype.name)
+
     @property
     def numpy(self) -> np.dtype:
         return np.dtype(self.value)
@@ -49,6 +54,11 @@ class DType(StrEnum):
     @property
     def bytes(self) -> int:
         return self.bits // 8
+
+    @property
+    def dlpack_code(self) -> int:
+        """With `bits`, how DLPack names it."""
+        return {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}[self.kind]
 
     @property
     def is_float(self) -> bool:

@@ -21,7 +21,7 @@ class ConstantPool:
 
     def offset_of(self, array: np.ndarray) -> int:
         """Where the array lies in the block. It is added if it is new."""
-        array = np.ascontiguousarray(array)
+        array = np.ravel(array).view(np.uint8)
         digest = hashlib.sha256(array.data).digest()
         if digest not in self._offsets:
             self._offsets[digest] = self.size

@@ -14,7 +14,6 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import parsed, spelled
 from opkiln.targets.toolchain import Toolchain, ffi_include_flags
 
-_TYPE_CODES = {"signed": "kDLInt", "unsigned": "kDLUInt", "float": "kDLFloat", "bool": "kDLBool"}
 _PARAMETERS = "void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result"
 _LONGEST_DESCRIPTION = 400
 
@@ -84,7 +83,7 @@ def _port_row(role: str, port: Port, dims: Sequence[str]) -> str:
 
     dtype = DType(port.dtype)
     description = _string(f"{role} {port.name!r} ({port_text(port)})")
-    data_type = f"{{{_TYPE_CODES[dtype.kind]}, {dtype.bits}, 1}}"
+    data_type = f"{{{dtype.dlpack_code}, {dtype.bits}, 1}}"
     return f"{{{description}, {data_type}, {len(port.shape)}, {sizes(port.shape)}, {sizes(port.strides or ())}}},"
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from opkiln.codegen.emit.text import shape_text
+from opkiln.schedules.dtypes import DType
 
 Arrays = Mapping[str, np.ndarray]
 Allowance = np.ndarray | float  # how far each element may be off
@@ -30,7 +31,8 @@ def distances(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         apart = np.abs(actual.astype(np.float64) - expected)
     # Large int64 values that differ can be one float64.
-    apart = np.nan_to_num(apart, nan=np.inf, posinf=np.inf) if expected.dtype.kind == "f" else np.maximum(apart, 1)
+    is_float = DType.of_array(expected).is_float
+    apart = np.nan_to_num(apart, nan=np.inf, posinf=np.inf) if is_float else np.maximum(apart, 1)
     return np.where((actual == expected) | (np.isnan(actual) & np.isnan(expected)), 0, apart)
 
 

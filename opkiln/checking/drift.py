@@ -15,6 +15,7 @@ from opkiln.checking.tolerances import Comparison, Tolerance, compare, first_fau
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Additive
 from opkiln.codegen.ops.products import Product
+from opkiln.schedules.dtypes import DType
 
 ROUNDING = 1e-5  # about a hundred units in float32's last place: room for long sums and polynomial approximations
 MARGIN = 2  # a result may drift this many times as far as the disturbed reference does
@@ -68,7 +69,7 @@ def with_rounding_errors(node: Node, values: np.ndarray, noise: np.ndarray) -> n
 def scatter(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray], each: Allowance = 0.0) -> Tolerance:
     """`each`, and twice as far as the others lie from `center`. One index or flag that moves excuses no other."""
     apart = np.nan_to_num([distances(other, center) for other in others], posinf=0)
-    if tensor.quant is None and center.dtype.kind != "f":
+    if tensor.quant is None and not DType.of_array(center).is_float:
         return Tolerance(each + MARGIN * apart.max(0))
     mask = masked(center)
     each, apart = each + mask * MARGIN * (apart * mask).max(initial=0), apart * ~mask
@@ -76,7 +77,7 @@ def scatter(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray], ea
 
 
 def plain_allowance(expected: np.ndarray, share: float = ROUNDING) -> Allowance:
-    return share * magnitudes(expected) if expected.dtype.kind == "f" else 0.0
+    return share * magnitudes(expected) if DType.of_array(expected).is_float else 0.0
 
 
 def _rounded_otherwise(graph: Graph, feeds: Arrays, in_one_kernel: bool = False) -> list[Arrays]:

@@ -14,11 +14,11 @@ from opkiln.codegen.emit.manifest import Signature
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import Outputs, bind, by_own_names
 from opkiln.runtime.cuda import GpuLibrary, StagedCall
+from opkiln.schedules.dtypes import DType
 from opkiln.targets.runners.jobs import byte_span
 
 _CUDA_MEMORY = (2, 13)  # plain and managed
-_TYPE_NAMES = {0: "int", 1: "uint", 2: "float"}
-_BOOL = 6
+_TYPES = {(dtype.dlpack_code, dtype.bits, 1): dtype.numpy for dtype in DType}  # with one lane
 
 
 class DLTensor(ctypes.Structure):
@@ -69,9 +69,8 @@ def _borrow(what: str, value: Any, stream: int) -> _Borrowed:
     except (BufferError, RuntimeError) as error:
         raise InvalidArgument(f"{what} cannot be shared through DLPack: {error}") from error
     tensor = tensor_in(capsule)
-    if tensor.lanes != 1 or tensor.type_code not in (*_TYPE_NAMES, _BOOL) or tensor.bits % 8:
+    if (dtype := _TYPES.get((tensor.type_code, tensor.bits, tensor.lanes))) is None:
         raise InvalidArgument(f"{what} has the type {getattr(value, 'dtype', '?')}, which no module takes; convert it")
-    dtype = np.dtype("bool" if tensor.type_code == _BOOL else f"{_TYPE_NAMES[tensor.type_code]}{tensor.bits}")
     shape, address = tensor.shape[: tensor.ndim], (tensor.data or 0) + tensor.byte_offset
     if not tensor.strides or 0 in shape:
         return _Borrowed(capsule, address, np.empty(shape, dtype))
