@@ -9,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from opkiln.checking.differences import Arrays
 from opkiln.checking.timing import Times, time_enqueued, time_replay
 from opkiln.errors import Error, InvalidArgument
 from opkiln.gpu.checking import PreparedFolder, judged
-from opkiln.gpu.trials import Arrays, read_index
+from opkiln.gpu.trials import read_index
 from opkiln.targets.cuda_driver import Stream, open_device
 
 OPERATOR_TARGET, NETWORK_TARGET = 1.0, 1.5  # times PyTorch's speed

@@ -80,35 +80,31 @@ def plain_allowance(expected: np.ndarray, share: float = ROUNDING) -> Allowance:
     return share * magnitudes(expected) if DType.of_array(expected).is_float else 0.0
 
 
-def _rounded_otherwise(graph: Graph, feeds: Arrays, in_one_kernel: bool = False) -> list[Arrays]:
+def tolerances_of(
+    graph: Graph, feeds: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
+) -> dict[str, Iterator[Tolerance]]:
+    """For each output, growing ones that are worked out as they are asked for. `expected` is the reference."""
+
     def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return with_rounding_errors(node, values, noise) if rounds_freely(node, in_one_kernel) else values
 
-    return disturbed_references(graph, feeds, disturb)
-
-
-def widest_allowances(graph: Graph, feeds: Arrays) -> dict[str, Allowance]:
-    """For each output, plain rounding and twice as far as the reference moves when its roundings are disturbed."""
-    center, probes = graph.reference(feeds), _rounded_otherwise(graph, feeds)
-    return {
-        name: scatter(y, center[name], [probe[name] for probe in probes], plain_allowance(center[name])).limit
-        for name, y in graph.outputs.items()
-    }
-
-
-def against_reference(
-    graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
-) -> list[Comparison]:
-    """One for each output. `expected` is the graph's reference on the feeds."""
     inexact = inexact_tensors(graph, in_one_kernel)
-    probes = cache(partial(_rounded_otherwise, graph, feeds, in_one_kernel))
+    probes = cache(partial(disturbed_references, graph, feeds, disturb))
 
     def tolerances(name: str, y: Tensor) -> Iterator[Tolerance]:
         yield Tolerance(plain := plain_allowance(expected[name]) if y in inexact else 0.0)
         if y in inexact and may_drift:
             yield scatter(y, expected[name], [probe[name] for probe in probes()], plain)
 
-    return [compare(n, actual[n], expected[n], zero_of(y), tolerances(n, y)) for n, y in graph.outputs.items()]
+    return {name: tolerances(name, y) for name, y in graph.outputs.items()}
+
+
+def against_reference(
+    graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
+) -> list[Comparison]:
+    """One for each output."""
+    ladders = tolerances_of(graph, feeds, expected, in_one_kernel, may_drift)
+    return [compare(n, actual[n], expected[n], zero_of(y), ladders[n]) for n, y in graph.outputs.items()]
 
 
 def reference_mismatch(graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays) -> str | None:

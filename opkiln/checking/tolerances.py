@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from opkiln.checking.differences import Allowance, Finding, distances, mismatch, sizes_of
+from opkiln.checking.differences import Allowance, Finding, distances, largest_distance, mismatch, sizes_of
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Comparison:
 
     @property
     def difference(self) -> float:
-        return float(distances(self.actual, self.expected).max(initial=0))
+        return largest_distance(self.actual, self.expected)
 
     @property
     def doubt(self) -> str | None:

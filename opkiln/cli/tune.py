@@ -95,8 +95,8 @@ def _show_outcome(session: "Session", report: "TuningReport | None", options: ar
 
     for loss in session.trials.builder.runner.lost:
         warning(f"{loss}; its trials were run again")
-    if session.verdict:
-        print(*tuning_table(session.sites, session.verdict).lines(), sep="\n")
+    if session.decision:
+        print(*tuning_table(session.sites, session.decision).lines(), sep="\n")
     print(*closing_lines(session), sep="\n")
     if report:
         report.page().write(options.report)

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.checking.differences import Finding
+from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.timing import time_enqueued, time_replay
 from opkiln.checking.tolerances import Tolerance, closeness, compare, first_fault
 from opkiln.errors import Error
-from opkiln.gpu.trials import Arrays, Tensors, Trial, total_bytes
+from opkiln.gpu.trials import Tensors, Trial, total_bytes
 from opkiln.runtime.arguments import bind
 from opkiln.runtime.cuda import StagedCall
 from opkiln.runtime.module import Module, library_of, load, manifest_of

@@ -12,12 +12,11 @@ from opkiln.checking import drift
 from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.emit.text import Identifiers
-from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, Operator, QuantizedAdd, Split
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.gpu.trials import Arrays, Tensors, Trial, check_index_place, write_index
+from opkiln.gpu.trials import Tensors, Trial, check_index_place, write_index
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import dimensions
 from opkiln.targets.table import resolve_target
@@ -87,12 +86,7 @@ def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notic
     build_source(graph, {}, settings, notice).save(folder / settings.name)
     expected = build_source(graph, {}, _for_host(settings), notice).run(feeds)
     tensors = f"{settings.name}/tensors.npz"
-    Tensors(feeds, expected, _allowed(graph, feeds, expected)).save(folder / tensors)
+    ladders = drift.tolerances_of(graph, feeds, graph.reference(feeds))
+    allowed = {name: np.asarray([*ladder][-1].limit) for name, ladder in ladders.items()}
+    Tensors(feeds, expected, allowed).save(folder / tensors)
     return Trial(title, settings.name, None, tensors)
-
-
-def _allowed(graph: Graph, feeds: Arrays, expected: Arrays) -> Arrays:
-    """Nothing without float arithmetic. With it, as far as the reference moves when its roundings are disturbed."""
-    if not any(map(drift.rounds_freely, graph.nodes)):
-        return {name: np.zeros(()) for name in expected}
-    return {name: np.asarray(limit) for name, limit in drift.widest_allowances(graph, feeds).items()}

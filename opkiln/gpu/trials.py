@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from opkiln.checking.differences import Arrays
 from opkiln.codegen.ownership import check_replaceable
 from opkiln.errors import Error, InvalidArgument
 
 FORMAT = 1
 INDEX = "gpu-check.json"
-
-Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -44,17 +44,12 @@ def roofline(profile: Profile) -> Element:
     for name, rate in ceilings.items():
         marks.append(plot.line([(rate / max(slopes.values()), rate), (right, rate)], "roof"))
         # The two ceilings can lie close together, so the lower one's label goes under its line.
-        label = plot.label(f"{name} {rate:,.1f} GMAC/s", right, rate, "end")
-        label.set("dy", "0" if rate == highest else "19")
-        marks.append(label)
+        marks.append(plot.label(f"{name} {rate:,.1f} GMAC/s", right, rate, "end", under=rate != highest))
     for name, rate in slopes.items():
         start = max(left, plot.up.ticks[0] / rate)
         marks.append(plot.line([(start, start * rate), (highest / rate, highest)], f"roof {name}"))
-        label = plot.label(
-            f"{name} {rate:,.1f} GB/s", lowest / 4 / rate, lowest / 4, "end" if name == "cache" else "start"
-        )
-        label.set("dy", "0" if name == "cache" else "19")
-        marks.append(label)
+        anchor, under = ("end", False) if name == "cache" else ("start", True)
+        marks.append(plot.label(f"{name} {rate:,.1f} GB/s", lowest / 4 / rate, lowest / 4, anchor, under))
     for row, (x, y) in zip(rows, points, strict=True):
         radius = 2.5 + 22 * math.sqrt(row.seconds / profile.seconds)
         circle = tag(

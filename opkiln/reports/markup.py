@@ -62,10 +62,10 @@ class Plot:
         size = {"width": max(right - left, 0.5), "height": max(bottom - top, 0.5)}
         return tag("rect", tag("title", hint), x=left, y=top, class_=style, **size)
 
-    def label(self, text: str, x: float, y: float, anchor: str) -> Element:
-        """Just above the point."""
+    def label(self, text: str, x: float, y: float, anchor: str, under: bool = False) -> Element:
+        """Just above the point, or under it."""
         inward = -4 if anchor == "end" else 4
-        return tag("text", text, x=self.x(x) + inward, y=self.y(y) - 5, text_anchor=anchor)
+        return tag("text", text, x=self.x(x) + inward, y=self.y(y) + (14 if under else -5), text_anchor=anchor)
 
     def svg(self, description: str, marks: Sequence[Element]) -> Element:
         xs, ys = self.across.ticks, self.up.ticks

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from opkiln.checking.racing import Race
 from opkiln.checking.testbed import Testbed
 from opkiln.reports.benchmark import place_of
-from opkiln.reports.page import Engines, Report, Search
+from opkiln.reports.page import Engines, Report, TuningHistory
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import Profile, measure_profile
 from opkiln.tuning.programs import open_builder
@@ -36,11 +36,11 @@ def bench_report(title: str, races: Sequence[Race], testbed: Testbed, tuning: Tu
     return Report(title, summary, profile, engines, search)
 
 
-def _search(subject: Subject, tuned: Profile, records: Sequence[Record]) -> Search:
+def _search(subject: Subject, tuned: Profile, records: Sequence[Record]) -> TuningHistory:
     """The defaults were not run, so a tuned kernel's default time is worked back from its record."""
     _, sites = sites_of(subject)
     history = [(record, site) for record, site, knobs in matched(records, sites) if knobs is not None]
     ratios = {site: record.ratio for record, site in history if record.result == CHOSEN}
     for site in sites:
         site.seconds = sum(tuned.rows[call].seconds for call in site.calls) / (ratios.get(site) or 1)
-    return Search(sites, history)
+    return TuningHistory(sites, history)

@@ -9,11 +9,11 @@ import numpy as np
 
 from opkiln.checking import peers
 from opkiln.checking.timing import take_turns
-from opkiln.reports.page import Engines, Report, Search
+from opkiln.reports.page import Engines, Report, TuningHistory
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import measure_profile
 from opkiln.reports.tables import microseconds, tuning_table
-from opkiln.tuning.decision import Verdict
+from opkiln.tuning.decision import Decision
 from opkiln.tuning.session import Session
 from opkiln.tuning.sites import knobs_of
 
@@ -24,22 +24,19 @@ def closing_lines(session: Session) -> Iterator[str]:
     resumed = f", {session.resumed} of them in earlier runs" if session.resumed else ""
     left_out = "".join(f"; {count} {result}" for result, count in faults.items())
     yield f"tried {session.tried} of {total} candidates for {session.target} on {session.processor}{resumed}{left_out}"
-    if (verdict := session.verdict) is None:
+    if (decision := session.decision) is None:
         yield f"the time ran out before the final race; {session.path} keeps every trial, and a rerun goes on from them"
         return
-    if race := verdict.race:
+    if race := decision.race:
         yield (
             f"final race: {microseconds(float(np.median(race.default)))} us untuned, {race.ratio - 1:+.1%} tuned, "
             f"which was the faster in {race.won} of {len(race.default)} rounds"
         )
-    if verdict.plan:
+    if decision.plan:
         testbed = session.trials.builder.testbed
-        flags = [
-            "--tuning",
-            str(session.path),
-            *([] if testbed.is_here else ["--target", testbed.settings.target.name]),
-        ]
-        yield f"tuned {len(verdict.plan)} of {len(session.sites)} kernels; build with {shlex.join(flags)}"
+        target = [] if testbed.is_here else ["--target", testbed.settings.target.name]
+        flags = shlex.join(["--tuning", str(session.path), *target])
+        yield f"tuned {len(decision.plan)} of {len(session.sites)} kernels; build with {flags}"
     else:
         yield f"tuned 0 of {len(session.sites)} kernels: nothing was surely faster, so the defaults stay"
 
@@ -66,18 +63,18 @@ class TuningReport:
 
     def profile_again(self) -> None:
         """With the chosen knobs."""
-        trials, verdict = self._session.trials, self._session.verdict
-        if verdict and verdict.plan:
-            self._profile = measure_profile(trials.subject, knobs_of(verdict.plan), trials.builder, self._profile.peaks)
+        trials, decision = self._session.trials, self._session.decision
+        if decision and (plan := decision.plan):
+            self._profile = measure_profile(trials.subject, knobs_of(plan), trials.builder, self._profile.peaks)
             self._is_tuned = True
 
     def page(self) -> Report:
-        session, verdict = self._session, self._session.verdict or Verdict()
-        race = verdict.race if verdict.plan else None
+        session, decision = self._session, self._session.decision or Decision()
+        race = decision.race if decision.plan else None
         ours = {"opkiln (the sum of its kernels' medians)": self._profile.seconds}
         if race:
             ours = {"opkiln, tuned": float(race.rival.min()), "opkiln, untuned": float(race.default.min())}
         summary = [*closing_lines(session), f"the charts show the {'tuned' if self._is_tuned else 'default'} knobs"]
-        table = tuning_table(session.sites, verdict)
-        search = Search(session.sites, session.history, race.ratio if race else None, table)
+        table = tuning_table(session.sites, decision)
+        search = TuningHistory(session.sites, session.history, race.ratio if race else None, table)
         return Report(self._source.name, summary, self._profile, [Engines("", ours | self._peers, self._notes)], search)

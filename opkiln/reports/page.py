@@ -25,7 +25,7 @@ class Engines:
 
 
 @dataclass(frozen=True)
-class Search:
+class TuningHistory:
     sites: Sequence[Site]
     history: Sequence[tuple[Record, Site]]
     raced: float | None = None  # the tuned whole's time over the default's
@@ -38,7 +38,7 @@ class Report:
     summary: Sequence[str]
     profile: Profile
     engines: Sequence[Engines] = field(default_factory=list)
-    search: Search | None = None
+    search: TuningHistory | None = None
 
     def write(self, path: Path) -> None:
         head = tag(
@@ -116,7 +116,7 @@ def _engines(race: Engines) -> Iterator[Element]:
     yield from map(_note, race.notes)
 
 
-def _tuning(search: Search | None) -> Element:
+def _tuning(search: TuningHistory | None) -> Element:
     if not (search and search.history):
         return _section("Tuning", "No trial is on record: `opkiln tune` makes them, and `bench --tuning` reads them.")
     return _section(

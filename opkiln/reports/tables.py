@@ -7,7 +7,7 @@ from typing import Any
 from opkiln.reports.columns import in_columns
 from opkiln.reports.peaks import Peaks
 from opkiln.reports.profile import Profile
-from opkiln.tuning.decision import Verdict
+from opkiln.tuning.decision import Decision
 from opkiln.tuning.sites import Site
 
 _NAME_WIDTH = 60
@@ -79,16 +79,16 @@ def total_line(profile: Profile) -> str:
     return f"{len(profile.rows)} kernel calls take {microseconds(profile.seconds)} us, summed over threads"
 
 
-def tuning_table(sites: Sequence[Site], verdict: Verdict) -> Table:
+def tuning_table(sites: Sequence[Site], decision: Decision) -> Table:
     """The costliest kernels first."""
     rows = [
         [
             microseconds(site.seconds),
-            microseconds(site.seconds * verdict.ratios.get(site, 1)),
-            f"{verdict.ratios[site] - 1:+.1%}" if site in verdict.plan else "",
+            microseconds(site.seconds * decision.ratios.get(site, 1)),
+            f"{decision.ratios[site] - 1:+.1%}" if site in decision.plan else "",
             f"{site.tried}/{site.tried + len(site.untried)}",
             site.kernel.family.name,
-            _changes(site.kernel.knobs, verdict.plan.get(site)),
+            _changes(site.kernel.knobs, decision.plan.get(site)),
             _first_layer(site.layers),
         ]
         for site in sorted(sites, key=lambda site: -site.seconds)

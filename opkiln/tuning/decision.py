@@ -18,7 +18,7 @@ _SHORTLISTED = 3
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     plan: Plan = field(default_factory=dict)  # what a build is to take
     ratios: dict[Site, float] = field(default_factory=dict)  # of the plan's kernels
     race: Pairs | None = None  # the plan, or else the best of those that lost, against the defaults
@@ -31,7 +31,7 @@ def shortlist(sites: Sequence[Site]) -> list[Pick]:
     return chosen + sorted(leaders, key=lambda pick: pick[0].seconds * (pick[0].ratios[pick[1]] - 1))
 
 
-def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[str], None]) -> Verdict:
+def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[str], None]) -> Decision:
     """In a hurry, each kernel's leader goes to be confirmed without first meeting its runners-up again."""
 
     def duels(doing: str, plans: Sequence[Plan], share: float, profile: bool = True) -> list[Duel]:
@@ -63,5 +63,5 @@ def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[s
     for race in races:
         # An earlier choice has won such a race already. A noisy rerun takes it back only if it now is slower.
         if race.whole.wins_by(WHOLE_MARGIN) or (race.plan == earlier and race.whole.ratio < 1):
-            return Verdict(race.plan, {site: ratios[site, k] for site, k in race.plan.items()}, race.whole)
-    return Verdict(race=races[0].whole if races else None)
+            return Decision(race.plan, {site: ratios[site, k] for site, k in race.plan.items()}, race.whole)
+    return Decision(race=races[0].whole if races else None)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from opkiln.tuning import decision
+from opkiln.tuning.decision import Decision, decide, shortlist
 from opkiln.tuning.programs import Fault, ProgramBuilder
 from opkiln.tuning.search import next_picks, plans_of
 from opkiln.tuning.sites import Site, estimated_seconds, matched
@@ -38,7 +38,7 @@ class Session:
         self.path, self._announce, self._warn = path, announce, warn
         self.processor, self.target = builder.runner.processor_name, target_key(builder.machine)
         self.history: list[tuple[Record, Site]] = []  # of earlier runs too
-        self.verdict: decision.Verdict | None = None
+        self.decision: Decision | None = None
         append_records(path, [])  # a file that cannot be written fails now
         announce("Timing the defaults")
         self.trials = Trials(subject, builder, self._blame)
@@ -68,8 +68,8 @@ class Session:
         least, most = (share * (until - time.monotonic()) for share in _DECISION_SHARE)
         if self.resumed:
             self._announce(f"Going on from {self.resumed} trials")
-        self.trials.admitted([pick for pick in decision.shortlist(self.sites) if pick[1] == pick[0].chosen], math.inf)
-        self.trials.admitted(decision.shortlist(self.sites), until - most)
+        self.trials.admitted([pick for pick in shortlist(self.sites) if pick[1] == pick[0].chosen], math.inf)
+        self.trials.admitted(shortlist(self.sites), until - most)
         overhead = 0.0
         while any(site.untried for site in self.sites):
             stop = until - min(max(least, _DECISION_IN_ROUNDS * overhead), most) - overhead
@@ -77,7 +77,7 @@ class Session:
                 break
             overhead = self._round(stop)
         is_hurried = until - time.monotonic() < (_DECISION_IN_ROUNDS - 1) * overhead
-        self._choose(decision.decide(self.trials, until, is_hurried, self._announce))
+        self._choose(decide(self.trials, until, is_hurried, self._announce))
 
     def _round(self, stop: float) -> float:
         """Try more candidates, compiling none after `stop`. Return how long all but the compiling took."""
@@ -95,13 +95,13 @@ class Session:
         self._write([(site, knobs, fault.result, None, fault.detail)])
         self._warn(f"a candidate for {site.layers[0]!r} is left out as {fault.result}: {knobs}: {fault.detail}")
 
-    def _choose(self, verdict: decision.Verdict) -> None:
+    def _choose(self, decision: Decision) -> None:
         """A record that chooses the default knobs takes an earlier choice back."""
-        changed = [site for site in self.sites if verdict.plan.get(site) != site.chosen]
+        changed = [site for site in self.sites if decision.plan.get(site) != site.chosen]
         self._write(
-            [(s, verdict.plan.get(s, s.kernel.knobs), CHOSEN, verdict.ratios.get(s, 1.0), None) for s in changed]
+            [(s, decision.plan.get(s, s.kernel.knobs), CHOSEN, decision.ratios.get(s, 1.0), None) for s in changed]
         )
-        self.verdict = verdict
+        self.decision = decision
 
     def _write(self, entries: Sequence[tuple[Site, Any, str, float | None, str | None]]) -> None:
         records = [Record.of(entry[0].kernel, self.processor, *entry[1:]) for entry in entries]

@@ -55,6 +55,12 @@ class Duel:
     default: RoundTimes
     rival: RoundTimes
 
+    @classmethod
+    def pooled(cls, duels: Sequence["Duel"]) -> "Duel":
+        """Of one plan, from several processes."""
+        defaults, rivals = [duel.default for duel in duels], [duel.rival for duel in duels]
+        return cls(duels[0].plan, RoundTimes.joined(defaults), RoundTimes.joined(rivals))
+
     def of_site(self, site: Site) -> Pairs:
         return Pairs(site.share(self.default.calls), site.share(self.rival.calls))
 
@@ -83,11 +89,6 @@ class Trials:
         self._fastest = np.vstack([self._fastest, np.median(default.calls, 0)]).min(0, keepdims=True)
         for site in self.sites:
             site.seconds = float(site.share(self._fastest)[0])
-
-    @property
-    def call_seconds(self) -> np.ndarray:
-        """Of each of the defaults' timed calls."""
-        return self._fastest[0]
 
     @property
     def turn_seconds(self) -> float:
@@ -141,16 +142,8 @@ class Trials:
                 started = time.monotonic()
                 answers += _at_once([job] * devices, devices)
                 is_late = 2 * time.monotonic() - started > until  # another would end after it
-        pooled = []
-        for plan, *outcomes in zip(plans, *answers, strict=True):
-            duels = [outcome for _, outcome in outcomes if isinstance(outcome, Duel)]
-            if len(duels) == len(answers):
-                default, rival = (
-                    RoundTimes.joined([d.default for d in duels]),
-                    RoundTimes.joined([d.rival for d in duels]),
-                )
-                pooled.append(Duel(plan, default, rival))
-        return pooled
+        by_plan = ([duel for _, duel in pairs if isinstance(duel, Duel)] for pairs in zip(*answers, strict=True))
+        return [Duel.pooled(duels) for duels in by_plan if len(duels) == len(answers)]
 
     @contextmanager
     def _experiment(self, plans: Sequence[Plan], profile: bool) -> Iterator[Experiment]:

@@ -34,9 +34,7 @@ class RowOperator(Operator):
     @property
     def strides(self) -> dict[str, Shape]:
         tensors = zip((*self.operands, *self.results), self.row_strides, strict=True)
-        return {
-            x.name: strides_of_rows(x.shape, stride) for x, stride in tensors if x.rank > 1 and stride != self.columns
-        }
+        return {x.name: strides_of_rows(x.shape, step) for x, step in tensors if x.rank > 1 and step != self.columns}
 
     def check(self) -> None:
         keywords.restated("channels", self.channels, self.columns)
