@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cache
 from types import UnionType
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +15,20 @@ import numpy as np
 
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import MAX_ELEMENTS, Limit, Shape, Size, is_open, least
+from opkiln.schedules.sizes import (
+    MAX_ELEMENTS,
+    Limit,
+    NeedsFixedSize,
+    Shape,
+    Size,
+    is_open,
+    least,
+    most,
+    open_sizes,
+    pinned,
+    solved,
+    with_sizes,
+)
 
 if TYPE_CHECKING:
     from opkiln.codegen.ops.base import Op
@@ -64,7 +79,7 @@ class Tensor:
         object.__setattr__(self, "dtype", DType(self.dtype))
         if len(self.shape) > MAX_RANK:
             raise InvalidArgument(f"tensor {self.name!r} has rank {len(self.shape)}; the limit is {MAX_RANK}")
-        if min(map(least, self.shape), default=0) < 0:
+        if min(map(most, self.shape), default=0) < 0:
             raise InvalidArgument(f"tensor {self.name!r} would have the negative shape {self.shape}")
         if least(self.size) > MAX_ELEMENTS:
             raise InvalidArgument(f"tensor {self.name!r} has {self.size} elements; it must have fewer than 2^31")
@@ -87,6 +102,10 @@ class Tensor:
         if self.quant is None:
             raise InvalidArgument(f"tensor {self.name!r} has no scale and zero point")
         return self.quant
+
+    def with_sizes(self, replacement: Callable[[Size], Size]) -> Tensor:
+        shape = with_sizes(self.shape, replacement)
+        return self if shape == self.shape else replace(self, shape=shape)
 
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype}[{'x'.join(map(str, self.shape))}]"
@@ -119,9 +138,10 @@ class Calling:
     dims: tuple[str, ...] = ()  # the run-time dimensions, in the order of the function's arguments
     limits: tuple[Limit, ...] = ()  # a call that breaks one is refused
     strides: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs and outputs that are not dense
+    shapes: Mapping[str, Shape] = field(default_factory=dict)  # of inputs, in dimensions that a relation has replaced
 
 
-@dataclass
+@dataclass(eq=False)
 class Graph:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: dict[str, Tensor] = field(default_factory=dict)  # a tensor may be an input, a constant, or here twice
@@ -179,15 +199,48 @@ class Graph:
         outputs = {name: others.get(y, y) for name, y in self.outputs.items()}
         return Graph([others.get(x, x) for x in self.inputs], outputs, nodes)
 
-    def evaluate(self, feeds: Mapping[str, np.ndarray], adjust: Adjustment | None = None) -> dict[Tensor, np.ndarray]:
+    def with_bodies(self, change: Callable[[Graph], Graph]) -> Graph:
+        """With each body of its loops and branches changed."""
+        return replace(self, nodes=[node.op.with_bodies(node, change) for node in self.nodes])
+
+    def with_sizes(self, replacement: Callable[[Size], Size]) -> Graph:
+        made = cache(lambda tensor: tensor.with_sizes(replacement))
+        nodes = [
+            Node(node.name, with_sizes(node.op, replacement), tuple(map(made, node.inputs)), made(node.output))
+            for node in self.nodes
+        ]
+        outputs = {name: made(y) for name, y in self.outputs.items()}
+        return replace(self, inputs=[*map(made, self.inputs)], outputs=outputs, nodes=nodes)
+
+    def pinned(self, values: Mapping[str, Size]) -> Graph:
+        """With these sizes for its dimensions."""
+        return self.with_sizes(cache(lambda size: pinned(size, values)))
+
+    def sizes_of(self, feeds: Mapping[str, np.ndarray]) -> dict[str, int]:
+        """The dimensions that the inputs' shapes tell."""
+        shapes = [(shape, x.name) for x in self.inputs for shape in (self.calling.shapes.get(x.name, ()), x.shape)]
+        return solved(pair for shape, name in shapes for pair in zip(shape, np.shape(feeds[name]), strict=False))
+
+    def evaluate(
+        self, feeds: Mapping[str, np.ndarray], adjust: Adjustment | None = None, sizes: Mapping[str, int] | None = None
+    ) -> dict[Tensor, np.ndarray]:
         """Every tensor's value, by the numpy references. Later nodes read what `adjust` makes of each result."""
         values = {tensor: np.asarray(feeds[tensor.name]) for tensor in self.inputs}
+        sizes = {**self.sizes_of(feeds), **(sizes or {})}
         for node in self.nodes:
             values.update({t: t.data for t in node.inputs if t.data is not None})
-            result = evaluate_node(node, [values[t] for t in node.inputs])
+            fixed = with_sizes(node, lambda size: pinned(size, sizes)) if sizes else node
+            result = evaluate_node(fixed, [values[t] for t in node.inputs])
             values[node.output] = adjust(node, result) if adjust else result
+            if node.op.defines:
+                sizes[node.op.defines.name] = int(values[node.output])
         values.update({t: t.data for t in self.outputs.values() if t.data is not None})
         return values
+
+    def call(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int] | None = None) -> list[np.ndarray]:
+        """The reference, by position."""
+        values = self.evaluate({x.name: value for x, value in zip(self.inputs, inputs, strict=True)}, sizes=sizes)
+        return [values[y] for y in self.outputs.values()]
 
     def reference(self, feeds: Mapping[str, np.ndarray], adjust: Adjustment | None = None) -> dict[str, np.ndarray]:
         values = self.evaluate(feeds, adjust)
@@ -205,8 +258,9 @@ def evaluate_node(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def is_known(node: Node) -> bool:
-    """Whether its output is empty, or follows from constants and empty tensors."""
-    return not node.output.size or all(x.data is not None or not x.size for x in node.inputs)
+    """Whether its output is empty, or follows from constants and empty tensors, and from no open size."""
+    follows = not node.output.size or all(x.data is not None or not x.size for x in node.inputs)
+    return follows and not node.op.defines and not open_sizes(node if node.output.size else node.output.shape)
 
 
 def folded(node: Node) -> Tensor:
@@ -244,7 +298,11 @@ class Rewrite(Graph):
         return self._readers[tensor] > 1
 
     def first_answer(self, node: Node, rules: Sequence[Rule]) -> Tensor | None:
-        return next(filter(None, (rule(self, node) for rule in rules)), None)
+        for rule in rules:
+            with suppress(NeedsFixedSize):  # what it has added is pruned
+                if answer := rule(self, node):
+                    return answer
+        return None
 
     def visit(self, old: Node, rules: Sequence[Rule]) -> None:
         node = replace(old, inputs=tuple(self.replaced.get(tensor, tensor) for tensor in old.inputs))

@@ -1,6 +1,6 @@
 """A function as the emitted C sees it: arguments, constants, a planned workspace and a list of kernel calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -51,7 +51,8 @@ def derived_sizes(ports: Iterable[Port], dims: Sequence[str]) -> dict[str, Size]
 
 def input_ports(graph: Graph) -> list[Port]:
     strides, aliases = graph.calling.strides, graph.calling.inputs
-    return [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in graph.inputs]
+    stated = (replace(x, shape=graph.calling.shapes.get(x.name, x.shape)) for x in graph.inputs)
+    return [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in stated]
 
 
 def output_ports(graph: Graph) -> list[Port]:
@@ -92,6 +93,7 @@ class SetupCall:
     parameters: str
     body: str
     arguments: tuple[Pointer | Size, ...]
+    defines: str = ""  # the dimension that then takes the value of the int64 at its last pointer
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,26 @@ class Bands:
     stages: tuple[Stage, ...]
 
 
-Step = Call | SetupCall | Bands
+@dataclass(frozen=True)
+class Repeat:
+    """Steps that run up to `count` times, while the byte at `flag`, if there is one, has the truth of `wanted`."""
+
+    layers: tuple[str, ...]
+    counter: str  # a dimension that counts the passes from 0, or empty for a branch
+    count: Size
+    flag: Pointer | None
+    wanted: bool
+    steps: tuple["Step", ...]
+
+
+Step = Call | SetupCall | Bands | Repeat
+
+
+def every_step(steps: Iterable[Step]) -> Iterator[Step]:
+    """In order, also those that are repeated."""
+    for step in steps:
+        yield step
+        yield from every_step(step.steps if isinstance(step, Repeat) else ())
 
 
 @dataclass
@@ -122,18 +143,27 @@ class Function:
     outputs: list[Port]
     steps: list[Step]
     constants: list[np.ndarray] = field(default_factory=list)  # each is emitted on a 64-byte boundary
-    workspace_bytes: int = 0  # shared by all workers; a multiple of the alignment
+    workspace_bytes: Size = 0  # shared by all workers; a multiple of the alignment
     scratch_bytes: int = 0  # for each worker, after the shared part; a multiple of the alignment
     dims: list[str] = field(default_factory=list)
     limits: Sequence[Limit] = ()  # checked before anything else
     blocks: list["Block"] = field(default_factory=list)
     alias: str | None = None  # the name of the signature that became NAME_run
+    definitions: dict[str, Size] = field(default_factory=dict)  # further dimensions, each worked out once a call
+
+    @property
+    def inner_dims(self) -> list[str]:
+        """The dimensions that the function gives values itself."""
+        steps = [*every_step(self.steps)]
+        names = [step.defines for step in steps if isinstance(step, SetupCall)]
+        names += [s.counter for s in steps if isinstance(s, Repeat)]
+        return [*self.definitions, *dict.fromkeys(filter(None, names))]
 
     @property
     def calls(self) -> list[Call]:
         """Every kernel call in order, also those within bands."""
         calls = []
-        for step in self.steps:
+        for step in every_step(self.steps):
             if isinstance(step, Bands):
                 calls += [stage.call for stage in step.stages]
             elif isinstance(step, Call):

@@ -15,6 +15,7 @@ class Status(IntEnum):
     DEVICE_ERROR = 6, "the GPU reported an error"
     BAD_INDEX = 7, "an index is outside its axis"
     DIVISION_BY_ZERO = 8, "an integer is divided by zero"
+    OVER_LIMIT = 9, "a size that depends on the data is above its limit"
 
     def __new__(cls, code: int, meaning: str = "") -> "Status":
         member = int.__new__(cls, code)
@@ -26,7 +27,13 @@ class Status(IntEnum):
         return f"OPKILN_{self.name}"
 
 
-INVALID_VALUES = (Status.BAD_DIMENSION, Status.BAD_ARGUMENT, Status.BAD_INDEX, Status.DIVISION_BY_ZERO)
+INVALID_VALUES = (
+    Status.BAD_DIMENSION,
+    Status.BAD_ARGUMENT,
+    Status.BAD_INDEX,
+    Status.DIVISION_BY_ZERO,
+    Status.OVER_LIMIT,
+)
 
 
 def describe_status(code: int) -> str:

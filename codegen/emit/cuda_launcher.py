@@ -1,6 +1,6 @@
 """The .cu file of a CUDA library: its kernels, and entry points that check the arguments and enqueue them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.cuda_kernels import KernelSet
@@ -8,7 +8,7 @@ from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, v
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.steps import FunctionWriter
 from opkiln.codegen.emit.text import braced, c_file, indent, paragraphs
-from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Call, Function, Pointer, SetupCall
+from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Call, Function, Pointer, Repeat, SetupCall, every_step
 from opkiln.codegen.settings import Settings
 from opkiln.schedules.sizes import Size
 
@@ -20,7 +20,7 @@ _HEADERS = ("cuda_runtime.h", "math.h", "math_constants.h", "pthread.h", "type_t
 
 def verdict_bytes(function: Function) -> int:
     """Set-ups run on the device, so their status is kept at the start of the workspace."""
-    return WORKSPACE_ALIGNMENT if any(isinstance(step, SetupCall) for step in function.steps) else 0
+    return WORKSPACE_ALIGNMENT if any(isinstance(step, SetupCall) for step in every_step(function.steps)) else 0
 
 
 def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: ConstantPool, settings: Settings) -> str:
@@ -79,11 +79,31 @@ class _CudaWriter(FunctionWriter):
 
     def _setups(self, name: str, statements: Sequence[str]) -> list[str]:
         """One thread runs them, until one refuses its values or an earlier one has."""
-        opening = f"static __global__ void {name}({', '.join(parameters(self.signature))}, const void *constants)"
+        declared = [*parameters(self.signature), *map("int64_t {}".format, self._inner_variables)]
+        opening = f"static __global__ void {name}({', '.join(declared)}, const void *constants)"
         start = f"int32_t status = {'*(int32_t *)workspace' if self._gated else 'OPKILN_OK'};"
         self._helpers.append(braced(opening, [start, *statements, "*(int32_t *)workspace = status;"]))
         self._gated = True
-        return [f"TRY(launch({name}, 1, 1, stream, {', '.join(variables(self.signature))}, constants));"]
+        values = [*variables(self.signature), *self._inner_variables]
+        return [f"TRY(launch({name}, 1, 1, stream, {', '.join(values)}, constants));"]
+
+    def _repeat(self, repeat: Repeat) -> list[str]:
+        """A body may run any number of times, so the verdict must be in place before it."""
+        has_setups = any(isinstance(step, SetupCall) for step in every_step(repeat.steps))
+        first = self._setups(f"{self.label}_start", []) if has_setups and not self._gated else []
+        return [*first, *super()._repeat(repeat)]
+
+    def _with_value(self, pointer: Pointer, c_type: str, statement: Callable[[str], str]) -> list[str]:
+        """The host decides what is launched next, so it waits for the value."""
+        verdict = "workspace" if self._gated else "NULL"
+        copy = f"cudaMemcpyAsync(&value, {self._argument(pointer)}.bytes, sizeof value, cudaMemcpyDeviceToHost, stream)"
+        lines = [
+            f"{c_type} value;",
+            f"TRY(status_of({copy}));",
+            f"TRY(wait_for(stream, {verdict}));",
+            statement("value"),
+        ]
+        return ["{", *indent(lines), "}"]
 
     def _call(self, name: str, call: Call) -> list[str]:
         arguments = ", ".join([*map(self._argument, call.arguments), *(["at(workspace)"] if self._gated else [])])

@@ -1,6 +1,6 @@
 """The C file of a CPU library: it checks the arguments, picks a variant and calls the kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from opkiln.codegen.emit.constants import ConstantPool
@@ -46,7 +46,7 @@ class Driver:
 
         def values(function: Function) -> int:
             widest = max((len(call.arguments) for call in function.calls), default=0)
-            return len(function.inputs) + len(function.outputs) + len(function.dims) + widest
+            return len(function.inputs) + len(function.outputs) + len(function.dims) + len(function.inner_dims) + widest
 
         return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * max(map(values, self.functions))
 
@@ -98,19 +98,28 @@ class _CpuWriter(FunctionWriter):
 
     def __init__(self, driver: Driver, machine: Cpu, signature: Signature, function: Function, label: str) -> None:
         super().__init__(signature, function, label, driver.pool)
-        self._driver, self._machine, self._has_frame = driver, machine, False
-        self._own_scratch = f"(char *)workspace + {function.workspace_bytes}"  # the calling thread is worker 0
+        self._driver, self._machine, self._shares = driver, machine, False
+        self._own_scratch = (
+            f"(char *)workspace + {self._size(function.workspace_bytes)}"  # the calling thread is worker 0
+        )
 
     def _prologue(self) -> list[str]:
-        if not self._has_frame:
+        if not ((inner := self._inner_variables) or self._shares):
             return []
-        members = (f"{member};" for member in parameters(self.signature))
+        members = (f"{member};" for member in (*parameters(self.signature), *map("int64_t {}".format, inner)))
         self._helpers.insert(0, braced("typedef struct", members, f"}} {self.label}_frame;"))
-        values, size = (f".{name} = {name}" for name in variables(self.signature)), self.function.scratch_bytes
-        return [
-            f"{self.label}_frame frame = {{{', '.join(values)}}};",
-            f"const team threads = {{&frame, context, {self._own_scratch if size else 0}, {size}}};",
-        ]
+        values, size = (
+            (f".{name} = {name}" for name in (*variables(self.signature), *inner)),
+            self.function.scratch_bytes,
+        )
+        team = f"const team threads = {{&frame, context, {self._own_scratch if size else 0}, {size}}};"
+        return [f"{self.label}_frame frame = {{{', '.join(values)}}};", *[team] * self._shares]
+
+    def _assignment(self, name: str, value: str) -> str:
+        return f"frame.dim{self._dims.index(name)} = {super()._assignment(name, value)}"
+
+    def _with_value(self, pointer: Pointer, c_type: str, statement: Callable[[str], str]) -> list[str]:
+        return [statement(f"*(const {c_type} *)({self._value(pointer)})")]
 
     def _setups(self, name: str, statements: Sequence[str]) -> list[str]:
         return ["{", *indent(["int32_t status = OPKILN_OK;", *statements, "if (status) return status;"]), "}"]
@@ -150,7 +159,7 @@ class _CpuWriter(FunctionWriter):
         ]
 
     def _step_function(self, name: str, body: list[str]) -> None:
-        self._has_frame = self._driver.uses_threads = True
+        self._shares = self._driver.uses_threads = True
         opening = f"static void {name}(const void *frame, char *scratch, int64_t begin, int64_t end)"
         self._helpers.append(braced(opening, [f"const {self.label}_frame *f = frame;", *body]))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opkiln.codegen.emit.interface import parameters, workspace_prototype
+from opkiln.codegen.emit.interface import C_MAXIMUM, parameters, workspace_prototype
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.tensor_macros import tensor_macros
 from opkiln.codegen.emit.text import Identifiers, braced, c_file, comment, indent, paragraphs, port_text
@@ -32,6 +32,7 @@ def header_text(manifest: Manifest, stack_bytes: int | None = None, extra: Seque
         # C allows a macro to be repeated exactly, so headers of releases with fewer statuses mix with this one.
         [f"#define {status.c_name} {status.value} /* {status.meaning} */" for status in Status],
         _status_names(name),
+        [f"#define {C_MAXIMUM}(a, b) ((a) > (b) ? (a) : (b))"],
         [_RULES],
         stack if stack_bytes is not None else [],
         ["/* 1 if this machine can run the module, else 0. */", f"int32_t {manifest.supported_symbol}(void);"],

@@ -10,7 +10,9 @@ from opkiln.codegen.emit.text import braced, paragraphs
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT
 from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import DIMENSION_NAME
+from opkiln.schedules.sizes import DIMENSION_NAME, parsed, spelled
+
+C_MAXIMUM = "OPKILN_MAX"  # a macro of every header
 
 
 def tensor_variables(signature: Signature) -> list[str]:
@@ -50,7 +52,10 @@ def workspace_prototype(signature: Signature, dims: Sequence[str]) -> str:
 
 def entry_points(signature: Signature, body: Sequence[str]) -> list[str]:
     """`NAME_workspace_bytes`, and `NAME_run`, which checks its arguments before `body`."""
-    shared, each = signature.workspace_for(0), signature.workspace_bytes_per_thread
+    shared, each = str(signature.workspace_for(0)), signature.workspace_bytes_per_thread
+    if signature.shared_bytes:
+        size = spelled(parsed(signature.shared_bytes), lambda name: f"dim{signature.dims.index(name)}", C_MAXIMUM)
+        shared = f"({size})"
     total = f"return (size_t){shared} + (size_t){each} * (threads > 1 ? threads : 1);"
     return paragraphs(
         braced(workspace_prototype(signature, dim_variables(signature)), [total]),

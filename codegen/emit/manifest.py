@@ -12,7 +12,7 @@ from opkiln.codegen.emit.text import Identifiers, check_symbol_prefix
 from opkiln.codegen.program import Function, Port
 from opkiln.errors import Error, InvalidArgument
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import parsed, pinned
+from opkiln.schedules.sizes import is_open, maximum, most, parsed, pinned
 
 FORMAT = 1
 
@@ -31,14 +31,17 @@ class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     alias: str | None = None  # the name of the signature that became NAME_run
+    shared_bytes: str | None = None  # what `workspace_for(0)` is at given dimensions, where they change it
 
     @classmethod
     def of(cls, prefix: str, versions: Sequence[Function]) -> "Signature":
         """For all variants of a function, with a workspace that fits any of them."""
         first, scratch = versions[0], max(version.scratch_bytes for version in versions)
-        workspace = max(version.workspace_bytes for version in versions) + scratch
-        ports = tuple(first.inputs), tuple(first.outputs)
-        return cls(first.name, f"{prefix}_run", workspace, scratch, tuple(first.dims), *ports, first.alias)
+        shared = maximum(*(version.workspace_bytes for version in versions))
+        ports, stated = (tuple(first.inputs), tuple(first.outputs)), str(shared) if is_open(shared) else None
+        return cls(
+            first.name, f"{prefix}_run", most(shared) + scratch, scratch, tuple(first.dims), *ports, first.alias, stated
+        )
 
     @property
     def prefix(self) -> str:

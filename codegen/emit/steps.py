@@ -1,17 +1,18 @@
 """The walk over a lowered function's steps, which the CPU's driver and the CUDA launcher share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from itertools import groupby
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import count, zip_longest
 from typing import ClassVar
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.interface import run_prototype
+from opkiln.codegen.emit.interface import C_MAXIMUM, run_prototype
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
-from opkiln.codegen.program import Bands, Call, Function, Pointer, SetupCall
+from opkiln.codegen.program import Bands, Call, Function, Pointer, Repeat, SetupCall, Step
 from opkiln.codegen.status import Status
-from opkiln.schedules.sizes import Limit, Size, is_open, spelled
+from opkiln.schedules.sizes import Limit, Size, is_open, most, spelled
 
 
 class FunctionWriter(ABC):
@@ -26,29 +27,56 @@ class FunctionWriter(ABC):
         self.signature, self.function, self.label, self.pool = signature, function, label, pool
         self._constant_offsets = [pool.offset_of(array) for array in function.constants]
         self._helpers: list[list[str]] = []  # definitions that come before the function's own
+        self._dims, self._numbers = [*signature.dims, *function.inner_dims], count()
+        self._inner_variables = [f"dim{i}" for i in range(len(signature.dims), len(self._dims))]
 
     def lines(self) -> list[str]:
-        body = self._walk()
-        tests = dict.fromkeys(self._test(limit) for limit in self.function.limits if is_open(limit.size))
+        body, function = self._walk(self.function.steps), self.function
+        tests = dict.fromkeys(self._test(limit) for limit in function.limits if is_open(limit.size))
         checks = [f"if (!({test})) return {Status.BAD_DIMENSION.c_name};" for test in tests]
-        statements = paragraphs(checks, self._prologue(), body, ["return OPKILN_OK;"])
+        inner = [
+            f"int64_t {variable} = {self._size(function.definitions.get(name, 0))}; {comment(name)}"
+            for name, variable in zip(function.inner_dims, self._inner_variables, strict=True)
+        ]
+        statements = paragraphs(checks, inner, self._prologue(), body, ["return OPKILN_OK;"])
         return paragraphs(*self._helpers, braced(f"static {run_prototype(self.signature, self.label)}", statements))
 
-    def _walk(self) -> list[str]:
-        lines = []
-        for _, neighbours in groupby(enumerate(self.function.steps), lambda numbered: type(numbered[1])):
-            setups = []
-            for number, step in neighbours:
-                name = f"{self.label}_step{number}"
-                match step:
-                    case SetupCall():
-                        setups += self._setup(name, step)
-                    case Bands():
-                        lines += self._bands(name, step)
-                    case Call() if step.tasks != 0:
-                        lines += [described(step), *self._call(name, step)]
-            lines += self._setups(f"{name}_setups", setups) if setups else []
+    def _walk(self, steps: Sequence[Step]) -> list[str]:
+        lines: list[str] = []
+        setups: list[str] = []
+        for step, following in zip_longest(steps, steps[1:]):
+            name = f"{self.label}_step{next(self._numbers)}"
+            match step:
+                case SetupCall():
+                    setups += self._setup(name, step)
+                    if step.defines or not isinstance(following, SetupCall):
+                        lines, setups = lines + self._setups(f"{name}_setups", setups), []
+                    if step.defines:
+                        size = next(each for each in reversed(step.arguments) if isinstance(each, Pointer))
+                        lines += self._with_value(size, "int64_t", partial(self._assignment, step.defines))
+                case Repeat():
+                    lines += self._repeat(step)
+                case Bands():
+                    lines += self._bands(name, step)
+                case Call() if step.tasks != 0:
+                    lines += [described(step), *self._call(name, step)]
         return lines
+
+    def _repeat(self, repeat: Repeat) -> list[str]:
+        def leaving(flag: str) -> str:
+            return f"if ({'!' * repeat.wanted}{flag}) break;"
+
+        body = self._with_value(repeat.flag, "uint8_t", leaving) if repeat.flag else []
+        body += [self._assignment(repeat.counter, "pass")] if repeat.counter else []
+        opening = f"for (int64_t pass = 0; pass < {self._size(repeat.count)}; pass++)"
+        return [comment(", ".join(repeat.layers)), *braced(opening, [*body, *self._walk(repeat.steps)])]
+
+    def _assignment(self, name: str, value: str) -> str:
+        return f"dim{self._dims.index(name)} = {value};"
+
+    @abstractmethod
+    def _with_value(self, pointer: Pointer, c_type: str, statement: Callable[[str], str]) -> list[str]:
+        """Run a statement on a value that earlier steps have stored."""
 
     def _setup(self, name: str, setup: SetupCall) -> list[str]:
         opening = f"{self.setup_qualifiers} int32_t {name}({setup.parameters})"
@@ -84,11 +112,11 @@ class FunctionWriter(ABC):
         return f"{base} + {self._size(offset, holder)}" if offset else base
 
     def _size(self, size: Size, holder: str = "") -> str:
-        return spelled(size, lambda name: f"{holder}dim{self.signature.dims.index(name)}")
+        return spelled(size, lambda name: f"{holder}dim{self._dims.index(name)}", C_MAXIMUM)
 
     def _test(self, limit: Limit) -> str:
-        """Whether a size meets the limit. Products are judged as doubles, since they could overflow int64."""
-        size = self._size(limit.size, "" if str(limit.size) in self.signature.dims else "(double)")
+        """Whether a size meets the limit. Products that could overflow int64 are judged as doubles."""
+        size = self._size(limit.size, "(double)" * (most(limit.size) >= 2**62))
         test = f"{size} >= {limit.least} && {size} <= {limit.most}"
         return test if limit.multiple == 1 else f"{test} && ({self._size(limit.size)}) % {limit.multiple} == 0"
 

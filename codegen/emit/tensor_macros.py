@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from opkiln.codegen.emit.interface import dim_variables, tensor_variables
+from opkiln.codegen.emit.interface import C_MAXIMUM, dim_variables, tensor_variables
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import comment, paragraphs
 from opkiln.codegen.program import Port
@@ -46,7 +46,7 @@ def _value(size: Size, dims: Sequence[str], unless_zero: Sequence[Size] = ()) ->
     """A number, or a C expression in parentheses."""
 
     def text(size: Size) -> str:
-        return spelled(size, lambda name: f"(int64_t)(dim{dims.index(name)})")
+        return spelled(size, lambda name: f"(int64_t)(dim{dims.index(name)})", C_MAXIMUM)
 
     if unless_zero:
         return f"({' && '.join(f'{text(each)} > 0' for each in unless_zero)} ? {text(size)} : 0)"

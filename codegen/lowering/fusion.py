@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.base import Elementwise, ScalarSetup
+from opkiln.codegen.ops.base import Elementwise
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, dtype_of
@@ -99,7 +99,7 @@ def before_setups(graph: Graph) -> set[Tensor]:
     """All that set-ups read, directly or not."""
     needed: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ScalarSetup) or node.output in needed:
+        if node.op.may_refuse or node.output in needed:
             needed.update(node.inputs)
     return needed
 
@@ -131,5 +131,5 @@ def fuse(graph: Graph) -> list[Group]:
         group_of[node] = group
         if node.output in roots:
             root_of[group] = roots[node.output]
-    early = before_setups(graph) | {node.output for node in graph.nodes if isinstance(node.op, ScalarSetup)}
+    early = before_setups(graph) | {node.output for node in graph.nodes if node.op.may_refuse}
     return sorted((Group(group.nodes[::-1]) for group in reversed(groups)), key=lambda group: group.output not in early)

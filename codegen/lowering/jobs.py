@@ -1,8 +1,10 @@
 """Turns fused groups into workloads over places, adding a copy only where a view will not do."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from opkiln.codegen.graph import Graph, Node, constant
+from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.lowering.control import add_control
 from opkiln.codegen.lowering.forms import Depthwise
 from opkiln.codegen.lowering.fusion import Group, fuse
 from opkiln.codegen.lowering.placer import (
@@ -18,6 +20,7 @@ from opkiln.codegen.lowering.places import Place, borders, parts
 from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
+from opkiln.codegen.ops.control import Control, Result
 from opkiln.codegen.ops.movement import Concat, Pad
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
@@ -28,22 +31,34 @@ from opkiln.schedules.problems import Access
 
 
 def jobs_of(graph: Graph) -> list[Job]:
-    planner = _Planner(graph)
+    return _jobs(graph, Place.of_caller(graph, "input"), Place.of_caller(graph, "output"))
+
+
+def _jobs(graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Job]:
+    planner = _Planner(graph, inputs, outputs)
     for group in fuse(graph):
         planner.add(group)
-    for (name, tensor), target in zip(graph.outputs.items(), planner.outputs, strict=True):
+    for (name, tensor), target in zip(graph.outputs.items(), outputs, strict=True):
         if tensor.size and not planner.place(tensor).is_same(target):
             planner.copy((name,), planner.place(tensor), target)
     return planner.jobs
 
 
 class _Planner(Placer):
+    def __init__(self, graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> None:
+        super().__init__(graph, inputs, outputs)
+        self._results: dict[Tensor, list[Place]] = {}  # of each loop and branch
+
     def add(self, group: Group) -> None:
         node = group.anchor
         if node and isinstance(node.op, View):
             self._view(node, node.op)
         elif node and isinstance(node.op, Concat | Pad):
             self._assemble(node)
+        elif node and isinstance(node.op, Control):
+            self._results[node.output] = add_control(self, node, node.op, _jobs)
+        elif node and isinstance(node.op, Result):
+            self.places[node.output] = self._results[node.inputs[0]][node.op.index]
         elif node and isinstance(node.op, ScalarSetup):
             self.jobs.append(Job(group.layers, node.op, tuple(self.place(t) for t in (*node.inputs, node.output))))
         else:

@@ -8,7 +8,6 @@ from typing import TypeVar
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
-from opkiln.codegen.ops.base import ScalarSetup
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.product_nest import ProductKnobs
 from opkiln.schedules.families import kernel_for
@@ -79,4 +78,4 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         products[job.weights.buffer] = Launch(job, kernel, (x, packed(kernel, job.weights), *others))
         return products[job.weights.buffer]
 
-    return [launch(job) for job in jobs if not isinstance(job.work, ScalarSetup)]
+    return [launch(job) for job in jobs if isinstance(job.work, Workload)]

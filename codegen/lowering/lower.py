@@ -1,7 +1,8 @@
 """From a graph to a function: kernels with their knobs and packed weights, in a planned workspace."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering import memory
@@ -9,14 +10,15 @@ from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.fusion import fuse
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
-from opkiln.codegen.lowering.placer import Job
+from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.ops.base import ScalarSetup, View
-from opkiln.codegen.program import Block, Call, Function, Pointer, SetupCall, Step, input_ports, output_ports
+from opkiln.codegen.program import Block, Call, Function, Pointer, Repeat, SetupCall, Step, input_ports, output_ports
 from opkiln.codegen.settings import Dump, KnobsFor
-from opkiln.schedules.sizes import Size, open_sizes
+from opkiln.schedules.problems import Workload
+from opkiln.schedules.sizes import Size, covering, dimension, is_open, most, open_sizes
 from opkiln.targets.machines import Cpu, Machine
 
 
@@ -43,12 +45,12 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
     jobs = jobs_of(replace(primitives, calling=graph.calling))
     launches = launches_of(jobs, machine, knobs_for)
     remaining = iter(launches)
-    ordered = [job if isinstance(job.work, ScalarSetup) else next(remaining) for job in jobs]
+    ordered = [next(remaining) if isinstance(job.work, Workload) else job for job in jobs]
     steps: Sequence[Launch | Banded | Siblings | Job] = ordered
     if isinstance(machine, Cpu):
         steps = with_siblings(in_bands(ordered, machine, knobs_for), machine)
     chains = {number: step.scratch_bytes for number, step in enumerate(steps) if isinstance(step, Banded)}
-    layout = _Layout([step.places for step in steps], chains)
+    layout = _Layout([step.places for step in steps], chains, graph.calling.dims)
     calling = graph.calling
     function = Function(
         "" if calling.is_main else calling.function,
@@ -58,13 +60,16 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
         dims=list(calling.dims),
         limits=calling.limits,
         blocks=list(layout.blocks.values()),
+        definitions=layout.definitions,
         alias=(calling.function or None) if calling.is_main else None,
     )
-    function.steps += map(layout.step, steps)
+    function.steps += layout.nested(iter(steps))
     function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
     read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
     end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
     _size_workspace(function, end, chains)
+    if layout.open_bytes is not None:
+        function.workspace_bytes = layout.open_bytes + OVERREAD_BYTES
     return function
 
 
@@ -82,27 +87,55 @@ def _size_workspace(function: Function, end: int, chains: Mapping[int, int]) -> 
 class _Layout:
     """Turns places into pointers, given the places that each step touches."""
 
-    def __init__(self, uses: Sequence[Sequence[Place]], scratch: Mapping[int, int]) -> None:
+    def __init__(self, uses: Sequence[Sequence[Place]], scratch: Mapping[int, int], dims: Sequence[str]) -> None:
         blocks: dict[Buffer, Block] = {}
         for step, places in enumerate(uses):
             for buffer in (place.buffer for place in places if place.buffer.space == "workspace"):
                 first = blocks[buffer].first_step if buffer in blocks else step
-                blocks[buffer] = Block(buffer.name, 0, memory.aligned(int(buffer.size)), first, step)
-        self.blocks = dict(zip(blocks, memory.plan(list(blocks.values()), scratch), strict=True))
+                blocks[buffer] = Block(buffer.name, 0, memory.aligned(covering(buffer.size, dims)), first, step)
         self.constants: dict[Buffer, int] = {}
+        self.definitions: dict[str, Size] = {}
+        self.open_bytes: Size | None = None
+        if is_open(*(block.size for block in blocks.values())):
+            self._plan_open(blocks)
+        else:
+            self.blocks = dict(zip(blocks, memory.plan(list(blocks.values()), scratch), strict=True))
+            self._offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
+
+    def _plan_open(self, blocks: Mapping[Buffer, Block]) -> None:
+        """`blocks` then shows the plan at the bounds."""
+        slots, sizes = memory.plan_in_slots(list(blocks.values()))
+        starts, bounds = [0], [0, *accumulate(map(most, sizes))]
+        for slot, size in enumerate(sizes[:-1], 1):
+            self.definitions[name := f"slot {slot}"] = starts[-1] + size
+            starts.append(dimension(name, 0, bounds[slot]))
+        self.open_bytes = sum(sizes)
+        self._offsets = {buffer: starts[slot] for buffer, slot in zip(blocks, slots, strict=True)}
+        self.blocks = {
+            buffer: replace(block, offset=bounds[slot], size=most(block.size))
+            for (buffer, block), slot in zip(blocks.items(), slots, strict=True)
+        }
 
     def pointer(self, place: Place) -> Pointer:
         buffer, offset = place.buffer, place.offset * place.dtype.bytes
         if buffer.space == "workspace":
-            return Pointer("workspace", 0, self.blocks[buffer].offset + offset)
+            return Pointer("workspace", 0, self._offsets[buffer] + offset)
         index = self.constants.setdefault(buffer, len(self.constants)) if buffer.space == "constant" else buffer.index
         return Pointer(buffer.space, index, offset)
 
-    def step(self, step: Launch | Banded | Siblings | Job) -> Step:
-        if isinstance(step, Job):
-            assert isinstance(step.work, ScalarSetup)
-            return SetupCall(step.layers, *step.work.c_function(), (*map(self.pointer, step.places), *step.work.sizes))
-        return self.call(step, {}) if isinstance(step, Launch) else step.step(self.call)
+    def nested(self, steps: Iterator[Launch | Banded | Siblings | Job]) -> Iterator[Step]:
+        """Up to the end of the body that they are in."""
+        for step in steps:
+            if not isinstance(step, Job):
+                yield self.call(step, {}) if isinstance(step, Launch) else step.step(self.call)
+            elif isinstance(work := step.work, ScalarSetup):
+                arguments: tuple[Pointer | Size, ...] = (*map(self.pointer, step.places), *work.sizes)
+                yield SetupCall(step.layers, *work.c_function(), arguments, work.defines.name if work.defines else "")
+            elif isinstance(work, BodyStart):
+                flag = None if work.runs_while is None else self.pointer(step.places[0])
+                yield Repeat(step.layers, work.counter, work.count, flag, bool(work.runs_while), (*self.nested(steps),))
+            else:
+                return
 
     def call(self, launch: Launch, in_scratch: Mapping[Buffer, Pointer]) -> Call:
         pointers = (in_scratch.get(place.buffer) or self.pointer(place) for place in launch.places)

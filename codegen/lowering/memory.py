@@ -5,12 +5,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Block
+from opkiln.schedules.sizes import Size, ceil_div, least, maximum, most
 
 Priority = Callable[[Block], tuple[int, ...]]  # the least is placed first
 
 
-def aligned(size: int) -> int:
-    return size + -size % WORKSPACE_ALIGNMENT
+def aligned(size: Size) -> Size:
+    return ceil_div(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
 
 
 def extent(blocks: Sequence[Block]) -> int:
@@ -81,3 +82,19 @@ def plan(blocks: Sequence[Block], scratch: Mapping[int, int] | None = None) -> l
         if size(plans[-1]) <= 1.02 * floor:
             break
     return min(plans, key=size)
+
+
+def plan_in_slots(blocks: Sequence[Block]) -> tuple[list[int], list[Size]]:
+    """For open sizes, which leave no gaps to fill: each block's slot, and each slot's size. The slots lie in a row."""
+    sizes: list[Size] = []
+    busy: list[int] = []  # a bit for each step
+    slots = [0] * len(blocks)
+    for number in sorted(range(len(blocks)), key=lambda number: -most(blocks[number].size)):
+        block = blocks[number]
+        steps = (2 << block.last_step) - (1 << block.first_step)
+        free = [slot for slot, taken in enumerate(busy) if not taken & steps]
+        slot = next((slot for slot in free if least(sizes[slot] - block.size) >= 0), free[0] if free else len(sizes))
+        if slot == len(sizes):
+            sizes, busy = [*sizes, 0], [*busy, 0]
+        slots[number], sizes[slot], busy[slot] = slot, maximum(sizes[slot], block.size), busy[slot] | steps
+    return slots, sizes

@@ -12,7 +12,7 @@ from opkiln.codegen.ops.movement import Broadcast
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access, Workload
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, Size
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,23 @@ class RowReach:
 
 
 @dataclass(frozen=True)
+class BodyStart:
+    """The jobs up to its `BodyEnd` are repeated as `program.Repeat` says. Its first place holds the flag."""
+
+    counter: str = ""
+    count: Size = 1
+    runs_while: bool | None = None
+
+
+@dataclass(frozen=True)
+class BodyEnd:
+    pass
+
+
+@dataclass(frozen=True)
 class Job:
     layers: tuple[str, ...]
-    work: Workload | ScalarSetup
+    work: Workload | ScalarSetup | BodyStart | BodyEnd
     places: tuple[Place, ...]  # in argument order, so the output is last
     weights: Place | None = None  # over (groups, *depth, columns); to be packed, and passed second
     reach: RowReach | None = None
@@ -84,13 +98,12 @@ def elementwise(epilogue: PlacedEpilogue) -> Job:
 
 
 class Placer:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> None:
         self.jobs: list[Job] = []
-        self.outputs = Place.of_caller(graph, "output")
-        self.wanted = destinations(graph, self.outputs)
+        self.wanted = destinations(graph, outputs)
         # Centered values have 9 bits and small tiles add 2, but large tiles take up all 16.
         self.large = {node.output for node in graph.nodes if isinstance(node.op, ToTiles) and node.op.size > 2}
-        self.places = dict(zip(graph.inputs, Place.of_caller(graph, "input"), strict=True))
+        self.places = dict(zip(graph.inputs, inputs, strict=True))
 
     def place(self, tensor: Tensor) -> Place:
         if tensor not in self.places:
@@ -99,7 +112,8 @@ class Placer:
         return self.places[tensor]
 
     def copy(self, layers: tuple[str, ...], source: Place, target: Place) -> None:
-        self.jobs.append(elementwise(PlacedEpilogue(layers, Fused(), (broadcast(source, target.shape), target))))
+        if all(target.shape):
+            self.jobs.append(elementwise(PlacedEpilogue(layers, Fused(), (broadcast(source, target.shape), target))))
 
     def dense_copy(self, node: Node, source: Place) -> Place:
         target = Place.dense(Tensor(f"{source.buffer.name}/copy", source.shape, source.dtype))

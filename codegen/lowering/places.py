@@ -121,7 +121,7 @@ def _before_view(node: Node, place: Place) -> Place | None:
 def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     """The tensors that can be made right where a later node or the caller needs them."""
     producers, wanted = graph.producers(), dict[Tensor, Place]()
-    early = before_setups(graph)
+    early = before_setups(graph) | {node.output for node in graph.nodes if node.op.defines}
 
     def request(tensor: Tensor, place: Place) -> None:
         if tensor in early and place.buffer.space == "output":  # a call that is refused leaves its outputs alone

@@ -74,6 +74,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
         "compute_progressions": compute_progressions,
     }
+    graph = graph.with_bodies(lambda body: primitive_graph(body, machine))
     for name, stage in stages.items():
         if stage:
             graph = stage(graph)

@@ -5,7 +5,7 @@ made from: `Elementwise`, `View`, `Indexed`, `ScalarSetup`, or a concatenation, 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, dataclass_transform
@@ -17,7 +17,7 @@ from opkiln.errors import InvalidArgument
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape, Size
+from opkiln.schedules.sizes import Dimension, Shape, Size
 
 Order = tuple[int, ...]  # of axes, as `np.transpose` takes it
 
@@ -84,6 +84,16 @@ class Op(Keyed, ABC):
     def label(self) -> str:
         return type(self).__name__
 
+    @property
+    def may_refuse(self) -> bool:
+        """Whether it can end a call with a status, so that it must run before any output is written."""
+        return False
+
+    @property
+    def defines(self) -> Dimension | None:
+        """The dimension that takes its output's value."""
+        return None
+
     @abstractmethod
     def infer(self, *inputs: Any) -> Type:
         """The output's type from the input tensors, or `InvalidArgument`."""
@@ -126,6 +136,9 @@ class Op(Keyed, ABC):
     def in_order(self, node: Node, order: Order) -> "Op | None":
         """The operator for `data_operands` and an output that are transposed by `order`, if there is one."""
         return self if self.is_pointwise(node) else None
+
+    def with_bodies(self, node: Node, change: Callable[[Graph], Graph]) -> Node:
+        return node
 
     def multiply_adds(self, node: Node) -> Size:
         return 0
@@ -200,6 +213,10 @@ class ScalarSetup(Op):
     """A few values worked out once a call, in written C. It may refuse them, so no output is written earlier."""
 
     is_exact, is_kernel = True, False
+
+    @property
+    def may_refuse(self) -> bool:
+        return True
 
     @property
     def sizes(self) -> Shape:

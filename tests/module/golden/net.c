@@ -206,7 +206,7 @@ static int32_t function1_variant0(const uint8_t *input0, float *output0, int64_t
   const team threads = {&frame, context, 0, 0};
 
   /* vectors[1000, 16]: add */
-  share(&threads, function1_variant0_step0, dim0, 1, dim0*10000/65536);
+  share(&threads, function1_variant0_step0, dim0, 1, dim0*625/4096);
 
   return OPKILN_OK;
 }

@@ -33,6 +33,7 @@ typedef struct opkiln_context {
 #define OPKILN_DEVICE_ERROR 6 /* the GPU reported an error */
 #define OPKILN_BAD_INDEX 7 /* an index is outside its axis */
 #define OPKILN_DIVISION_BY_ZERO 8 /* an integer is divided by zero */
+#define OPKILN_OVER_LIMIT 9 /* a size that depends on the data is above its limit */
 
 static inline const char *net_status_name(int32_t status) {
   switch (status) {
@@ -45,9 +46,12 @@ static inline const char *net_status_name(int32_t status) {
     case OPKILN_DEVICE_ERROR: return "OPKILN_DEVICE_ERROR";
     case OPKILN_BAD_INDEX: return "OPKILN_BAD_INDEX";
     case OPKILN_DIVISION_BY_ZERO: return "OPKILN_DIVISION_BY_ZERO";
+    case OPKILN_OVER_LIMIT: return "OPKILN_OVER_LIMIT";
     default: return "unknown status";
   }
 }
+
+#define OPKILN_MAX(a, b) ((a) > (b) ? (a) : (b))
 
 /* A run function returns OPKILN_OK, or another status before it writes any output.
    Tensors are row-major, need only their element's alignment, and must not overlap. Strides count elements.

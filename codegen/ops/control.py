@@ -1,0 +1,130 @@
+"""Loops and branches, which the driver runs around ordinary kernels.
+
+A node has one output, so theirs stands for the bytes of all results, and a `Result` picks each. It is never stored.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opkiln.codegen.graph import Graph, Node, Quant, Tensor
+from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import Size
+
+
+def _nbytes(types: Sequence[Type]) -> Size:
+    return sum(Tensor("result", shape, DType(dtype)).nbytes for shape, dtype, _ in types)
+
+
+def _require_alike(first: Sequence[Tensor], second: Sequence[Tensor], what: str) -> None:
+    require(len(first) == len(second), f"{what} differ in number")
+    for a, b in zip(first, second, strict=True):
+        require((a.shape, a.dtype) == (b.shape, b.dtype), f"{what} differ: {a} and {b}")
+
+
+class Control(Op):
+    """Its bodies read nothing but their own inputs and constants."""
+
+    bodies: tuple[Graph, ...]
+
+    is_kernel = False
+
+    @property
+    def may_refuse(self) -> bool:
+        return any(node.op.may_refuse for body in self.bodies for node in body.nodes)
+
+    @property
+    @abstractmethod
+    def results(self) -> list[Type]: ...
+
+    @abstractmethod
+    def run(self, *values: np.ndarray) -> list[np.ndarray]: ...
+
+    def infer(self, *inputs: Tensor) -> Type:
+        return Type((_nbytes(self.results) + 1,), DType.uint8)  # an empty tensor would be folded away
+
+    def reference(self, node: Node, *values: np.ndarray) -> np.ndarray:
+        return np.frombuffer(b"".join([*(result.tobytes() for result in self.run(*values)), b"\0"]), np.uint8)
+
+    def with_bodies(self, node: Node, change: Callable[[Graph], Graph]) -> Node:
+        return replace(node, op=replace(self, bodies=tuple(map(change, self.bodies))))
+
+    def add_to(self, graph: Graph, *inputs: Tensor) -> list[Tensor]:
+        """Add it, and a node for each result."""
+        whole, results = graph.add(self, *inputs), self.results
+        return [graph.add(Result(i, _nbytes(results[:i]), *result), whole) for i, result in enumerate(results)]
+
+
+class Loop(Control):
+    """Runs its one body `count` times, with the dimension named `counter` at 0, 1 and so on.
+
+    The first `carried` inputs are replaced by the first outputs after each pass, and their last values are results.
+    Each further output is stacked along a new first axis. With `is_conditional`, the first carried value is a bool
+    that ends the loop when it is false, and the rest of each stack is zeros.
+    """
+
+    counter: str
+    count: Size
+    carried: int
+    is_conditional: bool = False
+
+    @property
+    def results(self) -> list[Type]:
+        outputs = enumerate(self.bodies[0].outputs.values())
+        return [Type((*[self.count] * (i >= self.carried), *y.shape), y.dtype, y.quant) for i, y in outputs]
+
+    def infer(self, *inputs: Tensor) -> Type:
+        (body,) = self.bodies
+        _require_alike(inputs, body.inputs, "a loop's inputs and its body's")
+        _require_alike(inputs[: self.carried], [*body.outputs.values()][: self.carried], "values that a loop carries")
+        return super().infer()
+
+    def run(self, *values: np.ndarray) -> list[np.ndarray]:
+        carried, others = [*values[: self.carried]], values[self.carried :]
+        stacks = [np.zeros(shape, dtype) for shape, dtype, _ in self.results[self.carried :]]
+        for step in range(self.count):
+            if self.is_conditional and not carried[0].item():
+                break
+            outputs = self.bodies[0].call([*carried, *others], {self.counter: step})
+            carried = outputs[: self.carried]
+            for stack, piece in zip(stacks, outputs[self.carried :], strict=True):
+                stack[step] = piece
+        return [*carried, *stacks]
+
+
+class Branch(Control):
+    """(condition, *inputs): its first body's results if the one bool is true, and else its second's."""
+
+    @property
+    def results(self) -> list[Type]:
+        return [Type(y.shape, y.dtype, y.quant) for y in self.bodies[0].outputs.values()]
+
+    def infer(self, condition: Tensor, *inputs: Tensor) -> Type:
+        require(condition.dtype.kind == "bool" and condition.size == 1, f"the condition {condition} is not one bool")
+        for body in self.bodies:
+            _require_alike(inputs, body.inputs, "a branch's inputs and its body's")
+        first, second = ([*body.outputs.values()] for body in self.bodies)
+        _require_alike(first, second, "the results of the two branches")
+        return super().infer()
+
+    def run(self, condition: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
+        return self.bodies[not condition.item()].call(values)
+
+
+class Result(Op):
+    index: int
+    start: Size  # in bytes
+    shape: tuple[Size, ...]
+    dtype: str
+    quant: Quant | None = None
+
+    is_kernel, is_exact = False, True
+
+    def infer(self, whole: Tensor) -> Type:
+        return Type(self.shape, self.dtype, self.quant)
+
+    def reference(self, node: Node, whole: np.ndarray) -> np.ndarray:
+        return whole[self.start :][: node.output.nbytes].copy().view(self.dtype).reshape(self.shape)
