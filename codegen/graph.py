@@ -128,6 +128,15 @@ Adjustment = Callable[[Node, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
+class State:
+    """An output that is the next call's input. Both lie in the caller's state buffer, and are no arguments."""
+
+    input: str
+    output: str
+    initial: np.ndarray | None = field(default=None, compare=False)  # zeros, at the least sizes, if there is none
+
+
+@dataclass(frozen=True)
 class Calling:
     """How a graph is called: by which name, with which other names for its tensors, and with which sizes."""
 
@@ -139,6 +148,7 @@ class Calling:
     limits: tuple[Limit, ...] = ()  # a call that breaks one is refused
     strides: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs and outputs that are not dense
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # of inputs, in dimensions that a relation has replaced
+    states: tuple[State, ...] = ()
 
 
 @dataclass(eq=False)
