@@ -240,16 +240,18 @@ class Graph:
         for node in self.nodes:
             values.update({t: t.data for t in node.inputs if t.data is not None})
             fixed = with_sizes(node, lambda size: pinned(size, sizes)) if sizes else node
-            result = evaluate_node(fixed, [values[t] for t in node.inputs])
+            result = evaluate_node(fixed, [values[t] for t in node.inputs], adjust)
             values[node.output] = adjust(node, result) if adjust else result
             if node.op.defines:
                 sizes[node.op.defines.name] = int(values[node.output])
         values.update({t: t.data for t in self.outputs.values() if t.data is not None})
         return values
 
-    def call(self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int] | None = None) -> list[np.ndarray]:
+    def call(
+        self, inputs: Sequence[np.ndarray], sizes: Mapping[str, int] | None = None, adjust: Adjustment | None = None
+    ) -> list[np.ndarray]:
         """The reference, by position."""
-        values = self.evaluate({x.name: value for x, value in zip(self.inputs, inputs, strict=True)}, sizes=sizes)
+        values = self.evaluate({x.name: value for x, value in zip(self.inputs, inputs, strict=True)}, adjust, sizes)
         return [values[y] for y in self.outputs.values()]
 
     def reference(self, feeds: Mapping[str, np.ndarray], adjust: Adjustment | None = None) -> dict[str, np.ndarray]:
@@ -262,9 +264,9 @@ class Graph:
         return "\n".join(lines + [f"output {name} = {tensor}" for name, tensor in self.outputs.items()]) + "\n"
 
 
-def evaluate_node(node: Node, values: Sequence[np.ndarray]) -> np.ndarray:
+def evaluate_node(node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None = None) -> np.ndarray:
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
-        return np.asarray(node.op.reference(node, *values)).astype(node.output.dtype, copy=False)
+        return np.asarray(node.op.adjusted_reference(node, values, adjust)).astype(node.output.dtype, copy=False)
 
 
 def is_known(node: Node) -> bool:

@@ -1,44 +1,73 @@
 """Loops and branches as jobs: those of each body, between a start and an end."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.placer import BodyEnd, BodyStart, Job, Placer
 from opkiln.codegen.lowering.places import Place
-from opkiln.codegen.ops.control import Control, Loop
+from opkiln.codegen.ops.control import Control, Loop, Result, results_of
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import dimension, most
+from opkiln.schedules.sizes import Shape, dimension, most
 
 JobsOf = Callable[[Graph, Sequence[Place], Sequence[Place]], list[Job]]  # given where its inputs and outputs lie
 
 
-def add_control(placer: Placer, node: Node, op: Control, jobs_of: JobsOf) -> list[Place]:
-    """Returns the places of its results."""
-    layers, inputs = (node.name,), [placer.place(x) for x in node.inputs]
-    results = [Place.dense(Tensor(node.name, shape, DType(dtype))) for shape, dtype, _ in op.results]
+def add_control(placer: Placer, node: Node, op: Control, readers: Sequence[Node], jobs_of: JobsOf) -> list[Place]:
+    """Returns the places of its results, which `readers` pick."""
+    wanted = {reader.op.index: placer.wanted.get(reader.output) for reader in readers if isinstance(reader.op, Result)}
+    results = [wanted.get(i) or _new_place(node, shape, dtype) for i, (shape, dtype, _) in enumerate(op.results)]
+    inputs = [placer.place(x) for x in node.inputs]
 
-    def enclose(start: BodyStart, flag: Sequence[Place], body: list[Job]) -> None:
-        outside = (*flag, *inputs, *results)  # naming them at both ends keeps them alive through every pass
-        placer.jobs += [Job(layers, start, outside), *body, Job(layers, BodyEnd(), outside)]
+    def body_jobs(body: Graph, sources: Sequence[Place], targets: Sequence[Place]) -> list[Job]:
+        measured = [*body.outputs.values()][len(targets) :]
+        return jobs_of(body, sources, [*targets, *map(Place.dense, measured)])
 
-    if not isinstance(op, Loop):
-        for body, wanted in zip(op.bodies, (True, False), strict=True):
-            enclose(BodyStart(runs_while=wanted), inputs[:1], jobs_of(body, inputs[1:], results))
-        return results
-    carried, stacks = results[: op.carried], results[op.carried :]
-    for first, place in zip(inputs, carried, strict=False):
-        placer.copy(layers, first, place)
-    for stack in stacks if op.is_conditional else ():
-        placer.copy(layers, placer.place(constant(0, stack.dtype)), stack)
-    # A pass may read a carried value after it has made the next one, so those are copied at its end.
-    following = [Place.dense(Tensor(node.name, place.shape, place.dtype)) for place in carried]
+    if isinstance(op, Loop):
+        return (_add_conditional_loop if op.is_conditional else _add_loop)(placer, node, op, results, body_jobs)
+    for body, truth in zip(op.bodies, (True, False), strict=True):
+        _enclose(placer, node, BodyStart(runs_while=truth), [*inputs, *results], body_jobs(body, inputs[1:], results))
+    return results
+
+
+def _new_place(node: Node, shape: Shape, dtype: str) -> Place:
+    return Place.dense(Tensor(node.name, shape, DType(dtype)))
+
+
+def _enclose(placer: Placer, node: Node, start: BodyStart, outside: Sequence[Place], body: list[Job]) -> None:
+    """Naming the places from outside at both ends keeps them alive through every pass."""
+    placer.jobs += [Job((node.name,), start, tuple(outside)), *body, Job((node.name,), BodyEnd(), tuple(outside))]
+
+
+def _add_loop(placer: Placer, node: Node, op: Loop, results: list[Place], jobs_of: JobsOf) -> list[Place]:
+    """No pass copies what it carries. Each value has two rows that take turns, or all rows if it is stacked too."""
+    inputs, outputs = [placer.place(x) for x in node.inputs], results_of(op.bodies[0])
     step = dimension(op.counter, 0, max(most(op.count) - 1, 0))
-    ending = Placer(Graph(), [], [])
-    for source, place in zip(following, carried, strict=True):
-        ending.copy(layers, source, place)
-    body_jobs = jobs_of(
-        op.bodies[0], [*carried, *inputs[op.carried :]], [*following, *(stack.at([step]) for stack in stacks)]
-    )
-    start = BodyStart(op.counter, op.count, True if op.is_conditional else None)
-    enclose(start, carried[: op.is_conditional], body_jobs + ending.jobs)
+    sources, targets = list(inputs), [*results[: op.carried], *(stack.at([step]) for stack in results[op.carried :])]
+    for i, y in enumerate(outputs[: op.carried]):
+        stacked = next((j for j in range(op.carried, len(outputs)) if outputs[j] is y), None)
+        rows = 2 if stacked is None else op.count + 1
+        history = _new_place(node, (rows, *y.shape), y.dtype)
+        numbers = (row % 2 if stacked is None else row for row in (step, step + 1, op.count))
+        sources[i], targets[i], results[i] = (history.at([row]) for row in numbers)
+        placer.copy((node.name,), inputs[i], history.at([0]))
+        if stacked is not None:
+            targets[stacked] = targets[i]
+            results[stacked] = replace(history, shape=(op.count, *y.shape), offset=y.size)
+    body = jobs_of(op.bodies[0], sources, targets)
+    _enclose(placer, node, BodyStart(op.counter, op.count), [*sources, *targets], body)
+    return results
+
+
+def _add_conditional_loop(placer: Placer, node: Node, op: Loop, results: list[Place], jobs_of: JobsOf) -> list[Place]:
+    """Any pass may be the last, so each ends by copying what it carries to one place."""
+    inputs, carried = [placer.place(x) for x in node.inputs], results[: op.carried]
+    following = [_new_place(node, place.shape, place.dtype) for place in carried]
+    step, ending = dimension(op.counter, 0, max(most(op.count) - 1, 0)), Placer(Graph(), [], [])
+    for first, latest, place in zip(inputs, following, carried, strict=False):
+        placer.copy((node.name,), first, place)
+        ending.copy((node.name,), latest, place)
+    sources, rows = [*carried, *inputs[op.carried :]], [stack.at([step]) for stack in results[op.carried :]]
+    body = jobs_of(op.bodies[0], sources, [*following, *rows]) + ending.jobs
+    _enclose(placer, node, BodyStart(op.counter, op.count, runs_while=True), [*sources, *rows], body)
     return results

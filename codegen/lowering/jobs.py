@@ -48,6 +48,7 @@ class _Planner(Placer):
     def __init__(self, graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> None:
         super().__init__(graph, inputs, outputs)
         self._results: dict[Tensor, list[Place]] = {}  # of each loop and branch
+        self._readers = graph.consumers()
 
     def add(self, group: Group) -> None:
         node = group.anchor
@@ -56,7 +57,7 @@ class _Planner(Placer):
         elif node and isinstance(node.op, Concat | Pad):
             self._assemble(node)
         elif node and isinstance(node.op, Control):
-            self._results[node.output] = add_control(self, node, node.op, _jobs)
+            self._results[node.output] = add_control(self, node, node.op, self._readers[node.output], _jobs)
         elif node and isinstance(node.op, Result):
             self.places[node.output] = self._results[node.inputs[0]][node.op.index]
         elif node and isinstance(node.op, ScalarSetup):

@@ -11,6 +11,7 @@ from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
 from opkiln.codegen.lowering.fusion import before_setups
 from opkiln.codegen.ops.base import Strided, View
+from opkiln.codegen.ops.control import Restated, Result
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Transpose
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
@@ -113,6 +114,8 @@ def _before_view(node: Node, place: Place) -> Place | None:
     shape = node.inputs[0].shape
     if isinstance(node.op, Reshape | Stored):
         return place.seen_through(Reshape(shape), shape)
+    if isinstance(node.op, Restated):
+        return replace(place, shape=shape)
     if isinstance(node.op, Transpose) and node.op.perm[-1] == len(shape) - 1:
         return place.seen_through(Transpose(tuple(map(int, np.argsort(node.op.perm)))), shape)
     return None
@@ -121,7 +124,8 @@ def _before_view(node: Node, place: Place) -> Place | None:
 def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     """The tensors that can be made right where a later node or the caller needs them."""
     producers, wanted = graph.producers(), dict[Tensor, Place]()
-    early = before_setups(graph) | {node.output for node in graph.nodes if node.op.defines}
+    early = before_setups(graph) | {node.output for node in graph.nodes if node.op.may_refuse}
+    early |= {node.output for node in graph.nodes if isinstance(node.op, Result) and node.inputs[0] in early}
 
     def request(tensor: Tensor, place: Place) -> None:
         if tensor in early and place.buffer.space == "output":  # a call that is refused leaves its outputs alone

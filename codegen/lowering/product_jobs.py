@@ -11,7 +11,7 @@ from opkiln.codegen.ops.products import Conv
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, is_open
 
 _LONG_LINE = 14  # pixels, which fill the tallest tile
 
@@ -92,7 +92,7 @@ def _product(
 ) -> Job:
     """`x_strides` is over (groups, *rows, *depth), `w` over (groups, *depth, columns), the rest over `shape`."""
     groups, *rows, columns = shape
-    rank, known = 1 + len(rows), w.buffer.data is not None
+    rank, known = 1 + len(rows), w.buffer.data is not None and not is_open(w.offset)
     if not known and not (has_unit_stride(w) and (len(w.shape) == 3 or w.is_dense)):
         w = placer.dense_copy(node, w)
     row_shape, (x_rows, *end_rows) = _merged_rows(tuple(rows), [steps[1:rank] for steps in (x_strides, *strides)])

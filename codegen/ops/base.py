@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, dataclass_transform
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Quant, Tensor
+from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.keys import Keyed
@@ -101,6 +101,10 @@ class Op(Keyed, ABC):
     @abstractmethod
     def reference(self, node: Node, *values: Any) -> np.ndarray:
         """The result in numpy, wider than any kernel computes it. It is cast to the output's type afterwards."""
+
+    def adjusted_reference(self, node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None) -> np.ndarray:
+        """The reference, with `adjust` applied to the nodes in its bodies."""
+        return self.reference(node, *values)
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         """Add simpler nodes that compute this one, and return their result. A primitive returns None."""

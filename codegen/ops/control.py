@@ -4,15 +4,15 @@ A node has one output, so theirs stands for the bytes of all results, and a `Res
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Quant, Tensor
-from opkiln.codegen.ops.base import Op, Type, require
+from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
+from opkiln.codegen.ops.base import Op, Strided, Type, View, require, same_elements
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Size
+from opkiln.schedules.sizes import Shape, Size, maximum, most, pinned
 
 
 def _nbytes(types: Sequence[Type]) -> Size:
@@ -23,6 +23,23 @@ def _require_alike(first: Sequence[Tensor], second: Sequence[Tensor], what: str)
     require(len(first) == len(second), f"{what} differ in number")
     for a, b in zip(first, second, strict=True):
         require((a.shape, a.dtype) == (b.shape, b.dtype), f"{what} differ: {a} and {b}")
+
+
+def results_of(body: Graph) -> list[Tensor]:
+    """Its outputs, less the sizes that it measures for itself, which come last."""
+    measured = {node.op.defines.name for node in body.nodes if node.op.defines}
+    return [y for name, y in body.outputs.items() if name not in measured]
+
+
+def nested_graphs(graph: Graph) -> Iterator[Graph]:
+    """It, and the bodies in it at any depth."""
+    yield graph
+    for body in (body for node in graph.nodes if isinstance(node.op, Control) for body in node.op.bodies):
+        yield from nested_graphs(body)
+
+
+def nested_nodes(graph: Graph) -> list[Node]:
+    return [node for each in nested_graphs(graph) for node in each.nodes]
 
 
 class Control(Op):
@@ -41,13 +58,22 @@ class Control(Op):
     def results(self) -> list[Type]: ...
 
     @abstractmethod
-    def run(self, *values: np.ndarray) -> list[np.ndarray]: ...
+    def run(self, values: Sequence[np.ndarray], adjust: Adjustment | None) -> list[np.ndarray]: ...
 
     def infer(self, *inputs: Tensor) -> Type:
         return Type((_nbytes(self.results) + 1,), DType.uint8)  # an empty tensor would be folded away
 
     def reference(self, node: Node, *values: np.ndarray) -> np.ndarray:
-        return np.frombuffer(b"".join([*(result.tobytes() for result in self.run(*values)), b"\0"]), np.uint8)
+        return self.adjusted_reference(node, values, None)
+
+    def adjusted_reference(self, node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None) -> np.ndarray:
+        return np.frombuffer(b"".join([*(result.tobytes() for result in self.run(values, adjust)), b"\0"]), np.uint8)
+
+    def multiply_adds(self, node: Node) -> Size:
+        """Of its longest body, once. Sizes that vary within it count at their bounds."""
+        nodes = [body.nodes for body in self.bodies]
+        inner = {n.op.defines.name: n.op.defines.most for each in nodes for n in each if n.op.defines}
+        return maximum(*(pinned(sum(n.op.multiply_adds(n) for n in each), inner) for each in nodes))
 
     def with_bodies(self, node: Node, change: Callable[[Graph], Graph]) -> Node:
         return replace(node, op=replace(self, bodies=tuple(map(change, self.bodies))))
@@ -63,7 +89,7 @@ class Loop(Control):
 
     The first `carried` inputs are replaced by the first outputs after each pass, and their last values are results.
     Each further output is stacked along a new first axis. With `is_conditional`, the first carried value is a bool
-    that ends the loop when it is false, and the rest of each stack is zeros.
+    that ends the loop when it is false, and the rest of each stack is then undefined.
     """
 
     counter: str
@@ -73,24 +99,29 @@ class Loop(Control):
 
     @property
     def results(self) -> list[Type]:
-        outputs = enumerate(self.bodies[0].outputs.values())
+        outputs = enumerate(results_of(self.bodies[0]))
         return [Type((*[self.count] * (i >= self.carried), *y.shape), y.dtype, y.quant) for i, y in outputs]
 
     def infer(self, *inputs: Tensor) -> Type:
         (body,) = self.bodies
         _require_alike(inputs, body.inputs, "a loop's inputs and its body's")
-        _require_alike(inputs[: self.carried], [*body.outputs.values()][: self.carried], "values that a loop carries")
+        _require_alike(inputs[: self.carried], results_of(body)[: self.carried], "values that a loop carries")
         return super().infer()
 
-    def run(self, *values: np.ndarray) -> list[np.ndarray]:
+    def multiply_adds(self, node: Node) -> Size:
+        """A condition's passes cannot be told, so one is counted."""
+        once = pinned(super().multiply_adds(node), {self.counter: max(most(self.count) - 1, 0)})
+        return once if self.is_conditional else once * self.count
+
+    def run(self, values: Sequence[np.ndarray], adjust: Adjustment | None) -> list[np.ndarray]:
         carried, others = [*values[: self.carried]], values[self.carried :]
         stacks = [np.zeros(shape, dtype) for shape, dtype, _ in self.results[self.carried :]]
         for step in range(self.count):
             if self.is_conditional and not carried[0].item():
                 break
-            outputs = self.bodies[0].call([*carried, *others], {self.counter: step})
+            outputs = self.bodies[0].call([*carried, *others], {self.counter: step}, adjust)
             carried = outputs[: self.carried]
-            for stack, piece in zip(stacks, outputs[self.carried :], strict=True):
+            for stack, piece in zip(stacks, outputs[self.carried :], strict=False):
                 stack[step] = piece
         return [*carried, *stacks]
 
@@ -100,18 +131,18 @@ class Branch(Control):
 
     @property
     def results(self) -> list[Type]:
-        return [Type(y.shape, y.dtype, y.quant) for y in self.bodies[0].outputs.values()]
+        return [Type(y.shape, y.dtype, y.quant) for y in results_of(self.bodies[0])]
 
     def infer(self, condition: Tensor, *inputs: Tensor) -> Type:
         require(condition.dtype.kind == "bool" and condition.size == 1, f"the condition {condition} is not one bool")
         for body in self.bodies:
             _require_alike(inputs, body.inputs, "a branch's inputs and its body's")
-        first, second = ([*body.outputs.values()] for body in self.bodies)
+        first, second = map(results_of, self.bodies)
         _require_alike(first, second, "the results of the two branches")
         return super().infer()
 
-    def run(self, condition: np.ndarray, *values: np.ndarray) -> list[np.ndarray]:
-        return self.bodies[not condition.item()].call(values)
+    def run(self, values: Sequence[np.ndarray], adjust: Adjustment | None) -> list[np.ndarray]:
+        return self.bodies[not values[0].item()].call(values[1:], None, adjust)[: len(self.results)]
 
 
 class Result(Op):
@@ -128,3 +159,18 @@ class Result(Op):
 
     def reference(self, node: Node, whole: np.ndarray) -> np.ndarray:
         return whole[self.start :][: node.output.nbytes].copy().view(self.dtype).reshape(self.shape)
+
+
+class Restated(View):
+    """Under another expression for its shape, which has the same value wherever this runs."""
+
+    shape: Shape
+
+    def infer(self, x: Tensor) -> Type:
+        return same_elements(x, self.shape)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def view(self, source: Strided, shape: Shape) -> Strided:
+        return source

@@ -45,7 +45,7 @@ def test_a_loop_carries_and_stacks_values(is_conditional):
         passes = min(length, 11) if is_conditional else length
         for outputs in (graph.reference(feeds), run_fenced(module, feeds)):
             assert outputs["last"].tolist() == [sums[passes - 1] if passes else 0] * 5
-            assert outputs["before"][:, 0].tolist() == [0, *sums][:passes] + [0] * (length - passes)
+            assert outputs["before"][:passes, 0].tolist() == [0, *sums][:passes]
 
 
 def test_a_branch_runs_one_body():
