@@ -24,6 +24,7 @@ from opkiln.checking.samples import case_shapes
 from opkiln.checking.testbed import Testbed
 from opkiln.checking.timing import ROUND_SECONDS, ROUNDS
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.settings import Settings, ignore
 from opkiln.targets.host import host_processor
 from opkiln.targets.table import resolve_target
@@ -64,7 +65,7 @@ def measure(source: Path, testbed: Testbed) -> Result:
         facts = json.loads((source / "case.json").read_text(encoding="utf-8-sig"))
         files, expected = [str(source / "inputs.npz")], dict(np.load(source / "expected.npz"))
     start = time.perf_counter()
-    graph = read_model(model, case_shapes(model), ignore).functions[0]
+    graph = read_model(model, SizeRequest(case_shapes(model)), ignore).functions[0]
     module = testbed.build_graphs([graph])
     build_seconds = time.perf_counter() - start
     raced = race(ModelFunction(model, graph).sample(files), module, testbed)

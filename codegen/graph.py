@@ -74,6 +74,7 @@ class Tensor:
     dtype: DType
     quant: Quant | None = None
     data: np.ndarray | None = field(default=None, repr=False)  # set for a constant
+    sizes: np.ndarray | None = field(default=None, repr=False)  # what an importer knows of a shape tensor
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "dtype", DType(self.dtype))

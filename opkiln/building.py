@@ -15,18 +15,16 @@ from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import read_list
+from opkiln.codegen.importers.request import SizeRequest, StatedShape
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.folders import check_destination, checked_path
 from opkiln.runtime.module import Module
-from opkiln.schedules.sizes import Shape
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning_file.choices import Tuning
 from opkiln.user_graph import UserGraph, finished_graph
-
-Shapes = Mapping[str, Shape]
 
 
 def build(
@@ -34,7 +32,9 @@ def build(
     target: str = "host",
     *,
     name: str | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    dims: Mapping[str, Sequence[int]] | None = None,
+    data_limit: int | None = None,
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -43,9 +43,10 @@ def build(
 ) -> Module:
     """Compile a .onnx, .tflite or .toml file, an `onnx.ModelProto` or an `opkiln.Graph`.
 
-    `name` starts every C symbol, `shapes` fixes inputs' open dimensions, `cpu` names the core to schedule for,
-    `arch` the GPU architectures, `cc` is the C compiler's command line, `tuning` a file from `opkiln tune`, and `dump`
-    a folder for each stage's text.
+    `name` starts every C symbol, `shapes` fixes or names inputs' dimensions, `dims` keeps named ones open between a
+    least and a most, `data_limit` bounds sizes that depend on data, `cpu` names the core to schedule for, `arch` the
+    GPU architectures, `cc` is the C compiler's command line, `tuning` a file from `opkiln tune`, and `dump` a folder
+    for each stage's text.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
@@ -55,7 +56,7 @@ def build(
         if tuning is not None:
             choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
         settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
-        module = build_source(source, _checked_shapes(shapes or {}), settings, warnings.warn)
+        module = build_source(source, _checked_request(shapes or {}, dims or {}, data_limit), settings, warnings.warn)
     if choices:
         choices.warn_of_unused()
     return module
@@ -66,7 +67,7 @@ def source_name(source: Any) -> str:
     return default_module_name(Path(source).stem) if isinstance(source, str | os.PathLike) else "model"
 
 
-def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callable[[str], None]) -> Module:
+def build_source(source: Any, request: SizeRequest, settings: Settings, notice: Callable[[str], None]) -> Module:
     """`source` may also be an imported graph. `notice` is told what was assumed about it."""
     # What is quick to check comes before the source is read.
     check_module_name(settings.name)
@@ -76,7 +77,7 @@ def build_source(source: Any, shapes: Shapes, settings: Settings, notice: Callab
         settings.check_dump(settings.name + (".c" if settings.target.cpus else ".cu"))
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
-        return build_program(graph_program(_graphs_of(source, shapes, notice), settings), settings)
+        return build_program(graph_program(_graphs_of(source, request, notice), settings), settings)
 
 
 def build_program(program: Program, settings: Settings) -> Module:
@@ -91,32 +92,57 @@ def is_operator_list(path: Path) -> bool:
     return path.suffix.lower() == ".toml"
 
 
-def _graphs_of(source: Any, shapes: Shapes, notice: Callable[[str], None]) -> list[Graph]:
+def _graphs_of(source: Any, request: SizeRequest, notice: Callable[[str], None]) -> list[Graph]:
     """One for each function."""
     if isinstance(source, Graph):
         return source.functions
     if isinstance(source, UserGraph):
-        if shapes:
+        if request.fixed_shapes("a Graph"):
             raise InvalidArgument("a Graph's inputs have their shapes already; leave shapes out")
         return [finished_graph(source)]
     if isinstance(source, str | os.PathLike):
         if is_operator_list(path := checked_path("source", source)):
-            return [operator.graph() for operator in read_list(path, shapes)]
-        return read_model(path, shapes, notice).functions
+            return [operator.graph() for operator in read_list(path, request.fixed_shapes("an operator list"))]
+        return read_model(path, request, notice).functions
     from onnx import ModelProto
 
     if not isinstance(source, ModelProto):
         raise InvalidArgument(
             f"cannot build a {type(source).__name__}; give a file's path, an onnx.ModelProto or an opkiln.Graph"
         )
-    return read_model(source, shapes, notice).functions
+    return read_model(source, request, notice).functions
 
 
-def _checked_shapes(shapes: Mapping[str, Sequence[int]]) -> Shapes:
+def _checked_request(shapes: Any, dims: Any, data_limit: Any) -> SizeRequest:
     if not isinstance(shapes, Mapping):
         raise InvalidArgument("shapes must be a dict by input name, such as {'image': (1, 3, 224, 224)}")
-    for name, shape in shapes.items():
-        sizes = shape.tolist() if isinstance(shape, np.ndarray) else shape
-        if not isinstance(sizes, Sequence) or not all(isinstance(size, Integral) and size >= 0 for size in sizes):
-            raise InvalidArgument(f"shapes[{name!r}] is {shape!r}; give whole numbers, such as (1, 3, 224, 224)")
-    return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+    if not isinstance(dims, Mapping):
+        raise InvalidArgument("dims must be a dict by dimension name, such as {'batch': (1, 32)}")
+    if not isinstance(data_limit, Integral | None):
+        raise InvalidArgument(f"data_limit is {data_limit!r}; give a whole number")
+    return SizeRequest(
+        {name: _checked_shape(name, shape) for name, shape in shapes.items()},
+        {name: _checked_bounds(name, bounds) for name, bounds in dims.items()},
+        None if data_limit is None else int(data_limit),
+    )
+
+
+def _items(values: Any) -> list[Any] | None:
+    values = values.tolist() if isinstance(values, np.ndarray) else values
+    return list(values) if isinstance(values, Sequence) and not isinstance(values, str) else None
+
+
+def _checked_shape(name: str, shape: Any) -> StatedShape:
+    sizes = _items(shape)
+    if sizes is None or not all(isinstance(n, str) or (isinstance(n, Integral) and int(n) >= 0) for n in sizes):
+        raise InvalidArgument(
+            f"shapes[{name!r}] is {shape!r}; give whole numbers, such as (1, 3, 224, 224), or dimensions' names"
+        )
+    return tuple(size if isinstance(size, str) else int(size) for size in sizes)
+
+
+def _checked_bounds(name: str, bounds: Any) -> tuple[int, int]:
+    match _items(bounds):
+        case [Integral() as least, Integral() as most]:
+            return int(least), int(most)
+    raise InvalidArgument(f"dims[{name!r}] is {bounds!r}; give its least and its most, such as (1, 32)")

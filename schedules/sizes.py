@@ -37,6 +37,11 @@ else:
 class NeedsFixedSize(InvalidArgument):
     """An optional rewrite that raises it is left out."""
 
+    @classmethod
+    def of(cls, size: Size, what: str = "this use") -> NeedsFixedSize:
+        names = " and ".join(repr(each.name) for each in dimensions_in(size))
+        return cls(f"the size {size} must be fixed for {what}; pin {names} with --shape, in place of --dim")
+
 
 @dataclass(frozen=True)
 class Dimension:
@@ -152,8 +157,7 @@ class Open(_Number):
         return not self < other
 
     def __index__(self, *_: object) -> NoReturn:
-        names = " and ".join(repr(each.name) for each in dimensions_in(self))
-        raise NeedsFixedSize(f"the size {self} must be fixed here; pin {names} with --shape, in place of --dim")
+        raise NeedsFixedSize.of(self)
 
     __truediv__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rdivmod__ = bit_length = __index__
 

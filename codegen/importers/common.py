@@ -1,25 +1,28 @@
-"""What every importer needs: checks on the file, pinned input shapes, folded constants and a list of blockers."""
+"""What every importer needs: checks on the file, folded constants and sizes, and a list of blockers."""
 
-import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Quant, Tensor, folded, is_known
+from opkiln.codegen.importers.dimensions import Dimensions
+from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, elements_of, followed, is_size
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
+from opkiln.codegen.ops.run_time_sizes import size_tensor
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import NeedsFixedSize, Size, is_open
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_NODES = 100_000
-
-Notice = Callable[[str], None]
 
 # What is most often saved in a model's place, by its first bytes.
 _LOOKALIKES = {
@@ -60,69 +63,6 @@ def check_node_count(model: str, count: int) -> None:
         raise Error(f"{model} has {count:,} nodes, and the limit is {MAX_NODES:,}; split it into smaller models")
 
 
-def pin_shapes(
-    declared: Mapping[str, Sequence[int | str | None] | None], shapes: Mapping[str, Shape], notice: Notice
-) -> dict[str, Shape]:
-    """Each input's shape, from the model's declaration and the user's `--shape` flags.
-
-    A dimension is a number, a symbol or None (unknown); a declaration of None has no known rank either. A symbol
-    that one flag pins is pinned for every input.
-    """
-    check_shape_names(shapes, declared)
-    symbols: dict[str, int] = {}
-    for name, shape in shapes.items():
-        _bind_symbols(name, declared[name], shape, symbols)
-    pinned, problems = {name: tuple(map(int, shape)) for name, shape in shapes.items()}, []
-    for name, dims in declared.items():
-        if name in pinned:
-            continue
-        if dims is None:
-            problems.append(f"input {name!r} has no shape; pass {_shape_flag(name, ['D0', 'D1', '...'])}")
-            continue
-        known = [symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
-        batch_is_open = bool(known) and not isinstance(known[0], int)
-        if batch_is_open:
-            known[0] = 1
-        if not all(isinstance(dim, int) for dim in known):
-            problems.append(f"input {name!r} has the open shape {_shape_text(dims)}; pass {_shape_flag(name, known)}")
-            continue
-        if batch_is_open:
-            other = _shape_flag(name, ["N", *known[1:]])
-            notice(f"input {name!r} has an open batch, which is taken as 1; pass {other} for another")
-        pinned[name] = tuple(dim for dim in known if isinstance(dim, int))
-    if problems:
-        raise InvalidArgument(", with a number for each name\n".join([*problems, ""]).rstrip())
-    return {name: pinned[name] for name in declared}
-
-
-def check_shape_names(shapes: Mapping[str, Shape], inputs: Collection[str]) -> None:
-    if unknown := [name for name in shapes if name not in inputs]:
-        known = ", ".join(map(repr, inputs)) or "none"
-        raise InvalidArgument(f"--shape names {unknown[0]!r}, which is no input of the model; its inputs are {known}")
-
-
-def _bind_symbols(name: str, dims: Sequence[int | str | None] | None, shape: Shape, symbols: dict[str, int]) -> None:
-    if dims is None:
-        return
-    if len(dims) != len(shape) or any(isinstance(d, int) and d != size for d, size in zip(dims, shape, strict=True)):
-        raise InvalidArgument(
-            f"{_shape_flag(name, shape)} does not fit input {name!r}, whose shape is {_shape_text(dims)}; "
-            "keep its rank and its fixed dimensions"
-        )
-    for dim, size in zip(dims, shape, strict=True):
-        if isinstance(dim, str):
-            symbols.setdefault(dim, int(size))
-
-
-def _shape_text(dims: Sequence[int | str | None]) -> str:
-    return f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
-
-
-def _shape_flag(name: str, dims: Sequence[int | str | None]) -> str:
-    sizes = "x".join(f"D{axis}" if dim is None else str(dim).upper() for axis, dim in enumerate(dims))
-    return f"--shape {shlex.quote(f'{name}={sizes}')}"
-
-
 class Unsupported(Exception):
     """Raised while one node is translated. It becomes that node's blocker."""
 
@@ -143,22 +83,75 @@ class ImportedGraph(Graph):
 class GraphBuilder(Graph):
     """The graph that an importer adds to. A node whose output is known already becomes a constant."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, dimensions: Dimensions) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.dimensions = model, dimensions
+        self._measured: dict[Computed, Size] = {}
         self.blockers: list[Blocker] = []
         self._dequantized: dict[int, Tensor] = {}  # by the id of the data, which outlasts a tensor's renaming
+
+    @property
+    def request(self) -> SizeRequest:
+        return self.dimensions.request
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
         output = super().add(op, *inputs, name=name, like=like)
         if not is_known(self.nodes[-1]):
-            return output
+            elements = followed(self.nodes[-1])
+            return output if elements is None else self._holding(elements)
         node = self.nodes.pop()
         check_folded_size(output.nbytes)
         output = folded(node)
         if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
             self._dequantized[id(output.data)] = output
         return output
+
+    def _holding(self, elements: np.ndarray) -> Tensor:
+        """The latest node's output with what is known of its elements. Sizes alone need none of its inputs."""
+        y = self.nodes[-1].output
+        if y.dtype.is_float and all(isinstance(each, int | float) for each in elements.flat):
+            return replace(self.nodes.pop().output, data=elements.astype(y.dtype))
+        if all(map(is_size, elements.flat)):
+            self.nodes.pop()
+            return self.shape_tensor(elements, y.dtype)
+        own = [Computed(y, index) if each is None else each for index, each in enumerate(elements.flat)]
+        if all(isinstance(each, Computed) and each.tensor is y for each in own):
+            return y
+        return self._annotated(np.array(own, object).reshape(y.shape))
+
+    def _annotated(self, elements: np.ndarray) -> Tensor:
+        node, sizes = self.nodes[-1], elements.copy()
+        y = replace(node.output, sizes=sizes)
+        for index, each in enumerate(elements.flat):
+            if isinstance(each, Computed) and each.tensor is node.output:
+                sizes.flat[index] = Computed(y, index)
+        self.nodes[-1] = replace(node, output=y)
+        return y
+
+    def shape_tensor(self, sizes: Size | Sequence[Size] | np.ndarray, dtype: str) -> Tensor:
+        """One size or several as a tensor, which shape arithmetic can look into."""
+        elements = np.asarray(sizes, object)
+        y = size_tensor(self, elements, dtype)
+        return y if y.data is not None else self._annotated(elements)
+
+    def sizes_in(self, x: Tensor, role: str) -> list[Any]:
+        """The elements of an input that gives sizes, such as a shape or a slice's ends, as numbers or open sizes."""
+        if x.data is not None or is_open(*x.shape) or x.size > MOST_SIZES:
+            return constant_value(x, role).ravel().tolist()
+        sizes = elements_of(x).ravel().tolist()
+        for index, each in enumerate(sizes):
+            each = sizes[index] = each.as_size() if isinstance(each, Tabulated) else each
+            if each is None or isinstance(each, Computed):
+                origin = each or Computed(x, index)
+                if origin not in self._measured:
+                    one = self.add(Slice(0, index, 1), self.add(Reshape((x.size,)), x)) if x.size > 1 else x
+                    self._measured[origin] = self.measure(one, role)
+                sizes[index] = self._measured[origin]
+        return sizes
+
+    def measure(self, value: Tensor, role: str) -> Size:
+        """A size for the one element of a tensor that only the call knows. It is asked once for each such value."""
+        return constant_value(value, role).item()
 
     def labelled(self, x: Tensor, quant: Quant | None) -> Tensor:
         """The same stored numbers with another scale and zero point, or with none."""
@@ -217,6 +210,8 @@ def check_folded_size(nbytes: int) -> None:
 def constant_value(tensor: Tensor, role: str) -> np.ndarray:
     """The value of an input that shapes the computation, such as axes or pads."""
     if tensor.data is None:
+        for size in filter(is_open, () if tensor.sizes is None else tensor.sizes.flat):
+            raise NeedsFixedSize.of(size, f"its {role}")
         raise Unsupported(
             f"its {role} {tensor.name!r} is computed at run time, and shapes must not depend on data",
             f"export the model with a constant {role}",

@@ -5,7 +5,7 @@ be, and which other engines can run it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,10 +26,10 @@ from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import Operator, read_list
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.program import input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import Sizes, match_shape
-from opkiln.schedules.sizes import Shape
 
 Notice = Callable[[str], None]
 
@@ -225,11 +225,11 @@ def _onnx_bytes(graph: Graph) -> bytes:
     return to_onnx(graph).SerializeToString()
 
 
-def read_functions(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> list[SourceFunction]:
+def read_functions(path: Path, request: SizeRequest, notice: Notice) -> list[SourceFunction]:
     """A model's main function comes first."""
     if is_operator_list(path):
-        return [*map(ListFunction, read_list(path, shapes))]
-    graphs = read_model(path, shapes, notice).functions
+        return [*map(ListFunction, read_list(path, request.fixed_shapes("an operator list")))]
+    graphs = read_model(path, request, notice).functions
     return [ModelFunction(path, graph, len(graphs) == 1) for graph in graphs]
 
 

@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
             dump_folder=options.dump,
             progress=progress,
         )
-        module = build_source(options.source, flags.shapes_of(options), settings, notice)
+        module = build_source(options.source, flags.request_of(options), settings, notice)
 
     others = {}
     if options.depfile:

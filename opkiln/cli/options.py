@@ -13,13 +13,14 @@ from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from opkiln.checking.functions import SourceFunction
+    from opkiln.codegen.importers.request import SizeRequest
     from opkiln.tuning_file.choices import Tuning
 
 REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2>'
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    """SOURCE and --shape; read the latter with `shapes_of`."""
+    """SOURCE, --shape, --dim and --data-limit; read the flags with `request_of`."""
     parser.add_argument(
         "source", type=Path, metavar="SOURCE", help="a .onnx or .tflite model, or a .toml operator list"
     )
@@ -29,7 +30,21 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="INPUT=1x3x224x224",
-        help="fix an input's shape; may be given once for each input",
+        help="fix an input's shape, or name its axes as in INPUT=batch,3,height,width; once for each input",
+    )
+    parser.add_argument(
+        "--dim",
+        type=_named_bounds,
+        action="append",
+        default=[],
+        metavar="NAME=LEAST..MOST",
+        help="keep a named dimension open between these bounds",
+    )
+    parser.add_argument(
+        "--data-limit",
+        type=positive_integer,
+        metavar="N",
+        help="the bound of a size that depends on data, where the model gives none",
     )
 
 
@@ -118,18 +133,25 @@ def device_of(options: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in ("ssh", "tracker", "key") if (value := getattr(options, name)) is not None}
 
 
-def shapes_of(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in options.shape:
-        if shapes.setdefault(name, shape) != shape:
-            raise InvalidArgument(f"--shape gives {name!r} two different shapes; keep one")
-    return shapes
+def request_of(options: argparse.Namespace) -> "SizeRequest":
+    from opkiln.codegen.importers.request import SizeRequest
+
+    shapes, dims = _by_name(options.shape, "--shape", "shapes"), _by_name(options.dim, "--dim", "bounds")
+    return SizeRequest(shapes, dims, options.data_limit)
+
+
+def _by_name(pairs: Sequence[tuple[str, Any]], flag: str, what: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if values.setdefault(name, value) != value:
+            raise InvalidArgument(f"{flag} gives {name!r} two different {what}; keep one")
+    return values
 
 
 def functions_of(options: argparse.Namespace) -> "list[SourceFunction]":
     from opkiln.checking.functions import read_functions
 
-    return read_functions(options.source, shapes_of(options), notice)
+    return read_functions(options.source, request_of(options), notice)
 
 
 def number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
@@ -147,8 +169,17 @@ def number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable
 positive_integer = number(int, lambda value: value >= 1, "a whole number of at least 1")
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _named_shape(text: str) -> tuple[str, tuple[int | str, ...]]:
     name, _, sizes = text.rpartition("=")  # a tensor's name may hold "=" too
-    if not name or not re.fullmatch(r"\s*(\d+\s*([xX,]\s*\d+\s*)*)?", sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form INPUT=1x3x224x224")
-    return name, tuple(int(size) for size in re.findall(r"\d+", sizes))
+    if name and re.fullmatch(r"\s*(\d+\s*([xX,]\s*\d+\s*)*)?", sizes):
+        return name, tuple(int(size) for size in re.findall(r"\d+", sizes))
+    parts = [part.strip() for part in sizes.split(",")]
+    if not name or not all(re.fullmatch(r"\d+|[A-Za-z_].*", part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form INPUT=1x3x224x224 or INPUT=batch,3,height,width")
+    return name, tuple(int(part) if part.isdecimal() else part for part in parts)
+
+
+def _named_bounds(text: str) -> tuple[str, tuple[int, int]]:
+    if not (match := re.fullmatch(r"(.+)=\s*(\d+)\s*\.\.\s*(\d+)\s*", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=LEAST..MOST, such as batch=1..32")
+    return match[1], (int(match[2]), int(match[3]))

@@ -15,6 +15,7 @@ from opkiln.codegen.emit.text import Identifiers
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, Operator, QuantizedAdd, Split
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.gpu.trials import Arrays, Tensors, Trial, check_index_place, write_index
@@ -82,10 +83,10 @@ def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
 
 def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notice: Callable[[str], None]) -> Trial:
     """An inputs.npz beside the model replaces random inputs, and a case.json may give `shapes`."""
-    graph, inputs = read_model(path, case_shapes(path), notice).functions[0], path.with_name("inputs.npz")
+    graph, inputs = read_model(path, SizeRequest(case_shapes(path)), notice).functions[0], path.with_name("inputs.npz")
     feeds = dict(model_inputs(graph, [str(inputs)] if inputs.exists() else []))
-    build_source(graph, {}, settings, notice).save(folder / settings.name)
-    expected = build_source(graph, {}, _for_host(settings), notice).run(feeds)
+    build_source(graph, SizeRequest(), settings, notice).save(folder / settings.name)
+    expected = build_source(graph, SizeRequest(), _for_host(settings), notice).run(feeds)
     tensors = f"{settings.name}/tensors.npz"
     Tensors(feeds, expected, _allowed(graph, feeds, expected)).save(folder / tensors)
     return Trial(title, settings.name, None, tensors)

@@ -13,6 +13,7 @@ from opkiln.checking.peers import Peer
 from opkiln.codegen import passes
 from opkiln.codegen.graph import constant
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.ops.products import MatMul
 
 KINDS = ("float", "static", "dynamic")
@@ -108,14 +109,14 @@ def test_a_small_fault_is_told_from_rounding_though_quantizers_magnify_both(
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_layer_that_is_misread_is_found(saved, kind):
-    graph = read_model(saved(network(kind, wrong_layer=2), "misread.onnx"), {}, pytest.fail)
+    graph = read_model(saved(network(kind, wrong_layer=2), "misread.onnx"), SizeRequest(), pytest.fail)
     layers, whole = check_against_peers(saved(network(kind)), graph, FEEDS, graph.reference(FEEDS))
     assert (layers.verdict, whole.verdict) == ("FAIL", "FAIL") and "the first to diverge is 'dense2'" in layers.detail
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_wrong_outputs_are_told_from_right_ones(saved, kind):
-    graph = read_model(path := saved(network(kind)), {}, pytest.fail)
+    graph = read_model(path := saved(network(kind)), SizeRequest(), pytest.fail)
     right = graph.reference(FEEDS)
     scaled = [{name: y * np.float32(factor) for name, y in right.items()} for factor in (0, 0.85)]
     for wrong in (*scaled, in_onnx_runtime(network(kind, wrong_layer=2), FEEDS)):
@@ -142,7 +143,7 @@ def test_outputs_that_are_all_zeros_prove_nothing(opkiln, saved, files):
 
 def test_an_output_that_is_all_rounding_error_proves_nothing(saved):
     text = "(float[50] x) => (float[50] y) { big = Add(x, c)  y = Sub(big, c) }"
-    graph = read_model(path := saved(model_of(text, c=np.float32(3e5))), {}, pytest.fail)
+    graph = read_model(path := saved(model_of(text, c=np.float32(3e5))), SizeRequest(), pytest.fail)
     feeds, zeros = {"x": weights(50)}, {"y": np.zeros(50, np.float32)}
     assert check_outputs(path, graph, feeds, graph.reference(feeds), [Peer("zeros", zeros, print)]).verdict == "WEAK"
 
@@ -151,6 +152,8 @@ def test_an_output_that_is_all_rounding_error_proves_nothing(saved):
 @pytest.mark.parametrize("masked", [-1e4, -1e9, np.finfo(np.float32).min])
 def test_a_mask_excuses_no_error_beside_it(saved, masked):
     mask = np.float32([0] * 10 + [masked] * 30)
-    graph = read_model(saved(model_of("(float[40] x) => (float[40] y) { y = Add(x, m) }", m=mask)), {}, pytest.fail)
+    graph = read_model(
+        saved(model_of("(float[40] x) => (float[40] y) { y = Add(x, m) }", m=mask)), SizeRequest(), pytest.fail
+    )
     right = graph.reference(feeds := {"x": weights(40)})
     assert reference_mismatch(graph, feeds, {"y": right["y"] + np.float32(0.01)}, right)

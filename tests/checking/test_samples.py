@@ -6,6 +6,7 @@ from support.onnx_models import model_of
 from opkiln import Error
 from opkiln.checking.samples import case_shapes, model_inputs, telling_inputs
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 
 
 def test_a_case_file_gives_shapes_as_an_editor_saves_it(tmp_path):
@@ -23,7 +24,7 @@ def test_a_faulty_case_file_is_named(tmp_path, text):
 
 def imported(folder, text, **constants):
     onnx.save(model_of(text, **constants), folder / "m.onnx")
-    return read_model(folder / "m.onnx", {}, pytest.fail)
+    return read_model(folder / "m.onnx", SizeRequest(), pytest.fail)
 
 
 @pytest.mark.parametrize("seed", range(3))

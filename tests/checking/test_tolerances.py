@@ -13,6 +13,7 @@ from opkiln.checking.peers import Peer
 from opkiln.checking.samples import model_inputs
 from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.ops.arithmetic import Add
 from opkiln.codegen.ops.quantized import Quantize
 
@@ -60,7 +61,7 @@ def test_weight_only_quantization_is_compared_without_the_peers_own_rounding(tmp
     f = Maker("float32")
     f.add("FULLY_CONNECTED", [f.x(4, 64), f.constant(f.rng.integers(-127, 128, (8, 64)), "int8", (0.01, 0))], name="y")
     path = f.save(tmp_path / "m.tflite")
-    graph = read_model(path, {}, pytest.fail)
+    graph = read_model(path, SizeRequest(), pytest.fail)
     feeds = model_inputs(graph, [])
     y = graph.reference(feeds)["y"]
     assert [finding.verdict for finding in check_against_peers(path, graph, feeds, {"y": y})] == ["ok"]

@@ -6,6 +6,7 @@ from support.random_graphs import assert_same_outputs
 from support.refusals import onnx_case, with_value
 
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import bind
 from opkiln.runtime.cuda import StagedCall
@@ -14,7 +15,7 @@ from opkiln.runtime.module import library_of, manifest_of
 
 def test_faults_give_a_status_and_no_output(device):
     model, feeds, faults = onnx_case()
-    graph = read_model(model, {}, print)
+    graph = read_model(model, SizeRequest(), print)
     module = build_graphs({"checked": graph})
     signature, library = manifest_of(module).function("checked"), library_of(module)
     for *fault, status in faults:

@@ -10,6 +10,7 @@ from support.needs import in_shared
 from opkiln.checking.drift import rounds_freely
 from opkiln.checking.samples import case_shapes
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 
 pytestmark = pytest.mark.shared
 
@@ -24,7 +25,7 @@ def facts_of(case):
 def graphs():
     def read(case):
         (model,) = [*case.glob("model.onnx"), *case.glob("model.tflite")]
-        return read_model(model, case_shapes(model), print)
+        return read_model(model, SizeRequest(case_shapes(model)), print)
 
     assert {case.parent.name for case in CASES} == {"cases", "models"}
     return {case.name: read(case) for case in CASES}

@@ -20,6 +20,7 @@ from support.onnx_models import in_onnx_runtime, model_of
 
 from opkiln.codegen.importers.onnx import read_onnx
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import UnsupportedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # values overflow on purpose
@@ -130,7 +131,7 @@ def faults_of(cases, scalars=False):
         for dtype, (model, feeds) in islice(typed, 1 if scalars else None):
             label, judged = f"{len(parts)}: {case.body} in {dtype}", not scalars or takes_scalars(model, feeds)
             try:
-                parts[label] = read_onnx(model, {}, pytest.fail), feeds
+                parts[label] = read_onnx(model, SizeRequest(), pytest.fail), feeds
             except UnsupportedModel:
                 assert not judged or (dtype == "float64" and operator_of(case) in WITHOUT_FLOAT64), label
                 continue

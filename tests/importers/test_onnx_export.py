@@ -11,6 +11,7 @@ from opkiln.codegen.exporters.onnx import to_onnx
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.importers import core as operators
 from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.ops.functions import Tanh
 
 RESCALED = {"input_scale": 0.05, "input_zero_point": 3, "output_scale": 0.02, "output_zero_point": 9}
@@ -39,7 +40,7 @@ def in_onnx_reference(model, feeds):
 
 
 def read_back(model, feeds):
-    return read_onnx(model, {}, print).reference(feeds).values()
+    return read_onnx(model, SizeRequest(), print).reference(feeds).values()
 
 
 @pytest.mark.parametrize("engine", [in_onnx_runtime, in_onnx_reference, read_back])

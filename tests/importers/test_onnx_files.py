@@ -10,6 +10,7 @@ from support.onnx_models import model_of, weights
 
 from opkiln.cli.depfile import source_files
 from opkiln.codegen.importers import common, read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import Error, UnsupportedModel
 
 DENSE = "(float[2,30] x) => (float[2,40] y) { y = MatMul(x, w) }"
@@ -17,7 +18,7 @@ W, X = weights(30, 40), weights(2, 30)
 
 
 def read(source, shapes=None, notice=pytest.fail):
-    return read_model(source, shapes or {}, notice)
+    return read_model(source, SizeRequest(shapes or {}), notice)
 
 
 def blockers_of(model):

@@ -5,6 +5,7 @@ import pytest
 from support.onnx_models import in_onnx_runtime, model_of, random_feeds, weights
 
 from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.request import SizeRequest
 
 IMAGE = "float[2,4,5,7] x"
 STATISTICS = {name: abs(weights(4, seed=seed)) for seed, name in enumerate("sbmv")}
@@ -40,7 +41,7 @@ CASES = {
 
 def assert_agrees(model):
     feeds = random_feeds(model)
-    outputs = read_onnx(model, {}, pytest.fail).reference(feeds)
+    outputs = read_onnx(model, SizeRequest(), pytest.fail).reference(feeds)
     for name, wanted in in_onnx_runtime(model, feeds).items():
         np.testing.assert_allclose(outputs[name], wanted, 1e-4, 1e-5, strict=True, err_msg=str(model.graph.node))
 
@@ -54,7 +55,7 @@ def test_operator_agrees_with_onnx_runtime(name):
 def test_opset_6_broadcasts_from_an_axis():
     text = f"({IMAGE}) => (y) {{ a = Add<broadcast=1, axis=1>(x, b)  y = PRelu(a, s) }}"
     x, (b, s) = weights(2, 4, 5, 7), (STATISTICS[name].reshape(4, 1, 1) for name in "bs")
-    outputs = read_onnx(model_of(text, 6, **STATISTICS), {}, pytest.fail).reference({"x": x})
+    outputs = read_onnx(model_of(text, 6, **STATISTICS), SizeRequest(), pytest.fail).reference({"x": x})
     np.testing.assert_allclose(outputs["y"], np.where(x + b < 0, (x + b) * s, x + b), 1e-6)
 
 

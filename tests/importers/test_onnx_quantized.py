@@ -9,6 +9,7 @@ from support.conformance import side_by_side
 from support.onnx_models import in_onnx_runtime, model_of, random_feeds, weights
 
 from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.request import SizeRequest
 
 INPUTS = "uint8[1,4,6,7] a, uint8[1,4,6,7] b"
 SCALES = {"sa": 0.02, "sb": 0.013, "sy": 0.031, "sw": 0.01, "s256": 1 / 256}
@@ -84,7 +85,7 @@ BODIES = {**{name: f"{body} y = QuantizeLinear(r, sy, zy)" for name, body in QDQ
 @cache
 def imported(name):
     model = model_of(f"({INPUTS}) => (y) {{ {DEQUANTIZED} {(BODIES | PARTLY_FLOAT)[name]} }}", 19, **CONSTANTS)
-    return model, read_onnx(model, {}, pytest.fail), random_feeds(model)
+    return model, read_onnx(model, SizeRequest(), pytest.fail), random_feeds(model)
 
 
 @pytest.mark.parametrize("name", BODIES)

@@ -14,6 +14,7 @@ from support.tflite_files import run_litert
 
 from opkiln.checking.peers import LITERT_KERNELS
 from opkiln.codegen.graph import Graph
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.tflite import TRANSLATORS, read_tflite
 from opkiln.errors import UnsupportedModel
 
@@ -56,7 +57,7 @@ def litert_answers(file):
 
 def imported(file, folder):
     with suppress(UnsupportedModel):
-        return read_tflite(file.save(folder / "model.tflite"), {}, pytest.fail)
+        return read_tflite(file.save(folder / "model.tflite"), SizeRequest(), pytest.fail)
     return None
 
 
@@ -150,7 +151,7 @@ def test_any_operand_may_have_rank_0_or_is_refused(tmp_path):
             file.tensors[index] = replace(tensor, shape=(), data=None if tensor.data is None else first)
             if len(file.operators[0].inputs) > 1 or not EDGE_CASES[file.kind][1]:
                 with suppress(UnsupportedModel):
-                    graph = read_tflite(file.save(tmp_path / "model.tflite"), {}, pytest.fail)
+                    graph = read_tflite(file.save(tmp_path / "model.tflite"), SizeRequest(), pytest.fail)
                     cases.append((graph, {x.name: np.ones(x.shape, x.dtype) for x in graph.inputs}))
             file.tensors[index] = tensor
     assert len(cases) >= 50

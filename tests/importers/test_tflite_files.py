@@ -11,6 +11,7 @@ from support.tflite_files import TfliteFile, run_litert
 
 from opkiln.codegen.graph import Quant
 from opkiln.codegen.importers import common, read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.tflite.records import OMITTED, FileOperator
 from opkiln.errors import Error, UnsupportedModel
 
@@ -20,7 +21,7 @@ def read(tmp_path):
     def read(content, shapes=None, notice=pytest.fail, name="model.tflite"):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.bytes())
-        return read_model(path, shapes or {}, notice)
+        return read_model(path, SizeRequest(shapes or {}), notice)
 
     return read
 
@@ -249,7 +250,7 @@ def test_a_file_over_two_gibibytes_is_refused_unread(tmp_path):
     with (tmp_path / "big.tflite").open("wb") as sparse:
         sparse.truncate(2**31 + 1)
     with pytest.raises(Error, match="the limit for a model file is 2 GiB"):
-        read_model(tmp_path / "big.tflite", {}, pytest.fail)
+        read_model(tmp_path / "big.tflite", SizeRequest(), pytest.fail)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +272,7 @@ def test_other_files_are_named_for_what_they_are(read, name, content, message):
 
 def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(Error, match="No such file"):
-        read_model(tmp_path / "absent.tflite", {}, pytest.fail)
+        read_model(tmp_path / "absent.tflite", SizeRequest(), pytest.fail)
 
 
 def test_a_truncated_file_is_refused(read):

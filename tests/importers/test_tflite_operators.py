@@ -5,6 +5,7 @@ import pytest
 from support.tflite_cases import CASES, make
 from support.tflite_files import run_litert
 
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.tflite import TRANSLATORS, read_tflite
 
 EXACT = ("reshapes", "joins_and_splits", "slices", "paddings", "blocks", "gathers", "comparisons")
@@ -15,7 +16,7 @@ def test_the_imported_graph_agrees_with_litert(name, tmp_path):
     file = make(name)
     feeds = file.random_inputs(np.random.default_rng(1))
     expected = run_litert(file.bytes(), feeds, "XNNPACK" if "mediapipe" in name else "optimized")  # only it knows that
-    actual = read_tflite(file.save(tmp_path / "model.tflite"), {}, pytest.fail).reference(feeds)
+    actual = read_tflite(file.save(tmp_path / "model.tflite"), SizeRequest(), pytest.fail).reference(feeds)
     assert list(actual) == list(expected)
     kinds = {file.tensors[index].name: operator.kind for operator in file.operators for index in operator.outputs}
     for output, want in expected.items():

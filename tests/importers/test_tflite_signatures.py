@@ -9,6 +9,7 @@ import opkiln
 from opkiln.cli import main
 from opkiln.codegen.exporters.tflite import to_bytes
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 
 FEEDS = {"a": np.float32([[1, 2, 3]]), "b": np.float32([[8, -5, 0.5]])}
@@ -92,28 +93,28 @@ def test_without_a_default_none_is_guessed(tmp_path, capsys):
 
 def test_a_tensors_own_name_wins_over_a_signatures(tmp_path):
     path = saved(tmp_path, signature("f", "SUB", input_names={"f_a:0": 0, "a": 1}))
-    assert read_model(path, {}, pytest.fail).calling.inputs == {"f_b:0": (), "f_a:0": ("a",)}
+    assert read_model(path, SizeRequest(), pytest.fail).calling.inputs == {"f_b:0": (), "f_a:0": ("a",)}
 
 
 def test_shapes_are_pinned_by_either_name(tmp_path):
     path = saved(tmp_path, *(signature(key, "ADD", (-1, 3)) for key in ("serving_default", "other")))
-    graphs = read_model(path, {"a": (2, 3), "b": (1, 3), "other_a:0": (5, 3)}, pytest.fail).functions
+    graphs = read_model(path, SizeRequest({"a": (2, 3), "b": (1, 3), "other_a:0": (5, 3)}), pytest.fail).functions
     assert [graph.inputs[1].shape for graph in graphs] == [(2, 3), (5, 3)]
     with pytest.raises(InvalidArgument, match="does not fit input 'other_a:0'"):
-        read_model(path, {"other_a:0": (5, 4)}, print)
+        read_model(path, SizeRequest({"other_a:0": (5, 4)}), print)
 
 
 def test_only_the_default_signature_must_compile(tmp_path):
     notices = []
     path = saved(tmp_path, signature("train", "WHILE"), signature("serving_default", "ADD"))
-    assert len(read_model(path, {}, notices.append).functions) == 1
+    assert len(read_model(path, SizeRequest(), notices.append).functions) == 1
     assert "'train' gets no function" in notices[0] and "control flow" in notices[0]
     for key in ("serving_default", "infer"):
         other = signature("other", "ADD" if key == "serving_default" else "WHILE")
         with pytest.raises(UnsupportedModel, match=f"signature '{key}'"):
-            read_model(saved(tmp_path, signature(key, "WHILE"), other), {}, pytest.fail)
+            read_model(saved(tmp_path, signature(key, "WHILE"), other), SizeRequest(), pytest.fail)
 
 
 def test_signatures_with_one_name_are_refused(tmp_path):
     with pytest.raises(Error, match="two of its signatures have the same name"):
-        read_model(saved(tmp_path, signature("f", "ADD"), signature("f", "SUB")), {}, pytest.fail)
+        read_model(saved(tmp_path, signature("f", "ADD"), signature("f", "SUB")), SizeRequest(), pytest.fail)

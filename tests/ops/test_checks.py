@@ -9,13 +9,14 @@ from support.refusals import onnx_case, tflite_case, with_value
 from support.tflite_files import TfliteFile, run_litert
 
 from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.ops.checks import Check
 from opkiln.codegen.passes import optimize
 from opkiln.errors import InvalidArgument, UnsupportedModel
 
 
 def assert_refuses_each_fault(source, feeds, faults, expected):
-    graph = read_model(source, {}, print)
+    graph = read_model(source, SizeRequest(), print)
     module = compile_graph(graph)
     assert_same_outputs(run_fenced(module, feeds), expected)
     for *fault, status in faults:
@@ -50,7 +51,7 @@ def test_tflite_faults_give_a_status_and_no_output(tmp_path):
 def test_onnx_constants_are_refused(node, values, message):
     model = model_of(f"(int64[3, 5] x) => (int64[] y) {{ y = {node} }}", k=np.int64(values))
     with pytest.raises(UnsupportedModel, match=message):
-        read_model(model, {}, print)
+        read_model(model, SizeRequest(), print)
 
 
 @pytest.mark.parametrize(("kind", "values"), [("GATHER", [-1]), ("GATHER_ND", [[0, 5]]), ("FLOOR_DIV", [0])])
@@ -58,11 +59,11 @@ def test_tflite_constants_are_refused(tmp_path, kind, values):
     file = TfliteFile()
     file.add(kind, [file.input((3, 5), "int32"), file.constant(values)])
     with pytest.raises(UnsupportedModel, match=r"outside the range|holds a zero"):
-        read_model(file.save(tmp_path / "m.tflite"), {}, print)
+        read_model(file.save(tmp_path / "m.tflite"), SizeRequest(), print)
 
 
 @pytest.mark.parametrize(("rows", "checks"), [(4, 1), (5, 0)])
 def test_positions_of_extremes_are_checked_only_against_a_shorter_axis(rows, checks):
     text = "(float[5] x) => (float[2] y) { best = ArgMax<keepdims=0>(x)  y = Gather(table, best) }"
-    graph = optimize(read_model(model_of(text, table=weights(rows, 2)), {}, print))
+    graph = optimize(read_model(model_of(text, table=weights(rows, 2)), SizeRequest(), print))
     assert sum(isinstance(node.op, Check) for node in graph.nodes) == checks

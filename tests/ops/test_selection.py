@@ -12,6 +12,7 @@ from support.onnx_models import in_onnx_runtime, model_of, random_feeds
 
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.selection import TopIndices
@@ -78,7 +79,7 @@ def growing(name, side):
     constants = {"n": [n], "k": [10], "three": 3, "pads": [n // 2, 7], "pair": np.float32([2, 5])}
     constants |= {"end": 3 * n + 1, "targets": [[n // 2], [0], [-2]], "scale": np.float32([1, 1.37])}
     model = model_of(f"({inputs}) => (y) {{{{ {nodes} }}}}".format(n=n, m=side), 21, **constants)
-    return model, read_onnx(model, {}, print)
+    return model, read_onnx(model, SizeRequest(), print)
 
 
 @pytest.mark.parametrize("name", GROWING)

@@ -7,6 +7,7 @@ from support.onnx_models import model_of
 from support.wide_sums import FAR_SCALES, far_scales, large_sums
 
 from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.request import SizeRequest
 
 TARGETS = ["host", "armv7-neon"]
 
@@ -36,5 +37,5 @@ def test_a_deep_product_with_a_float_result_does_not_wrap_around():
         a = DequantizeLinear(x, one)
         b = DequantizeLinear(w, one)
         y = MatMul(a, b) }"""
-    graph = read_onnx(model_of(text, one=np.float32(1), w=np.full((70_000, 1), 127, np.int8)), {}, print)
+    graph = read_onnx(model_of(text, one=np.float32(1), w=np.full((70_000, 1), 127, np.int8)), SizeRequest(), print)
     assert run_compiled(graph, {"x": np.full((1, 70_000), 255, np.uint8)})["y"] == np.float32(70_000 * 255 * 127)

@@ -1,6 +1,7 @@
 """Building graphs, and running modules between guard pages with poisoned outputs and workspace."""
 
 from opkiln.building import build_source
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.settings import Settings
 from opkiln.codegen.status import describe_status
 from opkiln.runtime.arguments import bind
@@ -18,7 +19,7 @@ def settings_for(target="host", name="net", **options):
 
 def compile_graph(graph, target="host", **options):
     """A module from the internal graph, or from any other source. `options` are fields of `Settings`."""
-    return build_source(graph, {}, settings_for(target, **options), print)
+    return build_source(graph, SizeRequest(), settings_for(target, **options), print)
 
 
 def run_all_fenced(module, calls, threads=1, runner=None, target=None):

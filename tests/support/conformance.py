@@ -12,6 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.onnx import read_onnx
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import UnsupportedModel
 
 # The positions of inputs that shape the computation. Models hold them as constants, and the cases feed them.
@@ -62,7 +63,7 @@ def _imported(case):
         if name and position in PARAMETERS.get(node.op_type, ()):
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     try:
-        graph, refusal = read_onnx(model, {}, print), None
+        graph, refusal = read_onnx(model, SizeRequest(), print), None
     except UnsupportedModel as error:
         graph, refusal = None, error
     return Case(case.name, node.op_type, graph, refusal, feeds, expected, case.rtol, case.atol)

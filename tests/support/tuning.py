@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 
 from opkiln.checking.functions import read_functions
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.schedules.cpu import native
 from opkiln.schedules.families import families_of
 from opkiln.targets.host import host_processor
@@ -29,7 +30,7 @@ def saved(model, path):
 
 def sites_in(path, target="host"):
     machine = Toolchain.find(resolve_target(target)).target.variants[0]
-    return sites_of(Subject([function.sample() for function in read_functions(path, {}, print)], machine))[1]
+    return sites_of(Subject([function.sample() for function in read_functions(path, SizeRequest(), print)], machine))[1]
 
 
 def choice(site, rank=0, **changes):

@@ -130,11 +130,12 @@ def test_keys_tell_kernels_apart_and_do_not_depend_on_the_process(model, tmp_pat
     script = f"""
 from pathlib import Path
 from opkiln.checking.functions import read_functions
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.targets.table import resolve_target
 from opkiln.tuning_file import records
 from opkiln.tuning import sites, subjects
 for path in ({str(model)!r}, {str(ops)!r}):
-    samples = [function.sample() for function in read_functions(Path(path), {{}}, print)]
+    samples = [function.sample() for function in read_functions(Path(path), SizeRequest(), print)]
     subject = subjects.Subject(samples, resolve_target("host").variants[0])
     print(*(records.kernel_key(site.kernel) for site in sites.sites_of(subject)[1]))
 """

@@ -1,36 +1,44 @@
 """ONNX models as graphs. `table` lists the operators, and `qdq` turns quantized models into integer operators."""
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 import onnx
 
 from opkiln.codegen.graph import Graph, Tensor
-from opkiln.codegen.importers.common import Notice, Unsupported, check_node_count, pin_shapes
+from opkiln.codegen.importers.common import Unsupported, check_node_count
+from opkiln.codegen.importers.dimensions import Dimensions
+from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, stated_shapes
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.importers.onnx.files import DTYPES, declared_shape, dtype_for, load_model
 from opkiln.codegen.importers.onnx.layer import BLOCKED
 from opkiln.codegen.importers.onnx.qdq import fold_quantization
 from opkiln.codegen.importers.onnx.translation import Scope, default_opset
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.errors import Error
-from opkiln.schedules.sizes import Shape
 
 
-def read_onnx(source: str | os.PathLike[str] | onnx.ModelProto, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
+def read_onnx(source: str | os.PathLike[str] | onnx.ModelProto, request: SizeRequest, notice: Notice) -> Graph:
     if isinstance(source, onnx.ModelProto):
         model, title, folder = source, "the ONNX model", None
     else:
         model, title, folder = load_model(Path(source)), str(source), Path(source).parent
-    graph = OnnxBuilder(title)
-    scope = Scope(graph, model, folder, _checked_opset(model, title, notice))
+    opset = _checked_opset(model, title, notice)
     check_node_count(title, len(model.graph.node))
+    declared = {value.name: declared_shape(value.type) for value in _inputs(model) if _is_tensor(value)}
+    check_dimension_names(request, declared)
+    dimensions = Dimensions(request, stated_shapes(declared, request, notice))
+    return dimensions.imported(lambda: _read(Scope(OnnxBuilder(title, dimensions), model, folder, opset)))
+
+
+def _read(scope: Scope) -> Graph:
+    graph, model = scope.graph, scope.model
     for tensor in model.graph.initializer:
         scope.store(tensor.name, tensor)
     for sparse in model.graph.sparse_initializer:
         scope.store(sparse.values.name, sparse)
-    _declare_inputs(scope, shapes, notice)
+    _declare_inputs(scope)
     results = scope.run(model.graph.node, [output.name for output in model.graph.output])
     for output, result in zip(model.graph.output, results, strict=True):
         with graph.translating("output", output.name):
@@ -54,14 +62,22 @@ def _checked_opset(model: onnx.ModelProto, title: str, notice: Notice) -> int:
     return min(opset, newest)
 
 
-def _declare_inputs(scope: Scope, shapes: Mapping[str, Shape], notice: Notice) -> None:
-    # Older exporters list the weights as inputs too.
-    inputs = [value for value in scope.model.graph.input if value.name not in scope.values]
-    tensors = {value.name: declared_shape(value.type) for value in inputs if value.type.HasField("tensor_type")}
-    pinned = pin_shapes(tensors, shapes, notice)
-    for value in inputs:
+def _inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    weights |= {sparse.values.name for sparse in model.graph.sparse_initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def _is_tensor(value: onnx.ValueInfoProto) -> bool:
+    return value.type.HasField("tensor_type")
+
+
+def _declare_inputs(scope: Scope) -> None:
+    for value in _inputs(scope.model):
         scope.values[value.name] = BLOCKED
         with scope.graph.translating("input", value.name):
-            if value.name not in tensors:
+            if not _is_tensor(value):
                 raise Unsupported("it is no tensor", "export the model with a tensor for each input")
-            scope.enter(Tensor(value.name, pinned[value.name], dtype_for(value.type.tensor_type.elem_type)))
+            shape = scope.graph.dimensions.shape_of(value.name)
+            scope.enter(Tensor(value.name, shape, dtype_for(value.type.tensor_type.elem_type)))

@@ -11,6 +11,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Node, Quant, Tensor, constant
 from opkiln.codegen.importers.common import GraphBuilder
+from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, View
 from opkiln.codegen.ops.movement import Concat
@@ -27,8 +28,8 @@ def _keeps_quantization(op: Op, inputs: tuple[Tensor, ...]) -> bool:
 
 
 class OnnxBuilder(GraphBuilder):
-    def __init__(self, model: str) -> None:
-        super().__init__(model)
+    def __init__(self, model: str, dimensions: Dimensions) -> None:
+        super().__init__(model, dimensions)
         self.integers: dict[Tensor, Tensor] = {}  # the quantized constant that a float32 constant was folded from
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:

@@ -81,6 +81,14 @@ class OnnxLayer(Layer):
         require(values is not None, f"it has no {name}")
         return values or []
 
+    def sizes(self, name: str, index: int) -> list[Any] | None:
+        """A `parameter` that may also hold open sizes."""
+        operand = None if name in self.attributes else self.optional(index)
+        return self.parameter(name, index) if operand is None else self.graph.sizes_in(operand, name)
+
+    def required_sizes(self, name: str, index: int) -> list[Any]:
+        return self.sizes(name, index) or self.required(name, index)
+
     def axis(self, x: Tensor, default: int = 0) -> int:
         return checked_axis(self.get("axis", default), x.rank)
 

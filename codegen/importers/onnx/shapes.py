@@ -25,7 +25,11 @@ def _constant(layer: OnnxLayer) -> Tensor:
 
 def _constant_of_shape(layer: OnnxLayer) -> Tensor:
     value = constant(np.reshape(layer.get("value", np.float32(0)), ()))
-    return layer.add(Broadcast(tuple(layer.required("shape", 0))), value)
+    return layer.add(Broadcast(tuple(layer.required_sizes("shape", 0))), value)
+
+
+def _shape(layer: OnnxLayer) -> Tensor:
+    return layer.graph.shape_tensor(layer.input().shape[layer.get("start") : layer.get("end")], "int64")
 
 
 def _range(layer: OnnxLayer) -> Tensor:
@@ -48,7 +52,7 @@ def _eye_like(layer: OnnxLayer) -> Tensor:
 
 
 def _reshape(layer: OnnxLayer) -> Tensor:
-    shape, x = layer.required("shape", 1), layer.input()
+    shape, x = layer.required_sizes("shape", 1), layer.input()
     if not layer.get("allowzero"):
         shape = [extent or x.shape[axis] for axis, extent in enumerate(shape)]
     require(-1 not in shape or 0 not in shape, f"cannot reshape {x.shape} to {tuple(shape)}")
@@ -75,7 +79,7 @@ def _unsqueeze(layer: OnnxLayer) -> Tensor:
 
 
 def _slice(layer: OnnxLayer) -> Tensor:
-    starts, ends, x = layer.required("starts", 1), layer.required("ends", 2), layer.input()
+    starts, ends, x = layer.required_sizes("starts", 1), layer.required_sizes("ends", 2), layer.input()
     axes = checked_axes(layer.parameter("axes", 3) or range(len(starts)), x.rank)
     for axis, start, end, step in zip(axes, starts, ends, layer.parameter("steps", 4) or [1] * len(axes), strict=True):
         # Unlike Python, ONNX moves a start before the first element onto it when the step is negative, too.
@@ -85,7 +89,7 @@ def _slice(layer: OnnxLayer) -> Tensor:
 
 
 def _split(layer: OnnxLayer) -> list[Tensor]:
-    sizes, x, count = layer.parameter("split", 1), layer.input(), layer.output_count
+    sizes, x, count = layer.sizes("split", 1), layer.input(), layer.output_count
     axis = layer.axis(x)
     require(layer.get("num_outputs", count) == count, "num_outputs is not its number of outputs")
     if not sizes:
@@ -97,7 +101,7 @@ def _split(layer: OnnxLayer) -> list[Tensor]:
 
 def _pad(layer: OnnxLayer) -> Tensor:
     mode = layer.choice("mode", ("constant", "edge", "reflect", "wrap"))
-    amounts, x = layer.required("pads", 1), layer.input()
+    amounts, x = layer.required_sizes("pads", 1), layer.input()
     (value,) = layer.parameter("value", 2) or [0]
     axes = checked_axes(layer.parameter("axes", 3) or range(x.rank), x.rank)
     pads = [(0, 0)] * x.rank
@@ -111,7 +115,7 @@ def _pad(layer: OnnxLayer) -> Tensor:
 
 
 def _expand(layer: OnnxLayer) -> Tensor:
-    wanted, x = tuple(layer.required("shape", 1)), layer.input()
+    wanted, x = tuple(layer.required_sizes("shape", 1)), layer.input()
     shape = broadcast_shapes(x.shape, wanted)
     return x if shape == x.shape else layer.add(Broadcast(shape), x)
 
@@ -144,13 +148,13 @@ TRANSLATORS: dict[str, Translator] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
-    "Shape": lambda layer: constant(layer.input().shape[layer.get("start") : layer.get("end")], "int64"),
-    "Size": lambda layer: constant(layer.input().size, "int64"),
+    "Shape": _shape,
+    "Size": lambda layer: layer.graph.shape_tensor(layer.input().size, "int64"),
     "Slice": _slice,
     "SpaceToDepth": _space_to_depth,
     "Split": _split,
     "Squeeze": _squeeze,
-    "Tile": lambda layer: layer.tile(counts=layer.required("repeats", 1), x=layer.input()),
+    "Tile": lambda layer: layer.tile(counts=layer.required_sizes("repeats", 1), x=layer.input()),
     "Transpose": lambda layer: layer.transpose(layer.input(), layer.get("perm") or range(layer.input().rank)[::-1]),
     "Unsqueeze": _unsqueeze,
 }

@@ -8,14 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.codegen.graph import Calling, Graph, Tensor
-from opkiln.codegen.importers.common import (
-    AfterBlocker,
-    GraphBuilder,
-    Notice,
-    Unsupported,
-    check_shape_names,
-    pin_shapes,
-)
+from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder, Unsupported
+from opkiln.codegen.importers.dimensions import Dimensions
+from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, check_shape_names, stated_shapes
+from opkiln.codegen.importers.request import SizeRequest, StatedShape
 from opkiln.codegen.importers.tflite import arithmetic, movement, windows
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.layer import TfliteLayer
@@ -23,7 +19,6 @@ from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOper
 from opkiln.codegen.ops.base import require
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Shape
 
 TRANSLATORS = arithmetic.TRANSLATORS | movement.TRANSLATORS | windows.TRANSLATORS
 
@@ -34,16 +29,17 @@ _DATA_DEPENDENT = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRES
 _RECURRENT = ("LSTM", "RNN", "SVDF", "_VARIABLE", "VAR_HANDLE")
 
 
-def read_tflite(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
+def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
     """The main signature, or else the first, with the others as its siblings."""
     models = sorted(read_file(Path(path)), key=lambda model: model.key != _DEFAULT_SIGNATURE)
     namings = [_naming(model, len(models) == 1 or model.key == _DEFAULT_SIGNATURE) for model in models]
-    pins = _shapes_of_each(shapes, namings)
+    pins = _shapes_of_each(request.shapes, namings)
+    check_dimension_names(request, {})  # only --shape gives names
     graphs, refusals = [], []
     for model, calling, pinned in zip(models, namings, pins, strict=True):
         label = Path(path).name + (f"'s signature {model.key!r}" if len(models) > 1 else "")
         try:
-            graphs.append(replace(_Reader(label, model).read(pinned, notice), calling=calling))
+            graphs.append(_signature(label, model, calling, replace(request, shapes=pinned), notice))
         except (UnsupportedModel, InvalidArgument) as refusal:
             # One that trains, say, must not keep the others from compiling.
             if calling.is_main or (pinned and isinstance(refusal, InvalidArgument)):
@@ -54,6 +50,12 @@ def read_tflite(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> Grap
     for key, reason in refusals:
         notice(f"the signature {key!r} gets no function: {reason}")
     return replace(graphs[0], siblings=tuple(graphs[1:]))
+
+
+def _signature(label: str, model: FileModel, calling: Calling, request: SizeRequest, notice: Notice) -> Graph:
+    declared = {name: _dimensions(model.tensors[index]) for name, index in _by_name(model, model.inputs).items()}
+    dimensions = Dimensions(request, stated_shapes(declared, request, notice))
+    return dimensions.imported(lambda: replace(_Reader(GraphBuilder(label, dimensions), model).read(), calling=calling))
 
 
 def _by_name(model: FileModel, indices: Sequence[int]) -> dict[str, int]:
@@ -76,7 +78,7 @@ def _naming(model: FileModel, is_main: bool) -> Calling:
     return Calling(model.key, is_main, inputs, outputs)
 
 
-def _shapes_of_each(shapes: Mapping[str, Shape], namings: Sequence[Calling]) -> list[dict[str, Shape]]:
+def _shapes_of_each(shapes: Mapping[str, StatedShape], namings: Sequence[Calling]) -> list[dict[str, StatedShape]]:
     """By the inputs' own names, whose shapes win over those given for a name that signatures may share."""
     known = [name for calling in namings for own, aliases in calling.inputs.items() for name in (own, *aliases)]
     check_shape_names(shapes, dict.fromkeys(known))
@@ -87,16 +89,14 @@ def _shapes_of_each(shapes: Mapping[str, Shape], namings: Sequence[Calling]) -> 
 
 
 class _Reader:
-    def __init__(self, name: str, model: FileModel) -> None:
-        self.model, self.graph = model, GraphBuilder(name)
+    def __init__(self, graph: GraphBuilder, model: FileModel) -> None:
+        self.model, self.graph = model, graph
         self.values: dict[int, Tensor] = {}
         self.blocked: set[int] = set()  # tensors that a blocked node makes, or that are computed from those
 
-    def read(self, shapes: Mapping[str, Shape], notice: Notice) -> Graph:
-        indices = _by_name(self.model, self.model.inputs)
-        declared = {name: _dimensions(self.model.tensors[index]) for name, index in indices.items()}
-        for name, shape in pin_shapes(declared, shapes, notice).items():
-            index = indices[name]
+    def read(self) -> Graph:
+        for name, index in _by_name(self.model, self.model.inputs).items():
+            shape = self.graph.dimensions.shape_of(name)
             with self.graph.translating("input", name):
                 self.values[index] = _tensor(replace(self.model.tensors[index], name=name, shape=shape, data=None))
                 self.graph.inputs.append(self.values[index])
