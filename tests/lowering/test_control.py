@@ -11,7 +11,7 @@ from opkiln.codegen.ops.logic import Compare
 from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.run_time_sizes import size_tensor
-from opkiln.schedules.sizes import dimension
+from opkiln.schedules.sizes import dimension, minimum
 
 LENGTH, STEP = dimension("length", 0, 40), dimension("step", 0, 39)
 
@@ -31,7 +31,7 @@ def running_sums(is_conditional):
     graph = Graph([x := Tensor("x", (LENGTH, 5), "float32")], calling=Calling(dims=("length",)))
     start = constant(True), constant(np.zeros(5, np.float32))
     _, last, before = Loop((body,), "step", LENGTH, 2, is_conditional).add_to(graph, *start, x)
-    graph.outputs = {"last": last, "before": before}
+    graph.outputs = {"last": last, "before": graph.add(Slice(0, 0, minimum(LENGTH, 11)), before)}
     return graph
 
 
@@ -45,7 +45,7 @@ def test_a_loop_carries_and_stacks_values(is_conditional):
         passes = min(length, 11) if is_conditional else length
         for outputs in (graph.reference(feeds), run_fenced(module, feeds)):
             assert outputs["last"].tolist() == [sums[passes - 1] if passes else 0] * 5
-            assert outputs["before"][:passes, 0].tolist() == [0, *sums][:passes]
+            assert outputs["before"][:, 0].tolist() == [0, *sums][: min(length, 11)]
 
 
 def test_a_branch_runs_one_body():
