@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.sizes import Limit, Shape, Size, is_open, parsed
+from opkiln.schedules.sizes import Dimension, Limit, Shape, Size, is_open, parsed
 
 WORKSPACE_ALIGNMENT = 64
 
@@ -24,6 +24,7 @@ class Port:
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
     aliases: tuple[str, ...] | None = None  # a signature's names for it
+    role: Literal["size", "state"] | None = None  # of an output that reports a dimension, or that is read too
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -37,6 +38,15 @@ class Port:
         if quant.axis is None:
             return replace(port, scale=float(quant.scale), zero_point=quant.zero_point)
         return replace(port, scale=quant.scales, zero_point=quant.zero_points)
+
+
+@dataclass(frozen=True)
+class StatePart:
+    """A tensor within the state buffer."""
+
+    input: Port
+    output: str  # the name of what takes its place
+    offset: int  # in bytes
 
 
 def _stated(sizes: Shape) -> tuple[int | str, ...]:
@@ -57,7 +67,13 @@ def input_ports(graph: Graph) -> list[Port]:
 
 def output_ports(graph: Graph) -> list[Port]:
     strides, aliases = graph.calling.strides, graph.calling.outputs
-    return [Port.of(y, name, strides.get(name), aliases.get(name, ())) for name, y in graph.outputs.items()]
+    ports = [Port.of(y, name, strides.get(name), aliases.get(name, ())) for name, y in graph.outputs.items()]
+    measured = {each.name for each in measured_dimensions(graph)}
+    return [replace(port, role="size") if port.name in measured else port for port in ports]
+
+
+def measured_dimensions(graph: Graph) -> list[Dimension]:
+    return [node.op.defines for node in graph.nodes if node.op.defines]
 
 
 @dataclass(frozen=True)
@@ -150,6 +166,8 @@ class Function:
     blocks: list["Block"] = field(default_factory=list)
     alias: str | None = None  # the name of the signature that became NAME_run
     definitions: dict[str, Size] = field(default_factory=dict)  # further dimensions, each worked out once a call
+    states: tuple[StatePart, ...] = ()
+    bounds: Sequence[Dimension] = ()  # of the dimensions that the ports name
 
     @property
     def inner_dims(self) -> list[str]:

@@ -11,14 +11,16 @@ if typing.TYPE_CHECKING:
     from opkiln import ops
     from opkiln.building import build
     from opkiln.runtime.module import Module, load
+    from opkiln.runtime.state import State
     from opkiln.user_graph import UserGraph as Graph
 
-__all__ = ["Error", "Graph", "Module", "build", "load", "ops"]
+__all__ = ["Error", "Graph", "Module", "State", "build", "load", "ops"]
 
 # Names are imported on first use, so that the command starts, and can take Ctrl-C, without waiting for them.
 _HOMES = {
     "Graph": "opkiln.user_graph:UserGraph",
     "Module": "opkiln.runtime.module:Module",
+    "State": "opkiln.runtime.state:State",
     "build": "opkiln.building:build",
     "load": "opkiln.runtime.module:load",
     "ops": "opkiln.ops:",

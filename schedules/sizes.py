@@ -345,7 +345,8 @@ def spelled(size: Size, name_of: Callable[[str], str] = str, largest: str = "max
 _OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
 
 
-def parsed(text: str | int, dims: Sequence[str] = ()) -> Size:
+@lru_cache(maxsize=2**12)
+def parsed(text: str | int, dims: tuple[str, ...] = ()) -> Size:
     """A size as `spelled` writes it. Other text raises `ValueError`."""
 
     def value(node: ast.expr) -> Size:
@@ -415,6 +416,15 @@ class Limit:
     least: int = 0
     most: int = MAX_ELEMENTS
     multiple: int = 1
+
+    def __str__(self) -> str:
+        ends = [f">= {self.least}", *[f"<= {self.most}"] * (self.most < MAX_ELEMENTS)]
+        rules = [f"== {self.least}"] if self.least == self.most else ends
+        return f"{self.size} {' and '.join(rules)}" + f", a multiple of {self.multiple}" * (self.multiple > 1)
+
+    @property
+    def always_holds(self) -> bool:
+        return self.least <= least(self.size) and most(self.size) <= self.most and self.size % self.multiple == 0
 
     def check(self) -> None:
         if is_open(self.size):

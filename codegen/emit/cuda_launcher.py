@@ -70,7 +70,8 @@ class _CudaWriter(FunctionWriter):
     def entry_points(self, space: str) -> list[str]:
         wait = ["if (!workspace) return OPKILN_NULL_POINTER;"] if self._verdict_bytes else []
         wait.append(f"return {space}::wait_for({space}::stream_of(context), {'workspace' if wait else 'NULL'});")
-        run = entry_points(self.signature, [forwarded(self.signature, f"{space}::{self.label}")])
+        zeroing = f"return {space}::zeroed(state, bytes);"
+        run = entry_points(self.signature, [forwarded(self.signature, f"{space}::{self.label}")], zeroing)
         return paragraphs(run, braced(WAIT.format(self.signature.prefix), wait))
 
     def _prologue(self) -> list[str]:

@@ -82,7 +82,7 @@ class Driver:
             versions += [[f"/* {signature.symbol} on {machine.name} */"], writer.lines()]
             cases.append(f"case {index}: {forwarded(signature, writer.label)}")
         switch = braced("switch (variant())", [*cases, f"default: return {Status.UNSUPPORTED_MACHINE.c_name};"])
-        return paragraphs(*versions, entry_points(signature, switch))
+        return paragraphs(*versions, entry_points(signature, switch, "return memset(state, 0, bytes), OPKILN_OK;"))
 
     def _kernel_declarations(self) -> list[str]:
         declarations = {}

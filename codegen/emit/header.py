@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opkiln.codegen.emit.interface import C_MAXIMUM, parameters, workspace_prototype
+from opkiln.codegen.emit.interface import C_MAXIMUM, parameters, state_prototypes, workspace_prototype
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.tensor_macros import tensor_macros
 from opkiln.codegen.emit.text import Identifiers, braced, c_file, comment, indent, paragraphs, port_text
@@ -54,14 +54,40 @@ def _status_names(module: str) -> list[str]:
 def _declarations(signature: Signature) -> list[str]:
     names = Identifiers()
     tensors = [names.claim("in", port.name) for port in signature.inputs]
-    tensors += [names.claim("out", port.name) for port in signature.outputs]
+    tensors += ["state" if port.role == "state" else names.claim("out", port.name) for port in signature.outputs]
     dims = [names.claim("dim", dim) for dim in signature.dims]
     notes = [f"{port.name}: {port_text(port)}" for port in signature.ports] + list(signature.dims)
     *described, workspace = parameters(signature, [*tensors, *dims, "workspace"])
     lines = [f"{parameter}, {comment(note)}" for parameter, note in zip(described, notes, strict=True)]
     return [
+        *_size_notes(signature),
+        *_state_declarations(signature),
         f"#define {signature.prefix.upper()}_WORKSPACE_BYTES {signature.workspace_bytes} /* for one thread */",
         f"{workspace_prototype(signature, dims)};",
         f"int32_t {signature.symbol}(",
         *indent([*lines, f"{workspace},", "const opkiln_context *context);"]),
+    ]
+
+
+def _size_notes(signature: Signature) -> list[str]:
+    lines, bounds = [], signature.bounds or {}
+    for index, name in enumerate(signature.dims):
+        for end, value in zip(("LEAST", "MOST"), bounds.get(name, ()), strict=False):
+            lines.append(f"#define {signature.prefix.upper()}_DIM{index}_{end} {value} {comment(name)}")
+    for name in (name for name in bounds if name not in signature.dims):
+        source = "the call reports it, and outputs need room for the most" if name in signature.measured else None
+        lines.append(
+            comment(f"{name} is from {bounds[name][0]} to {bounds[name][1]}: {source or 'the state holds it'}")
+        )
+    return lines + [comment(f"{rule.what}: {rule.at({})}") for rule in signature.rules or ()]
+
+
+def _state_declarations(signature: Signature) -> list[str]:
+    if not signature.states:
+        return []
+    return [
+        f"/* The state is {WORKSPACE_ALIGNMENT}-byte aligned. Reset it before a stream's first call.",
+        "   It holds no pointer, so it may be copied. A call that is refused leaves it as it was. */",
+        f"#define {signature.prefix.upper()}_STATE_BYTES {signature.outputs[-1].shape[0]}",
+        *(f"{prototype};" for prototype in state_prototypes(signature)),
     ]

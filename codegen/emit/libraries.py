@@ -47,7 +47,7 @@ def write_cpu_libraries(
 
     settings.progress("Linking", 0, 1)
     objects = [*driver.compile(toolchain, work), *kernel_objects]
-    exported = [symbol for each in manifest.functions for symbol in (each.symbol, each.workspace_symbol)]
+    exported = [symbol for each in manifest.functions for symbol in each.exported]
     exported += filter(None, [manifest.supported_symbol, driver.timer_symbol])
     # As one object, the library can keep every symbol but its interface to itself, and pays for one object's tables.
     combined = toolchain.combine(objects, work / f"lib{name}.o", exported)

@@ -5,18 +5,45 @@ import inspect
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from opkiln.codegen.emit.text import Identifiers, check_symbol_prefix
-from opkiln.codegen.program import Function, Port
+from opkiln.codegen.program import Function, Port, StatePart, derived_sizes
 from opkiln.errors import Error, InvalidArgument
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import is_open, maximum, most, parsed, pinned
+from opkiln.schedules.sizes import (
+    DIMENSION_NAME,
+    MAX_ELEMENTS,
+    Limit,
+    Size,
+    dimension,
+    dimensions_in,
+    is_open,
+    maximum,
+    most,
+    parsed,
+    pinned,
+)
 
 FORMAT = 1
 
 _Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A `Limit` that relates dimensions."""
+
+    what: str
+    size: str
+    least: int
+    most: int
+    multiple: int
+
+    def at(self, sizes: Mapping[str, int]) -> Limit:
+        return Limit(self.what, pinned(parsed(self.size), sizes), self.least, self.most, self.multiple)
 
 
 @dataclass(frozen=True)
@@ -32,6 +59,9 @@ class Signature:
     outputs: tuple[Port, ...]
     alias: str | None = None  # the name of the signature that became NAME_run
     shared_bytes: str | None = None  # what `workspace_for(0)` is at given dimensions, where they change it
+    bounds: Mapping[str, tuple[int, int]] | None = None  # also of dimensions that the data or the state decide
+    rules: tuple[Rule, ...] | None = None
+    states: tuple[StatePart, ...] | None = None  # in the last output
 
     @classmethod
     def of(cls, prefix: str, versions: Sequence[Function]) -> "Signature":
@@ -39,8 +69,18 @@ class Signature:
         first, scratch = versions[0], max(version.scratch_bytes for version in versions)
         shared = maximum(*(version.workspace_bytes for version in versions))
         ports, stated = (tuple(first.inputs), tuple(first.outputs)), str(shared) if is_open(shared) else None
+        bounded = [each for each in first.bounds if each.most < MAX_ELEMENTS and DIMENSION_NAME.fullmatch(each.name)]
+        rules = [
+            Rule(limit.what, str(limit.size), limit.least, limit.most, limit.multiple)
+            for limit in first.limits
+            if is_open(limit.size) and set(dimensions_in(limit.size)) <= set(bounded) and not limit.always_holds
+        ]
         return cls(
-            first.name, f"{prefix}_run", most(shared) + scratch, scratch, tuple(first.dims), *ports, first.alias, stated
+            *(first.name, f"{prefix}_run", most(shared) + scratch, scratch, tuple(first.dims), *ports, first.alias),
+            shared_bytes=stated,
+            bounds={each.name: (each.least, each.most) for each in bounded} or None,
+            rules=tuple(dict.fromkeys(rules)) or None,
+            states=first.states or None,
         )
 
     @property
@@ -52,11 +92,45 @@ class Signature:
         return f"{self.prefix}_workspace_bytes"
 
     @property
+    def exported(self) -> list[str]:
+        of_state = [f"{self.prefix}_state_bytes", f"{self.prefix}_reset"] if self.states else []
+        return [self.symbol, self.workspace_symbol, *of_state]
+
+    @property
     def ports(self) -> tuple[Port, ...]:
         return (*self.inputs, *self.outputs)
 
-    def workspace_for(self, threads: int) -> int:
-        return self.workspace_bytes + self.workspace_bytes_per_thread * (threads - 1)
+    @property
+    def results(self) -> tuple[Port, ...]:
+        """The outputs that are the model's own."""
+        return tuple(port for port in self.outputs if port.role is None)
+
+    @cached_property
+    def derived_sizes(self) -> dict[str, Size]:
+        return derived_sizes(self.ports, self.dims)
+
+    @cached_property
+    def measured(self) -> dict[str, Size]:
+        """The dimensions that the data decide, with their bounds."""
+        names = (port.name for port in self.outputs if port.role == "size")
+        return {name: dimension(name, *(self.bounds or {})[name]) for name in names}
+
+    @cached_property
+    def state_extents(self) -> list[str]:
+        """In the order in which the state's header holds them."""
+        sizes = (size for part in self.states or () for size in part.input.shape)
+        return list(dict.fromkeys(size for size in sizes if isinstance(size, str)))
+
+    @property
+    def state_header_bytes(self) -> int:
+        return 8 * (1 + len(self.state_extents)) if self.states else 0
+
+    def workspace_for(self, threads: int, dims: Sequence[int] = ()) -> int:
+        """Without `dims`, it is enough for any."""
+        shared = self.workspace_bytes - self.workspace_bytes_per_thread
+        if self.shared_bytes and dims:
+            shared = pinned(parsed(self.shared_bytes), dict(zip(self.dims, dims, strict=True)))
+        return shared + self.workspace_bytes_per_thread * threads
 
 
 @dataclass(frozen=True)
@@ -159,16 +233,20 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
 
 
 def _signature(fields: dict[str, Any]) -> Signature:
-    dims = tuple(fields["dims"])
+    dims, bounds = tuple(fields["dims"]), {name: (*map(int, ends),) for name, ends in fields.get("bounds", {}).items()}
     sizes = {key: int(fields[key]) for key in ("workspace_bytes", "workspace_bytes_per_thread")}
-    ports = {key: tuple(_port(port, dims) for port in fields[key]) for key in ("inputs", "outputs")}
-    return _record(Signature, fields, dims=dims, **sizes, **ports)
+    port = partial(_port, dims=(*dims, *bounds))
+    ports = {key: tuple(map(port, fields[key])) for key in ("inputs", "outputs")}
+    rules = tuple(_record(Rule, rule) for rule in fields.get("rules", ())) or None
+    states = tuple(_record(StatePart, part, input=port(part["input"])) for part in fields.get("states", ())) or None
+    return _record(Signature, fields, dims=dims, **sizes, **ports, bounds=bounds or None, rules=rules, states=states)
 
 
 def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
     port = _record(Port, fields, dtype=DType(fields["dtype"]))
     for size in (*port.shape, *(port.strides or ())):
-        number = pinned(parsed(size, dims), dict.fromkeys(dims, 1)) if isinstance(size, str) else size
-        if not (isinstance(number, int) and number >= 0):
+        value = parsed(size, dims) if isinstance(size, str) else size
+        is_known = is_open(value) and all(each.name in dims for each in dimensions_in(value))
+        if not (is_known or (isinstance(value, int) and value >= 0)):
             raise ValueError(f"{port.name!r} has the size {size!r}")
     return port

@@ -12,7 +12,7 @@ from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
 from opkiln.codegen.program import Bands, Call, Function, Pointer, Repeat, SetupCall, Step
 from opkiln.codegen.status import Status
-from opkiln.schedules.sizes import Limit, Size, is_open, most, spelled
+from opkiln.schedules.sizes import Limit, Size, dimensions_in, is_open, most, spelled
 
 
 class FunctionWriter(ABC):
@@ -29,17 +29,25 @@ class FunctionWriter(ABC):
         self._helpers: list[list[str]] = []  # definitions that come before the function's own
         self._dims, self._numbers = [*signature.dims, *function.inner_dims], count()
         self._inner_variables = [f"dim{i}" for i in range(len(signature.dims), len(self._dims))]
+        self._known, self._waiting = set[str](), [limit for limit in function.limits if is_open(limit.size)]
 
     def lines(self) -> list[str]:
-        body, function = self._walk(self.function.steps), self.function
-        tests = dict.fromkeys(self._test(limit) for limit in function.limits if is_open(limit.size))
-        checks = [f"if (!({test})) return {Status.BAD_DIMENSION.c_name};" for test in tests]
+        function, checks = self.function, self._checks(self.signature.dims)
+        body = self._walk(function.steps)
         inner = [
             f"int64_t {variable} = {self._size(function.definitions.get(name, 0))}; {comment(name)}"
             for name, variable in zip(function.inner_dims, self._inner_variables, strict=True)
         ]
         statements = paragraphs(checks, inner, self._prologue(), body, ["return OPKILN_OK;"])
         return paragraphs(*self._helpers, braced(f"static {run_prototype(self.signature, self.label)}", statements))
+
+    def _checks(self, names: Sequence[str]) -> list[str]:
+        """Of the limits that waited for these dimensions. Those of one dimension come first, so none overflows."""
+        self._known.update(names)
+        ready = [limit for limit in self._waiting if self._known >= {each.name for each in dimensions_in(limit.size)}]
+        self._waiting = [limit for limit in self._waiting if limit not in ready]
+        tests = dict.fromkeys(map(self._test, sorted(ready, key=lambda limit: str(limit.size) not in self._known)))
+        return [f"if (!({test})) return {Status.BAD_DIMENSION.c_name};" for test in tests]
 
     def _walk(self, steps: Sequence[Step]) -> list[str]:
         lines: list[str] = []
@@ -54,6 +62,7 @@ class FunctionWriter(ABC):
                     if step.defines:
                         size = next(each for each in reversed(step.arguments) if isinstance(each, Pointer))
                         lines += self._with_value(size, "int64_t", partial(self._assignment, step.defines))
+                        lines += self._checks([step.defines])
                 case Repeat():
                     lines += self._repeat(step)
                 case Bands():

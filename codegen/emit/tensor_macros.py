@@ -5,17 +5,23 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from opkiln.codegen.emit.interface import C_MAXIMUM, dim_variables, tensor_variables
+from opkiln.codegen.emit.interface import c_size, dim_variables, is_given, tensor_variables
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import comment, paragraphs
 from opkiln.codegen.program import Port
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Size, is_open, parsed, spelled
+from opkiln.schedules.sizes import Size, covering, dimension, is_open, parsed, pinned
 
 
 def tensor_macros(signature: Signature) -> list[str]:
     ports = zip(tensor_variables(signature), signature.ports, strict=True)
-    return paragraphs(*(_macros(f"{signature.prefix}_{variable}".upper(), port, signature) for variable, port in ports))
+    return paragraphs(
+        *(
+            _macros(f"{signature.prefix}_{variable}".upper(), port, signature)
+            for variable, port in ports
+            if port.role != "state"
+        )
+    )
 
 
 def _macros(prefix: str, port: Port, signature: Signature) -> list[str]:
@@ -25,7 +31,11 @@ def _macros(prefix: str, port: Port, signature: Signature) -> list[str]:
             return f"#define {prefix}_{suffix} {value}"
         return f"#define {prefix}_{suffix}({', '.join(dim_variables(signature))}) {value}"
 
+    bounded = {name: dimension(name, *ends) for name, ends in (signature.bounds or {}).items()}
     shape, strides = ([parsed(size, signature.dims) for size in sizes or ()] for sizes in (port.shape, port.strides))
+    shape = [
+        covering(pinned(size, bounded), signature.dims) if not is_given(signature, size) else size for size in shape
+    ]
     elements, factors = math.prod(shape), []
     if strides and elements:  # from the first element to the last, gaps included
         elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -33,20 +43,20 @@ def _macros(prefix: str, port: Port, signature: Signature) -> list[str]:
     return [
         comment(port.name),
         f"#define {prefix}_TYPE {DType(port.dtype).c_name}",
-        define("ELEMENTS", _value(elements, signature.dims, factors)),
-        define("BYTES", _value(elements * DType(port.dtype).bytes, signature.dims, factors)),
+        define("ELEMENTS", _value(elements, signature, factors)),
+        define("BYTES", _value(elements * DType(port.dtype).bytes, signature, factors)),
         define("RANK", len(shape)),
-        *(define(f"DIM{axis}", _value(size, signature.dims)) for axis, size in enumerate(shape)),
-        *(define(f"STRIDE{axis}", _value(size, signature.dims)) for axis, size in enumerate(strides)),
+        *(define(f"DIM{axis}", _value(size, signature)) for axis, size in enumerate(shape)),
+        *(define(f"STRIDE{axis}", _value(size, signature)) for axis, size in enumerate(strides)),
         *(f"#define {prefix}_{text}" for text in _quantization(port)),
     ]
 
 
-def _value(size: Size, dims: Sequence[str], unless_zero: Sequence[Size] = ()) -> int | str:
+def _value(size: Size, signature: Signature, unless_zero: Sequence[Size] = ()) -> int | str:
     """A number, or a C expression in parentheses."""
 
     def text(size: Size) -> str:
-        return spelled(size, lambda name: f"(int64_t)(dim{dims.index(name)})", C_MAXIMUM)
+        return c_size(signature, size, "(int64_t)(dim{})")
 
     if unless_zero:
         return f"({' && '.join(f'{text(each)} > 0' for each in unless_zero)} ? {text(size)} : 0)"

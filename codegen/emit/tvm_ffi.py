@@ -6,10 +6,12 @@ It is a library of its own because it needs a heap, and libtvm_ffi in the proces
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from opkiln.codegen.emit.interface import C_MAXIMUM, is_given
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.text import braced, c_file, paragraphs, port_text
 from opkiln.codegen.program import Port, derived_sizes
 from opkiln.codegen.status import Status, describe_status
+from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import parsed, spelled
 from opkiln.targets.toolchain import Toolchain, ffi_include_flags
@@ -21,6 +23,8 @@ _LONGEST_DESCRIPTION = 400
 
 def write_tvm_ffi_library(manifest: Manifest, toolchain: Toolchain, work: Path, folder: Path) -> Path:
     """Wrap the header and the static library that `folder` already holds."""
+    if not all(is_given(each, size) for each in manifest.functions for size in each.derived_sizes.values()):
+        raise InvalidArgument("--export tvm-ffi needs outputs whose shapes follow from the inputs'; call this from C")
     source = work / "tvm_ffi.c"
     source.write_text(_wrapper_text(manifest), encoding="ascii")
     flags = [*ffi_include_flags(), "-iquote", str(folder.absolute())]
@@ -65,7 +69,7 @@ def _function(signature: Signature, workspace_bytes: int) -> list[str]:
         f"int64_t dims[{len(sizes) + 1}];",
         "if (check_arguments(&expected, arguments, count, data, dims)) return -1;",
         *(
-            f"if (!agrees(DIM({i}), {spelled(parsed(sizes[i]), variables.__getitem__)}, dims)) "
+            f"if (!agrees(DIM({i}), {spelled(parsed(sizes[i]), variables.__getitem__, C_MAXIMUM)}, dims)) "
             f'return raise_error("ValueError", "a tensor does not have the size or stride %s", {_string(sizes[i])});'
             for i in range(len(signature.dims), len(sizes))
         ),

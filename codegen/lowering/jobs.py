@@ -31,10 +31,10 @@ from opkiln.schedules.problems import Access
 
 
 def jobs_of(graph: Graph) -> list[Job]:
-    return _jobs(graph, Place.of_caller(graph, "input"), Place.of_caller(graph, "output"))
+    return placed_jobs(graph, Place.of_caller(graph, "input"), Place.of_caller(graph, "output"))
 
 
-def _jobs(graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Job]:
+def placed_jobs(graph: Graph, inputs: Sequence[Place], outputs: Sequence[Place]) -> list[Job]:
     planner = _Planner(graph, inputs, outputs)
     for group in fuse(graph):
         planner.add(group)
@@ -57,7 +57,7 @@ class _Planner(Placer):
         elif node and isinstance(node.op, Concat | Pad):
             self._assemble(node)
         elif node and isinstance(node.op, Control):
-            self._results[node.output] = add_control(self, node, node.op, self._readers[node.output], _jobs)
+            self._results[node.output] = add_control(self, node, node.op, self._readers[node.output], placed_jobs)
         elif node and isinstance(node.op, Result):
             self.places[node.output] = self._results[node.inputs[0]][node.op.index]
         elif node and isinstance(node.op, ScalarSetup):

@@ -14,17 +14,34 @@ from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.lowering.siblings import Siblings, with_siblings
+from opkiln.codegen.lowering.state import StateLayout
 from opkiln.codegen.ops.base import ScalarSetup, View
-from opkiln.codegen.program import Block, Call, Function, Pointer, Repeat, SetupCall, Step, input_ports, output_ports
+from opkiln.codegen.program import (
+    Block,
+    Call,
+    Function,
+    Pointer,
+    Repeat,
+    SetupCall,
+    Step,
+    input_ports,
+    measured_dimensions,
+    output_ports,
+)
 from opkiln.codegen.settings import Dump, KnobsFor
 from opkiln.schedules.problems import Workload
-from opkiln.schedules.sizes import Size, covering, dimension, is_open, most, open_sizes
+from opkiln.schedules.sizes import Size, covering, dimension, dimensions_in, is_open, most, open_sizes
 from opkiln.targets.machines import Cpu, Machine
 
 
 def lower(graph: Graph, machine: Machine, knobs_for: KnobsFor | None = None, dump: Dump | None = None) -> Function:
     """`knobs_for` sees each distinct kernel with its default knobs, and may answer with others."""
-    return _function(primitive_graph(graph, machine, dump), graph, machine, knobs_for)
+    if not graph.calling.states:
+        primitives = replace(primitive_graph(graph, machine, dump), calling=graph.calling)
+        return _function(jobs_of(primitives), graph, machine, knobs_for)
+    layout = StateLayout(graph)
+    function = _function(layout.jobs(primitive_graph(layout.graph, machine, dump)), layout.graph, machine, knobs_for)
+    return replace(function, inputs=layout.inputs, outputs=layout.outputs, states=layout.parts)
 
 
 def lower_each_kernel(
@@ -37,12 +54,11 @@ def lower_each_kernel(
             made = {node.output for node in group.nodes}
             read = dict.fromkeys(t for node in group.nodes for t in node.inputs if t.data is None and t not in made)
             part = Graph(list(read), {group.output.name: group.output}, group.nodes)
-            lowered.append((part, _function(part, part, machine, knobs_for)))
+            lowered.append((part, _function(jobs_of(part), part, machine, knobs_for)))
     return lowered
 
 
-def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
-    jobs = jobs_of(replace(primitives, calling=graph.calling))
+def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
     launches = launches_of(jobs, machine, knobs_for)
     remaining = iter(launches)
     ordered = [next(remaining) if isinstance(job.work, Workload) else job for job in jobs]
@@ -60,6 +76,7 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
         dims=list(calling.dims),
         limits=calling.limits,
         blocks=list(layout.blocks.values()),
+        bounds=dimensions_in(*_stated_sizes(graph)) + measured_dimensions(graph),
         definitions=layout.definitions,
         alias=(calling.function or None) if calling.is_main else None,
     )
@@ -71,6 +88,10 @@ def _function(primitives: Graph, graph: Graph, machine: Machine, knobs_for: Knob
     if layout.open_bytes is not None:
         function.workspace_bytes = layout.open_bytes + OVERREAD_BYTES
     return function
+
+
+def _stated_sizes(graph: Graph) -> list[Size]:
+    return [size for x in graph.inputs for size in graph.calling.shapes.get(x.name, x.shape)]
 
 
 def _size_workspace(function: Function, end: int, chains: Mapping[int, int]) -> None:
@@ -121,7 +142,7 @@ class _Layout:
         if buffer.space == "workspace":
             return Pointer("workspace", 0, self._offsets[buffer] + offset)
         index = self.constants.setdefault(buffer, len(self.constants)) if buffer.space == "constant" else buffer.index
-        return Pointer(buffer.space, index, offset)
+        return Pointer("output" if buffer.space == "state" else buffer.space, index, offset)
 
     def nested(self, steps: Iterator[Launch | Banded | Siblings | Job]) -> Iterator[Step]:
         """Up to the end of the body that they are in."""

@@ -18,7 +18,7 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Access
 from opkiln.schedules.sizes import Shape, dense_strides
 
-Space = Literal["input", "output", "constant", "workspace"]
+Space = Literal["input", "output", "constant", "workspace", "state"]
 
 
 @dataclass(eq=False)
@@ -130,7 +130,10 @@ def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     def request(tensor: Tensor, place: Place) -> None:
         if tensor in early and place.buffer.space == "output":  # a call that is refused leaves its outputs alone
             return
-        if tensor in producers and (place.strides[-1:] == (1,) or place.is_dense or tensor.shape[-1] == 1):
+        is_appended = place.buffer.space == "state" and tensor in graph.outputs.values()
+        if tensor in producers and (
+            is_appended or place.strides[-1:] == (1,) or place.is_dense or tensor.shape[-1] == 1
+        ):
             wanted.setdefault(tensor, place)
 
     for tensor, place in zip(graph.outputs.values(), outputs, strict=True):

@@ -1,7 +1,10 @@
 """Timing a function beside the engines that are installed. Nothing is timed before it is checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
 
 from opkiln.checking import peers
 from opkiln.checking.differences import Arrays
@@ -27,6 +30,12 @@ class Race:
     absent: Sequence[str] = ()  # why each other engine did not take part
 
 
+def _from_same_state(call: Callable[[], int], header: np.ndarray, start: np.ndarray) -> None:
+    """A cache would otherwise grow until calls are refused."""
+    header[:] = start
+    call()
+
+
 def race(sample: Sample, module: Module, testbed: Testbed, repeat: int | None = None) -> Race:
     """`module` holds the sample's function."""
     (actual,), feeds = testbed.run(module, [sample.invocation]), sample.feeds
@@ -44,13 +53,14 @@ def race(sample: Sample, module: Module, testbed: Testbed, repeat: int | None = 
         with library.stream() as stream:
             replays = time_replay(stream, StagedCall(library, stream, signature, arguments), repeat)
         return Race(sample, {OURS: replays}, {OURS: actual}, ["the peers run on the CPU"])
-    sizes = dict(zip(signature.dims, arguments.dims, strict=True))
     for index, port in enumerate(signature.inputs):  # on cache lines, as the peers' own buffers are
-        arguments.inputs[index] = new_array(port, sizes)
+        arguments.inputs[index] = new_array(port, arguments.sizes)
         arguments.inputs[index][...] = feeds[port.name]
     others, absent = peers.available(*sample.function.rivals(sample, testbed.threads))
     executor = executor_of(module)
     assert isinstance(executor, NativeLibrary)
-    with executor.prepared(signature, arguments, testbed.threads) as call:
+    header = arguments.outputs[-1][: signature.state_header_bytes] if signature.states else None
+    with executor.prepared(signature, arguments, testbed.threads) as bare:
+        call = bare if header is None else partial(_from_same_state, bare, header, header.copy())
         times = take_turns({OURS: call} | {peer.name: peer.call for peer in others}, repeat, testbed.settings.progress)
     return Race(sample, times, {OURS: actual} | {peer.name: peer.tensors for peer in others}, absent)

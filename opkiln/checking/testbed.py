@@ -10,7 +10,7 @@ from opkiln.codegen.compiler import Program, graph_program
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
-from opkiln.runtime.arguments import Outputs, bind, check_status
+from opkiln.runtime.arguments import bind, check_status
 from opkiln.runtime.executors import MOST_THREADS, Device, harness_call, link_module
 from opkiln.runtime.module import Module, executor_of, files_of, manifest_of
 from opkiln.targets import runners
@@ -113,8 +113,12 @@ class Testbed:
                     check_status(signature, result.status)
                 arrays = [result.outputs for result in results]
             else:
-                for each in bound * repeat:
-                    executor_of(module).call(*each, self.threads)
+                for signature, arguments in bound:
+                    start = arguments.outputs[-1].copy() if signature.states else None
+                    for _ in range(repeat):
+                        if start is not None:
+                            arguments.outputs[-1][:] = start
+                        executor_of(module).call(signature, arguments, self.threads)
                 arrays = [arguments.outputs for _, arguments in bound]
-            outputs += map(Outputs.of, (signature.outputs for signature in signatures), arrays)
+            outputs += (arguments.results(filled) for (_, arguments), filled in zip(bound, arrays, strict=True))
         return outputs

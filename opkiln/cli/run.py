@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> int:
 
     module = load(options.folder, cc=options.cc, **device_of(options))
     signature = manifest_of(module).function(options.function)
-    destinations = place_outputs(options.outputs, signature.outputs)
+    destinations = place_outputs(options.outputs, signature.results)
     sources = place_files(options.inputs, signature.inputs, "input")
     check_writable([path for path, _ in sources], [path for path, _ in destinations])
     inputs = read_tensors(options.inputs, signature.inputs)

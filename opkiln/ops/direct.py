@@ -20,7 +20,7 @@ from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.codegen.status import Status, describe_status
 from opkiln.errors import Error, InvalidArgument
 from opkiln.ops.cache import cached_library
-from opkiln.runtime.arguments import aligned_bytes
+from opkiln.runtime.state import aligned_bytes
 from opkiln.schedules.sizes import MAX_ELEMENTS
 from opkiln.targets.table import resolve_target
 

@@ -11,7 +11,7 @@ from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.quantized import Conversion, Dequantize, Lookup, Quantize
 from opkiln.codegen.passes import optimize
 from opkiln.runtime.arguments import listed
-from opkiln.schedules.sizes import is_open
+from opkiln.schedules.sizes import is_open, most
 from opkiln.targets.machines import Machine
 
 
@@ -29,7 +29,7 @@ def describe(graph: Graph, machine: Machine) -> Iterator[str]:
     yield _row("multiply-adds", str(products) if is_open(products) else f"{products:,}")
     yield _row("weights", f"{weights:,} bytes; {sum(packed.nbytes for packed in function.constants):,} as packed")
     more = f", and {scratch:,} for each further thread" if scratch else ""
-    yield _row("workspace", f"{function.workspace_bytes + scratch:,} bytes on {machine.name}{more}")
+    yield _row("workspace", f"{most(function.workspace_bytes) + scratch:,} bytes on {machine.name}{more}")
     parts = _float_parts(graph, optimized)
     if not parts and is_quantized(graph):
         yield _row("in float", "nothing")

@@ -1,5 +1,6 @@
 """From a caller's arrays to exactly what a module's C function takes, and back from what it gives."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import shape_text
-from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port, derived_sizes
+from opkiln.codegen.program import Port
 from opkiln.codegen.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
+from opkiln.runtime.state import aligned_bytes, holding, stored_sizes, values_in
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import pinned
+from opkiln.schedules.sizes import dimensions_in, is_open, most, parsed, pinned
 
 Sizes = dict[str, int]  # the run-time dimensions that are known so far
 
@@ -21,9 +23,25 @@ Sizes = dict[str, int]  # the run-time dimensions that are known so far
 class Arguments:
     """In the function's order. Each array has its port's type, shape and strides."""
 
+    signature: Signature
     inputs: list[np.ndarray]
-    outputs: list[np.ndarray]
-    dims: list[int]
+    outputs: list[np.ndarray]  # one whose shape depends on the data is flat, and as long as it can get
+    sizes: Sizes
+
+    @property
+    def dims(self) -> list[int]:
+        return _known(self.signature.dims, self.sizes)
+
+    def results(self, outputs: Sequence[np.ndarray] | None = None, with_state: bool = True) -> dict[str, np.ndarray]:
+        """By name and in their real shapes, after a call that has filled its outputs or these copies of them."""
+        signature, outputs = self.signature, self.outputs if outputs is None else outputs
+        named = {port.name: y for port, y in zip(signature.outputs, outputs, strict=True) if port.role != "state"}
+        sizes = self.sizes | {name: int(named[name]) for name in signature.measured}
+        for port in signature.results if signature.measured else ():
+            if not _is_settled(port, self.sizes):
+                shape = [pinned(parsed(size), sizes) for size in port.shape]
+                named[port.name] = named[port.name][: math.prod(shape)].reshape(shape).copy()
+        return named | values_in(signature, outputs[-1]) if signature.states and with_state else named
 
 
 class Outputs(dict[str, Any]):
@@ -56,24 +74,70 @@ def bind(
     inputs: Mapping[str, Any],
     out: Mapping[str, np.ndarray] | None = None,
     dims: Mapping[str, int] | None = None,
+    state: np.ndarray | None = None,
 ) -> Arguments:
-    """Inputs are copied only where their layout is not the port's. `dims` gives what no array shows."""
-    sizes = dict(dims or {})
-    inputs = by_own_names("input", inputs, signature.inputs, all_needed=True)
-    out = by_own_names("output", {} if out is None else out, signature.outputs, all_needed=False)
-    arrays = [_input_array(port, inputs[port.name]) for port in signature.inputs]
-    for port, array in zip(signature.inputs, arrays, strict=True):
+    """Inputs are copied only where their layout is not the port's. `dims` gives what no array shows.
+
+    Without a `state` buffer, `inputs` also has the value of each state.
+    """
+    sizes, held = dict(dims or {}), [part.input for part in signature.states or () if state is None]
+    inputs = by_own_names("input", inputs, [*signature.inputs, *held], all_needed=True)
+    out = by_own_names("output", {} if out is None else out, signature.results, all_needed=False)
+    arrays = {port: _input_array(port, inputs[port.name]) for port in (*signature.inputs, *held)}
+    for port, array in arrays.items():
         match_shape(f"input {port.name!r}", port, array.shape, sizes)
-    for text, size in derived_sizes((*signature.inputs, *signature.outputs), signature.dims).items():
-        sizes[text] = int(pinned(size, sizes))
-    for port in signature.outputs:
+    if signature.bounds:
+        _check_sizes(signature, sizes, {} if state is None else stored_sizes(signature, state))
+    for text, size in signature.derived_sizes.items():
+        if not is_open(value := pinned(size, sizes)):
+            sizes[text] = value
+    for port in signature.results:
         if port.name in out:
-            _check_out(port, out[port.name], sizes)
-    arrays = [_laid_out(port, array, sizes) for port, array in zip(signature.inputs, arrays, strict=True)]
-    outputs = [out[port.name] if port.name in out else new_array(port, sizes) for port in signature.outputs]
+            _check_out(port, out[port.name], sizes, signature)
+    laid_out = [_laid_out(port, arrays[port], sizes) for port in signature.inputs]
+    outputs = [
+        out[port.name] if port.name in out else _new_output(port, sizes, signature)
+        for port in signature.outputs
+        if port.role != "state"
+    ]
     if out:
-        _check_overlap(signature, out, arrays)
-    return Arguments(arrays, outputs, _known(signature.dims, sizes))
+        _check_overlap(signature, out, laid_out)
+    if signature.states:
+        outputs.append(holding(signature, {p.name: arrays[p] for p in held}, sizes) if state is None else state)
+    _known(signature.dims, sizes)
+    return Arguments(signature, laid_out, outputs, sizes)
+
+
+def _check_sizes(signature: Signature, sizes: Sizes, stored: Sizes) -> None:
+    """As the function will, but with a reason, and before anything is allocated. Learns the state's own sizes."""
+    bounds = signature.bounds or {}
+    for name, size in stored.items():
+        if sizes.setdefault(name, max(size, bounds[name][0])) != size and size > 0 and name in signature.dims:
+            raise InvalidArgument(f"{name} is {sizes[name]}, but the state has {size}; reset it or use a new one")
+    for name, (low, high) in bounds.items():
+        if not low <= sizes.get(name, low) <= high:
+            remedy = "reset the state, or build" if name not in signature.dims else "build"
+            raise InvalidArgument(
+                f"{name} is {sizes[name]}, and the module takes {low} to {high} ({Status.BAD_DIMENSION.c_name}); "
+                f"{remedy} it with a wider --dim"
+            )
+    for rule in signature.rules or ():
+        if not is_open((limit := rule.at(sizes)).size) and not limit.always_holds:
+            values = ", ".join(f"{each.name}={sizes[each.name]}" for each in dimensions_in(parsed(rule.size)))
+            raise InvalidArgument(
+                f"{values} breaks a rule of the model ({Status.BAD_DIMENSION.c_name}): {rule.what}: {rule.at({})}"
+            )
+
+
+def _is_settled(port: Port, sizes: Sizes) -> bool:
+    return all(isinstance(size, int) or size in sizes for size in port.shape)
+
+
+def _new_output(port: Port, sizes: Sizes, signature: Signature) -> np.ndarray:
+    if not signature.measured or _is_settled(port, sizes):
+        return new_array(port, sizes)
+    count = math.prod(max(most(pinned(parsed(size), sizes | signature.measured)), 0) for size in port.shape)
+    return new_array(Port(port.name, port.dtype, (count,)), sizes)
 
 
 def check_status(signature: Signature, status: int, dims: Sequence[int] = ()) -> None:
@@ -118,13 +182,6 @@ def match_shape(what: str, port: Port, shape: Sequence[int], sizes: Sizes) -> No
             return
     wanted = [f"{size}={sizes[size]}" if isinstance(size, str) and size in sizes else size for size in port.shape]
     raise InvalidArgument(f"{what} has the shape {shape_text(shape)}, and must have {shape_text(wanted)}")
-
-
-def aligned_bytes(count: int) -> np.ndarray:
-    """Unset memory that starts on a cache line."""
-    raw = np.empty(count + WORKSPACE_ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % WORKSPACE_ALIGNMENT
-    return raw[start : start + count]
 
 
 def new_array(port: Port, sizes: Sizes) -> np.ndarray:
@@ -192,8 +249,10 @@ def _laid_out(port: Port, array: np.ndarray, sizes: Sizes) -> np.ndarray:
     return copy
 
 
-def _check_out(port: Port, array: object, sizes: Sizes) -> None:
+def _check_out(port: Port, array: object, sizes: Sizes, signature: Signature) -> None:
     what = f"out[{port.name!r}]"
+    if signature.measured and not _is_settled(port, sizes):
+        raise InvalidArgument(f"the shape of {what} depends on the data; leave it out")
     if not isinstance(array, np.ndarray) or array.dtype != port.dtype:
         found = array.dtype if isinstance(array, np.ndarray) else type(array).__name__
         raise InvalidArgument(f"{what} must be a numpy array of {port.dtype}, not {found}")

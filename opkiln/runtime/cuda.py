@@ -69,21 +69,23 @@ class StagedCall:
         addresses = dict(in_place or {})
         for number, array in enumerate([*arguments.inputs, *arguments.outputs]):
             if number not in addresses:
-                skipped = shift * array.itemsize
+                is_state = signature.ports[number].role == "state"
+                skipped = 0 if is_state else shift * array.itemsize
                 addresses[number] = stream.buffer(number, skipped + byte_span(array)) + skipped
-                if number < len(arguments.inputs):
+                if number < len(arguments.inputs) or is_state:
                     stream.upload(addresses[number], array.ctypes.data, byte_span(array))
-                else:
+                if number >= len(arguments.inputs):
                     self._outputs.append((addresses[number], array))
-        self._workspace = stream.buffer("workspace", signature.workspace_bytes)
+        self._workspace_bytes = signature.workspace_for(1, arguments.dims)
+        self._workspace = stream.buffer("workspace", self._workspace_bytes)
         self._context = Context(ctypes.sizeof(Context), 1, None, None, stream.handle)
         self._values = (*(addresses[number] for number in sorted(addresses)), *arguments.dims, self._workspace)
         self._run = run_function(library.code, signature)
 
     def poison(self) -> None:
         """Fill outputs and workspace, so that a missed write cannot pass on the last call's results."""
-        self._stream.fill(self._workspace, _POISON, self._signature.workspace_bytes)
-        for address, array in self._outputs:
+        self._stream.fill(self._workspace, _POISON, self._workspace_bytes)
+        for address, array in self._outputs[: -1 if self._signature.states else None]:
             self._stream.fill(address, _POISON, byte_span(array))
 
     def enqueue(self) -> None:

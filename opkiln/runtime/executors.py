@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from opkiln.codegen.emit.libraries import write_pool
@@ -51,7 +52,8 @@ Executor = NativeLibrary | GpuLibrary | HarnessExecutor  # `call` fills the outp
 
 
 def harness_call(signature: Signature, arguments: Arguments, threads: int = 1) -> runners.Invocation:
-    return runners.Invocation(signature.symbol, arguments.inputs, arguments.outputs, arguments.dims, threads)
+    call = runners.Invocation(signature.symbol, arguments.inputs, arguments.outputs, arguments.dims, threads)
+    return replace(call, state_header_bytes=signature.state_header_bytes, results=arguments.results)
 
 
 def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runners.Harness:

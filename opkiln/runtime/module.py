@@ -6,6 +6,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from opkiln.runtime.cuda import GpuLibrary
 from opkiln.runtime.dlpack import any_on_gpu, run_in_place
 from opkiln.runtime.executors import MOST_THREADS, Device, Executor, open_executor
 from opkiln.runtime.folders import checked_path, copy_checked, find_manifest, write_module
+from opkiln.runtime.state import State, buffer_of, is_for, lock_of
 
 
 class Module:
@@ -33,6 +35,7 @@ class Module:
             raise
         self._cc, self._device = cc, device or {}
         self._executor: Executor | None = None
+        self._states: dict[str, State] = {}
         self._lock = threading.Lock()
 
     @property
@@ -55,30 +58,58 @@ class Module:
         out: Mapping[str, Any] | None = None,
         threads: int = 1,
         function: str | None = None,
+        state: State | None = None,
     ) -> dict[str, Any]:
         """The outputs by name. Those that `out` holds are written in place.
 
-        `function` names a table of an operator list, or a signature of a TFLite file.
+        `function` names a table of an operator list, or a signature of a TFLite file. A function with state goes
+        on from the module's own, or from the given one.
 
         A CUDA module uses PyTorch's or CuPy's tensors where they lie, and then returns tensors of that kind.
         """
         signature = self._manifest.function(function)
         if self.target == "cuda" and any_on_gpu(inputs, out):
+            if signature.states or signature.measured:
+                raise InvalidArgument(
+                    "a module with state or sizes that depend on data takes numpy arrays, or C's call"
+                )
             return run_in_place(library_of(self), signature, inputs, out or {})
-        arguments = bind(signature, inputs, out)
         if not isinstance(threads, Integral) or not 1 <= threads <= MOST_THREADS:
             raise InvalidArgument(f"threads is {threads!r}, and must be a whole number from 1 to {MOST_THREADS}")
-        check_status(signature, executor_of(self).call(signature, arguments, int(threads)), arguments.dims)
-        return Outputs.of(signature.outputs, arguments.outputs)
+        if state is not None and not is_for(state, signature):
+            raise InvalidArgument("state must come from this module's new_state, for the same function")
+        state = state or (self._own_state(signature) if signature.states else None)
+        with lock_of(state) if state else nullcontext():
+            arguments = bind(signature, inputs, out, state=buffer_of(state) if state else None)
+            check_status(signature, executor_of(self).call(signature, arguments, int(threads)), arguments.dims)
+        results = arguments.results(with_state=False)
+        return Outputs.of(signature.results, (results[port.name] for port in signature.results))
 
-    def __call__(self, *inputs: Any, threads: int = 1, function: str | None = None) -> Any:
+    def new_state(self, function: str | None = None) -> State:
+        """A reset state for one more stream, to pass to `run`."""
+        if not (signature := self._manifest.function(function)).states:
+            raise InvalidArgument(f"{signature.symbol} keeps no state; build it with --state INPUT=OUTPUT")
+        return State(signature)
+
+    def reset(self) -> None:
+        """Take the module's own state back to the start of a stream."""
+        with self._lock:
+            self._states.clear()
+
+    def _own_state(self, signature: Signature) -> State:
+        with self._lock:
+            if signature.symbol not in self._states:
+                self._states[signature.symbol] = State(signature)
+            return self._states[signature.symbol]
+
+    def __call__(self, *inputs: Any, threads: int = 1, function: str | None = None, state: State | None = None) -> Any:
         """`run` on inputs in their order. It returns the only output, or a tuple of them."""
         names = [port.name for port in self._manifest.function(function).inputs]
         if any(isinstance(value, Mapping) for value in inputs):
             raise InvalidArgument("a call takes the inputs in their order; give a dict by name to module.run()")
         if len(inputs) != len(names):
             raise InvalidArgument(f"{len(inputs)} inputs were given, and {self.name} takes {len(names)}: {names}")
-        outputs = tuple(self.run(dict(zip(names, inputs, strict=True)), None, threads, function).values())
+        outputs = tuple(self.run(dict(zip(names, inputs, strict=True)), None, threads, function, state).values())
         return outputs[0] if len(outputs) == 1 else outputs
 
     def save(self, folder: str | os.PathLike[str]) -> None:

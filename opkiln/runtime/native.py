@@ -17,7 +17,8 @@ import numpy as np
 from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.errors import Error, MissingTool
-from opkiln.runtime.arguments import Arguments, aligned_bytes
+from opkiln.runtime.arguments import Arguments
+from opkiln.runtime.state import aligned_bytes
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
@@ -39,7 +40,7 @@ class NativeLibrary:
 
     def __init__(self, manifest: Manifest, folder: Path) -> None:
         self._manifest = manifest
-        self._spare_workspace: dict[int, np.ndarray] = {}  # by size
+        self._spare_workspace: dict[str, np.ndarray] = {}  # popping is atomic
         try:
             self._library = ctypes.CDLL(str(folder / manifest.library_name))
             self._functions = {each.symbol: run_function(self._library, each) for each in manifest.functions}
@@ -65,17 +66,18 @@ class NativeLibrary:
             )
         function = self._functions[signature.symbol]
         tensors = [array.ctypes.data for array in (*arguments.inputs, *arguments.outputs)]
-        with _POOLS.borrowed(threads) as context, self._workspace(signature.workspace_for(threads)) as workspace:
-            values = (*tensors, *arguments.dims, workspace.ctypes.data, context)
+        size = signature.workspace_for(threads, dims := arguments.dims)
+        with _POOLS.borrowed(threads) as context, self._workspace(size) as workspace:
+            values = (*tensors, *dims, workspace.ctypes.data, context)
             yield lambda: function(*values)
 
     @contextmanager
     def _workspace(self, size: int) -> Iterator[np.ndarray]:
         """The last call's if it is free and as large, since fresh pages cost a fault each."""
-        workspace = self._spare_workspace.pop(size, None)
-        workspace = aligned_bytes(size) if workspace is None else workspace
+        workspace = self._spare_workspace.pop("spare", None)
+        workspace = aligned_bytes(size) if workspace is None or workspace.size < size else workspace
         yield workspace
-        self._spare_workspace = {size: workspace}
+        self._spare_workspace["spare"] = workspace
 
 
 def run_function(library: ctypes.CDLL, signature: Signature) -> Callable[..., int]:

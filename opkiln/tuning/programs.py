@@ -86,7 +86,7 @@ class Experiment:
     def _outcome(self, index: int, result: runners.Result) -> Run | Fault:
         if result.status:
             return Fault(CRASHED, f"returned {describe_status(result.status)}")
-        outputs = {port.name: y for port, y in zip(self.signatures[index].outputs, result.outputs, strict=True)}
+        outputs = dict(self.calls[index].results(result.outputs))
         return Run(outputs, np.array(result.seconds), result.timers[:, self.timers[index]])
 
 

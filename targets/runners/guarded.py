@@ -22,21 +22,25 @@ def run_guarded(
         failure.call = None if failure.call is None else failure.call // len(_TRIALS)
         raise
     for index, call in enumerate(calls):
-        if fault := _fault(results[index * len(_TRIALS) : (index + 1) * len(_TRIALS)]):
+        if fault := _fault(call, results[index * len(_TRIALS) : (index + 1) * len(_TRIALS)]):
             raise Crashed(f"{call.symbol} {fault} {runner.place}", index)
     return results[:: len(_TRIALS)]
 
 
-def _fault(results: Sequence[Result]) -> str | None:
+def _fault(call: Invocation, results: Sequence[Result]) -> str | None:
     first = results[0]
     if not all(result.gaps_untouched for result in results):
         return "wrote between the rows of an output"
     if any(result.status != first.status for result in results):
         return "returned a status that depends on where its buffers lie"
     for (_, poison), result in zip(_TRIALS, results, strict=True):
-        for index, output in enumerate(result.outputs):
-            if first.status and output.tobytes().strip(bytes([poison])):
-                return f"wrote to output {index} although it returned the status {first.status}"
-            if not first.status and output.tobytes() != first.outputs[index].tobytes():
+        if first.status:
+            for index, output in enumerate(result.outputs[: -1 if call.state_header_bytes else None]):
+                if output.tobytes().strip(bytes([poison])):
+                    return f"wrote to output {index} although it returned the status {first.status}"
+            continue
+        pairs = zip(call.results(result.outputs).values(), call.results(first.outputs).values(), strict=True)
+        for index, (output, firsts) in enumerate(pairs):
+            if output.tobytes() != firsts.tobytes():
                 return f"left part of output {index} unwritten, or computed it from memory that it had not set,"
     return None

@@ -34,6 +34,8 @@ typedef struct {
   void **pointers;
   enum placement placement;
   int poison;
+  size_t header_bytes; /* of the state, if the last output is one */
+  void *header;
   int32_t status;
   uint64_t repeats;
 } call;
@@ -143,6 +145,7 @@ static void receive_call(call *c) {
   int32_t threads = (int32_t)receive_word();
   c->placement = (enum placement)receive_word();
   c->poison = (int)receive_word();
+  c->header_bytes = receive_word();
   size_t dims = receive_word();
   c->inputs = receive_word();
   c->outputs = receive_word();
@@ -157,7 +160,13 @@ static void receive_call(call *c) {
   c->pointers = allocate(tensors + 1, sizeof *c->pointers);
   for (size_t i = 0; i < tensors; i++) {
     uint64_t bytes = receive_word();
-    buffer b = c->buffers[i] = place(c, bytes, receive_word());
+    size_t element = receive_word();
+    int is_state = c->header_bytes && i == tensors - 1;
+    buffer b = c->buffers[i] = place(c, bytes, is_state ? ALIGNMENT : element);
+    if (is_state) {
+      receive(b.data, b.bytes);
+      c->header = memcpy(allocate(c->header_bytes, 1), b.data, c->header_bytes);
+    }
     if (i < c->inputs) {
       receive(b.data, b.bytes);
       mprotect(b.pages, b.page_bytes, PROT_READ);
@@ -185,7 +194,11 @@ static void run_once(call *c) {
 
 static uint64_t time_repeats(const call *c, uint64_t repeats) {
   uint64_t start = nanoseconds();
-  for (uint64_t i = 0; i < repeats; i++) c->function->run(c->pointers, c->dims, c->context);
+  for (uint64_t i = 0; i < repeats; i++) {
+    /* A cache would otherwise grow until calls are refused. */
+    if (c->header_bytes) memcpy(c->pointers[c->inputs + c->outputs - 1], c->header, c->header_bytes);
+    c->function->run(c->pointers, c->dims, c->context);
+  }
   return nanoseconds() - start;
 }
 

@@ -1,10 +1,11 @@
 """What a runner is asked and what it answers, and how both are written for harness.c."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from io import BytesIO
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,10 @@ class Placement(IntEnum):
     ONE_ELEMENT_IN = 3  # aligned to its element and to nothing larger
 
 
+def _numbered(outputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
+    return dict(enumerate(outputs))
+
+
 @dataclass(frozen=True)
 class Invocation:
     """One call of a function. The arrays have the strides that the function expects."""
@@ -31,6 +36,9 @@ class Invocation:
     threads: int = 1
     placement: Placement = Placement.ALIGNED
     poison: int = 0xFF  # fills outputs, workspace and the gaps between rows; this one makes floats NaN
+    # If not 0, the last output is a state. It starts with its pattern's bytes, and each timed call with this many.
+    state_header_bytes: int = 0
+    results: Callable[[Sequence[np.ndarray]], Mapping[Any, np.ndarray]] = _numbered  # what of the outputs is defined
 
 
 @dataclass(frozen=True)
@@ -57,13 +65,14 @@ def encode_job(calls: Sequence[Invocation], symbols: Sequence[str], timing: Timi
     times = (round(timing.round_seconds * 1e9), round(timing.warm_up_seconds * 1e9))
     parts = [_words(limit, timing.rounds, *times, len(calls))]
     for call in calls:
-        counts = (len(call.dims), len(call.inputs), len(call.outputs))
+        counts = (call.state_header_bytes, len(call.dims), len(call.inputs), len(call.outputs))
         parts.append(_words(symbols.index(call.symbol), call.threads, call.placement, call.poison, *counts, *call.dims))
         for array in call.inputs:
             memory = _poisoned(array, call.poison)
             _view(memory, array)[...] = array
             parts += [_words(len(memory), array.itemsize), bytes(memory)]
         parts += [_words(byte_span(array), array.itemsize) for array in call.outputs]
+        parts += [call.outputs[-1].tobytes()] if call.state_header_bytes else []
     return b"".join(parts)
 
 

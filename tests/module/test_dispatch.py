@@ -11,7 +11,7 @@ from support.onnx_models import model_of, weights
 
 import opkiln
 from opkiln.codegen.status import Status
-from opkiln.runtime.arguments import aligned_bytes
+from opkiln.runtime.state import aligned_bytes
 from opkiln.targets.host import host_processor
 from opkiln.targets.llvm import _instructions
 from opkiln.targets.machines import CPUS, X86_64, X86_AVX2, X86_SSE2

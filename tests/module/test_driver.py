@@ -10,9 +10,9 @@ from support.functions import LARGE, build_functions, every_kind_of_step, ramp
 
 import opkiln
 from opkiln.codegen.status import Status
-from opkiln.runtime.arguments import aligned_bytes
 from opkiln.runtime.module import files_of, manifest_of
 from opkiln.runtime.native import Context
+from opkiln.runtime.state import aligned_bytes
 
 TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32, ctypes.c_int32)
 PARALLEL_FOR = ctypes.CFUNCTYPE(None, ctypes.c_void_p, TASK, ctypes.c_void_p, ctypes.c_int32)

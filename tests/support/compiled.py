@@ -32,10 +32,7 @@ def run_all_fenced(module, calls, threads=1, runner=None, target=None):
     results = run_guarded(runner or open_runner(toolchain), harness, jobs)
     for job, result in zip(jobs, results, strict=True):
         assert result.status == 0, f"{job.symbol} returned {describe_status(result.status)}"
-    return [
-        {port.name: output for port, output in zip(signature.outputs, result.outputs, strict=True)}
-        for signature, result in zip(signatures, results, strict=True)
-    ]
+    return [job.results(result.outputs) for job, result in zip(jobs, results, strict=True)]
 
 
 def run_fenced(module, feeds, function=None, **options):

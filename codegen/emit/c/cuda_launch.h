@@ -56,6 +56,12 @@ static inline int32_t launch(Kernel kernel, int64_t blocks, int threads, cudaStr
   return status_of(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+/* It waits, since a stream of the caller's need not wait for the default one. */
+static inline int32_t zeroed(void *memory, size_t bytes) {
+  TRY(status_of(cudaMemsetAsync(memory, 0, bytes, (cudaStream_t)0)));
+  return status_of(cudaStreamSynchronize((cudaStream_t)0));
+}
+
 /* `verdict` is where the set-up kernel left its status, or NULL for a function that has none. */
 static inline int32_t wait_for(cudaStream_t stream, const void *verdict) {
   int32_t status = OPKILN_OK;
