@@ -35,6 +35,7 @@ def build(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, Sequence[int]] | None = None,
     data_limit: int | None = None,
+    states: Mapping[str, str] | None = None,
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -44,9 +45,9 @@ def build(
     """Compile a .onnx, .tflite or .toml file, an `onnx.ModelProto` or an `opkiln.Graph`.
 
     `name` starts every C symbol, `shapes` fixes or names inputs' dimensions, `dims` keeps named ones open between a
-    least and a most, `data_limit` bounds sizes that depend on data, `cpu` names the core to schedule for, `arch` the
-    GPU architectures, `cc` is the C compiler's command line, `tuning` a file from `opkiln tune`, and `dump` a folder
-    for each stage's text.
+    least and a most, `data_limit` bounds sizes that depend on data, `states` has for each input or pattern the output
+    that it gets in the next call, `cpu` names the core to schedule for, `arch` the GPU architectures, `cc` is the C
+    compiler's command line, `tuning` a file from `opkiln tune`, and `dump` a folder for each stage's text.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
@@ -56,7 +57,8 @@ def build(
         if tuning is not None:
             choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
         settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
-        module = build_source(source, _checked_request(shapes or {}, dims or {}, data_limit), settings, warnings.warn)
+        request = _checked_request(shapes or {}, dims or {}, data_limit, states or {})
+        module = build_source(source, request, settings, warnings.warn)
     if choices:
         choices.warn_of_unused()
     return module
@@ -113,7 +115,9 @@ def _graphs_of(source: Any, request: SizeRequest, notice: Callable[[str], None])
     return read_model(source, request, notice).functions
 
 
-def _checked_request(shapes: Any, dims: Any, data_limit: Any) -> SizeRequest:
+def _checked_request(shapes: Any, dims: Any, data_limit: Any, states: Any) -> SizeRequest:
+    if not isinstance(states, Mapping) or not all(isinstance(name, str) for pair in states.items() for name in pair):
+        raise InvalidArgument("states must be a dict from inputs to outputs, such as {'past.*': 'present.*'}")
     if not isinstance(shapes, Mapping):
         raise InvalidArgument("shapes must be a dict by input name, such as {'image': (1, 3, 224, 224)}")
     if not isinstance(dims, Mapping):
@@ -124,6 +128,7 @@ def _checked_request(shapes: Any, dims: Any, data_limit: Any) -> SizeRequest:
         {name: _checked_shape(name, shape) for name, shape in shapes.items()},
         {name: _checked_bounds(name, bounds) for name, bounds in dims.items()},
         None if data_limit is None else int(data_limit),
+        dict(states),
     )
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.importers.states import with_states
 from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -19,6 +20,11 @@ def read_model(
     source: str | os.PathLike[str] | ModelProto, request: SizeRequest, notice: Callable[[str], None]
 ) -> Graph:
     """`notice` is told what was assumed."""
+    graph = _read(source, request, notice)
+    return with_states(graph, request.states) if request.states else graph
+
+
+def _read(source: str | os.PathLike[str] | ModelProto, request: SizeRequest, notice: Callable[[str], None]) -> Graph:
     # Each format's library takes a while to load, so only the one in use is imported.
     if isinstance(source, str | os.PathLike):
         source = Path(source)

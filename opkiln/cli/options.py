@@ -20,7 +20,7 @@ REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    """SOURCE, --shape, --dim and --data-limit; read the flags with `request_of`."""
+    """SOURCE, --shape, --dim, --data-limit and --state; read the flags with `request_of`."""
     parser.add_argument(
         "source", type=Path, metavar="SOURCE", help="a .onnx or .tflite model, or a .toml operator list"
     )
@@ -45,6 +45,14 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         type=positive_integer,
         metavar="N",
         help="the bound of a size that depends on data, where the model gives none",
+    )
+    parser.add_argument(
+        "--state",
+        type=_tied_names,
+        action="append",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="an output is the next call's input; one * may stand for the same text on both sides",
     )
 
 
@@ -137,7 +145,7 @@ def request_of(options: argparse.Namespace) -> "SizeRequest":
     from opkiln.codegen.importers.request import SizeRequest
 
     shapes, dims = _by_name(options.shape, "--shape", "shapes"), _by_name(options.dim, "--dim", "bounds")
-    return SizeRequest(shapes, dims, options.data_limit)
+    return SizeRequest(shapes, dims, options.data_limit, _by_name(options.state, "--state", "outputs"))
 
 
 def _by_name(pairs: Sequence[tuple[str, Any]], flag: str, what: str) -> dict[str, Any]:
@@ -183,3 +191,10 @@ def _named_bounds(text: str) -> tuple[str, tuple[int, int]]:
     if not (match := re.fullmatch(r"(.+)=\s*(\d+)\s*\.\.\s*(\d+)\s*", text, re.DOTALL)):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=LEAST..MOST, such as batch=1..32")
     return match[1], (int(match[2]), int(match[3]))
+
+
+def _tied_names(text: str) -> tuple[str, str]:
+    name, _, output = text.partition("=")
+    if not (name and output):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form INPUT=OUTPUT, such as past.*=present.*")
+    return name, output

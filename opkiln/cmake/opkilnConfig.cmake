@@ -73,12 +73,14 @@ function(_opkiln_default_target result)
   endif()
 endfunction()
 
-# opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...])
+# opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...]
+#                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...])
 #
 # Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
 function(opkiln_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING" "SHAPE")
-  set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...])")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT" "SHAPE;DIM;STATE")
+  set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...]")
+  string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...])")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
   elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
@@ -103,10 +105,14 @@ function(opkiln_add_module name)
     list(APPEND inputs "${tuning}")
     list(APPEND options "--tuning=${tuning}")
   endif()
-  foreach(shape IN LISTS arg_SHAPE)
-    # TensorFlow's tensor names hold semicolons, which would part a list.
-    string(REPLACE ";" "$<SEMICOLON>" shape "${shape}")
-    list(APPEND options "--shape=${shape}")
+  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT)
+    string(TOLOWER "${keyword}" flag)
+    string(REPLACE "_" "-" flag "${flag}")
+    foreach(value IN LISTS arg_${keyword})
+      # TensorFlow's tensor names hold semicolons, which would part a list.
+      string(REPLACE ";" "$<SEMICOLON>" value "${value}")
+      list(APPEND options "--${flag}=${value}")
+    endforeach()
   endforeach()
 
   add_custom_command(

@@ -217,8 +217,8 @@ size_t net_rows_workspace_bytes(int64_t dim0, int32_t threads) {
 
 int32_t net_rows_run(const uint8_t *input0, float *output0, int64_t dim0, void *workspace, const opkiln_context *context) {
   if (dim0 < 0) return OPKILN_BAD_DIMENSION;
-  if (!input0 && dim0) return OPKILN_NULL_POINTER;
-  if (!output0 && dim0) return OPKILN_NULL_POINTER;
+  if (!input0 && dim0 > 0) return OPKILN_NULL_POINTER;
+  if (!output0 && dim0 > 0) return OPKILN_NULL_POINTER;
   switch (variant()) {
     case 0: return function1_variant0(input0, output0, dim0, workspace, context);
     default: return OPKILN_UNSUPPORTED_MACHINE;
