@@ -188,10 +188,10 @@ class Graph:
         return readers
 
     def pruned(self) -> Graph:
-        """Without the nodes that no output needs."""
+        """Without the nodes that no output needs. Those that measure a size stay."""
         needed, kept = set(self.outputs.values()), []
         for node in reversed(self.nodes):
-            if node.output in needed:
+            if node.output in needed or node.op.defines:
                 needed.update(node.inputs)
                 kept.append(node)
         return Graph(self.inputs, self.outputs, kept[::-1])

@@ -44,6 +44,12 @@ def exp(x: Expr) -> Expr:
     return named(limited, lambda x: named(x * real(1 / math.log(2)) + shift, lambda shifted: from_shifted(x, shifted)))
 
 
+def small_sine(x: Expr) -> Expr:
+    """Within a quarter turn of 0, by its Taylor series."""
+    series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
+    return named(x, lambda x: x * named(x * x, lambda square: _polynomial(square, series)))
+
+
 def _log_of_ratio(s: Expr, terms: int) -> Expr:
     """log((1 + s) / (1 - s)), by its Taylor series."""
     return named(s, lambda s: s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(terms)]))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from opkiln.schedules.addressing import offset
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Dimension, Shape, Size, dense_strides, dimension, is_open
+from opkiln.schedules.sizes import Dimension, Shape, Size, dense_strides, dimension, dimensions_in, is_open
 
 
 class Sizes(Indexed, key="Sizes(values, shape, dtype)"):
@@ -48,32 +49,59 @@ def size_tensor(graph: Graph, sizes: Size | np.ndarray, dtype: str) -> Tensor:
 
 
 class Measure(ScalarSetup):
-    """Gives a dimension the value of one int64. Negative ones count as 0, and one above its bound ends the call."""
+    """Gives a dimension the value of one int64. One above its bound ends the call.
+
+    One below its least counts as that, or with `is_exact_value` ends the call too. Pruning always keeps it, since what
+    has the dimension in its shape does not name it as an input.
+    """
 
     dimension: Dimension
+    is_exact_value: bool = False
 
     @property
     def defines(self) -> Dimension:
         return self.dimension
+
+    @property
+    def size(self) -> Size:
+        return dimension(*astuple(self.dimension))
 
     def infer(self, count: Tensor) -> Type:
         require(count.dtype == DType.int64 and math.prod(count.shape) == 1, f"{count} is not one int64")
         return Type((), DType.int64)
 
     def reference(self, node: Node, count: np.ndarray) -> np.ndarray:
-        limit = self.dimension.most
-        require(count.item() <= limit, f"{self.dimension.name} is {count.item()}, and its limit is {limit}")
-        return np.maximum(count, self.dimension.least).reshape(())
+        (name, least, most), value = astuple(self.dimension), count.item()
+        require(value <= most, f"{name} is {value}, and its limit is {most}")
+        require(value >= least or not self.is_exact_value, f"{name} is {value}, and must be at least {least}")
+        return np.asarray(max(value, least))
 
     def c_function(self) -> tuple[str, str]:
-        least, most = self.dimension.least, self.dimension.most
-        body = f"*size = *count > {least} ? *count : {least};\nreturn *count > {most} ? {Status.OVER_LIMIT.c_name} : 0;"
-        return "const int64_t *count, int64_t *size", body
+        _, least, most = astuple(self.dimension)
+        lines = [f"if (*count > {most}) return {Status.OVER_LIMIT.c_name};"]
+        lines += [f"if (*count < {least}) return {Status.BAD_ARGUMENT.c_name};"] * self.is_exact_value
+        lines += [f"*size = *count > {least} ? *count : {least};", "return 0;"]
+        return "const int64_t *count, int64_t *size", "\n".join(lines)
+
+
+def inner_size(graph: Graph, count: Tensor, name: str, most: int, least: int = 0, is_exact: bool = False) -> Size:
+    """A size that depends on data, and that the caller does not learn."""
+    if least >= most:
+        return most
+    graph.add(measure := Measure(Dimension(name, least, most), is_exact), count, name=name)
+    return measure.size
 
 
 def measured(graph: Graph, count: Tensor, name: str, most: int, least: int = 0) -> Size:
     """A size that depends on data. It becomes an output under its own name, by which the call reports it."""
-    if least >= most:
-        return most
-    graph.outputs[name] = graph.add(Measure(Dimension(name, least, most)), count, name=name)
-    return dimension(name, least, most)
+    if is_open(size := inner_size(graph, count, name, most, least)):
+        graph.outputs[name] = graph.nodes[-1].output
+    return size
+
+
+def with_reported_sizes(graph: Graph) -> dict[str, Tensor]:
+    """Its outputs, and after them just those measured sizes that their shapes need."""
+    sizes = {node.op.defines.name: node.output for node in graph.nodes if node.op.defines}
+    results = {name: y for name, y in graph.outputs.items() if sizes.get(name) is not y}
+    needed = {each.name for y in results.values() for each in dimensions_in(*y.shape)}
+    return results | {name: y for name, y in sizes.items() if name in needed}

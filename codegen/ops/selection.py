@@ -10,10 +10,12 @@ from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
 from opkiln.codegen.ops.base import Op, Order, Type, require, with_extent
 from opkiln.codegen.ops.logic import Compare, Mod, Where
-from opkiln.codegen.ops.movement import Concat, Reshape, Slice, Transpose
+from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.positions import TakeAlong, indices_along
 from opkiln.codegen.ops.sorting import Entries, EntryIndex, MergeRuns, SortKey
+from opkiln.schedules.problems import identity
+from opkiln.schedules.sizes import Size, ceil_div, is_open, most
 
 End = Literal["max", "min"]
 
@@ -24,6 +26,9 @@ _SORTED_BLOCK = 16  # short, since all of each of the k best blocks is sorted
 def _block_extremes(graph: Graph, x: Tensor, combiner: End, block: int) -> Tensor:
     """Along axis 1. The last block may be short."""
     (rows, extent, *inner), parts = x.shape, []
+    if is_open(extent):  # whole blocks keep the sizes simple
+        extent, loser = ceil_div(extent, block) * block, identity(combiner, x.dtype)
+        x = graph.add(Pad(((0, 0), (0, extent - x.shape[1]), *[(0, 0)] * len(inner)), loser), x)
     for start, count, length in ((0, extent // block, block), (extent - extent % block, 1, extent % block)):
         if count * length:
             blocks = graph.add(Reshape((rows, count, length, *inner)), graph.add(Slice(1, start, count * length), x))
@@ -89,10 +94,11 @@ class TopIndices(Search):
     NaN counts as larger than any number, and of two equal elements the earlier comes first.
     """
 
-    count: int
+    count: Size
 
     def infer(self, x: Tensor) -> Type:
-        require(0 <= self.count <= x.shape[self.axis], f"cannot take {self.count} of {x.shape[self.axis]} elements")
+        extent = x.shape[self.axis]
+        require(most(self.count) >= 0 <= most(extent - self.count), f"cannot take {self.count} of {extent} elements")
         return Type(with_extent(x.shape, self.axis, self.count), "int64")
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -110,19 +116,21 @@ class TopIndices(Search):
         outer, extent, inner = math.prod(x.shape[: self.axis]), x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
         swap, x = Transpose((0, 2, 1)), graph.add(Reshape((outer, extent, inner)), x)
         keys = graph.add(SortKey(self.combiner == "min"), graph.add(swap, x))
-        indices = graph.add(EntryIndex(), self._best_entries(graph, graph.add(Reshape((outer * inner, extent)), keys)))
+        entries = self._best_entries(graph, graph.add(Reshape((outer * inner, extent)), keys))
+        entries = entries if entries.shape[1] == self.count else graph.add(Slice(1, 0, self.count), entries)
+        indices = graph.add(EntryIndex(), entries)
         return graph.add(Reshape(y.shape), graph.add(swap, graph.add(Reshape((outer, inner, self.count)), indices)))
 
     def _best_entries(self, graph: Graph, keys: Tensor) -> Tensor:
         """The best k elements lie in the k blocks that have the best maxima."""
-        if keys.shape[1] >= 1.5 * _SORTED_BLOCK * self.count:
+        if most(keys.shape[1]) >= 1.5 * _SORTED_BLOCK * most(self.count):
             blocks = self._best_entries(graph, _block_extremes(graph, keys, "max", _SORTED_BLOCK))
             entries = graph.add(Entries(_SORTED_BLOCK), keys, blocks)
         else:
             entries = graph.add(Entries(), keys)
-        run = 1
-        while run < entries.shape[1]:
-            merge = MergeRuns(run, min(2 * run, self.count))
+        run, is_whole = 1, is_open(keys.shape[1]) and self.count == keys.shape[1]
+        while run < most(entries.shape[1]):
+            merge = MergeRuns(run, 2 * run if is_whole else min(2 * run, most(self.count)))
             entries, run = graph.add(merge, entries, *[keys] * (keys.dtype == "int64")), merge.kept
         return entries
 

@@ -14,10 +14,10 @@ from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, ceil_div, is_open
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0
-_NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry
+NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry
 
 
 def _wide_types(dtype: DType) -> tuple[DType, DType]:
@@ -79,7 +79,7 @@ class Entries(Indexed, key="Entries(block)"):
         starts = np.indices(keys.shape)[1] if blocks is None else _indices_of(blocks) * self.block
         indices = (starts[..., None] + np.arange(self.block)).reshape(len(keys), -1)
         high = np.take_along_axis(keys, np.minimum(indices, keys.shape[1] - 1), 1).astype(np.int64) << 32
-        return np.where(indices < keys.shape[1], high * (keys.dtype == "int32") | _FIRST - indices, _NO_ENTRY)
+        return np.where(indices < keys.shape[1], high * (keys.dtype == "int32") | _FIRST - indices, NO_ENTRY)
 
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         (keys, *blocks), (row, column), last = operands, index, shapes[0][1] - 1
@@ -108,24 +108,30 @@ class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
     kept: int
 
     def infer(self, entries: Tensor, keys: Tensor | None = None) -> Type:
-        pairs, rest = divmod(entries.shape[1], 2 * self.run)
-        return Type((entries.shape[0], pairs * self.kept + min(rest, self.kept)), "int64")
+        rows, length = entries.shape
+        if is_open(length) and self.kept < 2 * self.run:  # the last run is filled up, which keeps the size simple
+            return Type((rows, ceil_div(length, 2 * self.run) * self.kept), "int64")
+        pairs, rest = divmod(length, 2 * self.run)
+        return Type((rows, pairs * self.kept + (rest if is_open(rest) else min(rest, self.kept))), "int64")
 
     def reference(self, node: Node, entries: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
+        entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % (2 * self.run))), constant_values=NO_ENTRY)
         ranks = [~entries]
         if keys is not None:
             found = np.take_along_axis(keys, np.minimum(_indices_of(entries), keys.shape[1] - 1), 1)
-            ranks.append(~np.where(entries == _NO_ENTRY, _NO_ENTRY, found))
+            ranks.append(~np.where(entries == NO_ENTRY, NO_ENTRY, found))
         pair, place = np.divmod(np.indices(entries.shape)[1], 2 * self.run)
-        return np.take_along_axis(entries, np.lexsort([*ranks, pair]), 1)[:, place[0] < self.kept]
+        merged = np.take_along_axis(entries, np.lexsort([*ranks, pair]), 1)
+        return merged[:, place[0] < self.kept][:, : node.output.shape[1]]
 
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         (entries, *keys), (row, column), length = operands, index, shapes[0][1]
         named = (names := Names()).add
+        is_ragged = not isinstance(length, int) or length % (2 * self.run)
 
         def entry(position: Expr) -> Expr:
             value = entries(row, tirx.min(tirx.max(position, 0), length - 1))
-            return named(_if_present(position < length, value) if length % (2 * self.run) else value)
+            return named(_if_present(position < length, value) if is_ragged else value)
 
         def key(entry: Expr) -> Expr:
             found = keys[0](row, tirx.min(_index_of(entry), shapes[1][1] - 1))
