@@ -58,7 +58,7 @@ def contents(folder):
 
 
 def test_the_public_names():
-    assert dir(opkiln) == ["Error", "Graph", "Module", "build", "load", "ops"]
+    assert dir(opkiln) == ["Error", "Graph", "Module", "State", "build", "load", "ops"]
     assert all(getattr(opkiln, name).__doc__ for name in dir(opkiln))
     assert not hasattr(opkiln, "compile")
 

@@ -11,6 +11,7 @@ from opkiln.codegen.status import Status
 from opkiln.runtime.executors import link_module
 from opkiln.runtime.module import files_of, manifest_of
 from opkiln.schedules.cpu.native import compile_kernel
+from opkiln.schedules.sizes import most
 from opkiln.targets.machines import ARM64_NEON, X86_AVX2, X86_SSE2
 from opkiln.targets.runners import open_runner, run_guarded
 from opkiln.targets.runners.jobs import Invocation
@@ -126,6 +127,6 @@ def innermost_loops(assembly):
     ],
 )
 def test_the_hot_loop_is_vector_code(name, machine, instruction, least):
-    kernel = function_of(OPERATORS[name], machine).calls[-1].kernel
+    kernel = max(function_of(OPERATORS[name], machine).calls, key=lambda call: most(call.steps)).kernel
     loops = innermost_loops(compile_kernel(kernel, "kernel", listings=True).assembly)
     assert max(len(re.findall(instruction, loop)) for loop in loops) >= least
