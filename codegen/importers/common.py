@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Quant, Tensor, folded, is_known
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, folded, is_known
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, elements_of, followed, is_size
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
@@ -88,6 +89,7 @@ class GraphBuilder(Graph):
         self.model, self.dimensions = model, dimensions
         self._measured: dict[Computed, Size] = {}
         self.blockers: list[Blocker] = []
+        self.enclosing: list[list[Node]] = []  # the nodes of each graph around the body that is being added to
         self._dequantized: dict[int, Tensor] = {}  # by the id of the data, which outlasts a tensor's renaming
 
     @property
@@ -174,6 +176,18 @@ class GraphBuilder(Graph):
         except InvalidArgument as error:
             self.blockers.append(Blocker(op, node, str(error), "check the input shapes, or export the model again"))
 
+    @contextmanager
+    def inside(self, body: Graph) -> Iterator[None]:
+        """Nodes and measured sizes go to the body of a loop or branch."""
+        outer = self.nodes, self.outputs, self.layer, self._measured
+        self.enclosing.append(self.nodes)
+        self.nodes, self.outputs, self._measured = body.nodes, body.outputs, dict(self._measured)
+        try:
+            yield
+        finally:
+            self.enclosing.pop()
+            self.nodes, self.outputs, self.layer, self._measured = outer
+
     def named(self, first_node: int, results: Mapping[Tensor, str]) -> dict[Tensor, Tensor]:
         """Gives the model's own names, by which `verify` matches a peer's tensors, to what the latest nodes made.
 
@@ -192,10 +206,12 @@ class GraphBuilder(Graph):
         """The graph of what the outputs need, or `UnsupportedModel` with every blocker."""
         if self.blockers:
             raise UnsupportedModel(self.model, self.blockers)
-        nodes = self.pruned().nodes
-        products = (node for node in nodes if isinstance(node.op, Product) and node.inputs[0].quant is None)
+        pruned = self.pruned()
+        products = (
+            node for node in nested_nodes(pruned) if isinstance(node.op, Product) and node.inputs[0].quant is None
+        )
         weight_only = tuple(node.name for node in products if id(node.inputs[1].data) in self._dequantized)
-        return ImportedGraph(self.inputs, self.outputs, nodes, weight_only=weight_only)
+        return ImportedGraph(self.inputs, self.outputs, pruned.nodes, weight_only=weight_only)
 
 
 def check_folded_size(nbytes: int) -> None:

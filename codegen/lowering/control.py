@@ -20,8 +20,8 @@ def add_control(placer: Placer, node: Node, op: Control, readers: Sequence[Node]
     inputs = [placer.place(x) for x in node.inputs]
 
     def body_jobs(body: Graph, sources: Sequence[Place], targets: Sequence[Place]) -> list[Job]:
-        measured = [*body.outputs.values()][len(targets) :]
-        return jobs_of(body, sources, [*targets, *map(Place.dense, measured)])
+        setups = [*body.outputs.values()][len(targets) :]
+        return jobs_of(body, sources, [*targets, *map(Place.dense, setups)])
 
     if isinstance(op, Loop):
         return (_add_conditional_loop if op.is_conditional else _add_loop)(placer, node, op, results, body_jobs)

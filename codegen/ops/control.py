@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
-from opkiln.codegen.ops.base import Op, Strided, Type, View, require, same_elements
+from opkiln.codegen.ops.base import Op, ScalarSetup, Strided, Type, View, require, same_elements
+from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Shape, Size, maximum, most, pinned
+from opkiln.schedules.sizes import Limit, Shape, Size, maximum, most, pinned
 
 
 def _nbytes(types: Sequence[Type]) -> Size:
@@ -26,9 +27,9 @@ def _require_alike(first: Sequence[Tensor], second: Sequence[Tensor], what: str)
 
 
 def results_of(body: Graph) -> list[Tensor]:
-    """Its outputs, less the sizes that it measures for itself, which come last."""
-    measured = {node.op.defines.name for node in body.nodes if node.op.defines}
-    return [y for name, y in body.outputs.items() if name not in measured]
+    """Its outputs, less those that only keep its set-ups, which come last."""
+    setups = {node.output for node in body.nodes if isinstance(node.op, ScalarSetup)}
+    return [y for y in body.outputs.values() if y not in setups]
 
 
 def nested_graphs(graph: Graph) -> Iterator[Graph]:
@@ -174,3 +175,25 @@ class Restated(View):
 
     def view(self, source: Strided, shape: Shape) -> Strided:
         return source
+
+
+class Within(ScalarSetup):
+    """Ends the call unless a size meets a limit. Its input is not read."""
+
+    limit: Limit
+
+    @property
+    def sizes(self) -> Shape:
+        return (self.limit.size,)
+
+    def infer(self, unread: Tensor) -> Type:
+        return Type((), DType.uint8)
+
+    def reference(self, node: Node, unread: np.ndarray) -> np.ndarray:
+        self.limit.check()
+        return np.zeros(())
+
+    def c_function(self) -> tuple[str, str]:
+        test = f"size >= {self.limit.least} && size <= {self.limit.most} && size % {self.limit.multiple} == 0"
+        body = f"*verdict = *unread;\nreturn {test} ? 0 : {Status.BAD_DIMENSION.c_name};"
+        return "const uint8_t *unread, uint8_t *verdict, int64_t size", body

@@ -14,6 +14,7 @@ from opkiln.codegen.importers.common import GraphBuilder
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, View
+from opkiln.codegen.ops.control import Control
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.quantized import Dequantize
@@ -21,7 +22,7 @@ from opkiln.codegen.ops.resampling import Resize
 
 
 def _keeps_quantization(op: Op, inputs: tuple[Tensor, ...]) -> bool:
-    if isinstance(op, Dequantize | Cast):
+    if isinstance(op, Dequantize | Cast | Control):
         return True
     moves = len({x.quant for x in inputs}) == 1 if isinstance(op, Concat) else op.moves or isinstance(op, Pool | Resize)
     return moves and all(x.quant is None or x.quant.axis is None for x in inputs)

@@ -27,6 +27,7 @@ _NEGLIGIBLE_STEPS = 1 / 32  # of the output, by which rounding may move a bias
 
 def fold_quantization(graph: Graph, integers: Mapping[Tensor, Tensor]) -> Graph:
     """`integers` has the quantized form of float32 constants."""
+    graph = graph.with_bodies(lambda body: fold_quantization(body, integers))
     if not any(x.quant for node in graph.nodes for x in (*node.inputs, node.output)):
         return graph
     graph = _with_quantized_inputs(graph)

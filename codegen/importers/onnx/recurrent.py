@@ -1,20 +1,23 @@
-"""ONNX's recurrent layers, unrolled over the sequence. Every step has the same shapes, so all share their kernels."""
+"""ONNX's recurrent layers, as loops. The products with the inputs do not wait for earlier steps, so they are one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_node_count
+from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
+from opkiln.codegen.importers.loops import backwards, repeated, row_of
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Clamp, HardSigmoid, Mul, Sub
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.functions import Abs, Elu, LeakyRelu, Sigmoid, Softplus, Tanh
 from opkiln.codegen.ops.logic import Compare, Div, Where
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import MatMul
+from opkiln.schedules.sizes import Size, most
 
 
 def _scaled_tanh(layer: OnnxLayer, x: Tensor, alpha: float, beta: float) -> Tensor:
@@ -147,29 +150,34 @@ def _one_direction(layer: OnnxLayer, kind: _CellType, direction: int, backward: 
     activations = _activations(layer, kind, layer.input(1).shape[0])[direction * len(kind.activations) :]
     cell = _Cell(layer, hidden, activations, blocks, own(7) if layer.optional(7) else None)
     projected = layer.add(MatMul(), x, layer.transpose(own(1), (1, 0)), layer.slice(biases, 0, 0, width))
-    zeros = constant(np.zeros((1, batch, hidden)), x.dtype)
-    states = [layer.reshape(own(5 + i), zeros.shape) if layer.optional(5 + i) else zeros for i in range(kind.states)]
+    zeros = layer.add(Broadcast((batch, hidden)), constant(0, x.dtype))
+    initial = [layer.reshape(own(5 + i), zeros.shape) if layer.optional(5 + i) else zeros for i in range(kind.states)]
     if lengths and lengths.data is not None:
-        require(np.all((lengths.data >= 0) & (lengths.data <= steps)), f"a sequence's length is outside 0 to {steps}")
-    outputs = [zeros] * steps
-    for time in range(steps)[:: -1 if backward else 1]:
-        check_node_count(f"{layer.graph.model}, unrolled,", len(layer.graph.nodes))
-        updated = kind.step(cell, layer.slice(projected, 0, time, 1), *states)
-        outputs[time] = updated[0]
-        if lengths and (lengths.data is None or np.any(lengths.data <= time)):
-            running = layer.add(Compare("gt"), layer.reshape(lengths, (batch, 1)), time)
-            outputs[time] = layer.add(Where(), running, updated[0], 0)
-            updated = [layer.add(Where(), running, new, old) for new, old in zip(updated, states, strict=True)]
-        states = updated
-    return [layer.concat(outputs, 0), *states]
+        inside = np.all((lengths.data >= 0) & (lengths.data <= most(steps)))
+        require(inside, f"a sequence's length is outside 0 to {steps}")
+    if lengths and lengths.data is not None and set(lengths.data.tolist()) == {steps}:
+        lengths = None
+
+    def step(number: Size, states: Sequence[Tensor]) -> list[Tensor]:
+        time = steps - 1 - number if backward else number
+        updated = kind.step(cell, row_of(layer, projected, time), *states)
+        if lengths is None:
+            return [*updated, updated[0]]
+        now = layer.graph.shape_tensor(time, lengths.dtype)
+        running = layer.add(Compare("gt"), layer.reshape(lengths, (batch, 1)), now)
+        kept = (layer.add(Where(), running, new, old) for new, old in zip(updated, states, strict=True))
+        return [*kept, layer.add(Where(), running, updated[0], 0)]
+
+    *states, outputs = repeated(layer, steps, initial, step)
+    return [backwards(layer, outputs) if backward else outputs, *(layer.with_axis(state, 0) for state in states)]
 
 
 def _recurrence(kind: _CellType, layer: OnnxLayer) -> list[Tensor]:
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    backwards, swap = directions[layer.choice("direction", directions)], (1, 0, 2) if layer.get("layout") else (0, 1, 2)
+    order, swap = directions[layer.choice("direction", directions)], (1, 0, 2) if layer.get("layout") else (0, 1, 2)
     operands = [layer.optional(index) for index in range(len(layer.operands))]
     layer = layer.on(*(layer.transpose(x, swap) if x and i in (0, 5, 6) else x for i, x in enumerate(operands)))
-    outputs, *states = zip(*(_one_direction(layer, kind, *each) for each in enumerate(backwards)), strict=True)
+    outputs, *states = zip(*(_one_direction(layer, kind, *each) for each in enumerate(order)), strict=True)
     y = layer.concat([layer.with_axis(output, 1) for output in outputs], 1)
     y = layer.transpose(y, (2, 0, 1, 3)) if layer.get("layout") else y
     return [y, *(layer.transpose(layer.concat(state, 0), swap) for state in states)]

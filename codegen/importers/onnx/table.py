@@ -3,6 +3,7 @@
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx import (
+    control,
     elementwise,
     indexing,
     products,
@@ -25,6 +26,7 @@ GROUPS: dict[str, dict[str, Translator]] = {
     "Indexing": indexing.TRANSLATORS,
     "Resizing": resize.TRANSLATORS,
     "Recurrent": recurrent.TRANSLATORS,
+    "Loops and branches": control.TRANSLATORS,
     "Quantized": quantized.TRANSLATORS,
 }
 TRANSLATORS = {name: translate for group in GROUPS.values() for name, translate in group.items()}
@@ -69,14 +71,11 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     **dict.fromkeys(["GRU", "LSTM", "RNN"], ("output_sequence",)),
 }
 
-_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
 _DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 def refusal(operator: str, inputs: list[str]) -> Unsupported:
     cut = f"end the model at {inputs[0]!r} (onnx.utils.extract_model does that)" if inputs else "remove the layer"
-    if operator in _CONTROL_FLOW:
-        return Unsupported("control flow is not supported", "export by tracing with fixed shapes, which unrolls it")
     if operator in _DATA_DEPENDENT:
         return Unsupported("its output shape depends on the data", f"{cut}, and do this step in the application")
     return Unsupported("this operator is not supported", f"express it with supported operators, or {cut}")

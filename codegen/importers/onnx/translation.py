@@ -15,10 +15,12 @@ from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_node_count
 from opkiln.codegen.importers.onnx import files
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
+from opkiln.codegen.importers.onnx.control import Subgraph
 from opkiln.codegen.importers.onnx.files import names_read, node_name
 from opkiln.codegen.importers.onnx.layer import BLOCKED, OnnxLayer
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, HARMLESS, OLDEST_OPSET, TRANSLATORS, refusal
 from opkiln.codegen.ops.arithmetic import Cast
+from opkiln.codegen.ops.base import require
 from opkiln.errors import Error, InvalidArgument
 
 _DEEPEST_CALL = 64
@@ -88,7 +90,7 @@ def _refuse_unread(node: NodeProto, defaults: Mapping[str, AttributeProto], laye
 
 @dataclass
 class Scope:
-    """The main graph, or one call of a function."""
+    """The main graph, a body, or one call of a function."""
 
     graph: OnnxBuilder
     model: onnx.ModelProto
@@ -130,8 +132,6 @@ class Scope:
 
     def _translate(self, node: NodeProto) -> Sequence[Tensor]:
         operator, schema = _operator(node), _schema(node, self.opset)
-        if operator == "If" and (branch := self._known_branch(node)) is not None:
-            return self._by_branch(node, branch)
         key = (node.domain, node.op_type, node.overload)
         function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
         if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
@@ -149,7 +149,7 @@ class Scope:
         if schema and not schema.deprecated:
             self._check(node)
         if operator in TRANSLATORS:
-            values = {name: self._value(attribute) for name, attribute in attributes.items()}
+            values = {name: self._value(node, attribute) for name, attribute in attributes.items()}
             layer = OnnxLayer(self.graph, values, self.opset, operands, len(node.output), any(node.output[1:]))
             results = layer.translated(TRANSLATORS[operator])
             _refuse_unread(node, defaults, layer)
@@ -161,23 +161,30 @@ class Scope:
         assert function is not None
         return self._by_body(function, node, attributes, operands)
 
-    def _known_branch(self, node: NodeProto) -> onnx.GraphProto | None:
-        """Tracing leaves an If wherever code looks at a shape, as `squeeze` does. Fixed shapes decide it."""
-        condition = self.values.get(node.input[0], BLOCKED) if node.input else BLOCKED
-        if condition is BLOCKED or condition.data is None or condition.size != 1:
-            return None
-        name = "then_branch" if condition.data.item() else "else_branch"
-        return next((attribute.g for attribute in node.attribute if attribute.name == name), None)
+    def _subgraph(self, node: NodeProto, attribute: AttributeProto) -> Subgraph:
+        def run(*inputs: Tensor) -> list[Tensor]:
+            body, name = attribute.g, node_name(node)
+            require(len(inputs) == len(body.input), f"its {attribute.name} has {len(body.input)} inputs")
+            values = {read: self.values[read] for read in names_read(node)}
+            inner = replace(self, values=values, refused=dict(self.refused), callers=(*self.callers, name))
+            for tensor in body.initializer:
+                inner.store(tensor.name, tensor)
+            for sparse in body.sparse_initializer:
+                inner.store(sparse.values.name, sparse)
+            values |= {value.name: x for value, x in zip(body.input, inputs, strict=True)}
+            for output in inner.refused.keys() & {value.name for value in body.output}:
+                raise inner.refused[output]
+            results = inner.run(body.node, [value.name for value in body.output])
+            if any(y is BLOCKED for y in results):
+                raise AfterBlocker
+            return results
 
-    def _by_branch(self, node: NodeProto, branch: onnx.GraphProto) -> Sequence[Tensor]:
-        visible = {name: self.values[name] for name in names_read(node)}
-        inner = replace(self, values=visible, callers=(*self.callers, node_name(node)))
-        for tensor in branch.initializer:
-            inner.store(tensor.name, tensor)
-        return inner.run(branch.node, [value.name for value in branch.output])
+        return Subgraph(attribute.g, run)
 
     def _check(self, node: NodeProto) -> None:
         if node.domain or node.op_type == "Constant":  # the checker would look for external data in the wrong folder
+            return
+        if any(attribute.HasField("g") for attribute in node.attribute):  # and would miss the names around a body
             return
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
@@ -187,11 +194,13 @@ class Scope:
             reason = f"it is not valid in opset {self.opset} ({str(error).splitlines()[0]})"
             raise Unsupported(reason, "export the model again") from None
 
-    def _value(self, attribute: AttributeProto) -> Any:
+    def _value(self, node: NodeProto, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
                 return files.tensor_values(value, self.folder)
+            case AttributeProto.GRAPH:
+                return self._subgraph(node, attribute)
             case AttributeProto.STRING:
                 return value.decode(errors="replace")
             case AttributeProto.STRINGS:
