@@ -5,7 +5,8 @@ A node has one output, so theirs stands for the bytes of all results, and a `Res
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
+from textwrap import indent
 
 import numpy as np
 
@@ -75,6 +76,10 @@ class Control(Op):
         nodes = [body.nodes for body in self.bodies]
         inner = {n.op.defines.name: n.op.defines.most for each in nodes for n in each if n.op.defines}
         return maximum(*(pinned(sum(n.op.multiply_adds(n) for n in each), inner) for each in nodes))
+
+    def __str__(self) -> str:
+        settings = ", ".join(f"{field.name}={getattr(self, field.name)!r}" for field in fields(self)[1:])
+        return f"{self.label}({settings})" + "".join(f" {{\n{indent(str(body), '  ')}}}" for body in self.bodies)
 
     def with_bodies(self, node: Node, change: Callable[[Graph], Graph]) -> Node:
         return replace(node, op=replace(self, bodies=tuple(map(change, self.bodies))))

@@ -9,7 +9,7 @@ from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.base import Order, permuted
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, rebuilt, varying, with_data
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, is_open
 
 MOST_PARTS = 64  # of a flattened concatenation, which keeps a long chain of them linear in time
 
@@ -162,6 +162,11 @@ def _shape_before_reshape(operand: Shape, after: Shape, before: Shape) -> Shape 
     return None
 
 
+def _is_row_of_a_pass(graph: Rewrite, x: Tensor) -> bool:
+    node = graph.producer(x)
+    return bool(node and isinstance(node.op, Slice) and is_open(node.op.start))
+
+
 def _computed_before_reshape(graph: Rewrite, node: Node) -> Tensor | None:
     y = node.output
     if not node.op.is_pointwise(node) or not y.size or any(x.shape != y.shape for x in varying(node)):
@@ -169,6 +174,8 @@ def _computed_before_reshape(graph: Rewrite, node: Node) -> Tensor | None:
     reshapes = [earlier for x in varying(node) if (earlier := made_by(graph, x, Reshape))]
     if not reshapes or any(earlier.inputs[0].shape != reshapes[0].inputs[0].shape for earlier in reshapes):
         return None
+    if all(_is_row_of_a_pass(graph, earlier.inputs[0]) for earlier in reshapes):
+        return None  # it has no kernel to join, and another operand may
     shape, operands = reshapes[0].inputs[0].shape, []
     if len(reshapes) < len(varying(node)) and graph.is_shared(reshapes[0].output):
         return None
