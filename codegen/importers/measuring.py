@@ -28,7 +28,6 @@ from opkiln.schedules.sizes import (
     is_open,
     least,
     maximum,
-    most,
     open_sizes,
     pinned,
 )
@@ -188,5 +187,7 @@ def _value_numbers(graph: Graph) -> dict[Tensor, int]:
         for x in (x for x in node.inputs if x not in numbers):
             contents = (x.shape, x.dtype, x.data.tobytes()) if x.data is not None and _is_small(x) else x
             numbers[x] = kinds.setdefault((contents, x.quant), len(kinds))
-        numbers[node.output] = kinds.setdefault((node.op, node.output.quant, *map(numbers.get, node.inputs)), len(kinds))
+        numbers[node.output] = kinds.setdefault(
+            (node.op, node.output.quant, *map(numbers.get, node.inputs)), len(kinds)
+        )
     return numbers

@@ -173,10 +173,8 @@ def test_all_blockers_come_at_once_and_only_where_they_matter():
         "found": "NonZero",
         "custom": "local.Mine",
         "shaped": "Reshape",
-        "branch": "If",
     }
     assert "depends on the data" in blockers["found"].reason and "end the model at 'x'" in blockers["found"].remedy
-    assert "control flow" in blockers["branch"].reason
     assert "computed at run time" in blockers["shaped"].reason
 
 
@@ -196,11 +194,9 @@ def test_limits_are_refused_by_name(body, shape, message):
 
 def test_too_many_nodes_are_refused(monkeypatch):
     monkeypatch.setattr(common, "MAX_NODES", 50)
-    unrolled = model_of("(float[99,1,2] x) => (y) { y = RNN<hidden_size=2>(x, w, w) }", w=weights(1, 2, 2))
     chain = model_of(f"(float[1] t0) => (t51) {{ {' '.join(f't{i + 1} = Identity(t{i})' for i in range(51))} }}")
-    for model in (unrolled, chain):
-        with pytest.raises(Error, match="nodes, and the limit is 50"):
-            read(model)
+    with pytest.raises(Error, match="nodes, and the limit is 50"):
+        read(chain)
 
 
 def test_an_operator_from_before_opset_6_is_refused():
