@@ -37,10 +37,22 @@ else:
 class NeedsFixedSize(InvalidArgument):
     """An optional rewrite that raises it is left out."""
 
+    def __init__(self, reason: str, remedy: str) -> None:
+        super().__init__(reason, remedy)
+        self.reason, self.remedy = reason, remedy
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.remedy}"
+
     @classmethod
-    def of(cls, size: Size, what: str = "this use") -> NeedsFixedSize:
+    def of(cls, size: Size, purpose: str = "here") -> NeedsFixedSize:
         names = " and ".join(repr(each.name) for each in dimensions_in(size))
-        return cls(f"the size {size} must be fixed for {what}; pin {names} with --shape, in place of --dim")
+        return cls(f"the size {size} must be fixed {purpose}", f"pin {names} with --shape, in place of --dim")
+
+
+def require_fixed(purpose: str, *sizes: Size) -> None:
+    for size in filter(is_open, sizes):
+        raise NeedsFixedSize.of(size, purpose)
 
 
 @dataclass(frozen=True)
@@ -216,6 +228,11 @@ def minimum(*sizes: Size) -> Size:
     return -maximum(*(-size for size in sizes))
 
 
+def is_positive(size: Size) -> Size:
+    """1 or 0."""
+    return minimum(maximum(size, 0), 1)
+
+
 def dimension(name: str, least: int = 0, most: int = MAX_ELEMENTS) -> Size:
     """One whose bounds meet is that number."""
     return _of(Dimension(name, least, most))
@@ -266,8 +283,13 @@ def pinned(size: Size, values: Mapping[str, Size]) -> Size:
 
 def every_value(size: Size, of: Sequence[Dimension]) -> np.ndarray:
     """With an axis for each of these dimensions, from its least to its most."""
-    grids = dict(zip(of, np.ix_(*(np.arange(each.least, each.most + 1) for each in of)), strict=True))
-    return np.asarray(_evaluated(size, grids.__getitem__, lambda *parts: reduce(np.maximum, parts)))
+    grids = dict(zip((each.name for each in of), np.ix_(*(np.arange(d.least, d.most + 1) for d in of)), strict=True))
+    return values_at(size, grids)
+
+
+def values_at(size: Size, values: Mapping[str, np.ndarray]) -> np.ndarray:
+    """With an array for each of its dimensions."""
+    return np.asarray(_evaluated(size, lambda each: values[each.name], lambda *parts: reduce(np.maximum, parts)))
 
 
 def _factor_interval(factor: _Factor) -> tuple[int, int]:
@@ -417,6 +439,11 @@ class Limit:
     most: int = MAX_ELEMENTS
     multiple: int = 1
 
+    @classmethod
+    def equal(cls, a: Size, b: Size) -> Limit:
+        a, b = (a, b) if is_open(a) else (b, a)
+        return cls(f"the difference of {a} and {b}", a - b, 0, 0) if is_open(b) else cls(str(a), a, b, b)
+
     def __str__(self) -> str:
         ends = [f">= {self.least}", *[f"<= {self.most}"] * (self.most < MAX_ELEMENTS)]
         rules = [f"== {self.least}"] if self.least == self.most else ends
@@ -430,6 +457,7 @@ class Limit:
         if is_open(self.size):
             return
         for broken, rule in (
+            (self.size != self.least == self.most, str(self.least)),
             (self.size < self.least, f"at least {self.least}"),
             (self.size > self.most, f"at most {self.most}"),
             (self.size % self.multiple, f"a multiple of {self.multiple}"),

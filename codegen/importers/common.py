@@ -13,14 +13,24 @@ from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, elements_of, followed, is_size
 from opkiln.codegen.ops.arithmetic import Cast
-from opkiln.codegen.ops.base import Op
-from opkiln.codegen.ops.control import nested_nodes
+from opkiln.codegen.ops.base import Op, Unequal
+from opkiln.codegen.ops.control import Restated, nested_nodes
 from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.codegen.ops.run_time_sizes import size_tensor
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
-from opkiln.schedules.sizes import NeedsFixedSize, Size, is_open
+from opkiln.schedules.sizes import (
+    MAX_ELEMENTS,
+    Limit,
+    NeedsFixedSize,
+    Shape,
+    Size,
+    dimensions_in,
+    is_open,
+    most,
+    require_fixed,
+)
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_NODES = 100_000
@@ -97,7 +107,11 @@ class GraphBuilder(Graph):
         return self.dimensions.request
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
-        output = super().add(op, *inputs, name=name, like=like)
+        try:
+            output = super().add(op, *inputs, name=name, like=like)
+        except Unequal as unequal:
+            return self.add(op, *self._matched(inputs, unequal), name=name, like=like)
+        self._require_limits(self.nodes[-1])
         if not is_known(self.nodes[-1]):
             elements = followed(self.nodes[-1])
             return output if elements is None else self._holding(elements)
@@ -107,6 +121,32 @@ class GraphBuilder(Graph):
         if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
             self._dequantized[id(output.data)] = output
         return output
+
+    def _matched(self, inputs: Sequence[Tensor], unequal: Unequal) -> list[Tensor]:
+        """With one expression for two sizes that must be equal."""
+        pair = unequal.wanted, unequal.found
+        held = [size for size in pair if is_open(size) and any(size in x.shape for x in inputs)]
+        if not held:
+            raise unequal
+        self.dimensions.equate(*pair, str(unequal))
+        old = max(reversed(held), key=lambda size: len(str(size)))
+        new = pair[old == pair[0]]
+        return [self.restated(x, tuple(new if extent == old else extent for extent in x.shape)) for x in inputs]
+
+    def restated(self, x: Tensor, shape: Shape) -> Tensor:
+        """In a shape that is known to have the same values."""
+        return x if shape == x.shape else self.add(Restated(shape), x)
+
+    def _require_limits(self, node: Node) -> None:
+        y = node.output
+        if not is_open(*y.shape) and not any(is_open(*x.shape) for x in node.inputs):
+            return
+        check_bounded(y)
+        for limit in (*node.op.limits(node), *(Limit("the length of an axis", size) for size in y.shape)):
+            self.require(limit)
+
+    def require(self, limit: Limit) -> None:
+        self.dimensions.require(replace(limit, what=f"{limit.what} in {self.layer!r}"))
 
     def _holding(self, elements: np.ndarray) -> Tensor:
         """The latest node's output with what is known of its elements. Sizes alone need none of its inputs."""
@@ -171,7 +211,7 @@ class GraphBuilder(Graph):
             yield
         except AfterBlocker:
             pass
-        except Unsupported as refusal:
+        except (Unsupported, NeedsFixedSize) as refusal:
             self.blockers.append(Blocker(op, node, refusal.reason, refusal.remedy))
         except InvalidArgument as error:
             self.blockers.append(Blocker(op, node, str(error), "check the input shapes, or export the model again"))
@@ -204,6 +244,9 @@ class GraphBuilder(Graph):
 
     def finished(self) -> ImportedGraph:
         """The graph of what the outputs need, or `UnsupportedModel` with every blocker."""
+        for x in self.inputs:
+            with self.translating("input", x.name):
+                check_bounded(x)
         if self.blockers:
             raise UnsupportedModel(self.model, self.blockers)
         pruned = self.pruned()
@@ -212,6 +255,15 @@ class GraphBuilder(Graph):
         )
         weight_only = tuple(node.name for node in products if id(node.inputs[1].data) in self._dequantized)
         return ImportedGraph(self.inputs, self.outputs, pruned.nodes, weight_only=weight_only)
+
+
+def check_bounded(x: Tensor) -> None:
+    if most(x.size) > MAX_ELEMENTS:
+        names = " or ".join(repr(each.name) for each in dimensions_in(x.size))
+        raise Unsupported(
+            f"{x} has {most(x.size):,} elements at its bounds, and must have fewer than 2^31",
+            f"lower the bound of {names}",
+        )
 
 
 def check_folded_size(nbytes: int) -> None:
@@ -226,8 +278,9 @@ def check_folded_size(nbytes: int) -> None:
 def constant_value(tensor: Tensor, role: str) -> np.ndarray:
     """The value of an input that shapes the computation, such as axes or pads."""
     if tensor.data is None:
-        for size in filter(is_open, () if tensor.sizes is None else tensor.sizes.flat):
-            raise NeedsFixedSize.of(size, f"its {role}")
+        elements = () if tensor.sizes is None else tensor.sizes.flat
+        sizes = (each.size if isinstance(each, Tabulated) else each for each in elements)
+        require_fixed(f"for its {role}", *tensor.shape, *sizes)
         raise Unsupported(
             f"its {role} {tensor.name!r} is computed at run time, and shapes must not depend on data",
             f"export the model with a constant {role}",

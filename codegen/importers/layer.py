@@ -1,6 +1,7 @@
 """One node of a model while it is translated, and the steps that the translators of every format have in common."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -10,17 +11,31 @@ import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import GraphBuilder, check_folded_size
+from opkiln.codegen.importers.shape_tensors import is_size
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Div, Pow
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from opkiln.codegen.ops.pooling import Mean, Pool, Reduce
+from opkiln.codegen.ops.positions import Positions
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Combiner
-from opkiln.schedules.sizes import Shape, Size
+from opkiln.schedules.sizes import (
+    Limit,
+    Shape,
+    Size,
+    ceil_div,
+    exact_quotient,
+    is_open,
+    is_positive,
+    least,
+    maximum,
+    most,
+    require_fixed,
+)
 
 Axes = tuple[int, ...]
 Translator = Callable[..., Tensor | Sequence[Tensor]]  # it takes the layer first, and gives its output or outputs
@@ -34,14 +49,14 @@ def checked_axis(axis: int, rank: int) -> int:
 
 def halves(total: int, odd_first: bool = False) -> Pair:
     """Padding for the two ends of an axis. All of a total below 0 goes to the second."""
-    before = (max(total, 0) + odd_first) // 2
+    before = (maximum(total, 0) + odd_first) // 2
     return before, total - before
 
 
 def same_padded(sliding: Sliding, image: Shape, size: Shape, odd_first: bool = False) -> Sliding:
     """With the least padding that gives an output pixel for every stride that begins in the image."""
     lacking = ((size[i] - 1) * sliding.dilations[i] - (image[i] - 1) % sliding.strides[i] for i in range(2))
-    rows, columns = (halves(max(total, 0), odd_first) for total in lacking)
+    rows, columns = (halves(maximum(total, 0), odd_first) for total in lacking)
     return replace(sliding, pads=(rows, columns))
 
 
@@ -69,9 +84,18 @@ class Layer:
         return [results] if isinstance(results, Tensor) else results
 
     def add(self, op: Op, *operands: Tensor | float | np.ndarray) -> Tensor:
-        """Numbers and arrays become constants of the last tensor's type."""
+        """Numbers, sizes and arrays get the last tensor's type."""
         dtype = [operand.dtype for operand in operands if isinstance(operand, Tensor)][-1]
-        return self.graph.add(op, *(x if isinstance(x, Tensor) else constant(x, dtype) for x in operands))
+        return self.graph.add(op, *(x if isinstance(x, Tensor) else self.tensor(x, dtype) for x in operands))
+
+    def tensor(self, value: Any, dtype: DType) -> Tensor:
+        if not is_open(value):
+            return constant(value, dtype)
+        return self.cast(self.graph.shape_tensor(value, dtype if dtype.is_integer else "int64"), dtype)
+
+    def equate(self, a: Size, b: Size, problem: str) -> None:
+        if a != b:
+            self.graph.dimensions.equate(a, b, problem)
 
     def cast(self, x: Tensor, dtype: str) -> Tensor:
         return x if x.dtype == dtype else self.add(Cast(DType(dtype)), x)
@@ -82,10 +106,25 @@ class Layer:
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
         """One extent may be -1."""
-        known = math.prod(extent for extent in shape if extent != -1)
-        require(list(shape).count(-1) <= 1, f"the shape {list(shape)} has more than one -1")
-        resolved = tuple(x.size // (known or 1) if extent == -1 else extent for extent in shape)
+        known = [extent for extent in shape if extent != -1]
+        require(len(shape) - len(known) <= 1, f"the shape {list(shape)} has more than one -1")
+        resolved = tuple(self._rest(x.shape, known) if extent == -1 else extent for extent in shape)
+        if resolved != x.shape and x.size != (size := math.prod(resolved)) and is_open(x.size, size):
+            self.equate(x.size, size, f"cannot reshape {x.shape} to {resolved}")
+            x = self.graph.restated(self.reshape(x, (x.size,)), (size,))
         return x if resolved == x.shape else self.add(Reshape(resolved), x)
+
+    def _rest(self, shape: Shape, known: Sequence[Size]) -> Size:
+        """The extent that is left when these are taken out of a shape."""
+        have, want = Counter(filter(is_open, shape)), Counter(filter(is_open, known))
+        size, part = math.prod(shape), math.prod(known) or 1
+        if exact_quotient(size, part) is None:
+            # Open extents that are not spelled alike may still be equal, which `reshape` then requires.
+            for old, new in zip((have - want).elements(), (want - have).elements(), strict=False):
+                size = size // old * new
+            opened = math.prod(want.elements())
+            size, part = size // opened, part // opened
+        return size // part
 
     def with_axis(self, x: Tensor, axis: int) -> Tensor:
         axis = checked_axis(axis, x.rank + 1)
@@ -97,6 +136,7 @@ class Layer:
     def squeeze(self, x: Tensor, axes: Sequence[int]) -> Tensor:
         """Without these axes, or if none is named, without all of extent 1."""
         named = [checked_axis(axis, x.rank) for axis in axes]
+        require_fixed("where it may be 1, which is squeezed", *(n for n in x.shape if least(n) <= 1 and not named))
         return self.without_axes(x, named or [axis for axis, extent in enumerate(x.shape) if extent == 1])
 
     def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
@@ -118,11 +158,33 @@ class Layer:
         start, step = start if count else 0, 1 if count in (0, 1) else step
         return x if (start, count, step) == (0, x.shape[axis], 1) else self.add(Slice(axis, start, count, step), x)
 
+    def position(self, index: Size, extent: Size) -> Size:
+        """Counted from the start, for an index that counts from the end if it is negative."""
+        return index if self.graph.dimensions.lowest(index) >= 0 else index + extent * is_positive(-index)
+
+    def span(self, extent: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
+        """The first index and the length of Python's `range(extent)[start:stop:step]`."""
+        require(step, "its step is 0")
+        sizes, (low, high) = self.graph.dimensions, (0, extent) if step > 0 else (-1, extent - 1)
+        first, end = (
+            default if index is None else sizes.minimum(sizes.maximum(self.position(index, extent), low), high)
+            for index, default in zip((start, stop), (low, high) if step > 0 else (high, low), strict=True)
+        )
+        return first, ceil_div(sizes.maximum(end - first if step > 0 else first - end, 0), abs(step))
+
+    def stretch(self, x: Tensor, axis: int, start: Size, count: Size) -> Tensor:
+        """A slice that must lie within the axis."""
+        room = x.shape[axis] - start - count
+        for size, what in ((start, "before"), (room, "after")) if is_open(start, room) else ():
+            self.graph.require(Limit(f"the number of elements {what} a slice", size))
+        return self.slice(x, axis, start, count)
+
     def split(self, x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
-        require(sum(sizes) == x.shape[axis], f"parts of sizes {sizes} do not make up axis {axis} of {list(x.shape)}")
+        self.equate(sum(sizes), x.shape[axis], f"parts of sizes {sizes} do not make up axis {axis} of {list(x.shape)}")
         return [self.slice(x, axis, end - size, size) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def unstack(self, x: Tensor, axis: int) -> list[Tensor]:
+        require_fixed("for an axis that is taken apart", x.shape[axis])
         return [self.without_axes(part, [axis]) for part in self.split(x, axis, [1] * x.shape[axis])]
 
     def concat(self, parts: Sequence[Tensor], axis: int) -> Tensor:
@@ -142,12 +204,41 @@ class Layer:
 
     def checked(self, indices: Tensor, extent: Size) -> Tensor:
         """Indices that are known to lie within an axis, counted from its start."""
-        return self.add(CheckIndices(extent, from_end=False), indices)
+        return self.in_range(indices, extent, from_end=False)
+
+    def in_range(self, indices: Tensor, extent: Size, from_end: bool) -> Tensor:
+        """Constants ask for an axis that is long enough. Other indices are checked by the call, unless bounds do."""
+        sizes = self.graph.dimensions
+        if indices.data is not None and indices.size and is_open(extent):
+            needed = int(np.maximum(indices.data, ~indices.data).max()) + 1
+            checked = self.add(CheckIndices(most(extent), from_end), indices)
+            self.graph.require(Limit("the length of an indexed axis", extent, needed))
+            return checked
+        known: list[Any] = [None] if indices.sizes is None else indices.sizes.ravel().tolist()
+        if all(is_size(i) and min(sizes.lowest(i), sizes.lowest(extent - 1 - i)) >= 0 for i in known):
+            return indices
+        return self.add(CheckIndices(extent, from_end), indices)
+
+    def counting(self, count: Size, dtype: str) -> Tensor:
+        """0, 1, 2 and so on."""
+        if is_open(count):
+            return self.cast(self.add(Positions((count,), (1,)), constant(0, "int32")), dtype)
+        check_folded_size(count * DType(dtype).bytes)
+        return constant(np.arange(count), dtype)
+
+    def open_range(self, start: Any, limit: Any, delta: Any, dtype: DType) -> Tensor:
+        """Of whole numbers, where an end is an open size."""
+        require_fixed("for the step of a range", delta)
+        if any(not is_open(number) and number % 1 for number in (start, limit, delta)):
+            require_fixed("for a range of fractions", start, limit)
+        start, limit, delta = (number if is_open(number) else int(number) for number in (start, limit, delta))
+        steps = self.counting(self.graph.dimensions.maximum(-((start - limit) // delta), 0), dtype)
+        steps = steps if delta == 1 else self.add(Mul(), steps, delta)
+        return self.add(Add(), steps, start) if start else steps
 
     def positions(self, shape: Shape, rank: int, dtype: str) -> list[Tensor]:
         """The index along each of the leading axes of a tensor of this rank, shaped to broadcast."""
-        check_folded_size(sum(shape) * DType(dtype).bytes)
-        return [self.along(constant(np.arange(extent), dtype), axis, rank) for axis, extent in enumerate(shape)]
+        return [self.along(self.counting(extent, dtype), axis, rank) for axis, extent in enumerate(shape)]
 
     def picked(self, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
         """As numpy's `x[i, j, ...]`, with a tensor of indices for each of the leading axes."""

@@ -23,6 +23,7 @@ from opkiln.schedules.sizes import (
     NeedsFixedSize,
     Size,
     is_open,
+    is_positive,
     least,
     maximum,
     minimum,
@@ -66,6 +67,15 @@ class Tabulated:
                 line = (self.size - least(self.size)) * near.numerator + int(offsets.max())
                 return line // near.denominator
         return None
+
+
+def tabulated(size: Size, function: Callable[[np.ndarray], np.ndarray], purpose: str) -> Size:
+    """A function of a size, as a size."""
+    if most(size) - least(size) < _LONGEST_TABLE:
+        result = Tabulated(size, function(np.arange(least(size), most(size) + 1))).as_size()
+        if result is not None:
+            return result
+    raise NeedsFixedSize.of(size, purpose)
 
 
 def is_size(element: object) -> bool:
@@ -128,10 +138,6 @@ def _held(size: Size, y: Tensor) -> Size | None:
     return size if low <= least(size) and most(size) <= high else None
 
 
-def _is_positive(size: Size) -> Size:
-    return minimum(maximum(size, 0), 1)
-
-
 def _truncated(a: Size, b: Size) -> Size | None:
     if least(b) <= 0:
         return None
@@ -145,12 +151,12 @@ _COMBINERS: dict[str, Callable[[Size, Size], Size]] = {
     "min": minimum,
 }
 _RELATIONS: dict[str, Callable[[Size], Size]] = {  # of the difference
-    "gt": _is_positive,
-    "ge": lambda size: _is_positive(size + 1),
-    "lt": lambda size: _is_positive(-size),
-    "le": lambda size: _is_positive(1 - size),
-    "ne": lambda size: _is_positive(abs(size)),
-    "eq": lambda size: 1 - _is_positive(abs(size)),
+    "gt": is_positive,
+    "ge": lambda size: is_positive(size + 1),
+    "lt": lambda size: is_positive(-size),
+    "le": lambda size: is_positive(1 - size),
+    "ne": lambda size: is_positive(abs(size)),
+    "eq": lambda size: 1 - is_positive(abs(size)),
 }
 _RULES: dict[type[Op], Callable[..., Size | None]] = {
     Abs: abs,
@@ -196,7 +202,7 @@ def _tabulated(node: Node, operands: Sequence[Any]) -> Any:
     tables = [each.values if isinstance(each, Tabulated) else every if is_open(each) else each for each in operands]
     values = [np.broadcast_to(np.asarray(t, x.dtype), every.shape) for t, x in zip(tables, node.inputs, strict=True)]
     result = Tabulated(size, evaluate_node(replace(node, output=replace(node.output, shape=every.shape)), values))
-    if not is_open(size):
-        return result.values.item()
+    if (result.values == result.values[0]).all():
+        return result.values[0].item()
     fitted = None if node.output.dtype.is_float else result.as_size()
     return result if fitted is None else fitted

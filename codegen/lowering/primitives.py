@@ -11,13 +11,23 @@ from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.codegen.settings import Dump
+from opkiln.errors import InvalidArgument
 from opkiln.schedules.cpu.instructions import instructions_of
+from opkiln.schedules.sizes import NeedsFixedSize
 from opkiln.targets.machines import Cpu, Machine
+
+
+def _expansion(graph: Rewrite, node: Node) -> Tensor | None:
+    """Unlike other rules, it cannot be left out."""
+    try:
+        return node.op.expand(graph, node)
+    except NeedsFixedSize as error:
+        raise InvalidArgument(f"{node.op.label} {node.name!r}: {error}") from None
 
 
 def _expanded(graph: Graph) -> Graph:
     while True:
-        expanded = graph.rewritten(lambda new, node: node.op.expand(new, node))
+        expanded = graph.rewritten(_expansion)
         if [node.output for node in expanded.nodes] == [node.output for node in graph.nodes]:
             return expanded
         graph = expanded

@@ -5,7 +5,7 @@ made from: `Elementwise`, `View`, `Indexed`, `ScalarSetup`, or a concatenation, 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, dataclass_transform
@@ -17,7 +17,7 @@ from opkiln.errors import InvalidArgument
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Dimension, Shape, Size
+from opkiln.schedules.sizes import Dimension, Limit, Shape, Size
 
 Order = tuple[int, ...]  # of axes, as `np.transpose` takes it
 
@@ -46,11 +46,29 @@ def require(condition: object, message: str) -> None:
         raise InvalidArgument(message)
 
 
+class Unequal(InvalidArgument):
+    """Two sizes that a shape rule needs equal. If one is open, an importer may relate them."""
+
+    def __init__(self, message: str, wanted: Size = 0, found: Size = 0) -> None:
+        super().__init__(message)
+        self.wanted, self.found = wanted, found
+
+
+def require_equal(wanted: Sequence[Size], found: Sequence[Size], message: str) -> None:
+    require(len(wanted) == len(found), message)
+    for pair in zip(wanted, found, strict=True):
+        if pair[0] != pair[1]:
+            raise Unequal(message, *pair)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    extents = [set(axis) - {1} for axis in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    if any(len(each) > 1 for each in extents):
-        raise InvalidArgument(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return tuple(each.pop() if each else 1 for each in reversed(extents))
+    result = []
+    for axis in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        extent, *others = dict.fromkeys(size for size in axis if size != 1) or [1]
+        if others:
+            raise Unequal(f"shapes {' and '.join(map(str, shapes))} do not broadcast", extent, others[0])
+        result.append(extent)
+    return tuple(reversed(result))
 
 
 def broadcast_shape(*tensors: Tensor) -> Shape:
@@ -105,6 +123,10 @@ class Op(Keyed, ABC):
     def adjusted_reference(self, node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None) -> np.ndarray:
         """The reference, with `adjust` applied to the nodes in its bodies."""
         return self.reference(node, *values)
+
+    def limits(self, node: Node) -> Iterable[Limit]:
+        """What the shape rule needs of open sizes, where their bounds do not decide it."""
+        return ()
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         """Add simpler nodes that compute this one, and return their result. A primitive returns None."""

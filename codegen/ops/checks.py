@@ -12,7 +12,7 @@ from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, ScalarSetup, Strided, Type, View, require, same_elements
 from opkiln.codegen.ops.logic import Compare, Or
-from opkiln.codegen.ops.pooling import Reduce
+from opkiln.codegen.ops.pooling import Reduce, size_beside
 from opkiln.codegen.status import Status
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import Shape
@@ -58,8 +58,8 @@ class CheckIndices(Check):
         return x
 
     def faults(self, graph: Graph, x: Tensor) -> Tensor:
-        below = graph.add(Compare("lt"), x, constant(self.lowest, x.dtype))
-        return graph.add(Or(), below, graph.add(Compare("ge"), x, constant(self.extent, x.dtype)))
+        below = graph.add(Compare("lt"), x, size_beside(graph, x, self.lowest, x.dtype))
+        return graph.add(Or(), below, graph.add(Compare("ge"), x, size_beside(graph, x, self.extent, x.dtype)))
 
 
 class CheckDivisor(Check):

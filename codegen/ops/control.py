@@ -11,7 +11,7 @@ from textwrap import indent
 import numpy as np
 
 from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
-from opkiln.codegen.ops.base import Op, ScalarSetup, Strided, Type, View, require, same_elements
+from opkiln.codegen.ops.base import Op, Order, ScalarSetup, Strided, Type, View, permuted, require, same_elements
 from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Limit, Shape, Size, maximum, most, pinned
@@ -181,6 +181,8 @@ class Restated(View):
     def view(self, source: Strided, shape: Shape) -> Strided:
         return source
 
+    def in_order(self, node: Node, order: Order) -> Op:
+        return Restated(permuted(self.shape, order))
 
 class Within(ScalarSetup):
     """Ends the call unless a size meets a limit. Its input is not read."""

@@ -1,7 +1,7 @@
 """Operators that move elements and compute nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -18,19 +18,20 @@ from opkiln.codegen.ops.base import (
     View,
     permuted,
     require,
+    require_equal,
     same_elements,
     with_extent,
 )
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape, least, most
+from opkiln.schedules.sizes import Limit, Shape, exact_quotient, is_open, is_positive, least, most
 
 
 class Reshape(View):
     shape: Shape
 
     def infer(self, x: Tensor) -> Type:
-        require(math.prod(self.shape) == x.size, f"cannot reshape {x.shape} to {self.shape}")
+        require_equal([math.prod(self.shape)], [x.size], f"cannot reshape {x.shape} to {self.shape}")
         return same_elements(x, self.shape)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -48,9 +49,9 @@ class Reshape(View):
             if extent == 1:
                 strides.append(0)
                 continue
-            if runs[0][0] % extent:
+            if (rest := exact_quotient(runs[0][0], extent)) is None:
                 return None
-            runs[0][0] //= extent
+            runs[0][0] = rest
             strides.append(runs[0][0] * runs[0][1])
             if runs[0][0] == 1:
                 del runs[0]
@@ -93,7 +94,7 @@ class Slice(AlongAxis, View):
     def infer(self, x: Tensor) -> Type:
         ends = (self.start, self.start + (self.count - 1) * self.step) if self.count else ()
         outside = (most(end) < 0 or least(end - x.shape[self.axis]) >= 0 for end in ends)
-        require(not any(outside), f"{self} reaches outside {x.shape}")
+        require(not any(outside) or least(self.count) <= 0, f"{self} reaches outside {x.shape}")
         return same_elements(x, with_extent(x.shape, self.axis, self.count))
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -109,9 +110,10 @@ class Broadcast(View):
     shape: Shape
 
     def infer(self, x: Tensor) -> Type:
-        pairs = zip(x.shape[::-1], self.shape[::-1], strict=False)
-        fits = x.rank <= len(self.shape) and all(old in (1, new) for old, new in pairs)
-        require(fits, f"cannot broadcast {x.shape} to {self.shape}")
+        last = self.shape[max(len(self.shape) - x.rank, 0) :]
+        spread = [new if old == 1 else old for old, new in zip(x.shape, last, strict=False)]
+        require(x.rank == len(last), problem := f"cannot broadcast {x.shape} to {self.shape}")
+        require_equal(last, spread, problem)
         return same_elements(x, self.shape)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -131,8 +133,10 @@ class Concat(AlongAxis):
     moves, is_kernel = True, False
 
     def infer(self, *parts: Tensor) -> Type:
-        others = {(part.dtype, part.rank, with_extent(part.shape, self.axis)) for part in parts}
-        require(len(others) == 1 and self.axis < parts[0].rank, f"cannot join {', '.join(map(str, parts))}")
+        problem, kinds = f"cannot join {', '.join(map(str, parts))}", {(part.dtype, part.rank) for part in parts}
+        require(len(kinds) == 1 and self.axis < parts[0].rank, problem)
+        for part in parts[1:]:
+            require_equal(with_extent(parts[0].shape, self.axis), with_extent(part.shape, self.axis), problem)
         extent = sum(part.shape[self.axis] for part in parts)
         return same_elements(parts[0], with_extent(parts[0].shape, self.axis, extent))
 
@@ -149,9 +153,19 @@ class Pad(Op):
     moves, is_kernel, is_idle_on_same_type = True, False, True
 
     def infer(self, x: Tensor) -> Type:
-        require(len(self.pads) == x.rank and min(map(min, self.pads), default=0) >= 0, f"bad pads {self.pads}")
+        require(
+            len(self.pads) == x.rank and all(most(n) >= 0 for pad in self.pads for n in pad), f"bad pads {self.pads}"
+        )
         require(x.size or self.mode == "constant", "an empty tensor has no edge to repeat")
         return same_elements(x, [extent + sum(pad) for extent, pad in zip(x.shape, self.pads, strict=True)])
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        for extent, pads in zip(node.inputs[0].shape, self.pads, strict=True):
+            for pad in filter(None, pads):
+                yield Limit("the padding", pad)
+                if self.mode != "constant" and is_open(extent, *pads):  # it is then copied in one round
+                    room = extent - 1 if self.mode == "edge" else extent - pad - (self.mode == "reflect")
+                    yield Limit("what is left beside the elements that pad an axis", room)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         if self.mode == "constant":
@@ -181,12 +195,13 @@ class Pad(Op):
             return graph.add(Slice(axis, count - 1 + skipped if is_before else extent - 1 - skipped, count, -1), x)
 
         while before or after:
-            extent = x.shape[axis]
-            longest = max(before, after) if repeats_ends else (extent - skipped) // period * period
-            head = [part(min(before, longest), True)] if before else []
-            tail = [part(min(after, longest), False)] if after else []
-            x = graph.add(Concat(axis), *head, x, *tail)
-            before, after = max(before - longest, 0), max(after - longest, 0)
+            extent = longest = x.shape[axis]
+            head, tail = before, after
+            if not (repeats_ends or is_open(extent, before, after)):
+                longest = (extent - skipped) // period * period
+                head, tail = min(before, longest), min(after, longest)
+            parts = [*([part(head, True)] if head else []), x, *([part(tail, False)] if tail else [])]
+            x, before, after = graph.add(Concat(axis), *parts), before - head, after - tail
         return x
 
     def keeps_channels_apart(self, node: Node) -> bool:
@@ -206,6 +221,11 @@ class Gather(AlongAxis, Indexed, key="Gather(axis)"):
         require(indices.dtype in ("int32", "int64"), f"indices are {indices.dtype}")
         require(x.shape[self.axis] or not indices.size, "there is nothing to gather from")
         return same_elements(x, with_extent(x.shape, self.axis, *indices.shape))
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        x, indices = node.inputs
+        room = x.shape[self.axis] - is_positive(indices.size)
+        yield Limit("the last index of a gathered axis", room)
 
     def reference(self, node: Node, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return x.take(np.where(indices < 0, indices + x.shape[self.axis], indices), self.axis, mode="clip")

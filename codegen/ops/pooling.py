@@ -1,7 +1,7 @@
 """Reductions, over whole axes and over sliding windows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,13 +10,13 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Mul, widened
-from opkiln.codegen.ops.base import Elementwise, Op, Order, Type, require, same_elements
+from opkiln.codegen.ops.base import Elementwise, Indexed, Op, Order, Type, require, same_elements
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
-from opkiln.codegen.ops.windows import Pair, Sliding
+from opkiln.codegen.ops.windows import Pair, Sliding, fitting_limits
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Combiner, Expr, identity
-from opkiln.schedules.sizes import Shape, Size, is_open, least, most
+from opkiln.schedules.problems import Combiner, Expr, Reader, identity
+from opkiln.schedules.sizes import Limit, Shape, Size, is_open, least, most, open_sizes
 
 
 def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
@@ -95,11 +95,12 @@ def _average(node: Node, x: np.ndarray, summed: Callable[[np.ndarray], np.ndarra
 
 
 def _averaged(graph: Graph, node: Node, summing: Op, count: Any) -> Tensor:
-    """The nodes that compute `_average`. The count is a size or an array."""
+    """The nodes that compute `_average`. The count is a size, an array or a tensor."""
     (x,), y = node.inputs, node.output
     total = graph.add(summing, centered(graph, x) if x.quant else x)
     if is_open(count):
         count = graph.add(SizeValue(count, "float32"), total)
+    if isinstance(count, Tensor):
         if y.quant is None:
             return graph.add(Div(), total, count, like=y)
         multiplier = graph.add(Div(), constant(x.affine.scale), graph.add(Mul(), count, constant(y.quant.scale)))
@@ -126,6 +127,11 @@ class Mean(OverAxes):
         require(x.quant is None or fits, f"a quantized mean takes 1 to 2^23 - 1 values, not {count}")
         return same_elements(x, self.kept_shape(x))
 
+    def limits(self, node: Node) -> Iterator[Limit]:
+        count = math.prod(node.inputs[0].shape[axis] for axis in self.axes)
+        if node.inputs[0].quant:
+            yield Limit("the count of a quantized mean", count, 1, 2**23 - 1)
+
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         count = math.prod(x.shape[axis] for axis in self.axes)
         return _average(node, x, lambda values: values.sum(self.axes, keepdims=True), count)
@@ -137,6 +143,9 @@ class Mean(OverAxes):
 
 class OverWindows(Op):
     pools = reads_images = True
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        return fitting_limits(node.output.shape)
 
     def keeps_channels_apart(self, node: Node) -> bool:
         return True
@@ -166,6 +175,40 @@ class Pool(OverWindows):
         return not self.sliding.always_sees_image(self.size)
 
 
+class WindowCounts(Indexed, key="WindowCounts(shape, size, strides, dilations, starts, extents)"):
+    """How many taps of each window lie within `extents`, and at least 1, as float32. Its input is not read."""
+
+    shape: Shape  # [height, width, 1]
+    size: Pair
+    strides: Pair
+    dilations: Pair
+    starts: Shape  # of the first window
+    extents: Shape
+
+    def infer(self, unread: Tensor) -> Type:
+        return Type(self.shape, "float32")
+
+    def counts(self) -> np.ndarray:
+        along = []
+        for axis in range(2):
+            starts = np.arange(self.shape[axis]) * self.strides[axis] + self.starts[axis]
+            seen = starts[:, None] + np.arange(self.size[axis]) * self.dilations[axis]
+            along.append(((seen >= 0) & (seen < self.extents[axis])).sum(1))
+        return np.maximum(np.outer(*along), 1)[:, :, None]
+
+    def reference(self, node: Node, unread: np.ndarray) -> np.ndarray:
+        return self.counts()
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        count = 1
+        for axis, (taps, gap) in enumerate(zip(self.size, self.dilations, strict=True)):
+            start = tirx.convert(index[axis] * self.strides[axis] + self.starts[axis])
+            distances = (tirx.max(end - start, 0) for end in (0, self.extents[axis]))
+            first, past = (tirx.min(tirx.truncdiv(distance + gap - 1, gap), taps) for distance in distances)
+            count *= past - first
+        return tirx.max(count, 1).astype("float32")
+
+
 class AveragePool(OverWindows):
     """Each window's sum over the number of its pixels that lie inside the image or within `counted_pads` of it."""
 
@@ -178,19 +221,24 @@ class AveragePool(OverWindows):
         require(x.rank == 4 and (x.dtype == "float32" or x.quant), f"cannot average {x}")
         return same_elements(x, self.sliding.output_shape(x.shape, self.size))
 
+    def _counting(self, node: Node) -> WindowCounts:
+        sliding, counted = self.sliding, self.counted_pads
+        starts = tuple(counted[i][0] - sliding.pads[i][0] for i in range(2))
+        extents = tuple(node.inputs[0].shape[1 + i] + sum(counted[i]) for i in range(2))
+        shape = (*node.output.shape[1:3], 1)
+        return WindowCounts(shape, self.size, sliding.strides, sliding.dilations, starts, extents)
+
     def counts(self, node: Node) -> np.ndarray:
         """Shaped to broadcast against the output."""
-        along = []
-        for axis in range(2):
-            starts = np.arange(node.output.shape[1 + axis]) * self.sliding.strides[axis] - self.sliding.pads[axis][0]
-            seen = starts[:, None] + np.arange(self.size[axis]) * self.sliding.dilations[axis]
-            before, after = self.counted_pads[axis]
-            along.append(((seen >= -before) & (seen < node.inputs[0].shape[1 + axis] + after)).sum(1))
-        counts = np.maximum(np.outer(*along), 1)
-        return np.asarray(counts.flat[0]) if counts.min() == counts.max() else counts[:, :, None]
+        if self.counted_pads == self.sliding.pads:
+            return np.asarray(math.prod(self.size))
+        counts = self._counting(node).counts()
+        return np.asarray(counts.flat[0]) if counts.min() == counts.max() else counts
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return _average(node, x, partial(Pool("sum", self.size, self.sliding).reference, node), self.counts(node))
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
-        return _averaged(graph, node, Pool("sum", self.size, self.sliding), self.counts(node))
+        varies = self.counted_pads != self.sliding.pads and open_sizes(counting := self._counting(node))
+        counts = graph.add(counting, constant(0, "int32")) if varies else self.counts(node)
+        return _averaged(graph, node, Pool("sum", self.size, self.sliding), counts)

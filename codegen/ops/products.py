@@ -13,11 +13,11 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Add, Cast
-from opkiln.codegen.ops.base import Op, Type, broadcast_shapes, require
+from opkiln.codegen.ops.base import Op, Type, broadcast_shapes, require, require_equal
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
-from opkiln.codegen.ops.windows import Sliding
-from opkiln.schedules.sizes import Size
+from opkiln.codegen.ops.windows import Sliding, fitting_limits
+from opkiln.schedules.sizes import Limit, Size, most, require_fixed
 
 LARGEST_CENTERED = 255
 _DEEPEST_SAFE_SUM = 2**31 // LARGEST_CENTERED**2
@@ -88,7 +88,7 @@ class Product(Op):
         if bias and bias.data is None:
             return True
         room = 2**31 - (np.abs(np.asarray(bias.data, np.int64)).max(initial=0) if bias else 0)
-        if self.depth(w) * LARGEST_CENTERED**2 < room:
+        if most(self.depth(w)) * LARGEST_CENTERED**2 < room:
             return False
         if w.data is None:
             return True
@@ -100,6 +100,7 @@ class Product(Op):
         if not self.may_wrap(x, w):
             yield graph.add(self, *operands)
             return
+        require_fixed(f"where a quantized product may sum over {_DEEPEST_SAFE_SUM:,} terms", depth)
         for start in range(0, depth, _DEEPEST_SAFE_SUM):
             yield self.part(graph, *operands, start, min(_DEEPEST_SAFE_SUM, depth - start))
 
@@ -119,11 +120,15 @@ class Conv(Product):
     reads_images = True
 
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Type:
-        fits = x.rank == w.rank == 4 and self.groups >= 1 and x.shape[3] == w.shape[3] * self.groups
-        fits = fits and w.shape[0] % self.groups == 0
-        require(fits, f"weights {w.shape} do not fit {x.shape} in {self.groups} groups")
+        problem = f"weights {w.shape} do not fit {x.shape} in {self.groups} groups"
+        require_fixed("in a convolution's weights", *w.shape)
+        require(x.rank == w.rank == 4 and self.groups >= 1 and w.shape[0] % self.groups == 0, problem)
+        require_equal([w.shape[3] * self.groups], [x.shape[3]], problem)
         require(not bias or bias.shape == w.shape[:1], f"the bias is not one value for each of {w.shape[0]} outputs")
         return self.result((x.shape[0], *self.sliding.output_size(x.shape[1:3], w.shape[1:3]), w.shape[0]), x, w)
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        return fitting_limits(node.output.shape)
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         grouped = w.reshape(self.groups, w.shape[0] // self.groups, *w.shape[1:])
@@ -144,9 +149,13 @@ class MatMul(Product):
     outputs_axis, inputs_axis = -1, -2
 
     def infer(self, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Type:
-        leading = zip(x.shape[-3::-1], w.shape[-3::-1], strict=False)
-        fits = min(x.rank, w.rank) >= 2 and x.shape[-1] == w.shape[-2]
-        require(fits and all(a == b or 1 in (a, b) for a, b in leading), f"cannot multiply {x.shape} by {w.shape}")
+        problem, leading = (
+            f"cannot multiply {x.shape} by {w.shape}",
+            zip(x.shape[-3::-1], w.shape[-3::-1], strict=False),
+        )
+        require(min(x.rank, w.rank) >= 2, problem)
+        for a, b in ((x.shape[-1], w.shape[-2]), *(pair for pair in leading if 1 not in pair)):
+            require_equal([a], [b], problem)
         return self.result((*broadcast_shapes(x.shape[:-2], w.shape[:-2]), x.shape[-2], w.shape[-1]), x, w)
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:

@@ -1,9 +1,9 @@
 """Operators that change an image's size: resizing, and the transposed convolution."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial, reduce
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,9 @@ from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Indexed, Op, Order, Type, permuted, require, same_elements, with_extent
 from opkiln.codegen.ops.functions import Ceil, Floor, Round
-from opkiln.codegen.ops.logic import Compare, Where
+from opkiln.codegen.ops.logic import Compare, Div, Minimum, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
+from opkiln.codegen.ops.pooling import size_beside
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Positions
 from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.quantized import (
@@ -28,35 +29,56 @@ from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape, Size
+from opkiln.schedules.sizes import Limit, Shape, Size, exact_quotient, is_open, most, open_sizes, require_fixed
 
 Step = tuple[Any, ...]  # an elementwise operator, and any number that is its second input
 
 _WEIGHT_BITS = 22  # shared by the interpolated axes, so that a 9-bit value times all weights fits int32
 
 
+@dataclass(frozen=True)
+class Ratio:
+    """Two sizes, divided in float32. It may stand for a step's number, as an open size may."""
+
+    numerator: Size
+    denominator: Size
+
+
+def ratio(numerator: Size, denominator: Size) -> Any:
+    """A float32 if it is the same in every call."""
+    if is_open(numerator, denominator):
+        for parts in ((exact_quotient(numerator, denominator), 1), (1, exact_quotient(denominator, numerator or 1))):
+            if numerator and None not in parts and not is_open(*parts):
+                return np.float32(parts[0]) / np.float32(parts[1])
+        return Ratio(numerator, denominator)
+    return np.float32(numerator) / np.float32(denominator)
+
+
 @dataclass(frozen=True, repr=False)
 class Sampling:
     """Where along one axis of the input each output element lies. Coordinates outside the axis take its edge."""
 
-    stored: bytes  # the coordinates in float64, which are hashed once this way
+    extent: Size
     linear: bool = False  # blend the two neighbours; otherwise the coordinates are already whole numbers
-    steps: tuple[Step, ...] | None = None  # which give them, so that a long axis needs no table
+    steps: tuple[Step, ...] | None = None  # which give them, so that a long or open axis needs no table
+    stored: bytes = b""  # the coordinates in float64, which are hashed once this way
 
     @classmethod
     def of(cls, coordinates: Any, linear: bool = False) -> "Sampling":
-        return cls(np.asarray(coordinates, np.float64).tobytes(), linear)
+        return cls(len(coordinates), linear, stored=np.asarray(coordinates, np.float64).tobytes())
 
     @classmethod
-    def by_steps(cls, extent: int, steps: Sequence[Step], linear: bool = False) -> "Sampling":
+    def by_steps(cls, extent: Size, steps: Sequence[Step], linear: bool = False) -> "Sampling":
         """From each output's index in float32."""
-        graph = Graph()
-        graph.outputs["coordinates"] = _stepped(graph, constant(np.arange(extent), "float32"), steps)
-        return replace(cls.of(graph.reference({})["coordinates"], linear), steps=tuple(steps))
+        return cls(extent, linear, tuple(steps))
 
-    @property
+    @cached_property
     def coordinates(self) -> np.ndarray:
-        return np.frombuffer(self.stored)
+        if self.steps is None:
+            return np.frombuffer(self.stored)
+        graph = Graph()
+        graph.outputs["coordinates"] = _stepped(graph, constant(np.arange(self.extent), "float32"), self.steps)
+        return graph.reference({})["coordinates"].astype(np.float64)
 
     def neighbours(self, extent: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The index before and the index after each coordinate, and the share of the one after."""
@@ -66,19 +88,26 @@ class Sampling:
 
     def inside(self, graph: Graph, x: Tensor, axis: int) -> Tensor:
         """The coordinates within an axis of `x`, as float64."""
-        coordinates = constant(self.coordinates)
-        if self.steps is not None and coordinates.size > LONGEST_TABLE:
-            indices = graph.add(Positions(coordinates.shape, (1,)), x)
+        if self.steps is not None and (open_sizes(self) or self.extent > LONGEST_TABLE):
+            indices = graph.add(Positions((self.extent,), (1,)), constant(0, "int32") if is_open(self.extent) else x)
             coordinates = _stepped(graph, indices, [(Cast("float32"),), *self.steps, (Cast("float64"),)])
-        return graph.add(Clamp(0, x.shape[axis] - 1), coordinates)
+        else:
+            coordinates = constant(self.coordinates)
+        last = x.shape[axis] - 1
+        return _stepped(graph, coordinates, [(Clamp(0),), (Minimum(), last)] if is_open(last) else [(Clamp(0, last),)])
 
     def __repr__(self) -> str:
-        return f"{'linear' if self.linear else 'nearest'}[{len(self.coordinates)}]"
+        return f"{'linear' if self.linear else 'nearest'}[{self.extent}]"
 
 
 def _stepped(graph: Graph, x: Tensor, steps: Sequence[Step]) -> Tensor:
+    def operand(number: Any) -> Tensor:
+        if isinstance(number, Ratio):
+            return graph.add(Div(), operand(number.numerator), operand(number.denominator))
+        return size_beside(graph, x, number, x.dtype)
+
     for op, *numbers in steps:
-        x = graph.add(op, x, *(constant(number, x.dtype) for number in numbers))
+        x = graph.add(op, x, *map(operand, numbers))
     return x
 
 
@@ -112,7 +141,12 @@ class Resize(Op):
         require(len(self.samplings) == x.rank and x.size, f"cannot resize {x.shape} along {len(self.samplings)} axes")
         require(not self._blended() or x.dtype == "float32" or x.quant, f"cannot interpolate {x.dtype}")
         pairs = zip(x.shape, self.samplings, strict=True)
-        return same_elements(x, [len(sampling.coordinates) if sampling else extent for extent, sampling in pairs])
+        return same_elements(x, [sampling.extent if sampling else extent for extent, sampling in pairs])
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        for extent, sampling in zip(node.inputs[0].shape, self.samplings, strict=True):
+            for size in (extent, sampling.extent) if sampling else ():
+                yield Limit("the length of a resized axis", size, 1)
 
     def _blended(self) -> int:
         return sum(sampling.linear for sampling in self.samplings if sampling)
@@ -210,7 +244,10 @@ class ConvTranspose(Product):
 
     def _output_size(self, image: Shape, size: Shape) -> Shape:
         strides, dilations, pads = self.sliding.strides, self.sliding.dilations, self.sliding.pads
-        require(min(*strides, *dilations, *size, *image) >= 1, "strides, dilations and sizes must be at least 1")
+        require_fixed("for the pads of a transposed convolution", *pads[0], *pads[1])
+        require(
+            min(*strides, *dilations, *size, *map(most, image)) >= 1, "strides, dilations and sizes must be at least 1"
+        )
         reach = [(image[i] - 1) * strides[i] + (size[i] - 1) * dilations[i] + 1 for i in range(2)]
         return tuple(reach[i] - sum(pads[i]) + self.output_padding[i] for i in range(2))
 
@@ -218,8 +255,12 @@ class ConvTranspose(Product):
         require(x.rank == w.rank == 4, f"weights {w.shape} do not fit {x.shape}")
         Conv(groups=self.groups).infer(Tensor(x.name, (1, *w.shape[1:3], x.shape[3]), x.dtype, x.quant), w, bias)
         size = self._output_size(x.shape[1:3], w.shape[1:3])
-        require(min(size) >= 1, f"pads {self.sliding.pads} leave no output")
+        require(min(map(most, size)) >= 1, f"pads {self.sliding.pads} leave no output")
         return self.result((x.shape[0], *size, w.shape[0]), x, w)
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        for size in (*node.inputs[0].shape[1:3], *node.output.shape[1:3]):
+            yield Limit("a side of a transposed convolution's image", size, 1)
 
     def multiply_adds(self, node: Node) -> Size:
         return math.prod(node.inputs[0].shape[:3]) * node.inputs[1].size  # every weight meets each pixel once

@@ -8,6 +8,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, Type, require
+from opkiln.codegen.ops.pooling import SizeValue
 from opkiln.codegen.status import Status
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.deferred import tirx
@@ -44,6 +45,8 @@ def size_tensor(graph: Graph, sizes: Size | np.ndarray, dtype: str) -> Tensor:
     values = np.asarray(sizes, object)
     if not is_open(*values.flat):
         return constant(values.tolist(), dtype) if values.size else constant(np.zeros(values.shape, dtype))
+    if values.size == 1:  # its reader can then fuse it
+        return graph.add(SizeValue(values.item(), dtype), constant(np.zeros(values.shape, "int32")))
     flat = tuple(size if is_open(size) else int(size) for size in values.flat)
     return graph.add(Sizes(flat, values.shape, dtype), constant(0, "int32"))
 

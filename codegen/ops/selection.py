@@ -1,6 +1,7 @@
 """Finding where the largest or smallest elements are. A long axis is first narrowed to its best blocks."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -11,11 +12,11 @@ from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
 from opkiln.codegen.ops.base import Op, Order, Type, require, with_extent
 from opkiln.codegen.ops.logic import Compare, Mod, Where
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.pooling import Reduce
+from opkiln.codegen.ops.pooling import Reduce, size_beside
 from opkiln.codegen.ops.positions import TakeAlong, indices_along
 from opkiln.codegen.ops.sorting import Entries, EntryIndex, MergeRuns, SortKey
 from opkiln.schedules.problems import identity
-from opkiln.schedules.sizes import Size, ceil_div, is_open, most
+from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most
 
 End = Literal["max", "min"]
 
@@ -53,6 +54,10 @@ class ArgExtreme(Search):
         require(x.shape[self.axis], "an empty axis has no extreme")
         return Type(shape, "int64")
 
+    def limits(self, node: Node) -> Iterator[Limit]:
+        extent = node.inputs[0].shape[self.axis]
+        yield Limit("the length of a searched axis", extent, 1)
+
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         find = np.argmax if self.combiner == "max" else np.argmin
         if self.last:
@@ -62,21 +67,22 @@ class ArgExtreme(Search):
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs
         extent = x.shape[self.axis]
-        if extent >= 8 * _SEARCHED_BLOCK and x.size:
+        if not is_open(extent) and extent >= 8 * _SEARCHED_BLOCK and x.size:
             return graph.add(Reshape(node.output.shape), self._by_blocks(graph, x), like=node.output)
         found = graph.add(Compare("eq"), x, graph.add(Reduce(self.combiner, (self.axis,)), x))
         indices = indices_along(graph, x, self.axis)
-        candidates = graph.add(Where(), found, indices, constant(0 if self.last else extent - 1, "int32"))
+        candidates = graph.add(Where(), found, indices, size_beside(graph, x, 0 if self.last else extent - 1, "int32"))
         if x.dtype.is_float:  # a NaN beats every number, so its index is moved past all of theirs
-            winning = graph.add(Add(), indices, constant(extent if self.last else -extent, "int32"))
+            winning = graph.add(Add(), indices, size_beside(graph, x, extent if self.last else -extent, "int32"))
             candidates = graph.add(Where(), graph.add(Compare("eq"), x, x), candidates, winning)
         index = graph.add(Reduce("max" if self.last else "min", (self.axis,)), candidates)
-        return graph.add(Cast("int64"), graph.add(Mod(), index, constant(extent, "int32")), like=node.output)
+        index = graph.add(Mod(), index, size_beside(graph, index, extent, "int32"))
+        return graph.add(Cast("int64"), index, like=node.output)
 
     def _by_blocks(self, graph: Graph, x: Tensor) -> Tensor:
         """One pass over the tensor finds the block, and only that is searched."""
         extent, inner = x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
-        x = graph.add(Reshape((math.prod(x.shape[: self.axis]), extent, *[inner] * (inner > 1))), x)
+        x = graph.add(Reshape((math.prod(x.shape[: self.axis]), extent, *[inner] * (inner != 1))), x)
         search = ArgExtreme(self.combiner, 1, self.last)
         block = graph.add(search, _block_extremes(graph, x, self.combiner, _SEARCHED_BLOCK))
         start = graph.add(Mul(), block, constant(_SEARCHED_BLOCK, "int64"))
@@ -100,6 +106,10 @@ class TopIndices(Search):
         extent = x.shape[self.axis]
         require(most(self.count) >= 0 <= most(extent - self.count), f"cannot take {self.count} of {extent} elements")
         return Type(with_extent(x.shape, self.axis, self.count), "int64")
+
+    def limits(self, node: Node) -> Iterator[Limit]:
+        rest = node.inputs[0].shape[self.axis] - self.count
+        yield Limit("the number of elements beyond the best", rest)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         if self.combiner == "min":
@@ -137,5 +147,5 @@ class TopIndices(Search):
 
 def is_at(graph: Graph, indices: Tensor, axis: int, extent: int) -> Tensor:
     """True at each of `indices`, whose unit axis grows to `extent`. An index outside it marks nothing."""
-    wanted = graph.add(Cast("int32"), graph.add(Clamp(-1, extent), graph.add(Cast("int64"), indices)))
+    wanted = graph.add(Cast("int32"), graph.add(Clamp(-1, most(extent)), graph.add(Cast("int64"), indices)))
     return graph.add(Compare("eq"), indices_along(graph, indices, axis, extent), wanted)

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.codegen.ops.base import require
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Limit, Shape, most
 
 Pair = tuple[int, int]
+
+
+def fitting_limits(output: Shape) -> Iterator[Limit]:
+    """That a window fits an image at least once."""
+    return (Limit("the number of windows along an axis", count, 1) for count in output[1:3])
 
 
 @dataclass(frozen=True)
@@ -19,9 +24,9 @@ class Sliding:
 
     def output_size(self, image: tuple[int, ...], size: tuple[int, ...]) -> Pair:
         require(min(*self.strides, *self.dilations, *size) >= 1, "strides, dilations and sizes must be at least 1")
-        require(min(map(min, self.pads)) >= 0, f"pads {self.pads} are negative")
+        require(all(most(pad) >= 0 for pair in self.pads for pad in pair), f"pads {self.pads} are negative")
         slack = [image[i] + sum(self.pads[i]) - (size[i] - 1) * self.dilations[i] - 1 for i in range(2)]
-        require(min(slack) >= 0, f"a {size[0]}x{size[1]} window does not fit a {image[0]}x{image[1]} image")
+        require(min(map(most, slack)) >= 0, f"a {size[0]}x{size[1]} window does not fit a {image[0]}x{image[1]} image")
         return slack[0] // self.strides[0] + 1, slack[1] // self.strides[1] + 1
 
     def output_shape(self, image: Shape, size: Shape) -> Shape:
@@ -29,7 +34,7 @@ class Sliding:
 
     def always_sees_image(self, size: tuple[int, ...]) -> bool:
         """Whether no window can lie wholly in the padding."""
-        return self.dilations == (1, 1) and all(max(self.pads[axis]) < size[axis] for axis in range(2))
+        return self.dilations == (1, 1) and all(max(map(most, self.pads[axis])) < size[axis] for axis in range(2))
 
     def taps(self, x: np.ndarray, size: tuple[int, ...], fill: float) -> Iterator[tuple[int, int, np.ndarray]]:
         """For each position in the window, what every output pixel sees there."""

@@ -14,6 +14,7 @@ from opkiln.codegen.ops.quantized import Requantize
 from opkiln.codegen.ops.selection import Search
 from opkiln.codegen.passes.rewriting import as_pass, made_by, scalar, with_data
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.sizes import least
 
 _LARGEST_COMPARED_BYTES = 4096  # larger constants are equal only where they are one tensor
 
@@ -76,7 +77,7 @@ def _are_positions(graph: Rewrite, indices: Tensor, extent: int) -> bool:
         node = graph.producer(node.inputs[0])
     if node is None or not isinstance(node.op, Search):
         return False
-    return node.inputs[0].shape[node.op.axis] <= extent
+    return least(extent - node.inputs[0].shape[node.op.axis]) >= 0
 
 
 @as_pass

@@ -9,7 +9,7 @@ from opkiln.codegen.ops.movement import Reshape, Transpose
 from opkiln.codegen.ops.resampling import Resize
 from opkiln.codegen.passes.rewriting import apply, made_by, rebuilt, relabels
 from opkiln.codegen.passes.views import before_transposes, inverse, matching_axes, moves_data, reshaped, transposed
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, exact_quotient, most
 
 
 def _wanted_orders(graph: Graph) -> dict[Tensor, Order]:
@@ -38,7 +38,7 @@ def _copied_elements(graph: Rewrite, node: Node, order: Order) -> int:
         if x.data is None:
             added = len(order) - x.rank
             source, steps = before_transposes(graph, x, [axis - added for axis in order if axis >= added])
-            total += x.size * moves_data(source.shape, steps)
+            total += most(x.size) * moves_data(source.shape, steps)
     return total
 
 
@@ -49,7 +49,7 @@ def _loses_contiguous_rows(op: Op, order: Order) -> bool:
 
 def _is_cheaper_before(node: Node) -> bool:
     """Whether the node enlarges so much, as a segmenter's last one does, that its input is the place to transpose."""
-    return isinstance(node.op, Resize) and node.output.size >= 16 * node.inputs[0].size
+    return isinstance(node.op, Resize) and most(node.output.size) >= 16 * most(node.inputs[0].size)
 
 
 def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:
@@ -57,7 +57,7 @@ def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> 
     transposes = [x for x in node.op.data_operands(node) if x.rank == rank and made_by(graph, x, Transpose)]
     if not transposes:
         return None
-    order = inverse(before_transposes(graph, max(transposes, key=lambda x: x.size), range(rank))[1])
+    order = inverse(before_transposes(graph, max(transposes, key=lambda x: most(x.size)), range(rank))[1])
     op = node.op.in_order(node, order)
     if op is None or (order != wanted and _loses_contiguous_rows(node.op, order)):
         return None
@@ -77,11 +77,12 @@ def _sunk_through_operator(graph: Rewrite, node: Node, wanted: Order | None) -> 
 def _common_factors(first: Shape, second: Shape) -> tuple[list[int], list[list[int]], list[list[int]]] | None:
     """The finest shape that both shapes are merged from, and for each shape which factors each axis holds."""
     ends = [list(itertools.accumulate(shape, operator.mul, initial=1)) for shape in (first, second)]
-    cuts = sorted({*ends[0], *ends[1]})
-    if any(later % earlier for earlier, later in itertools.pairwise(cuts)):
+    cuts = sorted({*ends[0], *ends[1]}, key=most)
+    factors = [exact_quotient(later, earlier) for earlier, later in itertools.pairwise(cuts)]
+    if None in factors:
         return None
     held = [[list(range(cuts.index(a), cuts.index(b))) for a, b in itertools.pairwise(each)] for each in ends]
-    return [later // earlier for earlier, later in itertools.pairwise(cuts)], held[0], held[1]
+    return list(filter(None, factors)), held[0], held[1]
 
 
 def _sunk_through_reshape(graph: Rewrite, node: Node, wanted: Order | None) -> Tensor | None:

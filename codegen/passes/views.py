@@ -9,7 +9,7 @@ from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.base import Order, permuted
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, rebuilt, varying, with_data
-from opkiln.schedules.sizes import Shape, is_open
+from opkiln.schedules.sizes import Shape, exact_quotient, is_open, open_sizes
 
 MOST_PARTS = 64  # of a flattened concatenation, which keeps a long chain of them linear in time
 
@@ -56,6 +56,12 @@ def transposed(graph: Rewrite, x: Tensor, order: Sequence[int]) -> Tensor:
 
 def picked_indices(node: Node | None) -> np.ndarray | None:
     """What a Slice, or a Gather by a constant list, takes along its axis."""
+    if (
+        node
+        and isinstance(node.op, Slice | Gather)
+        and is_open(node.inputs[0].shape[node.op.axis], *open_sizes(node.op))
+    ):
+        return None
     if node and isinstance(node.op, Slice):
         return node.op.start + node.op.step * np.arange(node.op.count)
     if node and isinstance(node.op, Gather) and node.inputs[1].data is not None and node.inputs[1].rank == 1:
@@ -106,10 +112,10 @@ def _slice_before_reshape(graph: Rewrite, x: Tensor, cut: Slice) -> Tensor | Non
     (source,), extent = earlier.inputs, x.shape[cut.axis]
     outer, inner = math.prod(x.shape[: cut.axis]), math.prod(x.shape[cut.axis + 1 :])
     for axis, whole in enumerate(source.shape):
-        share, rest = divmod(whole, extent)
-        if not rest and math.prod(source.shape[:axis]) == outer and cut.step == 1:
+        share = exact_quotient(whole, extent)
+        if share and math.prod(source.shape[:axis]) == outer and cut.step == 1:
             return sliced(graph, source, Slice(axis, cut.start * share, cut.count * share))
-        if not rest and math.prod(source.shape[axis + 1 :]) == inner and cut.count == 1:
+        if share and math.prod(source.shape[axis + 1 :]) == inner and cut.count == 1:
             return sliced(graph, source, Slice(axis, cut.start, share, extent))
     return None
 
@@ -125,7 +131,7 @@ def _merged_view(graph: Rewrite, node: Node) -> Tensor | None:
             return transposed(graph, x, perm)
         case Slice() as cut:
             return reshaped(graph, _slice_before_reshape(graph, x, cut) or sliced(graph, x, cut), shape)
-        case Gather(axis) if (indices := node.inputs[1].data) is not None:
+        case Gather(axis) if (indices := node.inputs[1].data) is not None and not is_open(x.shape[axis]):
             return reshaped(graph, picked(graph, x, axis, _inside_axis(indices.ravel(), x.shape[axis])), shape)
         case Concat(axis):
             return joined(graph, node.inputs, axis)

@@ -14,13 +14,14 @@ from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.codegen.passes.rewriting import apply, as_pass, made_by, made_only_for_this, relabels, with_data
 from opkiln.codegen.passes.views import before_transposes, matching_axes, reshaped, transposed
 from opkiln.schedules.problems import identity
+from opkiln.schedules.sizes import least, most
 
 Border = tuple[Pair, Pair]
 
 
 def _widened(border: Border, more: Border) -> Border:
-    (top, bottom), (left, right) = np.add(border, more).tolist()
-    return (top, bottom), (left, right)
+    rows, columns = ((a[0] + b[0], a[1] + b[1]) for a, b in zip(border, more, strict=True))
+    return rows, columns
 
 
 def _never_wins(graph: Rewrite, pool: Pool, x: Tensor, value: float, border: Border) -> bool:
@@ -88,12 +89,12 @@ def drop_blind_taps(graph: Rewrite, node: Node) -> Tensor | None:
     for i, (before, after) in enumerate(op.sliding.pads):
         taps, gap, extent = w.shape[1 + i], op.sliding.dilations[i], x.shape[1 + i]
         last_start = (node.output.shape[1 + i] - 1) * op.sliding.strides[i] - before
-        first = max(0, -(last_start // gap))
-        past = min(taps, (extent - 1 + before) // gap + 1)
+        first = max(0, -(most(last_start) // gap))
+        past = min(taps, most(extent - 1 + before) // gap + 1)
         kept.append(slice(first, past))
         pads.append((before - first * gap, after - (taps - past) * gap))
     weights = w.data[:, kept[0], kept[1]]
-    if weights.size in (0, w.size) or np.min(pads) < 0:
+    if weights.size in (0, w.size) or min(least(pad) for pair in pads for pad in pair) < 0:
         return None
     op = replace(op, sliding=replace(op.sliding, pads=(pads[0], pads[1])))
     return graph.add(op, x, with_data(w, weights), *bias, like=node.output)

@@ -29,7 +29,7 @@ def read_onnx(source: str | os.PathLike[str] | onnx.ModelProto, request: SizeReq
     declared = {value.name: declared_shape(value.type) for value in _inputs(model) if _is_tensor(value)}
     check_dimension_names(request, declared)
     dimensions = Dimensions(request, stated_shapes(declared, request, notice))
-    return dimensions.imported(lambda: _read(Scope(OnnxBuilder(title, dimensions), model, folder, opset)))
+    return dimensions.imported(lambda: _read(Scope(OnnxBuilder(title, dimensions), model, folder, opset)), notice)
 
 
 def _read(scope: Scope) -> Graph:

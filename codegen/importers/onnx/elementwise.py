@@ -15,6 +15,7 @@ from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwi
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.checks import checked_divisor
 from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Where
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.schedules.dtypes import DType
 
 _EXACT_INTEGERS = 2**53  # beyond this, a float does not hold an int64 bound
@@ -113,7 +114,8 @@ def _dropout(layer: OnnxLayer) -> list[Tensor]:
     if training and any(layer.parameter("ratio", 1) or [0.5]):
         raise Unsupported("it drops values at random", "export the model in evaluation mode")
     x = layer.input()
-    return [x, constant(np.broadcast_to(np.ones((), "bool" if layer.opset >= 10 else x.dtype), x.shape))]
+    kept = constant(1, "bool" if layer.opset >= 10 else x.dtype)
+    return [x, layer.add(Broadcast(x.shape), kept)] if layer.has_extra_outputs else [x]
 
 
 def _fused_gelu(approximate: bool, layer: OnnxLayer) -> Tensor:

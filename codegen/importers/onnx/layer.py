@@ -13,7 +13,6 @@ from opkiln.codegen.importers.layer import Axes, Layer, checked_axis
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.ops.arithmetic import Add
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
@@ -93,7 +92,7 @@ class OnnxLayer(Layer):
         return checked_axis(self.get("axis", default), x.rank)
 
     def checked(self, indices: Tensor, extent: Size) -> Tensor:
-        return self.from_start(self.add(CheckIndices(extent, from_end=True), indices), extent)
+        return self.from_start(self.in_range(indices, extent, from_end=True), extent)
 
     def from_start(self, indices: Tensor, extent: Size) -> Tensor:
         """ONNX counts negative indices from the end."""

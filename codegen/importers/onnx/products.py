@@ -11,7 +11,7 @@ from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Mul
-from opkiln.codegen.ops.base import broadcast_shapes, require
+from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import MatMul
 from opkiln.schedules.dtypes import DType
@@ -21,7 +21,7 @@ def _product(layer: OnnxLayer, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype in ("float32", "int16"):
         return layer.add(MatMul(), a, b)
     # Other types are rare and small, as in shape arithmetic, and have no kernels of their own.
-    require(a.shape[-1] == b.shape[-2], f"cannot multiply {a.shape} by {b.shape}")
+    layer.equate(a.shape[-1], b.shape[-2], f"cannot multiply {a.shape} by {b.shape}")
     terms = layer.add(Mul(), layer.with_axis(a, -1), layer.with_axis(b, -3))
     return layer.without_axes(layer.combine(terms, (terms.rank - 2,), "sum"), [terms.rank - 2])
 
@@ -59,7 +59,12 @@ def gemm(layer: OnnxLayer) -> Tensor:
         return layer.reshape(gemm(layer.on(rows, b, bias, transA=0, transB=0)), (*a.shape[:-1], b.shape[1]))
     bias, shape = bias if beta else None, (a.shape[0], b.shape[1])
     if bias:
-        require(broadcast_shapes(bias.shape, shape) == shape, f"the bias {bias.shape} does not fit {shape}")
+        problem = f"the bias {bias.shape} does not fit {shape}"
+        require(bias.rank <= 2, problem)
+        fitted = tuple(1 if old == 1 else new for old, new in zip(bias.shape, shape[2 - bias.rank :], strict=True))
+        for old, new in zip(bias.shape, fitted, strict=True):
+            layer.equate(old, new, problem)
+        bias = layer.graph.restated(bias, fitted)
     if alpha != 1 and _can_take(b, alpha):
         b, alpha = _times(layer, b, alpha), 1
     if bias and alpha == 1 and a.dtype == "float32":

@@ -19,6 +19,7 @@ from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Where
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Quantize
+from opkiln.schedules.sizes import require_fixed
 
 
 def _fixed(layer: OnnxLayer, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> Quant | None:
@@ -31,6 +32,7 @@ def _fixed(layer: OnnxLayer, x: Tensor, scale: Tensor, zero_point: Tensor, axis:
     if scales.size == 1:
         return Quant.of(scales[0], zero_points[0])
     axis = checked_axis(axis, x.rank)
+    require_fixed("for an axis with a scale for each index", x.shape[axis])
     require(scales.size == x.shape[axis], f"it has {scales.size} scales for axis {axis} of {x.shape}")
     return Quant(tuple(scales.tolist()), tuple(zero_points.tolist()), axis)
 
@@ -42,6 +44,7 @@ def _spread(layer: OnnxLayer, values: Tensor, x: Tensor, axis: int, dtype: str =
         return layer.reshape(values, ())
     axis = checked_axis(axis, x.rank)
     if size := layer.get("block_size"):
+        require_fixed("for an axis that is quantized in blocks", x.shape[axis])
         before, (count, *after), size = values.shape[:axis], values.shape[axis:], min(size, x.shape[axis])
         rows = layer.reshape(values, (math.prod(before) * count, 1, math.prod(after)))
         repeated = layer.add(Broadcast((rows.shape[0], size, rows.shape[2])), rows)

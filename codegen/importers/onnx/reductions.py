@@ -18,6 +18,7 @@ from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
 from opkiln.codegen.ops.selection import ArgExtreme, is_at
 from opkiln.schedules.problems import Combiner
+from opkiln.schedules.sizes import minimum, most
 
 Reducer = Callable[[OnnxLayer, Tensor, Axes], Tensor]  # the reduced axes stay, with extent 1
 
@@ -78,12 +79,12 @@ def _cumulative(op: Op, neutral: int, layer: OnnxLayer) -> Tensor:
     extent, reverse = x.shape[axis], layer.get("reverse")
 
     def shifted(values: Tensor, distance: int) -> Tensor:
-        pads = [(0, 0)] * x.rank
+        pads, distance = [(0, 0)] * x.rank, minimum(distance, extent)
         pads[axis] = (0, distance) if reverse else (distance, 0)
         kept = layer.slice(values, axis, distance if reverse else 0, extent - distance)
         return layer.add(Pad(tuple(pads), neutral), kept)
 
-    for level in range(max(extent - 1, 0).bit_length()):
+    for level in range(max(most(extent) - 1, 0).bit_length()):
         x = layer.add(op, x, shifted(x, 2**level))
     return shifted(x, 1) if layer.get("exclusive") and extent else x
 

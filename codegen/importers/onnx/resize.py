@@ -1,7 +1,7 @@
 """ONNX's Resize and Upsample. Every source coordinate is worked out in float32, as ONNX Runtime does it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,31 +9,53 @@ from opkiln.codegen.graph import Quant, Tensor, constant
 from opkiln.codegen.importers.common import check_folded_size
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
+from opkiln.codegen.importers.shape_tensors import tabulated
 from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.functions import Ceil, Floor
 from opkiln.codegen.ops.logic import Div
-from opkiln.codegen.ops.resampling import Interpolate, Resize, Sampling, Step
+from opkiln.codegen.ops.resampling import Interpolate, Ratio, Resize, Sampling, Step, ratio
+from opkiln.schedules.sizes import Size, is_open, is_positive, maximum, most, require_fixed
 
 
 class _Axis(NamedTuple):
-    old: int
-    new: int
-    scale: np.float32
-    stretched: np.float32  # the new extent before it was rounded
+    old: Size
+    new: Size
+    scale: Any  # float32, or a `Ratio`
+    stretched: Any  # the new extent before it was rounded
+
+    def require_fixed(self, purpose: str) -> None:
+        require_fixed(purpose, self.old, self.new)
 
 
 def _half_pixel(axis: _Axis) -> list[Step]:
     return [(Add(), 0.5), (Div(), axis.scale), (Sub(), 0.5)]
 
 
+def _half_pixel_symmetric(axis: _Axis) -> list[Step]:
+    axis.require_fixed("for the mode half_pixel_symmetric")
+    return [*_half_pixel(axis), (Add(), axis.old / 2 * (1 - axis.new / np.float32(axis.stretched)))]
+
+
+def _pytorch_half_pixel(axis: _Axis) -> list[Step]:
+    """A single output lies at 0."""
+    several = is_positive(axis.new - 1)
+    return [*_half_pixel(axis), (Mul(), several)] if is_open(several) else _half_pixel(axis) * several
+
+
+def _tf_half_pixel(axis: _Axis) -> list[Step]:
+    if isinstance(axis.scale, Ratio):  # it would shift an axis that happens to keep its length
+        axis.require_fixed("for the mode tf_half_pixel_for_nn")
+    return [(Add(), 0.5), (Div(), axis.scale)]
+
+
 _COORDINATES: dict[str, Callable[[_Axis], list[Step]]] = {
-    "align_corners": lambda axis: [(Mul(), axis.old - 1), (Div(), axis.new - 1)] if axis.new > 1 else [],
+    "align_corners": lambda axis: [(Mul(), axis.old - 1), (Div(), maximum(axis.new - 1, 1))] * (axis.new != 1),
     "asymmetric": lambda axis: [(Div(), axis.scale)],
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda axis: [*_half_pixel(axis), (Add(), axis.old / 2 * (1 - axis.new / axis.stretched))],
-    "pytorch_half_pixel": lambda axis: _half_pixel(axis) if axis.new > 1 else [],
-    "tf_half_pixel_for_nn": lambda axis: [(Add(), 0.5), (Div(), axis.scale)],
+    "half_pixel_symmetric": _half_pixel_symmetric,
+    "pytorch_half_pixel": _pytorch_half_pixel,
+    "tf_half_pixel_for_nn": _tf_half_pixel,
 }
 _ROUNDINGS: dict[str, list[Step]] = {
     "ceil": [(Ceil(),)],
@@ -46,21 +68,30 @@ _ROUNDINGS: dict[str, list[Step]] = {
 def _axes(layer: OnnxLayer, x: Tensor) -> dict[int, _Axis]:
     """The axes that change."""
     axes = checked_axes(layer.get("axes") or range(x.rank), x.rank)
-    old = np.array([x.shape[axis] for axis in axes], np.float32)
-    if sizes := layer.parameter("sizes", 3):
-        scales, stretched = np.array(sizes, np.float32) / old, np.array(sizes, np.float32)
+    old = [x.shape[axis] for axis in axes]
+    if sizes := layer.sizes("sizes", 3):
+        found = [_Axis(before, after, ratio(after, before), after) for before, after in zip(old, sizes, strict=True)]
         policy = layer.choice("keep_aspect_ratio_policy", ("stretch", "not_larger", "not_smaller"), "stretch")
         if policy != "stretch":
-            scales[:] = scales.min() if policy == "not_larger" else scales.max()
-            stretched = np.floor(old * scales + 0.5)
+            require_fixed("to keep an aspect ratio", *old, *sizes)
+            scale = (min if policy == "not_larger" else max)(axis.scale for axis in found)
+            sizes = [int(np.floor(np.float32(before) * scale + 0.5)) for before in old]
+            found = [_Axis(before, after, scale, after) for before, after in zip(old, sizes, strict=True)]
     else:
         scales = np.array(layer.required("scales", 2 if layer.opset >= 11 else 1), np.float32)
         require(len(scales) == len(axes), f"it needs sizes or scales for {len(axes)} axes")
-        stretched = old * scales
-    require(np.all(stretched >= 1), f"the scales {scales.tolist()} leave nothing of {x.shape}")
-    check_folded_size(int(stretched.max()) * 64)
-    changes = zip(axes, scales, stretched, strict=True)
-    return {i: _Axis(x.shape[i], int(extent), scale, extent) for i, scale, extent in changes if scale != 1}
+        found = list(map(_scaled, old, scales))
+    longest = [most(axis.new) for axis in found]
+    require(min(longest) >= 1, f"resizing to {[axis.new for axis in found]} leaves nothing of {x.shape}")
+    check_folded_size(max(longest) * 64)
+    return {index: axis for index, axis in zip(axes, found, strict=True) if axis.scale != 1}
+
+
+def _scaled(old: Size, scale: np.float32) -> _Axis:
+    if not is_open(old):
+        return _Axis(old, int(stretched := np.float32(old) * scale), scale, stretched)
+    new = tabulated(old, lambda sizes: np.floor(sizes.astype(np.float32) * scale), f"for the scale {scale}")
+    return _Axis(old, new, scale, new)
 
 
 def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
@@ -87,11 +118,12 @@ def _resize(layer: OnnxLayer) -> Tensor:
     x = layer.input()
     samplings: list[Sampling | None] = [None] * x.rank
     for index, axis in _axes(layer, x).items():
-        steps = locate(axis)
+        steps, shrinks = locate(axis), isinstance(axis.scale, Ratio) or axis.scale < 1  # or may
         if mode == "nearest":
-            rounding = layer.choice("nearest_mode", _ROUNDINGS, "ceil" if axis.scale < 1 else "floor")
+            rounding = layer.choice("nearest_mode", _ROUNDINGS, "ceil" if shrinks else "floor")
             samplings[index] = Sampling.by_steps(axis.new, steps + _ROUNDINGS[rounding])
-        elif mode == "cubic" or (layer.get("antialias") and axis.scale < 1):
+        elif mode == "cubic" or (layer.get("antialias") and shrinks):
+            axis.require_fixed("for cubic or antialiased resizing")
             require(x.dtype == "float32", f"cubic and antialiased resizing take float32, not {x.dtype}")
             x = _filtered(layer, x, index, axis, Sampling.by_steps(axis.new, steps).coordinates)
         else:

@@ -1,6 +1,7 @@
 """ONNX's constants, shape arithmetic, and operators that rearrange a tensor."""
 
 import math
+from itertools import zip_longest
 
 import numpy as np
 
@@ -9,11 +10,11 @@ from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
-from opkiln.codegen.ops.base import broadcast_shapes, require
+from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.logic import Compare
 from opkiln.codegen.ops.movement import Broadcast, Pad
 from opkiln.codegen.ops.positions import LONGEST_TABLE, diagonals
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, is_open, maximum, minimum, most
 
 
 def _constant(layer: OnnxLayer) -> Tensor:
@@ -33,9 +34,11 @@ def _shape(layer: OnnxLayer) -> Tensor:
 
 
 def _range(layer: OnnxLayer) -> Tensor:
-    (start,), (limit,), (delta,) = (layer.required(name, i) for i, name in enumerate(("start", "limit", "delta")))
+    (start,), (limit,), (delta,) = (layer.required_sizes(name, i) for i, name in enumerate(("start", "limit", "delta")))
     require(delta, "its delta is 0")
     dtype = layer.input().dtype
+    if is_open(start, limit, delta):
+        return layer.open_range(start, limit, delta, dtype)
     count = max(-((start - limit) // delta) if dtype.is_integer else math.ceil((limit - start) / delta), 0)
     check_folded_size(count * dtype.bytes)
     return constant(start + np.arange(count) * delta, dtype)
@@ -45,8 +48,8 @@ def _eye_like(layer: OnnxLayer) -> Tensor:
     x = layer.input()
     dtype = dtype_for(layer.get("dtype")) if layer.get("dtype") else x.dtype
     rows, columns = x.shape
-    if x.size > LONGEST_TABLE:
-        k = min(max(layer.get("k"), -rows), columns)
+    if is_open(x.size) or x.size > LONGEST_TABLE:
+        k = min(max(layer.get("k"), -most(rows)), most(columns))
         return layer.cast(layer.add(Compare("eq"), diagonals(layer.graph, x), k), dtype)
     return constant(np.eye(rows, columns, layer.get("k"), dtype))
 
@@ -83,8 +86,9 @@ def _slice(layer: OnnxLayer) -> Tensor:
     axes = checked_axes(layer.parameter("axes", 3) or range(len(starts)), x.rank)
     for axis, start, end, step in zip(axes, starts, ends, layer.parameter("steps", 4) or [1] * len(axes), strict=True):
         # Unlike Python, ONNX moves a start before the first element onto it when the step is negative, too.
-        picked = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
-        x = layer.slice(x, axis, picked.start, len(picked), step)
+        extent = x.shape[axis]
+        start = layer.graph.dimensions.maximum(start, -extent) if step < 0 else start
+        x = layer.slice(x, axis, *layer.span(extent, start, end, step), step)
     return x
 
 
@@ -94,7 +98,7 @@ def _split(layer: OnnxLayer) -> list[Tensor]:
     require(layer.get("num_outputs", count) == count, "num_outputs is not its number of outputs")
     if not sizes:
         size = ceil_div(x.shape[axis], count)
-        sizes = [min(max(x.shape[axis] - part * size, 0), size) for part in range(count)]
+        sizes = [minimum(maximum(x.shape[axis] - part * size, 0), size) for part in range(count)]
     require(len(sizes) == count, f"cannot split {x.shape[axis]} elements into {count} parts of {sizes}")
     return layer.split(x, axis, sizes)
 
@@ -108,15 +112,17 @@ def _pad(layer: OnnxLayer) -> Tensor:
     for axis, before, after in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
         # A negative amount cuts, and may reach into the other side's padding.
         extent, total = x.shape[axis], x.shape[axis] + before + after
-        kept = range(extent)[max(-before, 0) : max(extent + after, 0)]
-        x = layer.slice(x, axis, kept.start, len(kept))
-        pads[axis] = (leading := min(max(before, 0), total), total - leading - len(kept))
+        start, count = layer.span(extent, maximum(-before, 0), maximum(extent + minimum(after, 0), 0), 1)
+        x = layer.slice(x, axis, start, count)
+        pads[axis] = (leading := minimum(maximum(before, 0), total), total - leading - count)
     return layer.add(Pad(tuple(pads), value, mode), x) if any(map(any, pads)) else x
 
 
 def _expand(layer: OnnxLayer) -> Tensor:
     wanted, x = tuple(layer.required_sizes("shape", 1)), layer.input()
-    shape = broadcast_shapes(x.shape, wanted)
+    # Where both have an extent, Broadcast's own rule compares them.
+    pairs = zip_longest(x.shape[::-1], wanted[::-1], fillvalue=1)
+    shape = tuple(old if new == 1 else new for old, new in pairs)[::-1]
     return x if shape == x.shape else layer.add(Broadcast(shape), x)
 
 

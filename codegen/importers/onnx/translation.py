@@ -22,6 +22,7 @@ from opkiln.codegen.importers.onnx.table import BY_DEFINITION, HARMLESS, OLDEST_
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import require
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.sizes import is_open, most
 
 _DEEPEST_CALL = 64
 _LARGEST_PARAMETER = 64  # elements of a constant that may decide a shape
@@ -42,7 +43,8 @@ def _schema(node: NodeProto, opset: int) -> OpSchema | None:
 
 
 def _type_of(x: Tensor) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
+    shape = [str(size) if is_open(size) else size for size in x.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)
 
 
 def _definition(schema: OpSchema, node: NodeProto, opset: int, operands: Sequence[Tensor | None]) -> FunctionProto:
@@ -229,7 +231,7 @@ class Scope:
         types = {value.name: value.type for value in self.model.graph.value_info if value.name in node.output}
         operands = {name: self.values.get(name, BLOCKED) for name in node.input if name}
         if (schema := _schema(node, self.opset)) and all(x is not BLOCKED for x in operands.values()):
-            known = {name: x.data for name, x in operands.items() if x.size <= _LARGEST_PARAMETER}
+            known = {name: x.data for name, x in operands.items() if most(x.size) <= _LARGEST_PARAMETER}
             data = {name: numpy_helper.from_array(values) for name, values in known.items() if values is not None}
             with suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
                 given = {name: _type_of(x) for name, x in operands.items()}

@@ -14,7 +14,7 @@ from opkiln.codegen.ops.pooling import AveragePool, Pool
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.resampling import ConvTranspose
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.schedules.sizes import Shape, ceil_div
+from opkiln.schedules.sizes import Shape, ceil_div, is_positive, maximum
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -62,7 +62,7 @@ def _rounded_up(layer: OnnxLayer, sliding: Sliding, image: Tensor, size: Pair) -
     for i, (before, after) in enumerate(sliding.pads):
         end, stride, span = before + image.shape[1 + i], sliding.strides[i], _span(sliding, size, i)
         last_start = ceil_div(end + after - span, stride) * stride
-        pads.append((before, max(last_start - stride * (last_start >= end) + span - end, 0)))
+        pads.append((before, maximum(last_start - stride * is_positive(last_start - end + 1) + span - end, 0)))
     return replace(sliding, pads=(pads[0], pads[1]))
 
 

@@ -55,7 +55,11 @@ def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
 def _signature(label: str, model: FileModel, calling: Calling, request: SizeRequest, notice: Notice) -> Graph:
     declared = {name: _dimensions(model.tensors[index]) for name, index in _by_name(model, model.inputs).items()}
     dimensions = Dimensions(request, stated_shapes(declared, request, notice))
-    return dimensions.imported(lambda: replace(_Reader(GraphBuilder(label, dimensions), model).read(), calling=calling))
+
+    def read() -> Graph:
+        return replace(_Reader(GraphBuilder(label, dimensions), model).read(), calling=calling)
+
+    return dimensions.imported(read, notice)
 
 
 def _by_name(model: FileModel, indices: Sequence[int]) -> dict[str, int]:

@@ -13,6 +13,7 @@ from opkiln.codegen.importers.layer import Layer, checked_axis
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.quantized import Dequantize, Quantize, Requantize
+from opkiln.schedules.sizes import Shape
 
 _CLAMPS = {Activation.RELU: Clamp(0), Activation.RELU_N1_TO_1: Clamp(-1, 1), Activation.RELU6: Clamp(0, 6)}
 
@@ -55,6 +56,12 @@ class TfliteLayer(Layer):
     def integers(self, tensor: Tensor, role: str) -> tuple[int, ...]:
         require(tensor.dtype in ("int32", "int64"), f"its {role} is {tensor.dtype}, not an integer")
         return tuple(self.value(tensor, role).ravel().tolist())
+
+    def sizes(self, tensor: Tensor, role: str) -> Shape:
+        """As `integers`, where they may be open."""
+        if tensor.data is not None or self.follows_blocker or tensor.dtype not in ("int32", "int64"):
+            return self.integers(tensor, role)
+        return tuple(self.graph.sizes_in(tensor, role))
 
     def integer(self, tensor: Tensor, role: str) -> int:
         require(tensor.size == 1, f"its {role} has {tensor.size} values, not one")

@@ -10,14 +10,15 @@ from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator, checked_axis
 from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
-from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.base import broadcast_shapes, require
 from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
+from opkiln.schedules.sizes import minimum
 
 
 def _reshape(layer: TfliteLayer, x: Tensor, shape: Tensor | None = None) -> Tensor:
     extents = layer.get("NewShape", ())
     if shape is not None and shape.rank == 1:
-        extents = layer.integers(shape, "shape")
+        extents = layer.sizes(shape, "shape")
     elif extents == (0,):  # the legacy converter keeps it in the options, and writes a scalar's shape so
         extents = ()
     return layer.reshape(x, extents)
@@ -47,15 +48,15 @@ def _split(layer: TfliteLayer, axis_tensor: Tensor, x: Tensor) -> list[Tensor]:
 
 
 def _split_v(layer: TfliteLayer, x: Tensor, size_tensor: Tensor, axis_tensor: Tensor) -> list[Tensor]:
-    axis, sizes = layer.axis(axis_tensor, x), layer.integers(size_tensor, "list of sizes")
+    axis, sizes = layer.axis(axis_tensor, x), layer.sizes(size_tensor, "list of sizes")
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
     return layer.split(x, axis, [rest if size == -1 else size for size in sizes])
 
 
 def _slice(layer: TfliteLayer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    spans = zip(layer.integers(begin, "start"), layer.integers(size, "size"), x.shape, strict=True)
+    spans = zip(layer.sizes(begin, "start"), layer.sizes(size, "size"), x.shape, strict=True)
     for axis, (start, count, extent) in enumerate(spans):
-        x = layer.slice(x, axis, start, extent - start if count == -1 else count)
+        x = layer.stretch(x, axis, start, extent - start if count == -1 else count)
     return x
 
 
@@ -66,7 +67,7 @@ def _strided_slice(layer: TfliteLayer, x: Tensor, begin: Tensor, end: Tensor, st
     def masked(mask: str, entry: int) -> bool:
         return bool(masks[mask] >> entry & 1)
 
-    bounds = (layer.integers(begin, "start"), layer.integers(end, "end"), layer.integers(strides, "stride"))
+    bounds = (layer.sizes(begin, "start"), layer.sizes(end, "end"), layer.integers(strides, "stride"))
     entries, axis = list(zip(*bounds, strict=True)), 0
     shape: list[int] = []
     for entry, (start, stop, step) in enumerate(entries):
@@ -77,16 +78,18 @@ def _strided_slice(layer: TfliteLayer, x: Tensor, begin: Tensor, end: Tensor, st
         elif masked("NewAxis", entry):
             shape.append(1)
         else:
-            whole, given = range(x.shape[axis]), None if masked("Begin", entry) else start
-            origin = whole[given::step].start if ends_are_lengths else 0  # where the slice really starts
-            indices = whole[given : None if masked("End", entry) else origin + stop : step]
+            extent, given = x.shape[axis], None if masked("Begin", entry) else start
+            origin = layer.span(extent, given, None, step)[0] if ends_are_lengths else 0  # where it really starts
+            first, count = layer.span(extent, given, None if masked("End", entry) else origin + stop, step)
             if masked("ShrinkAxis", entry):
-                indices = whole[given:][:1]
+                first, count = layer.span(extent, given, None, 1)
+                count = minimum(count, 1)
             else:
-                fits = not ends_are_lengths or len(indices) == -(-stop // step)  # LiteRT's shape, whatever it reads
-                require(fits, f"length {stop} from {start} in steps of {step} does not fit an axis of {len(whole)}")
-                shape.append(len(indices))
-            x = layer.slice(x, axis, indices.start, len(indices), step)
+                if ends_are_lengths:  # LiteRT's shape, whatever it reads
+                    problem = f"length {stop} from {start} in steps of {step} does not fit an axis of {extent}"
+                    layer.equate(count, -(-stop // step), problem)
+                shape.append(count)
+            x = layer.slice(x, axis, first, count, step)
             axis += 1
     return layer.reshape(x, (*shape, *x.shape[axis:]))
 
@@ -98,7 +101,7 @@ def _reverse(layer: TfliteLayer, x: Tensor, axes: Tensor) -> Tensor:
 
 
 def _pairs(layer: TfliteLayer, tensor: Tensor, role: str) -> tuple[tuple[int, int], ...]:
-    numbers = layer.integers(tensor, role)
+    numbers = layer.sizes(tensor, role)
     return tuple(zip(numbers[::2], numbers[1::2], strict=True))
 
 
@@ -122,7 +125,9 @@ def _gather(layer: TfliteLayer, x: Tensor, indices: Tensor) -> Tensor:
     if not batch_dims:
         return layer.add(Gather(axis), x, layer.checked(indices, x.shape[axis]))
     batches, own = indices.shape[:batch_dims], indices.shape[batch_dims:]
-    require(batch_dims <= axis and x.shape[:batch_dims] == batches, "its inputs' batch dimensions differ")
+    require(batch_dims <= min(axis, indices.rank), problem := "its inputs' batch dimensions differ")
+    for pair in zip(x.shape, batches, strict=False):
+        layer.equate(*pair, problem)
     spread = layer.reshape(indices, (*batches, *[1] * (axis - batch_dims), *own))
     return layer.picked(x, [*layer.positions(x.shape[:axis], spread.rank, indices.dtype), spread])
 
@@ -165,17 +170,22 @@ def _batch_to_space(layer: TfliteLayer, x: Tensor, block_shape: Tensor, crops: T
     image = [extent * block for extent, block in zip(x.shape[1:-1], blocks, strict=True)]
     x = layer.regrouped(x, (*blocks, batch, *x.shape[1:]), perm, (batch, *image, x.shape[-1]))
     for axis, (before, after) in enumerate(_pairs(layer, crops, "cropping"), 1):
-        x = layer.slice(x, axis, before, x.shape[axis] - before - after)
+        x = layer.stretch(x, axis, before, x.shape[axis] - before - after)
     return x
 
 
 def _broadcast_args(layer: TfliteLayer, a: Tensor, b: Tensor) -> Tensor:
-    return constant(np.broadcast_shapes(layer.integers(a, "shape"), layer.integers(b, "shape")), layer.output.dtype)
+    return layer.graph.shape_tensor(
+        broadcast_shapes(layer.sizes(a, "shape"), layer.sizes(b, "shape")), layer.output.dtype
+    )
 
 
 def _range(layer: TfliteLayer, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     """Counted and added up in its own type, as LiteRT does: float32's rounding decides how many values there are."""
     require(start.dtype in ("float32", "int32", "int64") and not start.quant, f"it cannot count in {start.dtype}")
+    if not layer.follows_blocker and any(tensor.data is None for tensor in (start, limit, step)):
+        (first,), (end,), (delta,) = (layer.graph.sizes_in(tensor, "bound or step") for tensor in (start, limit, step))
+        return layer.open_range(first, end, delta, layer.output.dtype)
     first, end, delta = (layer.value(tensor, "bound or step").reshape(())[()] for tensor in (start, limit, step))
     with np.errstate(all="ignore"):
         steps = (end - first) / delta if start.dtype == "float32" else Fraction(int(end) - int(first), int(delta))
@@ -190,12 +200,12 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(["PAD", "PADV2"], _pad),
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_ARGS": _broadcast_args,
-    "BROADCAST_TO": lambda layer, x, shape: layer.add(Broadcast(layer.integers(shape, "shape")), x),
+    "BROADCAST_TO": lambda layer, x, shape: layer.add(Broadcast(layer.sizes(shape, "shape")), x),
     "CONCATENATION": _concatenation,
     "DENSIFY": lambda layer, x: x,  # sparse constants are unpacked as the file is decoded
     "DEPTH_TO_SPACE": _depth_to_space,
     "EXPAND_DIMS": lambda layer, x, axis: layer.with_axis(x, layer.integer(axis, "axis")),
-    "FILL": lambda layer, shape, value: layer.add(Broadcast(layer.integers(shape, "shape")), value),
+    "FILL": lambda layer, shape, value: layer.add(Broadcast(layer.sizes(shape, "shape")), value),
     "GATHER": _gather,
     "GATHER_ND": lambda layer, x, indices: layer.gather_nd(x, indices),
     "MIRROR_PAD": _mirror_pad,
@@ -204,7 +214,7 @@ TRANSLATORS: dict[str, Translator] = {
     "RANK": lambda layer, x: constant(x.rank, layer.output.dtype),
     "RESHAPE": _reshape,
     "REVERSE_V2": _reverse,
-    "SHAPE": lambda layer, x: constant(x.shape, layer.output.dtype),
+    "SHAPE": lambda layer, x: layer.graph.shape_tensor(x.shape, layer.output.dtype),
     "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPACE_TO_DEPTH": _space_to_depth,
@@ -212,7 +222,7 @@ TRANSLATORS: dict[str, Translator] = {
     "SPLIT_V": _split_v,
     "SQUEEZE": lambda layer, x: layer.squeeze(x, layer.get("SqueezeDims", ())),
     "STRIDED_SLICE": _strided_slice,
-    "TILE": lambda layer, x, multiples: layer.tile(x, layer.integers(multiples, "list of multiples")),
+    "TILE": lambda layer, x, multiples: layer.tile(x, layer.sizes(multiples, "list of multiples")),
     "TRANSPOSE": _transpose,
     "UNPACK": _unpack,
     "ZEROS_LIKE": lambda layer, x: layer.add(Broadcast(x.shape), constant(_zero(layer.output), x.dtype)),

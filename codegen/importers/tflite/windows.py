@@ -16,10 +16,10 @@ from opkiln.codegen.ops.functions import Floor, Sqrt
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.pooling import AveragePool, Pool
 from opkiln.codegen.ops.products import Conv, MatMul, Product
-from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling, Step
+from opkiln.codegen.ops.resampling import ConvTranspose, Resize, Sampling, Step, ratio
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import Shape, is_positive, most, require_fixed
 
 _MEDIAPIPE_OPTIONS = struct.Struct("<3i")  # padding, stride along the width, stride along the height
 _MEDIAPIPE_SAME = 1
@@ -58,13 +58,14 @@ def _convolution(layer: TfliteLayer, x: Tensor, w: Tensor, bias: Tensor | None =
     require_image(x, w)
     if layer.kind == "DEPTHWISE_CONV_2D":
         w = layer.transpose(w, (3, 1, 2, 0))
+    require_fixed("for a convolution's channels", x.shape[3])
     groups = x.shape[3] // w.shape[3]
     return _product(layer, Conv(_sliding(layer, x.shape[1:3], w.shape[1:3]), groups), x, w, bias)
 
 
 def _transpose_conv(layer: TfliteLayer, shape: Tensor, w: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
     require_image(x, w)
-    image = layer.integers(shape, "output shape")[1:3]
+    image = layer.sizes(shape, "output shape")[1:3]
     forward = _sliding(layer, image, w.shape[1:3])  # the convolution whose gradient this is
     # The bottom and the right are cut, or extended, to give the image.
     excess = [(x.shape[1 + i] - 1) * forward.strides[i] + w.shape[1 + i] - image[i] for i in range(2)]
@@ -121,8 +122,8 @@ def _pooling(layer: TfliteLayer, x: Tensor) -> Tensor:
 
 def _resize(layer: TfliteLayer, x: Tensor, size: Tensor) -> Tensor:
     require_image(x)
-    image = layer.integers(size, "size")
-    require(len(image) == 2 and min(image) >= 1, f"it cannot resize to {list(image)}")
+    image = layer.sizes(size, "size")
+    require(len(image) == 2 and min(map(most, image)) >= 1, f"it cannot resize to {list(image)}")
     Tensor(layer.output.name, (x.shape[0], *image, x.shape[3]), x.dtype)  # refuses a huge size before it is sampled
     samplings = (_sampling(layer, old, new) for old, new in zip(x.shape[1:3], image, strict=True))
     return layer.result(Resize((None, *samplings, None)), x)
@@ -132,7 +133,8 @@ def _sampling(layer: TfliteLayer, old: int, new: int) -> Sampling:
     """In float32, whose rounding decides which pixel is the nearest."""
     corners, offset = layer.get("AlignCorners"), np.float32(0.5 if layer.get("HalfPixelCenters") else 0)
     require(not (corners and offset and layer.kind == "RESIZE_BILINEAR"), "it aligns both corners and pixels' centres")
-    scale = np.float32(old - 1) / np.float32(new - 1) if corners and new > 1 else np.float32(old) / np.float32(new)
+    several = is_positive(new - 1) if corners else 0
+    scale = ratio(old - several, new - several)
     steps: list[Step] = [(Add(), offset), (Mul(), scale)]
     if layer.kind == "RESIZE_BILINEAR":  # the clamp changes nothing, but rules out FMA
         return Sampling.by_steps(new, [*steps, (Clamp(0),), (Sub(), offset)], linear=True)
