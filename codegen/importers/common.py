@@ -186,7 +186,9 @@ class GraphBuilder(Graph):
             if each is None or isinstance(each, Computed):
                 origin = each or Computed(x, index)
                 if origin not in self._measured:
-                    one = self.add(Slice(0, index, 1), self.add(Reshape((x.size,)), x)) if x.size > 1 else x
+                    one = (
+                        self.add(Slice(0, index, 1), self.add(Reshape((x.size,)), x), name=x.name) if x.size > 1 else x
+                    )
                     self._measured[origin] = self.measure(one, role)
                 sizes[index] = self._measured[origin]
         return sizes
