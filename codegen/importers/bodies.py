@@ -33,15 +33,11 @@ class Body(Graph):
 
 def translated(graph: GraphBuilder, translate: Translation) -> Body:
     """Raises `AfterBlocker` if a node in it is blocked."""
-    body, blockers, limits = Body(), len(graph.blockers), graph.dimensions.limits
-    first_limit = len(limits)
-    try:
-        with graph.inside(body):
-            body.results = list(translate())
-        for limit in limits[first_limit:]:
-            check_on_entry(body, limit, graph.layer)
-    finally:
-        del limits[first_limit:]
+    body, blockers = Body(), len(graph.blockers)
+    with graph.inside(body), graph.dimensions.conditionally() as limits:
+        body.results = list(translate())
+    for limit in limits:
+        check_on_entry(body, limit, graph.layer)
     if len(graph.blockers) > blockers:
         raise AfterBlocker
     return body

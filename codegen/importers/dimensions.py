@@ -6,6 +6,7 @@ narrower bounds, goes in steps, or gives way to an expression of the others. Wha
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -51,6 +52,7 @@ class Dimensions:
         self._values = dict(self._asked)  # that each may take
         self._narrowed: dict[str, range] = {}  # for the next import
         self._replaced: dict[str, Size] = {}
+        self._is_conditional = False
         self.limits: list[Limit] = []
 
     def _stated(self, size: int | str) -> Size:
@@ -106,6 +108,17 @@ class Dimensions:
         for name in self._replaced:
             yield Limit.equal(self._stated(name), self._inner(name))
 
+    @contextmanager
+    def conditionally(self) -> Iterator[list[Limit]]:
+        """For layers that some calls skip. What they need changes no dimension, and ends up in the list."""
+        first, before, found = len(self.limits), self._is_conditional, list[Limit]()
+        self._is_conditional = True
+        try:
+            yield found
+        finally:
+            found += self.limits[first:]
+            self.limits, self._is_conditional = self.limits[:first], before
+
     def lowest(self, size: Size) -> int:
         """As `least`, in the calls that the limits let through."""
         bounds = [least(size)]
@@ -128,7 +141,7 @@ class Dimensions:
         rule = f"{limit.what} needs {limit}"
         if most(size) < limit.least or least(size) > limit.most:
             raise InvalidArgument(f"{rule}, which holds for no size within the bounds")
-        if limit.multiple == 1:
+        if limit.multiple == 1 and not self._is_conditional:
             self._narrow(size, lambda values: (values >= limit.least) & (values <= limit.most), rule)
         self.limits.append(limit)
 
@@ -154,7 +167,8 @@ class Dimensions:
         if self.lowest(difference) > 0 or self.lowest(-difference) > 0:
             raise InvalidArgument(problem)
         names = [each.name for each in dimensions_in(difference)]
-        if set(names) <= self._values.keys() and not self._equal(difference, {}).all():
+        is_free = not self._is_conditional and set(names) <= self._values.keys()
+        if is_free and not self._equal(difference, {}).all():
             if self._replace(difference) or self._restrict(difference, rule):
                 raise _Related
             if not is_open(a) or not is_open(b) or not self._equal(difference, {}).any():

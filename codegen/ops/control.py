@@ -184,6 +184,7 @@ class Restated(View):
     def in_order(self, node: Node, order: Order) -> Op:
         return Restated(permuted(self.shape, order))
 
+
 class Within(ScalarSetup):
     """Ends the call unless a size meets a limit. Its input is not read."""
 
