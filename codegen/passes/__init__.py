@@ -3,7 +3,18 @@
 from dataclasses import replace
 
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.passes import channels, cleanup, concats, layout, patterns, scaling, tables, views, windows
+from opkiln.codegen.passes import (
+    channels,
+    cleanup,
+    concats,
+    layout,
+    operands,
+    patterns,
+    scaling,
+    tables,
+    views,
+    windows,
+)
 from opkiln.codegen.passes.rewriting import Pass
 from opkiln.codegen.settings import Dump
 
@@ -13,6 +24,8 @@ PASSES: tuple[Pass, ...] = (
     cleanup.drop_identities,
     views.merge_views,
     cleanup.merge_duplicates,
+    operands.scale_smaller_operands,
+    operands.share_repeated_operands,
     # Layout comes first, since a Transpose between two nodes hides them from every rule below.
     layout.sink_transposes,
     views.reshape_for_unit_axes,
