@@ -15,6 +15,7 @@ from opkiln.checking.tolerances import Comparison, Tolerance, compare, first_fau
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Additive
 from opkiln.codegen.ops.products import Product
+from opkiln.schedules.dtypes import DType
 
 ROUNDING = 1e-5  # about a hundred units in float32's last place: room for long sums and polynomial approximations
 MARGIN = 2  # a result may drift this many times as far as the disturbed reference does
@@ -68,7 +69,7 @@ def with_rounding_errors(node: Node, values: np.ndarray, noise: np.ndarray) -> n
 def scatter(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray], each: Allowance = 0.0) -> Tolerance:
     """`each`, and twice as far as the others lie from `center`. One index or flag that moves excuses no other."""
     apart = np.nan_to_num([distances(other, center) for other in others], posinf=0)
-    if tensor.quant is None and center.dtype.kind != "f":
+    if tensor.quant is None and not DType.of_array(center).is_float:
         return Tolerance(each + MARGIN * apart.max(0))
     mask = masked(center)
     each, apart = each + mask * MARGIN * (apart * mask).max(initial=0), apart * ~mask
@@ -76,38 +77,34 @@ def scatter(tensor: Tensor, center: np.ndarray, others: Sequence[np.ndarray], ea
 
 
 def plain_allowance(expected: np.ndarray, share: float = ROUNDING) -> Allowance:
-    return share * magnitudes(expected) if expected.dtype.kind == "f" else 0.0
+    return share * magnitudes(expected) if DType.of_array(expected).is_float else 0.0
 
 
-def _rounded_otherwise(graph: Graph, feeds: Arrays, in_one_kernel: bool = False) -> list[Arrays]:
+def tolerances_of(
+    graph: Graph, feeds: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
+) -> dict[str, Iterator[Tolerance]]:
+    """For each output, growing ones that are worked out as they are asked for. `expected` is the reference."""
+
     def disturb(node: Node, values: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return with_rounding_errors(node, values, noise) if rounds_freely(node, in_one_kernel) else values
 
-    return disturbed_references(graph, feeds, disturb)
-
-
-def widest_allowances(graph: Graph, feeds: Arrays) -> dict[str, Allowance]:
-    """For each output, plain rounding and twice as far as the reference moves when its roundings are disturbed."""
-    center, probes = graph.reference(feeds), _rounded_otherwise(graph, feeds)
-    return {
-        name: scatter(y, center[name], [probe[name] for probe in probes], plain_allowance(center[name])).limit
-        for name, y in graph.outputs.items()
-    }
-
-
-def against_reference(
-    graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
-) -> list[Comparison]:
-    """One for each output. `expected` is the graph's reference on the feeds."""
     inexact = inexact_tensors(graph, in_one_kernel)
-    probes = cache(partial(_rounded_otherwise, graph, feeds, in_one_kernel))
+    probes = cache(partial(disturbed_references, graph, feeds, disturb))
 
     def tolerances(name: str, y: Tensor) -> Iterator[Tolerance]:
         yield Tolerance(plain := plain_allowance(expected[name]) if y in inexact else 0.0)
         if y in inexact and may_drift:
             yield scatter(y, expected[name], [probe[name] for probe in probes()], plain)
 
-    return [compare(n, actual[n], expected[n], zero_of(y), tolerances(n, y)) for n, y in graph.outputs.items()]
+    return {name: tolerances(name, y) for name, y in graph.outputs.items()}
+
+
+def against_reference(
+    graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays, in_one_kernel: bool = False, may_drift: bool = True
+) -> list[Comparison]:
+    """One for each output."""
+    ladders = tolerances_of(graph, feeds, expected, in_one_kernel, may_drift)
+    return [compare(n, actual[n], expected[n], zero_of(y), ladders[n]) for n, y in graph.outputs.items()]
 
 
 def reference_mismatch(graph: Graph, feeds: Arrays, actual: Arrays, expected: Arrays) -> str | None:
