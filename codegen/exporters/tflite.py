@@ -109,11 +109,13 @@ class _Writer:
 
     def operator(self, operator: FileOperator, code_index: int) -> int:
         fields = {name: self.vector(v) if isinstance(v, tuple | list) else v for name, v in operator.options.items()}
+        fields |= {name: self.builder.CreateString(v) for name, v in fields.items() if isinstance(v, bytes)}
         return self.table(
             "Operator",
             OpcodeIndex=code_index,
             Inputs=self.vector(operator.inputs),
             Outputs=self.vector(operator.outputs),
+            Intermediates=self.vector(operator.intermediates) if operator.intermediates else None,
             BuiltinOptionsType=getattr(tflite.BuiltinOptions, operator.options_table or "NONE"),
             BuiltinOptions=self.table(operator.options_table, **fields) if operator.options_table else None,
             CustomOptions=self.builder.CreateByteVector(operator.custom_options) if operator.custom_options else None,

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,21 +13,21 @@ from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder, Unsuppor
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, check_shape_names, stated_shapes
 from opkiln.codegen.importers.request import SizeRequest, StatedShape
-from opkiln.codegen.importers.tflite import arithmetic, movement, windows
+from opkiln.codegen.importers.tflite import arithmetic, control, movement, recurrent, windows
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
-from opkiln.codegen.importers.tflite.layer import TfliteLayer
+from opkiln.codegen.importers.tflite.layer import Subgraph, TfliteLayer
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
+from opkiln.codegen.importers.tflite.variables import INITIALIZER, Variables, check_unshared, uses
 from opkiln.codegen.ops.base import require
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 from opkiln.schedules.dtypes import DType
 
 TRANSLATORS = arithmetic.TRANSLATORS | movement.TRANSLATORS | windows.TRANSLATORS
+TRANSLATORS |= control.TRANSLATORS | recurrent.TRANSLATORS
 
 _DEFAULT_SIGNATURE = "serving_default"
 _TYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
-_CONTROL_FLOW = ("IF", "WHILE", "CALL", "CALL_ONCE", "STABLEHLO_WHILE")
 _DATA_DEPENDENT = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
-_RECURRENT = ("LSTM", "RNN", "SVDF", "_VARIABLE", "VAR_HANDLE")
 
 
 def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
@@ -39,6 +40,7 @@ def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
     for model, calling, pinned in zip(models, namings, pins, strict=True):
         label = Path(path).name + (f"'s signature {model.key!r}" if len(models) > 1 else "")
         try:
+            check_unshared(model, [other for other in models if other.key in (g.calling.function for g in graphs)])
             graphs.append(_signature(label, model, calling, replace(request, shapes=pinned), notice))
         except (UnsupportedModel, InvalidArgument) as refusal:
             # One that trains, say, must not keep the others from compiling.
@@ -57,7 +59,7 @@ def _signature(label: str, model: FileModel, calling: Calling, request: SizeRequ
     dimensions = Dimensions(request, stated_shapes(declared, request, notice))
 
     def read() -> Graph:
-        return replace(_Reader(GraphBuilder(label, dimensions), model).read(), calling=calling)
+        return _Reader(GraphBuilder(label, dimensions), model, Variables()).read(calling)
 
     return dimensions.imported(read, notice)
 
@@ -93,12 +95,13 @@ def _shapes_of_each(shapes: Mapping[str, StatedShape], namings: Sequence[Calling
 
 
 class _Reader:
-    def __init__(self, graph: GraphBuilder, model: FileModel) -> None:
-        self.model, self.graph = model, graph
+    def __init__(self, graph: GraphBuilder, model: FileModel, variables: Variables, path: str = "") -> None:
+        self.model, self.graph, self.variables = model, graph, variables
+        self.path = path  # the operators whose body this is
         self.values: dict[int, Tensor] = {}
         self.blocked: set[int] = set()  # tensors that a blocked node makes, or that are computed from those
 
-    def read(self) -> Graph:
+    def read(self, calling: Calling) -> Graph:
         for name, index in _by_name(self.model, self.model.inputs).items():
             shape = self.graph.dimensions.shape_of(name)
             with self.graph.translating("input", name):
@@ -106,15 +109,42 @@ class _Reader:
                 self.graph.inputs.append(self.values[index])
             if index not in self.values:
                 self.blocked.add(index)
+        self._declare_variables()
         for operator in self.model.operators:
             self._read_operator(operator)
         for name, index in _by_name(self.model, self.model.outputs).items():
             with self.graph.translating("output", name):
                 self.graph.outputs[name] = self._value(index)
-        return self.graph.finished()
+        states = self.variables.tied(self.graph)
+        return replace(self.graph.finished(), calling=replace(calling, states=states))
+
+    def _declare_variables(self) -> None:
+        """Those that no call changes are constants."""
+        for operator in (operator for operator in self.model.operators if INITIALIZER in operator.bodies):
+            with self.graph.translating(operator.kind, operator.kind):
+                self._run_body(operator.bodies[INITIALIZER], operator.kind)
+        for use in {use.key: use for use in uses(self.model) if use.writes}.values():
+            with self.graph.translating("variable", use.name):
+                stored = _without_int16_scale(use.declared) if use.declared.is_variable else use.declared
+                self.variables.declare(self.graph, use.key, replace(_tensor(stored), name=use.name))
+        self.variables.is_initialized = True
+
+    def _run_body(self, body: FileModel, caller: str, *inputs: Tensor) -> list[Tensor]:
+        require(len(inputs) == len(body.inputs), f"its subgraph has {len(body.inputs)} inputs, not {len(inputs)}")
+        inner, layer = _Reader(self.graph, body, self.variables, f"{caller}/"), self.graph.layer
+        for index, x in zip(body.inputs, inputs, strict=True):
+            declared = _tensor(replace(body.tensors[index], shape=(), data=None))
+            require(x.dtype == declared.dtype, f"its subgraph takes {declared.dtype} for {x}")
+            inner.values[index] = self.graph.labelled(x, declared.quant)
+        for operator in body.operators:
+            inner._read_operator(operator)
+        self.graph.layer = layer
+        if inner.blocked:
+            raise AfterBlocker
+        return list(map(inner._value, body.outputs))
 
     def _read_operator(self, operator: FileOperator) -> None:
-        name = self.model.tensors[operator.outputs[0]].name if operator.outputs else operator.kind
+        name = self.path + (self.model.tensors[operator.outputs[0]].name if operator.outputs else operator.kind)
         follows_blocker = not self.blocked.isdisjoint(operator.inputs)
         results: Sequence[Tensor] = ()
         with self.graph.translating(operator.kind, name):
@@ -130,7 +160,9 @@ class _Reader:
     def _translated(self, operator: FileOperator, follows_blocker: bool) -> Sequence[Tensor]:
         if operator.kind not in TRANSLATORS:
             raise self._refusal(operator)
-        inputs = [None if index == OMITTED else self._value(index) for index in operator.inputs]
+        is_recurrent = operator.kind in recurrent.TRANSLATORS
+        stored = [None if index == OMITTED else self.model.tensors[index] for index in operator.inputs]
+        inputs = [None if index == OMITTED else self._value(index, is_recurrent) for index in operator.inputs]
         while inputs and inputs[-1] is None:
             inputs.pop()
         declared = [replace(self.model.tensors[index], shape=(), data=None) for index in operator.outputs]
@@ -138,9 +170,20 @@ class _Reader:
             declared = [replace(y, dtype="float32") if y.dtype == "float16" else y for y in declared]
         outputs = list(map(_tensor, declared))
         custom = operator.custom_options or b""
-        layer = TfliteLayer(self.graph, operator.options, operator.kind, outputs, custom, follows_blocker)
+        layer = TfliteLayer(
+            *(self.graph, operator.options, operator.kind, outputs, custom, follows_blocker, stored),
+            [self.model.tensors[index] for index in operator.intermediates],
+            {
+                key: Subgraph(body, partial(self._run_body, body, self.graph.layer))
+                for key, body in operator.bodies.items()
+            },
+            self.variables,
+        )
         translator = TRANSLATORS[operator.kind]
-        require(outputs and None not in inputs, "it lacks an input or an output")
+        has_outputs = outputs or operator.kind in control.WITHOUT_OUTPUTS
+        require(has_outputs and (is_recurrent or None not in inputs), "it lacks an input or an output")
+        if follows_blocker and operator.bodies:
+            raise AfterBlocker
         try:
             inspect.signature(translator).bind(layer, *inputs)
         except TypeError:
@@ -150,15 +193,28 @@ class _Reader:
         first_node = len(self.graph.nodes)
         results = layer.translated(translator, *inputs)
         layer.check_options()
+        if is_recurrent:
+            kept = [tensor for tensor in stored if tensor and tensor.is_variable]
+            require(len(results) == len(outputs) + len(kept), "its states are not variable tensors")
+            for tensor, value in zip(kept, results[len(outputs) :], strict=True):
+                self.variables.assign(tensor, layer.reshape(value, tensor.shape))
+            results = results[: len(outputs)]
         require(len(results) == len(outputs), f"it makes {len(results)} outputs, but the file lists {len(outputs)}")
         results = list(map(layer.declared, results, outputs))
         named = self.graph.named(first_node, {x: y.name for x, y in zip(results, outputs, strict=True)})
+        self.variables.restore([named.get(x, x) for x in self.variables.current])
         return [named[x] for x in results]
 
-    def _value(self, index: int) -> Tensor:
+    def _value(self, index: int, for_recurrence: bool = False) -> Tensor:
         if index in self.values:
             return self.values[index]
         stored = self.model.tensors[index]
+        if stored in self.variables.values and (for_recurrence or _tensor(stored)):
+            return self.variables.values[stored]
+        if stored.is_variable and self.graph.blockers:
+            raise AfterBlocker
+        if for_recurrence and stored.data is not None and stored.dtype == "int16":
+            return _tensor(_without_int16_scale(stored))
         if index in self.blocked:
             try:
                 return _tensor(stored)
@@ -179,14 +235,10 @@ class _Reader:
         stored = (self.model.tensors[index] for index in operator.inputs if index != OMITTED)
         computed = ", ".join(repr(tensor.name) for tensor in stored if tensor.data is None and not tensor.is_variable)
         cut = f"end the model at {computed} and do the rest in your program" if computed else "remove it from the model"
-        if operator.kind in _CONTROL_FLOW:
-            return Unsupported("control flow is not supported", "unroll the loop or keep one branch, and convert again")
         if operator.kind in _DATA_DEPENDENT:
             return Unsupported("its output's shape depends on the data", cut)
         if operator.custom_options is not None:
             return Unsupported("this custom operator is not supported", cut)
-        if operator.kind.endswith(_RECURRENT):
-            return Unsupported("it keeps state between steps", "unroll it, with the state as an input and an output")
         return Unsupported("this operator is not supported", cut)
 
 
@@ -194,10 +246,15 @@ def _dimensions(tensor: FileTensor) -> list[int | None]:
     return [None if extent < 0 else extent for extent in tensor.signature or tensor.shape]
 
 
+def _without_int16_scale(stored: FileTensor) -> FileTensor:
+    """Only the recurrent layers take such tensors, and they look the scale up themselves."""
+    return replace(stored, quant=None) if stored.dtype == "int16" else stored
+
+
 def _tensor(stored: FileTensor) -> Tensor:
     name, dtype, quant, data = stored.name, stored.dtype, stored.quant, stored.data
-    if stored.is_variable:
-        raise Unsupported(f"{name!r} keeps state between calls", "make the state an input and an output")
+    if dtype == "resource":
+        return Tensor(name, (), DType.int32)
     if stored.has_other_quantization:
         raise Unsupported(f"{name!r} is quantized in blocks or in a custom way", "quantize by tensor or by channel")
     if data is not None and dtype == "float16":

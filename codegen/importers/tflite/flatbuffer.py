@@ -18,6 +18,9 @@ from opkiln.errors import Error
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Shape
 
+_BODY_OPTIONS = {f"{role}SubgraphIndex" for role in ("Body", "Cond", "Else", "Init", "Then")}
+_DEEPEST_BODY = 16
+
 
 class Damage(Exception):
     """The file decodes, but contradicts itself."""
@@ -51,12 +54,29 @@ def _models(name: str, content: bytes) -> list[FileModel]:
     places = [signature.SubgraphIndex() for signature in signatures] or [0]
     if max(places) >= model.SubgraphsLength():
         raise Damage(f"a signature uses subgraph {max(places)}, but it has {model.SubgraphsLength()}")
-    counts = [model.Subgraphs(place).OperatorsLength() for place in places]
+    counts = [model.Subgraphs(place).OperatorsLength() for place in range(model.SubgraphsLength())]
     if max(counts) * 4 > len(content):
         raise Damage("it counts more operators than it has room for")
     check_node_count(name, sum(counts))
     kinds = [_kind(model.OperatorCodes(i)) for i in range(model.OperatorCodesLength())]
-    graphs = {place: _subgraph(content, model, place, kinds) for place in dict.fromkeys(places)}
+    decoded = cache(lambda place: _subgraph(content, model, place, kinds))
+    total = 0
+
+    def linked(place: int, callers: tuple[int, ...]) -> FileModel:
+        """With its operators' bodies. Each use of a body counts as so many more nodes."""
+        nonlocal total
+        if place in callers or len(callers) > _DEEPEST_BODY or not 0 <= place < len(counts):
+            raise Damage(f"its subgraph {place} is missing, or calls itself")
+        check_node_count(name, total := total + counts[place])
+        operators = [
+            replace(op, bodies={k: linked(v, (*callers, place)) for k, v in op.options.items() if k in _BODY_OPTIONS})
+            for op in decoded(place).operators
+        ]
+        return replace(decoded(place), operators=operators)
+
+    graphs = {place: linked(place, ()) for place in dict.fromkeys(places)}
+    if not all(graph.outputs for graph in graphs.values()):
+        raise Damage("its graph has no outputs")
     signed = [_signed(graphs[signature.SubgraphIndex()], signature) for signature in signatures]
     if len({each.key for each in signed}) < len(signed):
         raise Damage("two of its signatures have the same name")
@@ -82,12 +102,10 @@ def _subgraph(content: bytes, model: Any, place: int, kinds: list[tuple[str, boo
     operators = [_operator(graph.Operators(i), kinds) for i in range(graph.OperatorsLength())]
     inputs, outputs = _vector(graph, "Inputs"), _vector(graph, "Outputs")
     read = (index for operator in operators for index in operator.inputs if index != OMITTED)
-    written = (index for operator in operators for index in operator.outputs)
+    written = (index for operator in operators for index in (*operator.outputs, *operator.intermediates))
     for index in (*inputs, *outputs, *read, *written):
         if not 0 <= index < len(tensors):
             raise Damage(f"it uses tensor {index}, but has {len(tensors)} tensors")
-    if not outputs:
-        raise Damage("its graph has no outputs")
     return FileModel(tensors, operators, inputs, outputs, subgraph=place)
 
 
@@ -124,7 +142,8 @@ def _operator(operator: Any, kinds: list[tuple[str, bool]]) -> FileOperator:
         name: _vector(table, name) if is_vector else getattr(table, name)()
         for name, is_vector in _option_fields(table_name).items()
     }
-    return FileOperator(kind, inputs, outputs, table_name, options | _newer_fields(table_name, union))
+    options |= _newer_fields(table_name, union)
+    return FileOperator(kind, inputs, outputs, table_name, options, intermediates=_vector(operator, "Intermediates"))
 
 
 def _newer_fields(table_name: str, table: Any) -> dict[str, bool]:

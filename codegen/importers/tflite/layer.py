@@ -1,6 +1,6 @@
 """One TFLite operator as its translator sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from tflite import ActivationFunctionType as Activation
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, constant_value
 from opkiln.codegen.importers.layer import Layer, checked_axis
+from opkiln.codegen.importers.tflite.records import FileModel, FileTensor
+from opkiln.codegen.importers.tflite.variables import Variables
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.quantized import Dequantize, Quantize, Requantize
@@ -26,6 +28,12 @@ _IDLE_OPTIONS = {
 
 
 @dataclass(frozen=True)
+class Subgraph:
+    model: FileModel
+    run: Callable[..., list[Tensor]]  # translates it for these inputs
+
+
+@dataclass(frozen=True)
 class TfliteLayer(Layer):
     """Its attributes are the operator's options. A translator is given the inputs after the layer."""
 
@@ -33,6 +41,10 @@ class TfliteLayer(Layer):
     outputs: Sequence[Tensor]  # as the file declares them; their shapes may be stale
     custom_options: bytes
     follows_blocker: bool  # some input stands in for the result of a node that could not be translated
+    stored_inputs: Sequence[FileTensor | None]
+    intermediates: Sequence[FileTensor]
+    bodies: Mapping[str, Subgraph]
+    variables: Variables
 
     @property
     def output(self) -> Tensor:

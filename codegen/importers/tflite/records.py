@@ -32,6 +32,8 @@ class FileOperator:
     options_table: str = ""  # such as Conv2DOptions
     options: Mapping[str, Any] = field(default_factory=dict)  # by the schema package's names, such as StrideW
     custom_options: bytes | None = None  # None for a builtin
+    intermediates: tuple[int, ...] = ()  # tensors that only hold the scales of its inner values
+    bodies: Mapping[str, "FileModel"] = field(default_factory=dict)  # by the option that names each
 
 
 @dataclass(frozen=True)

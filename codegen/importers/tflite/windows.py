@@ -34,7 +34,7 @@ def _sliding(layer: TfliteLayer, image: Shape, size: Shape) -> Sliding:
     return same_padded(sliding, image, size) if layer.get("Padding") == Padding.SAME else sliding
 
 
-def _float_weights(layer: TfliteLayer, w: Tensor) -> Tensor:
+def float_weights(layer: TfliteLayer, w: Tensor) -> Tensor:
     """Weight-only quantization. The first converters to offer it declared their signed bytes as uint8."""
     if w.dtype == "uint8" and w.data is not None and w.quant and not any(w.quant.zero_points):
         w = replace(w, dtype=DType.int8, data=w.data.view(np.int8))
@@ -44,7 +44,7 @@ def _float_weights(layer: TfliteLayer, w: Tensor) -> Tensor:
 def _product(layer: TfliteLayer, op: Product, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     channel_axis = w.rank - 1 if isinstance(op, MatMul) else 0
     if x.quant is None:
-        w = _float_weights(layer, w)
+        w = float_weights(layer, w)
     elif w.affine.axis not in (None, channel_axis):
         raise Unsupported("its weights' scales are not by output channel", "quantize by tensor or by output channel")
     if bias is None:
@@ -104,7 +104,7 @@ def _batch_matmul(layer: TfliteLayer, x: Tensor, w: Tensor) -> Tensor:
 
 def _embedding_lookup(layer: TfliteLayer, indices: Tensor, table: Tensor) -> Tensor:
     indices = layer.checked(indices, table.shape[0])
-    return layer.add(Gather(0), _float_weights(layer, table) if layer.output.dtype == "float32" else table, indices)
+    return layer.add(Gather(0), float_weights(layer, table) if layer.output.dtype == "float32" else table, indices)
 
 
 def _pooling(layer: TfliteLayer, x: Tensor) -> Tensor:
