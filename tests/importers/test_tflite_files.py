@@ -171,11 +171,11 @@ def test_every_blocker_is_reported_at_once(read):
     expected = {
         "kept": "depends on the data; end the model at 'scores'",
         "boxes": "Detect 'boxes': this custom operator",
-        "loop": "control flow",
+        "loop": "names no subgraph",
         "flat": "shape 'dims' is computed at run time",
         "wide": "quantized to 16 bits",
         "sum": "do not broadcast",
-        "memory": "keeps state",
+        "memory": "do not fit its inputs",
     }
     assert list(reasons) == list(expected)
     assert all(expected[node] in reasons[node] for node in expected), reasons

@@ -106,13 +106,13 @@ def test_shapes_are_pinned_by_either_name(tmp_path):
 
 def test_only_the_default_signature_must_compile(tmp_path):
     notices = []
-    path = saved(tmp_path, signature("train", "WHILE"), signature("serving_default", "ADD"))
+    path = saved(tmp_path, signature("train", "HASHTABLE_SIZE"), signature("serving_default", "ADD"))
     assert len(read_model(path, SizeRequest(), notices.append).functions) == 1
-    assert "'train' gets no function" in notices[0] and "control flow" in notices[0]
+    assert "'train' gets no function" in notices[0] and "not supported" in notices[0]
     for key in ("serving_default", "infer"):
-        other = signature("other", "ADD" if key == "serving_default" else "WHILE")
+        other = signature("other", "ADD" if key == "serving_default" else "HASHTABLE_SIZE")
         with pytest.raises(UnsupportedModel, match=f"signature '{key}'"):
-            read_model(saved(tmp_path, signature(key, "WHILE"), other), SizeRequest(), pytest.fail)
+            read_model(saved(tmp_path, signature(key, "HASHTABLE_SIZE"), other), SizeRequest(), pytest.fail)
 
 
 def test_signatures_with_one_name_are_refused(tmp_path):

@@ -45,7 +45,7 @@ def assert_agrees(read):
             kept = {state.input: reference[state.output] for state in graph.calling.states}
             for tensor in peer.get_output_details():
                 name, wanted = tensor["name"], peer.get_tensor(tensor["index"])
-                assert np.ptp(wanted) > 10 * atol or wanted.size == 1, name
+                assert np.ptp(wanted.astype(float)) > 10 * atol or wanted.size == 1, name
                 np.testing.assert_allclose(reference[name], wanted, 1e-5, atol, err_msg=name)
                 np.testing.assert_allclose(compiled[name], reference[name], 1e-5, 1e-5, err_msg=name)
         return graph
@@ -142,9 +142,11 @@ def test_the_other_float_layers_keep_their_states(assert_agrees):
     f.add("UNIDIRECTIONAL_SEQUENCE_RNN", [x, *rnn_inputs(4)], "SequenceRNNOptions", **TANH)
     both = [x, *rnn_inputs(4), *rnn_inputs(4), *[OMITTED] * 3]
     f.add("BIDIRECTIONAL_SEQUENCE_RNN", both, "BidirectionalSequenceRNNOptions", outputs=2, **TANH)
-    both = [x, *f.lstm_inputs(4, 6), *f.lstm_inputs(4, 6, "coupled"), *(f.state(2, 6) for _ in range(4))]
-    options = {"MergeOutputs": True, "TimeMajor": False, **TANH}
-    f.add("BIDIRECTIONAL_SEQUENCE_LSTM", [*both, *[OMITTED] * 9], "BidirectionalSequenceLSTMOptions", **options)
+    # LiteRT reads past its states if merged outputs have the batch first.
+    for batch, merged in ((2, False), (5, True)):
+        both = [x, *f.lstm_inputs(4, 6), *f.lstm_inputs(4, 6, "coupled"), *(f.state(batch, 6) for _ in range(4))]
+        options = {"MergeOutputs": merged, "TimeMajor": merged, "outputs": 2 - merged, **TANH}
+        f.add("BIDIRECTIONAL_SEQUENCE_LSTM", [*both, *[OMITTED] * 9], "BidirectionalSequenceLSTMOptions", **options)
     svdf = [flat, f.floats(6, 20), f.floats(6, 3), f.floats(3), f.state(2, 18)]
     f.add("SVDF", svdf, "SVDFOptions", Rank=2, FusedActivationFunction=Activation.RELU)
     assert_agrees([f.model()], frames(2, 5, 4, count=4))

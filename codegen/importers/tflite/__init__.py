@@ -36,7 +36,7 @@ def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
     namings = [_naming(model, len(models) == 1 or model.key == _DEFAULT_SIGNATURE) for model in models]
     pins = _shapes_of_each(request.shapes, namings)
     check_dimension_names(request, {})  # only --shape gives names
-    graphs, refusals = [], []
+    graphs, refusals = list[Graph](), []
     for model, calling, pinned in zip(models, namings, pins, strict=True):
         label = Path(path).name + (f"'s signature {model.key!r}" if len(models) > 1 else "")
         try:

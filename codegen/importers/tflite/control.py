@@ -98,8 +98,10 @@ def _trip_count(
             needed.update(operator.inputs)
         elif operator.kind == "LESS" and len(operator.inputs) == 2:
             (start, increment), (end, drift) = map(line, operator.inputs)
-            known = start is not None and end is not None and increment > drift == 0
-            bounds.append(maximum(ceil_div(end - start, increment), 0) if known else None)
+            if start is None or end is None or increment <= 0 or drift:
+                bounds.append(None)
+            else:
+                bounds.append(maximum(ceil_div(end - start, increment), 0))
         else:
             bounds.append(None)
     sizes = [size for size in bounds if size is not None]

@@ -56,7 +56,7 @@ def _sigmoid(x: np.ndarray) -> np.ndarray:
 def _sums(layer: TfliteLayer, x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, np.ndarray]:
     """The exact product with the rows of all these, and the scale of each of its columns."""
     require(all(w.dtype == "int8" and not any(w.affine.zero_points) for w in weights), "its weights are not int8")
-    scales = np.concatenate([np.broadcast_to(np.float32(w.affine.scales), w.shape[:1]) for w in weights])
+    scales = np.concatenate([np.broadcast_to(np.array(w.affine.scales, np.float32), w.shape[:1]) for w in weights])
     matrix = np.concatenate([constant_value(w, "weights") for w in weights]).T.copy()
     w = constant(matrix, name=weights[0].name, quant=Quant.of(1, 0))
     return layer.graph.add(MatMul(), x, w, like=Tensor(f"{w.name}/sums", (), DType.int32)), scales * x.affine.scale
