@@ -339,6 +339,12 @@ def most(size: Size) -> int:
     return _bounds(size)[1] if isinstance(size, Open) else size
 
 
+def typical(size: Size) -> int:
+    """What to choose a schedule for: its value with each dimension at the geometric mean of its bounds."""
+    middles = {each.name: math.isqrt(max(each.least, 1) * each.most) for each in dimensions_in(size)}
+    return pinned(size, middles)
+
+
 def covering(size: Size, known: Collection[str]) -> Size:
     """A size in these dimensions alone that is never less."""
     bound = pinned(size, {each.name: each.most for each in dimensions_in(size) if each.name not in known})

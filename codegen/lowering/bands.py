@@ -18,7 +18,7 @@ from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.banding import BandCounts, BandKnobs, Chain
 from opkiln.schedules.kernel import Tunable
 from opkiln.schedules.problems import Product
-from opkiln.schedules.sizes import least
+from opkiln.schedules.sizes import open_sizes
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
@@ -151,7 +151,8 @@ def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | 
         place = producer.places[-1]
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
-        crowds = whole and private and least(place.buffer.size) > machine.l2_bytes // 2
+        is_fixed = not open_sizes((producer.kernel.workload, consumer.kernel.workload))  # the driver's tables are
+        crowds = whole and private and is_fixed and place.buffer.size > machine.l2_bytes // 2
         return bool(crowds and _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer))
 
     done: list[Launch | Banded | Job] = []

@@ -12,7 +12,7 @@ from opkiln.codegen.ops.base import Strided, Type, View
 from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.products import Conv
-from opkiln.schedules.sizes import Shape, ceil_div
+from opkiln.schedules.sizes import Shape, ceil_div, typical
 
 _SHARE_COST = 12  # vector multiply-adds that take as long as storing one vector of shares and adding it up
 
@@ -43,7 +43,7 @@ def spread_taps(graph: Rewrite, node: Node, lanes: int) -> Tensor | None:
     if not isinstance(op := node.op, Conv) or op.groups > 1 or op.sliding.strides[1] > 1:
         return None
     x, w = node.inputs
-    (outputs, height, taps, channels), overhang = w.shape, x.shape[2] / node.output.shape[2]
+    (outputs, height, taps, channels), overhang = w.shape, typical(x.shape[2]) / max(typical(node.output.shape[2]), 1)
     vectors, steps = taps * ceil_div(outputs, lanes), height * channels
     spread = overhang * ceil_div(taps * outputs, lanes) * steps + _SHARE_COST * vectors
     if w.data is None or spread >= 0.9 * vectors * steps:

@@ -1,17 +1,25 @@
 """Convolutions and matrix products as one kind of workload: groups of rows by columns, summed over a depth."""
 
+import itertools
 from dataclasses import replace
 
-import numpy as np
-
 from opkiln.codegen.graph import Node
-from opkiln.codegen.lowering.placer import Job, PlacedEpilogue, Placer, RowReach, broadcast, has_unit_stride
+from opkiln.codegen.lowering.placer import (
+    BodyEnd,
+    BodyStart,
+    Job,
+    PlacedEpilogue,
+    Placer,
+    RowReach,
+    broadcast,
+    has_unit_stride,
+)
 from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.products import Conv
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access
-from opkiln.schedules.sizes import Shape, is_open
+from opkiln.schedules.sizes import Shape, dimension, is_open, least, most, typical
 
 _LONG_LINE = 14  # pixels, which fill the tallest tile
 
@@ -33,7 +41,7 @@ def convolution(placer: Placer, node: Node, op: Conv, epilogue: PlacedEpilogue) 
     rows = (by_channel * channels, by_image, by_row * down, by_column * across)
     depth = [(height, by_row * row_gap), (width, by_column * column_gap), (channels, by_channel)]
     # Integers are multiplied in words, so their contiguous axis comes last.
-    order = range(3) if x.dtype.is_float else sorted(range(3), key=lambda axis: -abs(depth[axis][1]))
+    order = range(3) if x.dtype.is_float else sorted(range(3), key=lambda axis: -abs(typical(depth[axis][1])))
 
     def grouped(strides: Shape) -> Shape:
         return (strides[3] * columns, *strides)
@@ -59,24 +67,41 @@ def matrix_product(placer: Placer, node: Node, epilogue: PlacedEpilogue) -> Job:
             placer, node, epilogue, (1, *epilogue.shape), [(0, *s) for s in epilogue.strides], x, (0, *x.strides), w
         )
     # Leading axes that cannot be one axis of groups are run one index at a time.
-    all_strides = [x.strides, w.strides, *epilogue.strides]
-    (*outer, groups), leading = coalesced(batch, *(strides[:-2] for strides in all_strides))
-    jobs = []
-    for index in np.ndindex(*outer):
-        x_part, w_part, *ends = (
-            Place(p.buffer, p.dtype, (*outer, groups, *p.shape[-2:]), (*steps, *p.strides[-2:]), p.offset).at(index)
-            for p, steps in zip((x, w, *epilogue.places), leading, strict=True)
-        )
+    axes, leading = coalesced(batch, *(strides[:-2] for strides in (x.strides, w.strides, *epilogue.strides)))
+    if is_open(axes[-1]) and _can_be_packed(w):  # only once, and not for each of an open number of groups
+        axes, leading = (*axes, 1), [(*steps, 0) for steps in leading]
+    places = [
+        replace(p, shape=(*axes, *p.shape[-2:]), strides=(*steps, *p.strides[-2:]))
+        for p, steps in zip((x, w, *epilogue.places), leading, strict=True)
+    ]
+    # The driver loops over open ones. Naming the places at both ends keeps them alive through every pass.
+    counters = {axis: f"{node.name} axis {axis}" for axis, extent in enumerate(axes[:-1]) if is_open(extent)}
+    placer.jobs += [Job(epilogue.layers, BodyStart(name, axes[axis]), (*places,)) for axis, name in counters.items()]
+    indices = (
+        [dimension(counters[axis], 0, max(most(extent) - 1, 0))] if axis in counters else range(extent)
+        for axis, extent in enumerate(axes[:-1])
+    )
+    for index in itertools.product(*indices):
+        x_part, w_part, *ends = (place.at(index) for place in places)
         part = replace(epilogue, places=tuple(ends))
-        jobs.append(_product(placer, node, part, part.shape, part.strides, x_part, x_part.strides, w_part))
-    placer.jobs += jobs[:-1]
-    return jobs[-1]
+        job = _product(placer, node, part, part.shape, part.strides, x_part, x_part.strides, w_part)
+        placer.jobs.append(job)
+    placer.jobs += [Job(epilogue.layers, BodyEnd(), (*places,))] * len(counters)
+    return placer.jobs.pop()
+
+
+def _can_be_packed(w: Place) -> bool:
+    """Whether weights are constant, and the same in each call. An axis that only repeats them may be open."""
+    varying = [extent for extent, stride in zip(w.shape, w.strides, strict=True) if stride]
+    return w.buffer.data is not None and not is_open(*varying, *w.shape[-2:], *w.strides, w.offset)
 
 
 def _merged_rows(rows: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]:
     """Images that lie apart keep their lines, or a task would be a whole image and could not run by bands."""
     shape, merged = coalesced(rows, *strides)
-    keeps_lines = len(rows) == 3 and shape == (rows[0], rows[1] * rows[2]) and rows[1] > 1 and rows[2] >= _LONG_LINE
+    keeps_lines = (
+        len(rows) == 3 and shape == (rows[0], rows[1] * rows[2]) and most(rows[1]) > 1 and least(rows[2]) >= _LONG_LINE
+    )
     return (rows, strides) if keeps_lines else (shape, merged)
 
 
@@ -92,7 +117,7 @@ def _product(
 ) -> Job:
     """`x_strides` is over (groups, *rows, *depth), `w` over (groups, *depth, columns), the rest over `shape`."""
     groups, *rows, columns = shape
-    rank, known = 1 + len(rows), w.buffer.data is not None and not is_open(w.offset)
+    rank, known = 1 + len(rows), _can_be_packed(w)
     if not known and not (has_unit_stride(w) and (len(w.shape) == 3 or w.is_dense)):
         w = placer.dense_copy(node, w)
     row_shape, (x_rows, *end_rows) = _merged_rows(tuple(rows), [steps[1:rank] for steps in (x_strides, *strides)])

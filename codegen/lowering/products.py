@@ -13,10 +13,11 @@ from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import Size, ceil_div, is_open, minimum, most
 from opkiln.targets.machines import Cpu, Machine
 
 _EXACT_IN_FLOAT = 2**24
+_MOST_OPEN_PARTS = 8  # of a depth; each is a kernel that runs even when it is empty
 
 
 def dot_input_type(machine: Machine) -> str | None:
@@ -33,7 +34,8 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     x, w = node.inputs
     if isinstance(op, Conv) and op.groups > 1 and w.shape[3] == 1:
         return _depthwise(graph, op, x, w, machine)
-    if isinstance(op, MatMul) and sums_integers_as_floats(machine) and _are_centered_activations(graph, x, w):
+    in_floats = isinstance(op, MatMul) and sums_integers_as_floats(machine) and _are_centered_activations(graph, x, w)
+    if in_floats and (not is_open(x.shape[-1]) or _exact_parts(x.shape[-1]) <= _MOST_OPEN_PARTS):
         return _product_in_floats(graph, x, w)
     zero_point = 0
     if as_bytes := _as_bytes(graph, x, w, machine):
@@ -55,13 +57,17 @@ def _are_centered_activations(graph: Rewrite, *tensors: Tensor) -> bool:
     return all((node := graph.producer(x)) and isinstance(node.op, Center) for x in tensors)
 
 
+def _exact_parts(depth: Size) -> int:
+    return ceil_div(most(depth), _EXACT_IN_FLOAT // LARGEST_CENTERED**2)
+
+
 def _product_in_floats(graph: Rewrite, x: Tensor, w: Tensor) -> Tensor:
     """Attention's operands are not packed for a dot instruction. The depth is cut into parts whose sums are exact."""
     x, w = (graph.add(Cast("float32"), operand) for operand in (x, w))
     depth, totals = x.shape[-1], []
-    length = ceil_div(depth, ceil_div(depth, _EXACT_IN_FLOAT // LARGEST_CENTERED**2))
-    for start in range(0, depth, length):
-        part = MatMul().part(graph, x, w, start, min(length, depth - start))
+    length = ceil_div(most(depth), _exact_parts(depth))
+    for start in (minimum(start, depth) for start in range(0, most(depth), length)):
+        part = MatMul().part(graph, x, w, start, minimum(length, depth - start))
         totals.append(graph.add(Cast("int32", fits=True), part))
     return reduce(lambda total, part: graph.add(Add(), total, part), totals)
 

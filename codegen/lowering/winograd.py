@@ -16,6 +16,7 @@ from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.cpu.product import is_bound_by_weights
 from opkiln.schedules.cpu.winograd import LARGEST_ENERGY_RATIO, basis, filter_taps, tile_starts, watched_points
 from opkiln.schedules.problems import Expr
+from opkiln.schedules.sizes import ceil_div, least, typical
 
 # A library may hold this many times the model's weights, and a little more.
 _MOST_GROWTH, _SPARE_BYTES = 2.1, 128 << 10
@@ -41,7 +42,7 @@ class ToTiles(Op):
     image: Pair  # of the convolution's output
 
     def infer(self, x: Tensor) -> Type:
-        tiles = (len(tile_starts(extent, self.size)) for extent in self.image)
+        tiles = (ceil_div(extent, self.size) for extent in self.image)
         return Type((x.shape[0], *tiles, (self.size + 2) ** 2 * x.shape[3]), x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
@@ -81,8 +82,8 @@ class FromTiles(Op):
         points = self._by_point(x).astype(np.float64)
         watched = watched_points(self.size).items()
         energy = sum(np.square(gain * points[:, :, :, i, j]) for gain, each in watched for i, j in each)
-        least = np.abs(self._patches(x)).min((2, 4))
-        return ~np.isfinite(x).all(3) | ((LARGEST_ENERGY_RATIO * np.square(least) - energy).sum(3) < 0)
+        smallest = np.abs(self._patches(x)).min((2, 4))
+        return ~np.isfinite(x).all(3) | ((LARGEST_ENERGY_RATIO * np.square(smallest) - energy).sum(3) < 0)
 
     def _summed_directly(self, image: np.ndarray, transformed: np.ndarray) -> np.ndarray:
         points = transformed.astype(np.float64).reshape(self.size + 2, self.size + 2, -1, image.shape[3])
@@ -150,10 +151,10 @@ def _cost(node: Node, size: int) -> float:
     (images, *image, outputs), channels = node.output.shape, node.inputs[1].shape[3]
     fetching = _BYTE_COST * _stored_bytes(node, size)
     if size == 0:
-        return 9 * channels * node.output.size + fetching
-    if min(image) < size or channels < 8:
+        return 9 * channels * typical(node.output.size) + fetching
+    if min(map(least, image)) < size or channels < 8:
         return np.inf
-    points = images * len(tile_starts(image[0], size)) * len(tile_starts(image[1], size)) * (size + 2) ** 2
+    points = typical(images * ceil_div(image[0], size) * ceil_div(image[1], size)) * (size + 2) ** 2
     return points * (channels * outputs + _TRANSFORM_COST * (channels + outputs)) + fetching
 
 

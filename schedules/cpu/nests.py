@@ -22,7 +22,7 @@ from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt, Tensor
 from opkiln.schedules.names import tensor_function, with_opaque_names
 from opkiln.schedules.problems import Access, Expr, Reader, Workload
-from opkiln.schedules.sizes import MAX_ELEMENTS, ceil_div, dense_strides
+from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, dense_strides, is_open, least
 
 PASS_MARK = "opkiln_pass"
 
@@ -68,6 +68,14 @@ def runs(width: int, widest: int, narrowest: int) -> Iterator[tuple[int, int, in
         length //= 2
     if start < width:
         yield start, 1, width - start
+
+
+def rungs(widest: int, extent: Size) -> list[int]:
+    """The sizes of the tiles for a `Nest.ladder` over that extent: at most four, and no more than its bounds need."""
+    if not is_open(extent):
+        return [widest]
+    sizes = [widest, *[size for size in (8, 4, 2) if 4 * size <= 3 * widest][:2], *[1] * (widest > 1)]
+    return sizes[: max(2, 1 + sum(size > least(extent) for size in sizes))]
 
 
 @dataclass(frozen=True)
@@ -136,6 +144,53 @@ class Nest:
 
         return self.loop(name, ceil_div(end - begin, size), tile)
 
+    def ladder(
+        self, name: str, begin: Expr, end: Expr, sizes: Sequence[int], body: Callable[[Expr, int], Stmt]
+    ) -> Stmt:
+        """Run `body(start, size)` for tiles that cover a range, which is empty or at least as long as the last size.
+
+        Whole tiles of the first size come first. The rest gets the narrowest that holds it, moved back to end with
+        the range, or several where the range is too short for that.
+        """
+
+        def from_here(start: Expr, size: int, *narrower: int) -> Stmt:
+            def tiles(count: Expr) -> Stmt:
+                def tile(step: Expr) -> Stmt:
+                    return self.lets([tirx.min(start + step * size, end - size)], lambda at: body(at, size))
+
+                loop = self.loop(name, count, tile)
+                return sequence([loop, self.lets([start + count * size], rest)]) if narrower else loop
+
+            def rest(start: Expr) -> Stmt:
+                return tirx.IfThenElse(start < end, from_here(start, *narrower), None)
+
+            count = tirx.truncdiv(end - start + (size - 1 - max(narrower, default=0)), size)
+            return self.lets([tirx.Select(end - begin >= size, count, int32(0)) if narrower else count], tiles)
+
+        if len(sizes) == 1:
+            return self.cover(name, begin, end, sizes[0], lambda start: body(start, sizes[0]))
+        return from_here(begin, *sizes)
+
+    def lines(self, begin: Expr, end: Expr, length: Expr, body: Callable[[Expr, Expr, Expr], Stmt]) -> Stmt:
+        """Run `body(line, first, last)` for each piece of a range that counts through lines of that length."""
+
+        def piece(line: Expr) -> Stmt:
+            first, last = tirx.max(begin - line * length, 0), tirx.min(end - line * length, length)
+            return self.lets([first, last], partial(body, line))
+
+        return self.span("line", tirx.truncdiv(begin, length), tirx.truncdiv(end - 1, length) + 1, piece)
+
+    def lets(self, values: Sequence[Expr], body: Callable[..., Stmt]) -> Stmt:
+        """Name indices by way of memory. TVM's analysis writes others out at each use, in time exponential in depth."""
+        if not values:
+            return body()
+        value, *others = values
+        if isinstance(value, int):
+            return self.lets(others, partial(body, value))
+        kept = tirx.decl_buffer((1,), "int32", "kept", scope="local")
+        named = self.let("value", load_at(kept, 0), lambda variable: self.lets(others, partial(body, variable)))
+        return sequence([tirx.AllocBuffer(kept), tirx.BufferStore(kept, value, [0]), named])
+
     def store(
         self, name: str, shape: Sequence[int], value: Callable[..., Expr] | None, locate: Callable[..., Expr]
     ) -> Store:
@@ -193,14 +248,20 @@ class Nest:
         buffer = tirx.decl_buffer(operand.shape, dtype, operand.op.name)
         return tirx.DeclBuffer(buffer, data=self._pointers[operand.op.name]), buffer
 
-    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: int, cache: int) -> Stmt:
-        """Fetch a stretch of an operand into that level of cache, a little in each pass of the tile's marked loops."""
+    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: Expr, cache: int, most: int = 0) -> Stmt:
+        """Fetch a stretch of an operand into that level of cache, a little in each pass of the tile's marked loops.
+
+        If only a call knows its length, there are fetches enough for `most` elements, which draw closer for fewer.
+        """
         loops, dtype = marked_loops(tile), DType(str(operand.dtype))
         extents = [int(loop.extent) for loop in loops]
-        each, line = ceil_div(length, math.prod(extents)), _LINE_BYTES // dtype.bytes
+        each, gap = ceil_div(length, math.prod(extents)), _LINE_BYTES // dtype.bytes
+        count = ceil_div(ceil_div(most or length, math.prod(extents)), gap)
+        if most:
+            gap = tirx.truncdiv(each + (count - 1), count)
         first = start + offset([loop.loop_var for loop in loops], dense_strides(extents)) * each
         declaration, buffer = self.view(operand, dtype)
-        fetches = [prefetch(load_at(buffer, first + i), cache) for i in range(0, each, line)]
+        fetches = [prefetch(load_at(buffer, first + i * gap), cache) for i in range(count)]
 
         def with_fetches(loop: Stmt) -> Stmt:
             body = tirx.SeqStmt([*fetches, loop.body])

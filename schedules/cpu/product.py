@@ -7,89 +7,106 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout
+from opkiln.schedules.cpu.product_nest import SHARES, ProductBuilder, ProductKnobs, ProductLayout
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Product, Workload
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024
 _SECOND_CACHE_BYTES_A_CYCLE = 20
+_DIVISION_CYCLES = 12  # by a number that only a call knows
+_AMPLE_COLUMNS = 192  # open ones get a tile for as many, since the ladder serves fewer
 
 
-def is_bound_by_weights(rows: int, weights: int) -> bool:
+def is_bound_by_weights(rows: Size, weights: int) -> bool:
     """Whether each weight is used so few times, or comes from so far, that it should be kept narrow."""
-    return rows <= 8 or (rows <= 64 and weights >= 1 << 19)
+    if is_open(rows) and least(rows) <= 8 and weights >= 1 << 17:  # such as a decoder's, for its single tokens
+        return True
+    return typical(rows) <= 8 or (typical(rows) <= 64 and weights >= 1 << 19)
 
 
 class ProductTiles(Family):
     name = "product"
     solves = Product
+    takes_open_sizes = True
 
     def layout(self, workload: Workload, machine: Cpu) -> ProductLayout:
         problem, (groups, *row_shape, columns) = workload.problem_of(Product), workload.shape
         # Weights that arrive at run time are read in place, so a vector cannot be wider than they are.
-        lanes = min(machine.lanes, columns) if problem.w else machine.lanes
-        return ProductLayout(groups, tuple(row_shape), columns, problem, instructions_of(machine).dot(problem), lanes)
+        lanes = min(machine.lanes, most(columns)) if problem.w else machine.lanes
+        (*outer, run), strides, dot = problem.depth, problem.x.strides, instructions_of(machine).dot(problem)
+        run_first = bool(outer) and not problem.w and most(strides[len(row_shape)]) < most(run * strides[-1]) <= 24
+        return ProductLayout(groups, tuple(row_shape), columns, problem, dot, lanes, run_first)
 
     def _cost(self, layout: ProductLayout, machine: Cpu, knobs: ProductKnobs) -> float:
-        """Modelled cycles."""
-        line = layout.row_shape[-1] if knobs.by_line else layout.rows
-        tiles, instructions = ceil_div(line, knobs.rows) * (layout.rows // line), instructions_of(machine)
+        """Modelled cycles. An open extent is taken to leave a part of a tile over, whatever the tile."""
+        line, instructions, steps = layout.line(knobs.by_line), instructions_of(machine), math.prod(layout.steps)
+        in_line = max(typical(line), 1) / knobs.rows + 0.3 if is_open(line) else ceil_div(line, knobs.rows)
+        tiles, steps = in_line * (typical(math.prod(layout.row_shape[:-1])) if knobs.by_line else 1), typical(steps)
         divisions = 0 if knobs.by_line or len(layout.row_shape) == 1 else 4 * knobs.rows
+        if not knobs.by_line:
+            divisions += _DIVISION_CYCLES * knobs.rows * sum(map(is_open, layout.row_shape[1:]))
 
         def panel(vectors: int) -> float:
             step = layout.dot.cycles(knobs.rows, vectors)
             step_bytes = vectors * layout.lanes * layout.dot.depth * layout.weight_type(knobs).bytes
-            if tiles > 1 and step_bytes * math.prod(layout.steps) > machine.l1_bytes:
+            if tiles > 1 and step_bytes * steps > machine.l1_bytes:
                 step = max(step, step_bytes / _SECOND_CACHE_BYTES_A_CYCLE)
             epilogue = instructions.epilogue_cycles(knobs.rows * vectors)
-            return tiles * (math.prod(layout.steps) * step + epilogue + divisions + 8)
+            return tiles * (steps * step + epilogue + divisions + 8)
 
+        if is_open(layout.columns):
+            return min(most(layout.columns), _AMPLE_COLUMNS) / knobs.vectors * panel(knobs.vectors)
         whole, rest = layout.panels(knobs.vectors)
         return whole * panel(knobs.vectors) + (panel(ceil_div(rest, layout.lanes)) if rest else 0)
 
     def _with_defaults(
         self, layout: ProductLayout, machine: Cpu, rows: int, vectors: int, by_line: bool
     ) -> ProductKnobs:
-        depth = math.prod(layout.problem.depth)
-        weight_bytes = depth * layout.columns * layout.dot.weight_type.bytes
+        sizes = (layout.groups, math.prod(layout.problem.depth), layout.columns)
+        groups, depth, columns = (max(typical(size), 1) for size in sizes)
+        weight_bytes = depth * columns * layout.dot.weight_type.bytes
         tile_bytes = rows * depth * layout.problem.x.dtype.bytes
         # Weights that fit the first cache are swept for each tile of rows. Larger ones are read once for each
         # block of rows that fits the second.
-        block = 1 if weight_bytes <= machine.l1_bytes // 2 else max(1, machine.l2_bytes // 2 // tile_bytes)
-        last, most = layout.steps[-1], layout.dot.most_unrolled
+        block = max(1, machine.l2_bytes // 2 // tile_bytes)
+        if most(sizes[1] * sizes[2]) * layout.dot.weight_type.bytes <= machine.l1_bytes // 2:
+            # Finding the tiles of an open block takes as long as a small tile, so a few share that.
+            block = max(1, machine.l1_bytes // 2 // (tile_bytes + rows * columns * 4)) if layout.is_open else 1
+        last, longest = layout.steps[-1], layout.dot.most_unrolled
         if rows > 12 and layout.dot.registers(rows, vectors) == machine.vector_registers:
-            most = 1  # LLVM loads the next step's rows early, and spills
-        unroll = last if last <= most and len(layout.steps) > 1 else min(2, most) if last % 2 == 0 else 1
-        narrow = layout.problem.w_dtype != layout.dot.weight_type and is_bound_by_weights(
-            layout.rows, depth * layout.columns
-        )
+            longest = 1  # LLVM loads the next step's rows early, and spills
+        if is_open(last):
+            unroll = 1
+        else:
+            unroll = last if last <= longest and len(layout.steps) > 1 else min(2, longest) if last % 2 == 0 else 1
+        narrow = layout.problem.w_dtype != layout.dot.weight_type and is_bound_by_weights(layout.rows, depth * columns)
         # Weights come from far memory on first use. With many rows that wait is too small a part to matter.
         prefetch = (
             layout.problem.w is None
-            and layout.groups * weight_bytes > machine.l1_bytes
-            and layout.rows <= _MOST_ROWS_TO_PREFETCH_FOR
+            and groups * weight_bytes > machine.l1_bytes
+            and least(layout.rows) <= _MOST_ROWS_TO_PREFETCH_FOR
             # A lone tile that loads whole cache lines would double its loads, for a stream that the core foresees.
             and not (layout.rows == rows and machine.vector_bytes == 64)
         )
-        if prefetch and layout.groups > 1:  # all groups' weights do not fit the first cache, though one group's do
-            block = max(
-                block, min(16, machine.l2_bytes // 4 // layout.groups // (tile_bytes + rows * layout.columns * 4))
-            )
+        if prefetch and groups > 1:  # all groups' weights do not fit the first cache, though one group's do
+            block = max(block, min(16, machine.l2_bytes // 4 // groups // (tile_bytes + rows * columns * 4)))
         return ProductKnobs(rows, vectors, min(block, layout.most_tiles(rows)), unroll, by_line, narrow, prefetch)
 
     def _tiles(self, layout: ProductLayout, machine: Cpu) -> list[ProductKnobs]:
         # Weights that are read in place have no padding, so a panel is no wider than they are.
-        widest = layout.columns // layout.lanes if layout.problem.w else ceil_div(layout.columns, layout.lanes)
+        widest = most(layout.columns) // layout.lanes if layout.problem.w else ceil_div(layout.columns, layout.lanes)
+        has_open_stride = is_open(layout.problem.x.strides[len(layout.row_shape)])
         fitting = [
             self._with_defaults(layout, machine, rows, vectors, by_line)
             for by_line in ([False, True] if len(layout.row_shape) > 1 else [False])
-            for rows in range(1, min(14, layout.row_shape[-1] if by_line else layout.rows) + 1)
+            for rows in range(1, min(14, most(layout.line(by_line))) + 1)
             for vectors in range(1, min(8, widest) + 1)
             if layout.dot.registers(rows, vectors) <= machine.vector_registers
-            and (rows <= 8 or by_line or len(layout.row_shape) == 1)  # uneven rows take a general register each
+            # Rows that are not a constant apart take a general register each.
+            and (rows <= 8 or ((by_line or len(layout.row_shape) == 1) and not has_open_stride))
         ]
         return sorted(fitting, key=lambda knobs: self._cost(layout, machine, knobs))
 
@@ -101,9 +118,9 @@ class ProductTiles(Family):
         tiles = self._tiles(layout, machine)
         yield from tiles[:4]
         for tile in tiles[:4]:
-            most = layout.most_tiles(tile.rows)
-            yield from (replace(tile, block=min(block, most)) for block in (1, 4, 16, 64))
-            yield from (replace(tile, unroll=n) for n in (1, 2, 3, 4, 8) if layout.steps[-1] % n == 0)
+            yield from (replace(tile, block=min(block, layout.most_tiles(tile.rows))) for block in (1, 4, 16, 64))
+            if not is_open(steps := layout.steps[-1]):
+                yield from (replace(tile, unroll=n) for n in (1, 2, 3, 4, 8) if steps % n == 0)
             if layout.problem.w is None:
                 yield replace(tile, prefetch=not tile.prefetch)
             if layout.problem.w_dtype != layout.dot.weight_type:
@@ -112,6 +129,8 @@ class ProductTiles(Family):
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> Tasks:
         layout = self.layout(workload, machine)
+        if layout.is_open:
+            return Tasks(SHARES)
         if layout.split_by_columns(knobs):
             return Tasks(ceil_div(layout.columns, knobs.vectors * layout.lanes))
         if knobs.by_line:

@@ -1,20 +1,26 @@
 """The loops and the tensor expression of a product, given its knobs."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 from tvm import te, tirx
 
-from opkiln.schedules.addressing import flat_offset, offset
+from opkiln.schedules.addressing import flat_offset, offset, with_variables
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.nests import PASS_MARK, Nest, sequence
+from opkiln.schedules.cpu.nests import PASS_MARK, Nest, rungs, sequence
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.problems import Access, Expr, Product, Workload
-from opkiln.schedules.sizes import ceil_div, dense_strides
+from opkiln.schedules.sizes import Size, ceil_div, dense_strides, is_open, least, most
 from opkiln.targets.machines import Cpu
 
 _STREAM_AHEAD = 1024  # weights, for a lone tile that meets each only once
+SHARES = 1024  # the tasks of a product of open shape, which each call spreads over its groups, rows or columns
+_ENOUGH_TO_SHARE = 32  # parts, for threads to get about as many each
 
 
 @dataclass(frozen=True)
@@ -36,21 +42,22 @@ class ProductLayout:
     problem: Product
     dot: Dot
     lanes: int
+    # The depth's last axis is the outermost loop. Neighbouring pixels share most of a short run. Were it unrolled,
+    # LLVM would keep what they share, and spill.
+    run_first: bool
     most_rows_in_block: int = 1 << 30
 
     @property
-    def rows(self) -> int:
+    def rows(self) -> Size:
         return math.prod(self.row_shape)
 
     @property
-    def run_first(self) -> bool:
-        """Whether the depth's last axis is the outermost loop.
+    def is_open(self) -> bool:
+        return is_open(self.groups, self.rows, self.columns)
 
-        Neighbouring pixels share most of a short run. Were it unrolled, LLVM would keep what they share, and spill.
-        """
-        *outer, run = self.problem.depth
-        strides = self.problem.x.strides
-        return bool(outer) and self.problem.w is None and strides[len(self.row_shape)] < run * strides[-1] <= 24
+    def line(self, by_line: bool) -> Size:
+        """The rows that no tile reaches beyond."""
+        return self.row_shape[-1] if by_line else self.rows
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -65,7 +72,7 @@ class ProductLayout:
 
     def most_tiles(self, rows: int) -> int:
         """In one block."""
-        return ceil_div(min(self.rows, self.most_rows_in_block), rows)
+        return ceil_div(min(most(self.rows), self.most_rows_in_block), rows)
 
     def weight_type(self, knobs: ProductKnobs) -> DType:
         return self.problem.w_dtype if knobs.narrow or self.problem.w else self.dot.weight_type
@@ -74,54 +81,123 @@ class ProductLayout:
         return self.rows < 2 * knobs.rows and not knobs.by_line
 
 
+Range = tuple[Expr, Expr]
+
+
+class Rows(NamedTuple):
+    """Those of one tile. `first` counts within the line if there is one, and otherwise through all lines."""
+
+    line: Expr
+    first: Expr
+    height: int
+    block: Range
+
+
 class ProductBuilder:
+    """Blocks are ranges of rows, or of lines. Where the shape is open they are ranges of parts instead.
+
+    A part is a whole tile, but a line's last also has the rows that are left over. So no tile leaves its part.
+    """
+
     def __init__(self, layout: ProductLayout, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
-        self.layout, self.machine, self.knobs = layout, machine, knobs
-        self.nest = Nest(workload, (layout.problem.x.dtype, layout.weight_type(knobs)))
+        self.machine, self.knobs, self.by_parts = machine, knobs, layout.is_open
+        self.heights, self.widths = rungs(knobs.rows, layout.line(knobs.by_line)), _widths(layout, knobs)
+        workload, sizes = with_variables(workload)
+        (groups, *rows, columns), problem = workload.shape, workload.problem_of(Product)
+        self.layout = layout = replace(layout, groups=groups, row_shape=tuple(rows), columns=columns, problem=problem)
+        self.nest = Nest(workload, (problem.x.dtype, layout.weight_type(knobs)), sizes)
         self.x, self.w = self.nest.operands
-        lines = ceil_div(knobs.block, ceil_div(layout.row_shape[-1], knobs.rows))
-        self.block_size = lines if knobs.by_line else knobs.block * knobs.rows  # in tasks
+        self.line = layout.line(knobs.by_line)
+        self.parts_in_line = _parts(self.line, knobs.rows)
+
+    @property
+    def block_size(self) -> int:
+        knobs = self.knobs
+        if self.by_parts:
+            return knobs.block
+        return ceil_div(knobs.block, ceil_div(self.line, knobs.rows)) if knobs.by_line else knobs.block * knobs.rows
 
     def function(self) -> PrimFunc:
-        nest, layout, knobs = self.nest, self.layout, self.knobs
-        if layout.split_by_columns(knobs):
-            return nest.function(self._block(0, layout.rows, (nest.begin, nest.end)))
-        size = self.block_size
+        nest, layout = self.nest, self.layout
+        if self.by_parts:
+            return nest.function(self._shares())
+        if layout.split_by_columns(self.knobs):
+            return nest.function(self._block((0, layout.groups), (nest.begin, nest.end), 0, layout.rows))
+        return nest.function(self._blocks((0, layout.groups), (nest.begin, nest.end), None))
+
+    def _shares(self) -> Stmt:
+        """The tasks share out groups, rows or panels: the first of these that has parts enough, or else the most."""
+        nest, layout, width = self.nest, self.layout, self.widths[0]
+        lines = math.prod(layout.row_shape[:-1]) if self.knobs.by_line else 1
+        panels = ceil_div(layout.columns, width) if isinstance(layout.columns, int) else _parts(layout.columns, width)
+        counts = [int32(count) for count in (layout.groups, lines * self.parts_in_line, panels)]
+        by_groups, by_rows, by_panels = (tirx.min(count, _ENOUGH_TO_SHARE) for count in counts)
+        axis = tirx.Select(by_groups >= tirx.max(by_rows, by_panels), 0, tirx.Select(by_rows >= by_panels, 1, 2))
+
+        def start(number: int, task: Expr, otherwise: Expr) -> Expr:
+            nearest = tirx.truncdiv(counts[number].astype("int64") * task + SHARES // 2, SHARES)
+            return tirx.Select(tirx.EQ(axis, number), nearest.astype("int32"), int32(otherwise))
+
+        ends = [start(i, *end) for i, count in enumerate(counts) for end in ((nest.begin, 0), (nest.end, count))]
+        return nest.lets(ends, lambda *ends: self._blocks(ends[:2], ends[2:4], ends[4:]))
+
+    def _blocks(self, groups: Range, rows: Range, panels: Range | None) -> Stmt:
+        nest, size, (first, last) = self.nest, self.block_size, rows
+        moves_back = self.knobs.block == 1 and not self.by_parts
 
         def block(step: Expr) -> Stmt:
-            begin = nest.begin + step * size
+            begin = first + step * size
             return nest.let(
                 "block_end",
-                tirx.min(begin + size, nest.end),
-                lambda end: self._block(end - size if knobs.block == 1 else begin, end, None),
+                tirx.min(begin + size, last),
+                lambda end: self._block(groups, panels, end - size if moves_back else begin, end),
             )
 
-        return nest.function(nest.loop("block", ceil_div(nest.end - nest.begin, size), block))
+        return nest.loop("block", ceil_div(last - first, size), block)
 
-    def _block(self, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
-        return self.nest.loop("group", self.layout.groups, lambda group: self.group(group, begin, end, panels))
+    def _block(self, groups: Range, panels: Range | None, begin: Expr, end: Expr) -> Stmt:
+        return self.nest.spans([groups], lambda group: self.group(group, begin, end, panels))
 
-    def group(self, group: Expr, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
-        """One group's rows, or lines, in a range, against a range of panels or all of them."""
-        nest, layout, knobs = self.nest, self.layout, self.knobs
-        whole, rest = layout.panels(knobs.vectors)
-        width = knobs.vectors * layout.lanes
+    def lines(self, begin: Expr, end: Expr, body: Callable[[Expr, Expr, Expr], Stmt]) -> Stmt:
+        """Run `body(line, first row, last row)` for each line of a block."""
+        nest, by_line = self.nest, self.knobs.by_line
+        if not self.by_parts:
+            return nest.span("line", begin, end, lambda n: body(n, 0, self.line)) if by_line else body(None, begin, end)
+
+        def of_parts(line: Expr, first: Expr, last: Expr) -> Stmt:
+            return nest.lets(_elements((first, last), self.line, self.knobs.rows), partial(body, line))
+
+        return nest.lines(begin, end, self.parts_in_line, of_parts) if by_line else of_parts(None, begin, end)
+
+    def group(self, group: Expr, begin: Expr, end: Expr, panels: Range | None) -> Stmt:
+        """One group's rows in a block, against a range of panels or all of them."""
+        nest, layout, width = self.nest, self.layout, self.widths[0]
 
         def rows(column: Expr, columns: int) -> Stmt:
-            def tiles(line: Expr, begin: Expr, end: Expr) -> Stmt:
-                return nest.cover(
-                    "row", begin, end, knobs.rows, lambda row: self.tile(group, line, row, column, columns)
-                )
+            # Narrow tiles of an open width do too little of the work to be worth a whole ladder each.
+            is_minor = columns < width and len(self.widths) > 1
+            heights = [*dict.fromkeys((self.heights[0], self.heights[-1]))] if is_minor else self.heights
 
-            if knobs.by_line:
-                return nest.span("line", begin, end, lambda line: tiles(line, 0, layout.row_shape[-1]))
-            return tiles(None, begin, end)
+            def tiles(line: Expr, first: Expr, last: Expr) -> Stmt:
+                def tile(row: Expr, height: int) -> Stmt:
+                    return self.tile(group, Rows(line, row, height, (begin, end)), column, columns)
 
+                return nest.ladder("row", first, last, heights, tile)
+
+            return self.lines(begin, end, tiles)
+
+        if panels and not isinstance(layout.columns, int):
+            ends = _elements(panels, layout.columns, width)
+            return nest.lets(ends, lambda first, last: nest.ladder("column", first, last, self.widths, rows))
+        whole, rest = layout.panels(self.knobs.vectors)
         first, last = (panels[0], tirx.min(panels[1], whole)) if panels else (0, whole)
         parts = [nest.span("panel", first, last, lambda panel: rows(panel * width, width))] if whole else []
         if rest:
             remainder = rows(whole * width, rest)
-            parts.append(tirx.IfThenElse(panels[1] > whole, remainder, None) if panels else remainder)
+            if panels:
+                is_ours = tirx.all(panels[0] <= whole, panels[1] > whole) if self.by_parts else panels[1] > whole
+                remainder = tirx.IfThenElse(is_ours, remainder, None)
+            parts.append(remainder)
         return sequence(parts)
 
     def row_start(self, access: Access, group: Expr, line: Expr, row: Expr) -> Expr:
@@ -132,9 +208,10 @@ class ProductBuilder:
             return group * by_group + flat_offset(row, shape, by_row)
         return group * by_group + flat_offset(line, shape[:-1], by_row[:-1]) + row * by_row[-1]
 
-    def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
+    def tile(self, group: Expr, rows: Rows, column: Expr, columns: int) -> Stmt:
         layout, knobs, problem, dot = self.layout, self.knobs, self.layout.problem, self.layout.dot
-        width, rank = ceil_div(columns, layout.lanes) * layout.lanes, 1 + len(layout.row_shape)
+        line, row, rank = rows.line, rows.first, 1 + len(layout.row_shape)
+        width = ceil_div(columns, layout.lanes) * layout.lanes if isinstance(layout.columns, int) else columns
         if problem.w and width > columns:
             # Reading in place, the last panel moves back to end with the matrix.
             columns, column = width, layout.columns - width
@@ -171,24 +248,48 @@ class ProductBuilder:
             for loop in (*outer, passes):
                 sch.annotate(loop, PASS_MARK, 1)
 
-        sums = te.compute((knobs.rows, width), total, "sums")
+        sums = te.compute((rows.height, width), total, "sums")
         stores = self.nest.store_rows(
-            knobs.rows,
+            rows.height,
             columns,
             self.machine.vector_bytes,
             sums,
             lambda access, i, j: self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1],
         )
         tile = self.nest.tile(stores, order)
-        return self._prefetching(tile, line, row, panel, panel_depth * width) if knobs.prefetch else tile
+        return self._prefetching(tile, rows, panel, panel_depth * width) if knobs.prefetch else tile
 
-    def _prefetching(self, tile: Stmt, line: Expr, row: Expr, panel: Expr, size: int) -> Stmt:
+    def _prefetching(self, tile: Stmt, rows: Rows, panel: Expr, size: int) -> Stmt:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
-        layout, knobs = self.layout, self.knobs
-        in_block = min(knobs.block, ceil_div(layout.rows, knobs.rows))
-        if in_block == 1:  # it needs them at once, and on Intel a stop in the second cache costs more than it saves
+        layout, knobs, (line, row, height, (begin, end)) = self.layout, self.knobs, rows
+        in_block = knobs.block if self.by_parts else min(knobs.block, ceil_div(layout.rows, knobs.rows))
+        if height < knobs.rows and self.machine.vector_bytes == 64:
+            return tile
+        # A lone tile needs them at once, and on Intel a stop in the second cache costs more than it saves.
+        if in_block == 1 or height < knobs.rows:
             return self.nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
+        if self.by_parts:
+            turn = tirx.truncdiv(row, height) + (0 if line is None else line * self.parts_in_line) - begin
+            return self.nest.lets(
+                [tirx.truncdiv(int32(size), end - begin)],
+                lambda share: self.nest.prefetching(tile, self.w, panel + size + turn * share, share, 2, size // 2),
+            )
         first_row = row if line is None else line * layout.row_shape[-1] + row
         turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block)
         share = ceil_div(size, in_block)
         return self.nest.prefetching(tile, self.w, panel + size + turn * share, share, cache=2)
+
+
+def _widths(layout: ProductLayout, knobs: ProductKnobs) -> list[int]:
+    """Of the tiles for open columns. Fixed ones need only the first, and one for what is left."""
+    sizes = sorted({knobs.vectors * layout.lanes, layout.lanes, min(4, layout.lanes), 1}, reverse=True)
+    return sizes[: max(2, 1 + sum(size > least(layout.columns) for size in sizes)) if is_open(layout.columns) else 1]
+
+
+def _parts(extent: Expr, size: int) -> Expr:
+    return max(extent // size, 1) if isinstance(extent, int) else tirx.max(tirx.truncdiv(extent, size), 1)
+
+
+def _elements(parts: Range, extent: Expr, size: int) -> list[Expr]:
+    """Where a range of parts begins and ends."""
+    return [tirx.Select(tirx.EQ(part, _parts(extent, size)), int32(extent), part * size) for part in parts]

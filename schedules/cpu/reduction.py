@@ -1,20 +1,20 @@
 """Reductions over whole axes: side by side in the lanes, or along a contiguous run and then across the lanes."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 from tvm import te
 
-from opkiln.schedules.addressing import offset
+from opkiln.schedules.addressing import offset, with_variables
 from opkiln.schedules.combining import combine, reducer
 from opkiln.schedules.cpu.nests import Nest, keep_in_registers, unroll_vectors
-from opkiln.schedules.cpu.vectors import Rung, VectorKnobs, Vectors, first_axis_tasks, fitted, task_ranges
+from opkiln.schedules.cpu.vectors import Rung, VectorKnobs, Vectors, first_axis_tasks, fitted, over_tasks, task_axes
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
 from opkiln.schedules.problems import Expr, Problem, Reduction, Workload
-from opkiln.schedules.sizes import least, most
+from opkiln.schedules.sizes import is_open, least, most
 from opkiln.targets.machines import Cpu
 
 _MOST_BYTES_IN_16_BITS = 256
@@ -56,54 +56,80 @@ class ColumnReduction(Vectors):
 
 
 class RowReduction(Family):
-    """The lanes share one result's contiguous elements, and are folded together in halves at the end."""
+    """The lanes share one result's contiguous elements, and are folded together in halves at the end.
+
+    What is left of an open run joins them on the way, as they reach the width of one vector, and of four lanes.
+    """
 
     name = "row_reduction"
     solves = Reduction
+    takes_open_sizes = True
 
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
         problem = workload.problem_of(Reduction)
         if problem.ordered:
             return "it would change the order of the sum"
-        if problem.x.strides[-1] != 1 or problem.extents[-1] < machine.lanes:
+        if problem.x.strides[-1] != 1 or most(problem.extents[-1]) < machine.lanes:
             return "no vector of its elements is contiguous"
         return None
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
-        whole = workload.problem_of(Reduction).extents[-1] // machine.lanes
-        return VectorKnobs(machine.lanes, 4 if whole >= 32 or whole % 4 == 0 else 1)
+        run = workload.problem_of(Reduction).extents[-1]
+        whole = most(run) // machine.lanes
+        return VectorKnobs(machine.lanes, 4 if whole >= 32 or (whole % 4 == 0 and not is_open(run)) else 1)
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
         return first_axis_tasks(workload.shape, 1)
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> PrimFunc:
-        nest, problem = Nest(workload), workload.problem_of(Reduction)
-        passes, left_over = divmod(problem.extents[-1], knobs.width)
-        combined, paired = reducer(problem.combiner), partial(combine, problem.combiner)
+        axes, run = task_axes(workload.shape), workload.problem_of(Reduction).extents[-1]
+        widths = {knobs.width, *([knobs.lanes, 4, 1] if is_open(run) else [1] * bool(run % knobs.width))}
+        workload, sizes = with_variables(workload)
+        nest, problem = Nest(workload, sizes=sizes), workload.problem_of(Reduction)
+        combined, paired, run = reducer(problem.combiner), partial(combine, problem.combiner), problem.extents[-1]
 
-        def halved(stage: Tensor) -> Tensor:
-            half = int(stage.shape[0]) // 2
-            return te.compute((half,), lambda i: paired(stage(i), stage(half + i)), f"half{half}")
+        def tile(starts: Sequence[Expr], *index: Expr) -> Stmt:
+            sums: list[Tensor] = []
+            folds: list[Tensor] = []
 
-        def tile(*index: Expr) -> Stmt:
-            def over_run(count: int, position: Callable[[Expr], Expr]) -> Expr:
-                steps = [te.reduce_axis((0, extent), "k") for extent in (*problem.extents[:-1], count)]
-                return combined(problem.term(nest.readers, index, [*steps[:-1], position(steps[-1])]), steps)
+            def summed(width: int) -> Tensor:
+                start, end = starts[len(sums)], starts[len(sums) + 1]
+                steps = [te.reduce_axis((0, extent), "k") for extent in (*problem.extents[:-1], (end - start) // width)]
+
+                def total(i: Expr) -> Expr:
+                    step = [*steps[:-1], start + steps[-1] * width + i]
+                    return combined(problem.term(nest.readers, index, step), steps)
+
+                sums.append(te.compute((width,), total, f"lanes{width}"))
+                return sums[-1]
+
+            def halved(stage: Tensor) -> Tensor:
+                half = int(stage.shape[0]) // 2
+                rest = summed(half) if half in widths else None
+
+                def value(i: Expr) -> Expr:
+                    both = paired(stage(i), stage(half + i))
+                    return both if rest is None else paired(both, rest(i))
+
+                folds.append(te.compute((half,), value, f"half{half}"))
+                return folds[-1]
 
             def order(sch: Schedule) -> None:
-                keep_in_registers(sch, folds[0], knobs.lanes)
-                for fold in folds[1:]:
+                for stage in (stage for stage in sums if stage.shape[0] > 1 or sizes):
+                    keep_in_registers(sch, stage, min(knobs.lanes, int(stage.shape[0])))
+                for fold in folds:
                     (column,) = sch.get_loops(sch.get_sblock(fold.op.name))
                     unroll_vectors(sch, sch.split(column, [None, min(knobs.lanes, int(fold.shape[0]))]))
 
-            folds = [te.compute((knobs.width,), lambda i: over_run(passes, lambda k: k * knobs.width + i), "lanes")]
-            while folds[-1].shape[0] > 1:
-                folds.append(halved(folds[-1]))
-            total = folds[-1](0)
-            if left_over:
-                rest = te.compute((1,), lambda _: over_run(left_over, lambda k: passes * knobs.width + k), "rest")
-                total = paired(total, rest(0))
-            store = nest.store("out", (1,), lambda _: total, lambda access, _: offset(index, access.strides))
+            stage = summed(knobs.width)
+            while stage.shape[0] > 1:
+                stage = halved(stage)
+            store = nest.store("out", (1,), stage, lambda access, _: offset(index, access.strides))
             return nest.tile([store], order)
 
-        return nest.function(nest.spans(task_ranges(nest, workload.shape), tile))
+        def rows(starts: Sequence[Expr], begin: Expr, end: Expr, *outer: Expr) -> Stmt:
+            return nest.spans([(begin, end)], partial(tile, starts, *outer))
+
+        ends = [run // width * width for width in sorted(widths, reverse=True)]
+        body = nest.lets([0, *ends], lambda *starts: over_tasks(nest, workload.shape, axes, partial(rows, starts)))
+        return nest.function(body)

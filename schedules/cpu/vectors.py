@@ -4,6 +4,7 @@ Where that axis is open, the kernel holds a ladder of tiles and takes the widest
 back to end with it, so nothing outside is touched and only rows shorter than every vector are scalar.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,8 +17,10 @@ from opkiln.schedules.cpu.nests import Nest, Store, first_that_holds, keep_in_re
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Elementwise, Expr, Problem, TileTransform, Workload
-from opkiln.schedules.sizes import Size, ceil_div, is_open, most
+from opkiln.schedules.sizes import Shape, Size, ceil_div, is_open, least, most
 from opkiln.targets.machines import Cpu
+
+_ENOUGH_TASKS = 16
 
 
 @dataclass(frozen=True)
@@ -44,25 +47,36 @@ def fitted(size: Size, lanes: int, vectors: int) -> VectorKnobs:
     return VectorKnobs(lanes, min(counts, key=lambda count: ceil_div(extent, count * lanes) * (count + 0.25)))
 
 
-def _task_axis(shape: Sequence[Expr]) -> int:
-    return next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
+def task_axes(shape: Shape) -> range:
+    """The first axis of any length, and the next if a call may leave that too short to share out, as a batch of one."""
+    first = next((axis for axis, extent in enumerate(shape) if extent != 1), 0)
+    is_short = is_open(shape[first]) and least(shape[first]) < _ENOUGH_TASKS and first + 2 < len(shape)
+    return range(first, first + 1 + is_short)
 
 
-def task_ranges(nest: Nest, shape: Sequence[Expr]) -> list[tuple[Expr, Expr]]:
-    """Of each axis. The first of any length is the task range."""
-    return [(nest.begin, nest.end) if axis == _task_axis(shape) else (0, extent) for axis, extent in enumerate(shape)]
+def over_tasks(nest: Nest, shape: Sequence[Expr], axes: range, body: Callable[..., Stmt]) -> Stmt:
+    """Run `body(begin, end, *outer index)` for each row's part of the task range."""
+
+    def within(shared: dict[int, tuple[Expr, Expr]], *line: Expr) -> Stmt:
+        *ranges, ends = [shared.get(axis, (0, extent)) for axis, extent in enumerate(shape)]
+        before = (*[0] * axes[0], *line) if line else ()
+        return nest.spans(ranges[len(before) :], partial(body, *ends, *before))
+
+    if len(axes) == 1:
+        return within({axes[0]: (nest.begin, nest.end)})
+    return nest.lines(nest.begin, nest.end, shape[axes[1]], lambda line, *ends: within({axes[1]: ends}, line))
 
 
 def _transposes(workload: Workload) -> bool:
     """Whether an operand's neighbours along the last axis lie far apart, and along another axis side by side."""
     gathered = [side.strides for side in workload.epilogue.operands if abs(most(side.strides[-1])) > 4]
-    is_long = not is_open(workload.shape[-1]) and workload.shape[-1] >= 64
+    is_long = most(workload.shape[-1]) >= 64
     return is_long and not workload.problem.combination and any(1 in strides[:-1] for strides in gathered)
 
 
-def first_axis_tasks(shape: Sequence[int], width: int) -> Tasks:
-    axis = _task_axis(shape)
-    return Tasks(shape[axis], width if axis == len(shape) - 1 else 1, in_row_order=True)
+def first_axis_tasks(shape: Shape, width: int) -> Tasks:
+    axes = task_axes(shape)
+    return Tasks(math.prod(shape[axis] for axis in axes), width if len(shape) - 1 in axes else 1, in_row_order=True)
 
 
 @dataclass(frozen=True)
@@ -122,7 +136,7 @@ class Vectors(Family):
 
 class _Builder:
     def __init__(self, workload: Workload) -> None:
-        self.transposes = _transposes(workload)
+        self.transposes, self.task_axes = _transposes(workload), task_axes(workload.shape)
         workload, sizes = with_variables(workload)
         self.nest, self.shape, self.problem = Nest(workload, sizes=sizes), workload.shape, workload.problem
 
@@ -138,7 +152,8 @@ class _Builder:
 
     def _ends_in_single_vectors(self, rung: Rung) -> bool:
         """An open row may be barely longer than a tile. Few sums would wait on each other, though."""
-        return rung.knobs.vectors > 1 and not isinstance(self.shape[-1], int) and not self.problem.combination
+        is_fixed = isinstance(self.shape[-1], int)
+        return rung.knobs.vectors > 1 and not (is_fixed or self.problem.combination or self.transposes)
 
     def _loops(self, rung: Rung) -> Stmt:
         nest, knobs, tile = self.nest, rung.knobs, partial(self._tile, rung.problem)
@@ -150,7 +165,7 @@ class _Builder:
             ranges = [(0, extent) for extent in self.shape[:-1]]
             return nest.spans(ranges, lambda *outer: tile(knobs, outer, start))
 
-        def row(*outer: Expr) -> Stmt:
+        def row(begin: Expr, end: Expr, *outer: Expr) -> Stmt:
             if not self._ends_in_single_vectors(rung):
                 return tiles(knobs, begin, end, *outer)
             passes = tirx.truncdiv(end - begin, knobs.width)
@@ -159,8 +174,7 @@ class _Builder:
 
         if self.transposes:  # each tile's cache lines are used up before the next tile's are fetched
             return nest.cover("start", nest.begin, nest.end, knobs.width, all_rows)
-        *ranges, (begin, end) = task_ranges(nest, self.shape)
-        return nest.spans(ranges, row)
+        return over_tasks(nest, self.shape, self.task_axes, row)
 
     def _tile(self, problem: Problem, knobs: VectorKnobs, outer: Sequence[Expr], start: Expr) -> Stmt:
         nest = self.nest

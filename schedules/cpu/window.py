@@ -1,22 +1,24 @@
 """Depthwise convolution and pooling: channels in the lanes, and a tile of neighbouring pixels in registers.
 
 Nothing is padded. Each output row loops over just the window rows inside the image, and tiles at the left and right
-borders are compiled without the taps that fall outside.
+borders are compiled without the taps that fall outside. Where the width is open, one form of tile serves a whole row,
+and tests the few columns at its ends that can ever lie outside.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, product
+from typing import NamedTuple
 
 from tvm import te, tirx
 
-from opkiln.schedules.addressing import offset, unravel
+from opkiln.schedules.addressing import offset, unravel, with_variables
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import Nest, sequence, unroll_vectors
+from opkiln.schedules.cpu.nests import Nest, rungs, sequence, unroll_vectors
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, is_open, most, typical
 from opkiln.targets.machines import Cpu
 
 _MOST_UNROLLED_TAPS = 16
@@ -28,13 +30,12 @@ class WindowKnobs:
     vectors: int
 
 
-@dataclass(frozen=True)
-class _Stretch:
-    """`count` tiles side by side. One that touches a border stands alone, so its columns are constants."""
+class _Stretch(NamedTuple):
+    """Tiles side by side. One that touches a border stands alone, so its columns are constants."""
 
     start: int
     pixels: int
-    count: int
+    tiles: int
 
 
 def _span(problem: Window, pixels: int) -> int:
@@ -42,8 +43,19 @@ def _span(problem: Window, pixels: int) -> int:
     return (pixels - 1) * problem.strides[1] + (problem.size[1] - 1) * problem.dilations[1] + 1
 
 
-def _stretches(problem: Window, width: int, most: int) -> list[_Stretch]:
-    count = ceil_div(width, most)
+def _has_open_width(workload: Workload) -> bool:
+    problem = workload.problem_of(Window)
+    return is_open(workload.shape[2], problem.image[1], problem.pads[1])
+
+
+def _overhangs(workload: Workload) -> tuple[int, int]:
+    """The most input columns that a row reaches past the image, at the left and at the right."""
+    problem = workload.problem_of(Window)
+    return most(problem.pads[1]), most(_span(problem, workload.shape[2]) - problem.pads[1] - problem.image[1])
+
+
+def _stretches(problem: Window, width: int, widest: int) -> list[_Stretch]:
+    count = ceil_div(width, widest)
     size, wider = divmod(width, count)
     sizes = [size + (i < wider) for i in range(count)]
 
@@ -66,15 +78,24 @@ def _lanes(workload: Workload, machine: Cpu) -> int:
 class WindowTiles(Family):
     name = "window"
     solves = Window
+    takes_open_sizes = True
+
+    def why_not(self, workload: Workload, machine: Cpu) -> str | None:
+        is_fixed = not is_open(workload.shape[3], *workload.problem_of(Window).size)
+        return None if is_fixed else "its channels or its window are open"
 
     def _cost(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> float:
         """Modelled cycles for a row: two multiply-adds or two loads a cycle, and at least one's latency a tap."""
-        problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
+        problem, width, channels = workload.problem_of(Window), typical(workload.shape[2]), workload.shape[3]
         taps, cycles = problem.size[1], 0.0
-        for stretch in _stretches(problem, width, knobs.pixels):
-            loads = min(_span(problem, stretch.pixels), stretch.pixels * taps) + taps
-            work = max(knobs.vectors * max(stretch.pixels * taps, loads) / 2, 3 * taps)
-            cycles += stretch.count * (work + knobs.vectors * loads / 8 + 2)
+        if _has_open_width(workload):  # a part of a tile is left over, whatever the tile
+            tiles = [(knobs.pixels, width / knobs.pixels + 0.3)]
+        else:
+            tiles = [(stretch.pixels, stretch.tiles) for stretch in _stretches(problem, width, knobs.pixels)]
+        for pixels, count in tiles:
+            loads = min(_span(problem, pixels), pixels * taps) + taps
+            work = max(knobs.vectors * max(pixels * taps, loads) / 2, 3 * taps)
+            cycles += count * (work + knobs.vectors * loads / 8 + 2)
         if knobs.vectors == 1 and workload.epilogue.output.dtype.bits < problem.accumulator.bits:
             cycles += width / 4  # narrowing one vector costs as much as narrowing two
         return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
@@ -86,10 +107,10 @@ class WindowTiles(Family):
         free = min(free, instructions_of(machine).most_window_sums)
         if not problem.weighted:  # a tap is one load and one quick instruction, and wider tiles measured slower
             free = min(free, 4)
+        even = (min(n, most(width)) if is_open(width) else ceil_div(width, ceil_div(width, n)) for n in range(1, 15))
         fitting = [
             WindowKnobs(pixels, vectors)
-            for vectors in (1, 2, 4)
-            for pixels in sorted({ceil_div(width, ceil_div(width, most)) for most in range(1, 15)})
+            for vectors, pixels in product((1, 2, 4), sorted(set(even)))
             if pixels * vectors <= free and vectors * _lanes(workload, machine) <= channels
         ]
         return iter(sorted(fitting, key=lambda knobs: self._cost(workload, machine, knobs)))
@@ -106,54 +127,58 @@ class WindowTiles(Family):
 
 class _Builder:
     def __init__(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> None:
-        self.shape, self.problem, self.machine, self.knobs = workload.shape, workload.problem_of(Window), machine, knobs
-        self.lanes, self.nest = _lanes(workload, machine), Nest(workload)
+        self.machine, self.knobs, self.lanes = machine, knobs, _lanes(workload, machine)
+        self.overhangs = _overhangs(workload)
+        self.ladder = rungs(knobs.pixels, workload.shape[2]) if _has_open_width(workload) else None
+        workload, sizes = with_variables(workload)
+        self.shape, self.problem, self.nest = workload.shape, workload.problem_of(Window), Nest(workload, sizes=sizes)
 
     def function(self) -> PrimFunc:
         return self.nest.function(self.nest.span("row", self.nest.begin, self.nest.end, self._row))
 
     def _row(self, task: Expr) -> Stmt:
         nest, problem = self.nest, self.problem
-        image, row = unravel(task, self.shape[:2]) if self.shape[0] > 1 else (0, task)
+        image, row = unravel(task, self.shape[:2]) if self.shape[0] != 1 else (0, task)
         top = row * problem.strides[0] - problem.pads[0]
         first = tirx.max(ceil_div(-top, problem.dilations[0]), 0)
         last = tirx.min(ceil_div(problem.image[0] - top, problem.dilations[0]), problem.size[0])
 
-        def stretches(first: Expr, rows: Expr) -> Stmt:
-            each = _stretches(problem, self.shape[2], self.knobs.pixels)
-            return sequence([self._stretch(stretch, image, row, first, rows) for stretch in each])
+        def tiles(first: Expr, rows: Expr) -> Stmt:
+            def channels(column: Expr, pixels: int, is_inside: bool = False) -> Stmt:
+                def tile(channel: Expr) -> Stmt:
+                    return self._tile((image, row, column, channel), pixels, is_inside, first, rows)
 
-        return nest.let("first", first, lambda f: nest.let("rows", last - f, lambda rows: stretches(f, rows)))
+                return nest.cover("channel", 0, self.shape[3], self.knobs.vectors * self.lanes, tile)
 
-    def _stretch(self, stretch: _Stretch, image: Expr, row: Expr, first: Expr, rows: Expr) -> Stmt:
-        def channels(step: Expr) -> Stmt:
-            corner = (image, row, stretch.start + step * stretch.pixels)
-            return self.nest.cover(
-                "channel",
-                0,
-                self.shape[3],
-                self.knobs.vectors * self.lanes,
-                lambda channel: self._tile((*corner, channel), stretch, first, rows),
-            )
+            def stretch(start: int, pixels: int, count: int) -> Stmt:
+                return nest.loop("tile", count, lambda step: channels(start + step * pixels, pixels, count > 1))
 
-        return self.nest.loop("tile", stretch.count, channels)
+            if self.ladder:
+                return nest.ladder("column", 0, self.shape[2], self.ladder, channels)
+            return sequence([stretch(*each) for each in _stretches(problem, self.shape[2], self.knobs.pixels)])
 
-    def _tile(self, corner: tuple[Expr, ...], stretch: _Stretch, first: Expr, rows: Expr) -> Stmt:
+        return nest.let("first", first, lambda f: nest.let("rows", last - f, lambda rows: tiles(f, rows)))
+
+    def _tile(self, corner: tuple[Expr, ...], pixels: int, is_inside: bool, first: Expr, rows: Expr) -> Stmt:
         problem, (image, row, column, channel) = self.problem, corner
         width, (_, stride), (_, dilation) = self.knobs.vectors * self.lanes, problem.strides, problem.dilations
         # Stepping through input columns loads each once for all the pixels that see it. Others step through taps.
         by_input = dilation == 1 and stride < problem.size[1] <= _MOST_UNROLLED_TAPS
         down = te.reduce_axis((0, rows), "down")
-        across = te.reduce_axis((0, _span(problem, stretch.pixels) if by_input else problem.size[1]), "across")
+        across = te.reduce_axis((0, _span(problem, pixels) if by_input else problem.size[1]), "across")
 
         def total(pixel: Expr, lane: Expr) -> Expr:
             tap = across - pixel * stride if by_input else across
             y = row * problem.strides[0] - problem.pads[0] + (first + down) * problem.dilations[0]
-            x = column * stride - problem.pads[1] + (across if by_input else pixel * stride + tap * dilation)
+            x = column * stride - problem.pads[1] + (reach := across if by_input else pixel * stride + tap * dilation)
             term = self.nest.readers[0](image, y, x, channel + lane).astype(problem.accumulator)
             if problem.weighted:
                 term *= self.nest.readers[1](first + down, tap, channel + lane).astype(problem.accumulator)
-            inside = [tap >= 0, tap < problem.size[1], *([x >= 0, x < problem.image[1]] if stretch.count == 1 else [])]
+            ends = [] if is_inside else [x >= 0, x < problem.image[1]]
+            if self.ladder:  # once the tile is unrolled, only its outermost columns keep a test
+                left, right = self.overhangs
+                ends = [tirx.any(reach >= left, ends[0]), tirx.any(reach < _span(problem, pixels) - right, ends[1])]
+            inside = [tap >= 0, tap < problem.size[1], *ends]
             nothing = tirx.const(identity(problem.combiner, problem.accumulator), problem.accumulator)
             return reducer(problem.combiner)(tirx.if_then_else(tirx.all(*inside), term, nothing), axis=[down, across])
 
@@ -167,9 +192,9 @@ class _Builder:
             if problem.size[1] <= _MOST_UNROLLED_TAPS:
                 sch.unroll(across)
 
-        sums = te.compute((stretch.pixels, width), total, "sums")
+        sums = te.compute((pixels, width), total, "sums")
         stores = self.nest.store_rows(
-            stretch.pixels,
+            pixels,
             width,
             self.machine.vector_bytes,
             sums,

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import te, tirx
 
-from opkiln.schedules.addressing import offset, unravel
+from opkiln.schedules.addressing import offset, unravel, with_variables
 from opkiln.schedules.cpu.nests import Nest, Store, keep_in_registers, sequence, unroll_vectors
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32, load_at, splat, store
@@ -121,6 +121,7 @@ def _channels(workload: Workload) -> int:
 class TileTransforms(Family):
     name = "winograd"
     solves = TileTransform
+    takes_open_sizes = True
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> TransformKnobs:
         lanes = machine.vector_bytes // workload.problem_of(TileTransform).x.dtype.bytes
@@ -146,11 +147,14 @@ class _Tile(NamedTuple):
 
 class _Builder:
     def __init__(self, workload: Workload, machine: Cpu, knobs: TransformKnobs) -> None:
+        problem = workload.problem_of(TileTransform)
+        self.repeats_rows = not problem.forward and problem.image[0] % problem.size != 0
+        workload, sizes = with_variables(workload)
         self.problem = workload.problem_of(TileTransform)
         self.images, self.channels = workload.shape[0], _channels(workload)
         self.lanes, self.product_lanes = knobs.lanes, machine.lanes
         for_outliers = (DType.float32, DType.int32, DType.float32) if self.problem.source else ()
-        self.nest = Nest(workload, (self.problem.x.dtype, *for_outliers))
+        self.nest = Nest(workload, (self.problem.x.dtype, *for_outliers), sizes)
 
     def function(self) -> PrimFunc:
         nest, (down, across) = self.nest, (ceil_div(extent, self.problem.size) for extent in self.problem.image)
@@ -173,8 +177,7 @@ class _Builder:
         # A last tile's rows may repeat another task's, with other rounding. They land on its own first row instead,
         # which is stored after them.
         size, (top, left) = self.problem.size, self._corner(tile)
-        repeats = not self.problem.forward and self.problem.image[0] % size
-        y = tirx.max(top + i, tile.down * size) if repeats else top + i
+        y = tirx.max(top + i, tile.down * size) if self.repeats_rows else top + i
         return offset((tile.image, y, left + j, channel + lane), access.strides)
 
     def _point(self, tile: _Tile, channel: Expr, access: Access, i: Expr, j: Expr, lane: Expr) -> Expr:

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.addressing import offset
+from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.cpu.dot import StepOperands
 from opkiln.schedules.cpu.nests import marked_loops, replace_loop
 from opkiln.schedules.cpu.product import ProductTiles
-from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout
+from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout, Range, Rows
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import (
     in_order,
@@ -34,7 +34,7 @@ from opkiln.schedules.intrinsics import (
 )
 from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.problems import Expr, Product, Workload, named
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, typical
 from opkiln.schedules.x86.dots import PairDot, pair_products
 from opkiln.targets.machines import Cpu
 
@@ -83,7 +83,7 @@ class CrossedTiles(ProductTiles):
             return "its operands cannot be added in 16 bits"
         if problem.depth[-1] % 8:
             return "its depth is no whole number of vectors"
-        if min(math.prod(problem.depth), workload.shape[-1]) < 24 or math.prod(workload.shape[1:-1]) < 4:
+        if min(math.prod(problem.depth), workload.shape[-1]) < 24 or typical(math.prod(workload.shape[1:-1])) < 4:
             return "it is too small to pay for the extra terms"
         return None
 
@@ -108,20 +108,21 @@ class _CrossedBuilder(ProductBuilder):
     _row_terms: Any
     _first_row: Expr
 
-    def group(self, group: Expr, begin: Expr, end: Expr, panels: tuple[Expr, Expr] | None) -> Stmt:
+    def group(self, group: Expr, begin: Expr, end: Expr, panels: Range | None) -> Stmt:
         nest, layout, knobs = self.nest, self.layout, self.knobs
-        line = layout.row_shape[-1] if knobs.by_line else 1
-        most = layout.rows if panels else self.block_size * line
-        self._row_terms = tirx.decl_buffer((most,), "int32", "row_terms", scope="local")
-        self._first_row = begin * line if knobs.by_line or panels else tirx.min(begin, end - knobs.rows)
-
-        def of_line(line_number: Expr) -> Stmt:
-            return nest.loop("row", line, lambda row: self._row_term(group, line_number, row))
-
-        if knobs.by_line:
-            terms = nest.span("line", begin, end, of_line)
+        if self.by_parts:
+            line, part = unravel(begin, (0, self.parts_in_line)) if knobs.by_line else (0, begin)
+            most, self._first_row = 2 * knobs.rows * self.block_size, line * self.line + part * knobs.rows
         else:
-            terms = nest.span("row", self._first_row, end, lambda row: self._row_term(group, None, row))
+            line = self.line if knobs.by_line else 1
+            most = layout.rows if panels else self.block_size * line
+            self._first_row = begin * line if knobs.by_line or panels else tirx.min(begin, end - knobs.rows)
+        self._row_terms = tirx.decl_buffer((most,), "int32", "row_terms", scope="local")
+
+        def of_line(line: Expr, first: Expr, last: Expr) -> Stmt:
+            return nest.spans([(first, last)], lambda row: self._row_term(group, line, row))
+
+        terms = self.lines(begin if self.by_parts or knobs.by_line else self._first_row, end, of_line)
         return tirx.SeqStmt([tirx.AllocBuffer(self._row_terms), terms, super().group(group, begin, end, panels)])
 
     def _term_of(self, line: Expr, row: Expr) -> Expr:
@@ -149,20 +150,21 @@ class _CrossedBuilder(ProductBuilder):
             [declaration, tirx.AllocBuffer(total), start, loops, store(self._term_of(line, row), summed)]
         )
 
-    def tile(self, group: Expr, line: Expr, row: Expr, column: Expr, columns: int) -> Stmt:
+    def tile(self, group: Expr, rows: Rows, column: Expr, columns: int) -> Stmt:
         layout, lanes = self.layout, self.layout.lanes
         padded = ceil_div(layout.columns, lanes) * lanes
         panel_bytes = math.prod(layout.problem.depth) * layout.weight_type(self.knobs).bytes
         first_term = layout.groups * padded * panel_bytes // 4 + group * padded + column
         declaration, words = self.nest.view(self.w, "int32")
 
-        tile = super().tile(group, line, row, column, columns)
+        tile = super().tile(group, rows, column, columns)
         sums = nodes_of(tile, tirx.AllocBuffer)[0].buffer
 
         def start(i: int, j: int) -> Stmt:
-            terms = load_at(words, first_term + j, lanes) - tirx.Broadcast(self._term_of(line, row + i), lanes)
+            of_row = tirx.Broadcast(self._term_of(rows.line, rows.first + i), lanes)
+            terms = load_at(words, first_term + j, lanes) - of_row
             return tirx.BufferStore(sums, terms, [i, ramp(j, lanes)])
 
-        starts = [start(i, j) for i in range(self.knobs.rows) for j in range(0, columns, 2 * lanes)]
+        starts = [start(i, j) for i in range(rows.height) for j in range(0, columns, 2 * lanes)]
         started = replace_loop(tile, marked_loops(tile)[0], lambda depth: tirx.SeqStmt([*starts, depth]))
         return tirx.SeqStmt([declaration, started])

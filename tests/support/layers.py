@@ -61,10 +61,10 @@ def matrix_product(rng, rows, depth, columns, numbers, known=True):
     return _product(rng, MatMul(), (rows, depth), (depth, columns), columns, numbers, known)
 
 
-def convolution(rng, image, channels, outputs, numbers, size=1, stride=1, dilation=1, groups=1):
+def convolution(rng, image, channels, outputs, numbers, size=1, stride=1, dilation=1, groups=1, batch=1):
     pad = dilation * (size // 2)
     op = Conv(Sliding((stride,) * 2, (dilation,) * 2, ((pad, pad),) * 2), groups)
-    return _product(rng, op, (1, *image, channels), (outputs, size, size, channels // groups), outputs, numbers)
+    return _product(rng, op, (batch, *image, channels), (outputs, size, size, channels // groups), outputs, numbers)
 
 
 def kernel_of(graph, machine, family):
