@@ -137,6 +137,8 @@ class Layer:
         """Without these axes, or if none is named, without all of extent 1."""
         named = [checked_axis(axis, x.rank) for axis in axes]
         require_fixed("where it may be 1, which is squeezed", *(n for n in x.shape if least(n) <= 1 and not named))
+        for axis in (axis for axis in named if is_open(x.shape[axis])):
+            self.equate(x.shape[axis], 1, f"cannot squeeze axis {axis} of {x.shape}")
         return self.without_axes(x, named or [axis for axis, extent in enumerate(x.shape) if extent == 1])
 
     def along(self, vector: Tensor, axis: int, rank: int) -> Tensor:
@@ -155,6 +157,7 @@ class Layer:
         return self.reshape(self.transpose(self.reshape(x, parts), perm), shape)
 
     def slice(self, x: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
+        """Of open sizes, the caller knows that it lies within the axis."""
         start, step = start if count else 0, 1 if count in (0, 1) else step
         return x if (start, count, step) == (0, x.shape[axis], 1) else self.add(Slice(axis, start, count, step), x)
 
@@ -173,7 +176,7 @@ class Layer:
         return first, ceil_div(sizes.maximum(end - first if step > 0 else first - end, 0), abs(step))
 
     def stretch(self, x: Tensor, axis: int, start: Size, count: Size) -> Tensor:
-        """A slice that must lie within the axis."""
+        """A slice that the call must keep within the axis."""
         room = x.shape[axis] - start - count
         for size, what in ((start, "before"), (room, "after")) if is_open(start, room) else ():
             self.graph.require(Limit(f"the number of elements {what} a slice", size))

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.codegen.ops.checks import CheckDivisor
 from opkiln.codegen.graph import Node, Tensor, evaluate_node
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, Op
@@ -58,14 +59,14 @@ class Tabulated:
         values, steps = self.values.astype(np.int64), np.arange(len(self.values))
         if (values != self.values).any():
             return None
-        rises = np.flatnonzero(np.diff(values)) + 1  # from one of these to another, the slope is nearly exact
-        first, last = (rises[0], rises[-1]) if len(rises) > 1 else (0, len(values) - 1)
-        slope = Fraction(int(values[last] - values[first]), max(int(last - first), 1))
-        for near in dict.fromkeys(map(slope.limit_denominator, range(1, _LARGEST_DENOMINATOR + 1))):
-            offsets = values * near.denominator - steps * near.numerator
-            if offsets.max() - offsets.min() < near.denominator:
-                line = (self.size - least(self.size)) * near.numerator + int(offsets.max())
-                return line // near.denominator
+        last = max(len(values) - 1, 1)
+        rise, probes = int(values[-1] - values[0]), steps[:: last // 61 + 1]
+        for denominator in range(1, min(last, _LARGEST_DENOMINATOR) + 1):
+            for numerator in range((near := rise * denominator // last) - 1, near + 3):
+                if np.ptp(values[probes] * denominator - probes * numerator) >= denominator:
+                    continue
+                if np.ptp(offsets := values * denominator - steps * numerator) < denominator:
+                    return ((self.size - least(self.size)) * numerator + int(offsets.max())) // denominator
         return None
 
 
@@ -104,6 +105,9 @@ def followed(node: Node) -> np.ndarray | None:
         return np.asarray(op.reference(node, *map(elements_of, moved), *others), object).reshape(y.shape)
     if all(x.sizes is None for x in node.inputs):
         return None
+    if isinstance(op, CheckDivisor):
+        sizes = elements_of(node.inputs[0])
+        return sizes if all(is_size(size) and least(size) > 0 for size in sizes.flat) else None
     if isinstance(op, Elementwise):
         return np.asarray(
             np.frompyfunc(partial(_element, node), len(node.inputs), 1)(*map(elements_of, node.inputs)), object

@@ -59,7 +59,7 @@ def _one_hot(layer: OnnxLayer) -> Tensor:
         indices = layer.add(Minimum(), indices, depth)
     wanted = layer.from_start(indices, depth) if layer.opset >= 11 else layer.cast(indices, "int64")
     hot = is_at(layer.graph, wanted, axis, depth)
-    return layer.add(Where(), hot, layer.slice(values, 0, 1, 1), layer.slice(values, 0, 0, 1))
+    return layer.add(Where(), hot, layer.stretch(values, 0, 1, 1), layer.stretch(values, 0, 0, 1))
 
 
 def _trilu(layer: OnnxLayer) -> Tensor:

@@ -65,7 +65,7 @@ class _Cell:
     peepholes: Tensor | None
 
     def gate(self, values: Tensor, index: int, count: int = 1) -> Tensor:
-        return self.layer.slice(values, values.rank - 1, index * self.hidden, count * self.hidden)
+        return self.layer.stretch(values, values.rank - 1, index * self.hidden, count * self.hidden)
 
     def activate(self, index: int, values: Tensor) -> Tensor:
         if limit := self.layer.get("clip"):
@@ -138,18 +138,18 @@ def _one_direction(layer: OnnxLayer, kind: _CellType, direction: int, backward: 
     """Every step's output, then each last state, all as [steps or 1, batch, hidden]."""
 
     def own(index: int) -> Tensor:
-        return layer.without_axes(layer.slice(layer.input(index), 0, direction, 1), [0])
+        return layer.without_axes(layer.stretch(layer.input(index), 0, direction, 1), [0])
 
     x, lengths = layer.input(0), layer.optional(4)
     (steps, batch, _), (width, hidden) = x.shape, own(2).shape
     biases = own(3) if layer.optional(3) else constant(np.zeros(2 * width), x.dtype)
     weights = layer.transpose(own(2), (1, 0))
     spans = [(first * hidden, count * hidden) for first, count in kind.blocks]
-    blocks = [(layer.slice(weights, 1, start, n), layer.slice(biases, 0, width + start, n)) for start, n in spans]
+    blocks = [(layer.stretch(weights, 1, start, n), layer.stretch(biases, 0, width + start, n)) for start, n in spans]
     require(layer.get("hidden_size", hidden) == hidden, f"its hidden_size is not the {hidden} of its weights")
     activations = _activations(layer, kind, layer.input(1).shape[0])[direction * len(kind.activations) :]
     cell = _Cell(layer, hidden, activations, blocks, own(7) if layer.optional(7) else None)
-    projected = layer.add(MatMul(), x, layer.transpose(own(1), (1, 0)), layer.slice(biases, 0, 0, width))
+    projected = layer.add(MatMul(), x, layer.transpose(own(1), (1, 0)), layer.stretch(biases, 0, 0, width))
     zeros = layer.add(Broadcast((batch, hidden)), constant(0, x.dtype))
     initial = [layer.reshape(own(5 + i), zeros.shape) if layer.optional(5 + i) else zeros for i in range(kind.states)]
     if lengths and lengths.data is not None:
