@@ -1,6 +1,7 @@
 """Writing TFLite files, so that LiteRT can run an operator beside us."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import flatbuffers
@@ -26,8 +27,8 @@ def one_operator(
 
 
 def to_bytes(*models: FileModel) -> bytes:
-    """Each is a subgraph, and has a signature if it has a key."""
-    writer = _Writer()
+    """Each is a subgraph, and has a signature if it has a key. Their operators' bodies follow them."""
+    writer, models = _Writer(), _with_bodies(models)
     kinds = list(dict.fromkeys((op.kind, op.custom_options is not None) for model in models for op in model.operators))
     graphs = [writer.subgraph(model, kinds) for model in models]
     signatures = [writer.signature(model, place) for place, model in enumerate(models) if model.key]
@@ -41,6 +42,18 @@ def to_bytes(*models: FileModel) -> bytes:
     )
     writer.builder.Finish(root, b"TFL3")
     return bytes(writer.builder.Output())
+
+
+def _with_bodies(models: Sequence[FileModel]) -> tuple[FileModel, ...]:
+    listed = list(models)
+    for place, model in enumerate(listed):  # which grows meanwhile
+        operators = []
+        for operator in model.operators:
+            places = {option: len(listed) + number for number, option in enumerate(operator.bodies)}
+            operators.append(replace(operator, options={**operator.options, **places}))
+            listed += operator.bodies.values()
+        listed[place] = replace(model, operators=operators)
+    return tuple(listed)
 
 
 class _Writer:

@@ -86,7 +86,7 @@ class AfterBlocker(Exception):
     """A node reads what a blocked node would have made. That is no blocker of its own."""
 
 
-@dataclass
+@dataclass(eq=False)
 class ImportedGraph(Graph):
     weight_only: tuple[str, ...] = ()  # the layers that multiply floats by weights that the file stores quantized
 

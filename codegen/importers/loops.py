@@ -129,7 +129,9 @@ class _Draft:
 
     def __init__(self, layer: Layer, count: Size, initial: Sequence[Tensor], step: Step) -> None:
         self.layer, self.graph, self.count, self.initial, self.step = layer, layer.graph, count, initial, step
-        self.counter = f"pass {len(self.graph.enclosing)}"  # no dimension of a model has a space in its name
+        self.counter = f"_pass_{len(self.graph.enclosing)}"
+        while self.counter in self.graph.request.dims:
+            self.counter += "_"
         number = dimension(self.counter, 0, max(most(count) - 1, 0))
         self.carried = [Tensor(x.name, x.shape, x.dtype, x.quant) for x in initial]
         self.body = translated(self.graph, lambda: step(number, self.carried))

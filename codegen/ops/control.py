@@ -4,7 +4,7 @@ A node has one output, so theirs stands for the bytes of all results, and a `Res
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from textwrap import indent
 
@@ -15,6 +15,9 @@ from opkiln.codegen.ops.base import Op, Order, ScalarSetup, Strided, Type, View,
 from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Limit, Shape, Size, maximum, most, pinned
+
+# Runs the body of this index on these inputs, with a value for the loop's counter.
+BodyRunner = Callable[[int, Sequence[np.ndarray], Mapping[str, int]], list[np.ndarray]]
 
 
 def _nbytes(types: Sequence[Type]) -> Size:
@@ -60,7 +63,7 @@ class Control(Op):
     def results(self) -> list[Type]: ...
 
     @abstractmethod
-    def run(self, values: Sequence[np.ndarray], adjust: Adjustment | None) -> list[np.ndarray]: ...
+    def run(self, values: Sequence[np.ndarray], run_body: BodyRunner) -> list[np.ndarray]: ...
 
     def infer(self, *inputs: Tensor) -> Type:
         return Type((_nbytes(self.results) + 1,), DType.uint8)  # an empty tensor would be folded away
@@ -69,7 +72,8 @@ class Control(Op):
         return self.adjusted_reference(node, values, None)
 
     def adjusted_reference(self, node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None) -> np.ndarray:
-        return np.frombuffer(b"".join([*(result.tobytes() for result in self.run(values, adjust)), b"\0"]), np.uint8)
+        results = self.run(values, lambda index, inputs, sizes: self.bodies[index].call(inputs, sizes, adjust))
+        return np.frombuffer(b"".join([*(result.tobytes() for result in results), b"\0"]), np.uint8)
 
     def multiply_adds(self, node: Node) -> Size:
         """Of its longest body, once. Sizes that vary within it count at their bounds."""
@@ -119,13 +123,13 @@ class Loop(Control):
         once = pinned(super().multiply_adds(node), {self.counter: max(most(self.count) - 1, 0)})
         return once if self.is_conditional else once * self.count
 
-    def run(self, values: Sequence[np.ndarray], adjust: Adjustment | None) -> list[np.ndarray]:
+    def run(self, values: Sequence[np.ndarray], run_body: BodyRunner) -> list[np.ndarray]:
         carried, others = [*values[: self.carried]], values[self.carried :]
         stacks = [np.zeros(shape, dtype) for shape, dtype, _ in self.results[self.carried :]]
         for step in range(self.count):
             if self.is_conditional and not carried[0].item():
                 break
-            outputs = self.bodies[0].call([*carried, *others], {self.counter: step}, adjust)
+            outputs = run_body(0, [*carried, *others], {self.counter: step})
             carried = outputs[: self.carried]
             for stack, piece in zip(stacks, outputs[self.carried :], strict=False):
                 stack[step] = piece
@@ -147,8 +151,8 @@ class Branch(Control):
         _require_alike(first, second, "the results of the two branches")
         return super().infer()
 
-    def run(self, values: Sequence[np.ndarray], adjust: Adjustment | None) -> list[np.ndarray]:
-        return self.bodies[not values[0].item()].call(values[1:], None, adjust)[: len(self.results)]
+    def run(self, values: Sequence[np.ndarray], run_body: BodyRunner) -> list[np.ndarray]:
+        return run_body(int(not values[0].item()), values[1:], {})[: len(self.results)]
 
 
 class Result(Op):

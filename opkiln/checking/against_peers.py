@@ -14,9 +14,11 @@ import numpy as np
 from opkiln.checking import drift, peers, tflite_forms
 from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, mismatch
 from opkiln.checking.peers import Peer
+from opkiln.checking.samples import without_variables
 from opkiln.checking.tolerances import Tolerance, UserTolerance, compare, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Cast, Clamp
+from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Quantize
 
@@ -53,13 +55,13 @@ def _is_tflite(path: Path) -> bool:
 def _has_integer_layers(graph: Graph) -> bool:
     """Dynamic quantization leaves no scale on any tensor."""
     return drift.is_quantized(graph) or any(
-        isinstance(node.op, Product) and node.output.dtype.is_integer for node in graph.nodes
+        isinstance(node.op, Product) and node.output.dtype.is_integer for node in nested_nodes(graph)
     )
 
 
 def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
     def started(model: bytes) -> tuple[list[Peer], list[str]]:
-        start = partial(peers.litert, model, feeds, 1)
+        start = partial(peers.litert, model, without_variables(graph, feeds), 1)
         return peers.available(*(partial(start, kernels, kernels != "XNNPACK") for kernels in peers.LITERT_KERNELS))
 
     engines, reasons = started(tflite_forms.for_litert(path, graph.calling.function))
@@ -113,7 +115,7 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> Faults:
     results, faults = _named_results(graph), {}
 
     def take_the_peers(node: Node, values: np.ndarray) -> np.ndarray:
-        theirs = engine.tensors.get(node.output.name) if results[node.output.name] is node.output else None
+        theirs = engine.tensors.get(node.output.name) if results.get(node.output.name) is node.output else None
         if theirs is not None and theirs.dtype == np.float32 and node.output.quant:  # QDQ names the real value
             theirs = np.asarray(Quantize(node.output.dtype, node.output.quant).reference(node, theirs), values.dtype)
         if theirs is None or (theirs.shape, theirs.dtype) != (values.shape, values.dtype):

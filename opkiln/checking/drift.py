@@ -14,6 +14,7 @@ from opkiln.checking.differences import Allowance, Arrays, distances, magnitudes
 from opkiln.checking.tolerances import Comparison, Tolerance, compare, first_fault, is_blank, root_mean_square
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Additive
+from opkiln.codegen.ops.control import Control, nested_nodes
 from opkiln.codegen.ops.products import Product
 from opkiln.schedules.dtypes import DType
 
@@ -33,7 +34,7 @@ def disturbed_references(graph: Graph, feeds: Arrays, disturb: Disturbance) -> l
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(t.quant and t.data is None for node in graph.nodes for t in (*node.inputs, node.output))
+    return any(t.quant and t.data is None for node in nested_nodes(graph) for t in (*node.inputs, node.output))
 
 
 def rounds_freely(node: Node, in_one_kernel: bool = False) -> bool:
@@ -43,7 +44,8 @@ def rounds_freely(node: Node, in_one_kernel: bool = False) -> bool:
 def inexact_tensors(graph: Graph, in_one_kernel: bool = False) -> set[Tensor]:
     inexact: set[Tensor] = set()
     for node in graph.nodes:
-        if rounds_freely(node, in_one_kernel) or not inexact.isdisjoint(node.inputs):
+        inner = (each for body in node.op.bodies for each in nested_nodes(body)) if isinstance(node.op, Control) else ()
+        if any(rounds_freely(each, in_one_kernel) for each in (node, *inner)) or not inexact.isdisjoint(node.inputs):
             inexact.add(node.output)
     return inexact
 

@@ -19,7 +19,7 @@ from opkiln.checking.against_peers import check_against_peers, check_outputs
 from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import Dims, at_sizes, drawn_dims, extreme_dims
 from opkiln.checking.peers import Peer
-from opkiln.checking.samples import model_inputs, read_inputs, telling_inputs
+from opkiln.checking.samples import model_inputs, telling_inputs, without_variables
 from opkiln.checking.testbed import Request
 from opkiln.checking.tolerances import Comparison, Tolerance, UserTolerance, compare, conclusion, first_fault
 from opkiln.codegen.emit.text import shape_text
@@ -75,8 +75,8 @@ class SourceFunction(ABC):
         """From tensor files, whose shapes give the dimensions, or else from the seed."""
         if not files:
             return self._drawn(drawn_dims(self.graph, np.random.default_rng(seed)), seed, must_tell=False)
-        feeds, sizes = read_inputs(files, ports := input_ports(self.graph)), Sizes()
-        for port in ports:
+        feeds, sizes = model_inputs(self.graph, files), Sizes()
+        for port in input_ports(self.graph):
             match_shape(f"input {port.name!r}", port, feeds[port.name].shape, sizes)
         return Sample(self, sizes, self._at(sizes), feeds)
 
@@ -141,7 +141,7 @@ class ModelFunction(SourceFunction):
 
     def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
         if self._path.suffix.lower() == ".tflite":
-            yield partial(self._litert, sample.feeds, threads)
+            yield partial(self._litert, without_variables(self.graph, sample.feeds), threads)
         else:
             yield partial(peers.onnx_runtime, self._path, sample.feeds, threads)
             if drift.is_quantized(self.graph):

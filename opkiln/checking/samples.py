@@ -13,6 +13,7 @@ from opkiln.checking.drift import blank_outputs
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.checks import Check
+from opkiln.codegen.ops.control import Control
 from opkiln.codegen.program import Port, input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import bind, by_own_names
@@ -45,9 +46,19 @@ def read_inputs(files: Sequence[str], ports: Sequence[Port], role: str = "input"
     return {port.name: array for port, array in zip(ports, arrays, strict=True)}
 
 
+def variables_of(graph: Graph) -> Arrays:
+    """The states that the model's file hides, at their first values. No other engine can be given them."""
+    return {state.input: state.initial for state in graph.calling.states if state.initial is not None}
+
+
+def without_variables(graph: Graph, feeds: Arrays) -> Arrays:
+    return {name: array for name, array in feeds.items() if name not in variables_of(graph)}
+
+
 def model_inputs(graph: Graph, files: Sequence[str], seed: int = 0) -> Arrays:
     if files:
-        return read_inputs(files, input_ports(graph))
+        variables = variables_of(graph)
+        return {**read_inputs(files, [port for port in input_ports(graph) if port.name not in variables]), **variables}
     return _random_inputs(graph, np.random.default_rng(seed), _FLOAT_SPANS[0])
 
 
@@ -70,10 +81,14 @@ def _random_inputs(graph: Graph, rng: np.random.Generator, float_span: Span) -> 
         return float_span if x.dtype.is_float else (0, 256 if x.dtype.is_byte else 2)
 
     feeds = {x.name: _random_values(rng, x, usual_span(x)) for x in graph.inputs}
-    checks = [node for node in graph.nodes if isinstance(node.op, Check)]
+    feeds |= (variables := variables_of(graph))
+    checks = [node for node in graph.nodes if _is_check(node)]
     while node := _first_refusing(graph, checks, feeds):  # each turn satisfies one more
         read = {x for each in _leading_to(graph, [node]).nodes for x in each.inputs}
-        sources, so_far = [x for x in graph.inputs if x in read], checks[: checks.index(node) + 1]
+        sources, so_far = (
+            [x for x in graph.inputs if x in read and x.name not in variables],
+            checks[: checks.index(node) + 1],
+        )
         for spans in islice(product(_SAFER_SPANS, repeat=len(sources)), _MOST_REDRAWS):
             feeds |= {x.name: _random_values(rng, x, span) for x, span in zip(sources, spans, strict=True)}
             if _first_refusing(graph, so_far, feeds) is None:
@@ -81,6 +96,12 @@ def _random_inputs(graph: Graph, rng: np.random.Generator, float_span: Span) -> 
         else:
             raise InvalidArgument(f"random inputs give layer {node.name!r} an invalid index or divisor; pass --inputs")
     return feeds
+
+
+def _is_check(node: Node) -> bool:
+    if isinstance(node.op, Control):
+        return any(_is_check(each) for body in node.op.bodies for each in body.nodes)
+    return isinstance(node.op, Check)
 
 
 def _random_values(rng: np.random.Generator, tensor: Tensor, span: Span) -> np.ndarray:
@@ -102,7 +123,7 @@ def _first_refusing(graph: Graph, checks: Sequence[Node], feeds: Arrays) -> Node
     try:
         part.evaluate(feeds, note)
     except InvalidArgument:
-        if not isinstance((node := part.nodes[len(done)]).op, Check):
+        if not _is_check(node := next(node for node in part.nodes if node not in done)):
             raise
         return node
     return None

@@ -14,6 +14,7 @@ from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.testbed import Testbed
 from opkiln.checking.tolerances import closeness, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
+from opkiln.codegen.ops.control import Control
 from opkiln.schedules.dtypes import DType
 
 
@@ -37,6 +38,8 @@ def check_stretches(graph: Graph, feeds: Arrays, testbed: Testbed) -> tuple[Find
 
 
 def _jumps(node: Node) -> bool:
+    if isinstance(node.op, Control):
+        return any(_jumps(each) for body in node.op.bodies for each in body.nodes)
     return node.op.jumps or node.output.dtype not in (DType.float32, DType.float64)
 
 

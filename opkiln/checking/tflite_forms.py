@@ -13,13 +13,21 @@ from opkiln.codegen.importers.core.clamp import Clamp
 from opkiln.codegen.importers.core.hardswish import HardSwish
 from opkiln.codegen.importers.core.pooling import GlobalAveragePool
 from opkiln.codegen.importers.core.split import Split
+from opkiln.codegen.importers.tflite import recurrent
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
 from opkiln.codegen.ops import arithmetic
 from opkiln.schedules.dtypes import DType
 
 _RELUS: dict[tuple[float, float], str] = {(0, np.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
-_WITH_WEIGHTS = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL", "TRANSPOSE_CONV")
+_WITH_WEIGHTS = (
+    "CONV_2D",
+    "DEPTHWISE_CONV_2D",
+    "FULLY_CONNECTED",
+    "BATCH_MATMUL",
+    "TRANSPOSE_CONV",
+    *recurrent.TRANSLATORS,
+)
 
 
 def operator_file(operator: Operator) -> bytes | None:
@@ -88,12 +96,19 @@ def for_litert(path: Path, function: str) -> bytes:
     LiteRT quantizes such a layer's input as it runs, which costs about 1% and would hide smaller faults.
     """
     model = _signature(path, function)
-    tensors = list(model.tensors)
+    undone = _with_float_weights(model)
+    return runnable(path, function) if undone == model else to_bytes(undone)
+
+
+def _with_float_weights(model: FileModel) -> FileModel:
+    tensors, operators = list(model.tensors), []
     for operator in model.operators:
         if operator.kind in _WITH_WEIGHTS and tensors[operator.outputs[0]].dtype == "float32":
             for index in set(operator.inputs) - {OMITTED}:
                 tensors[index] = _dequantized(tensors[index])
-    return runnable(path, function) if tensors == model.tensors else to_bytes(replace(model, tensors=tensors))
+        bodies = {option: _with_float_weights(body) for option, body in operator.bodies.items()}
+        operators.append(replace(operator, bodies=bodies))
+    return replace(model, tensors=tensors, operators=operators)
 
 
 def _dequantized(tensor: FileTensor) -> FileTensor:

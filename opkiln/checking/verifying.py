@@ -5,20 +5,20 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
-
 from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import at_sizes
 from opkiln.checking.drift import against_reference, blank_outputs, reference_mismatch
 from opkiln.checking.functions import Sample, SourceFunction
 from opkiln.checking.peers import Peer
 from opkiln.checking.samples import read_inputs
+from opkiln.checking.straight_parts import Visit, straight, visits
 from opkiln.checking.stretches import check_stretches
 from opkiln.checking.testbed import Request, Testbed
 from opkiln.checking.tolerances import UserTolerance, closeness, compare, conclusion, first_fault
-from opkiln.codegen.graph import Graph, Tensor
+from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering.lower import lower_each_kernel
 from opkiln.codegen.lowering.primitives import primitive_graph
+from opkiln.codegen.ops.control import Control, Result, nested_nodes
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Call, Function, output_ports
 from opkiln.runtime.module import Module
@@ -74,6 +74,7 @@ class Verification:
             yield Finding("FAIL", whole, samples[failure.call or 0].place + str(failure))
             return
         yield from _check_telling(samples)
+        yield from _check_bodies_ran(samples)
         if wanted:
             expected = Peer("the expected outputs", wanted, lambda: wanted)
             yield function.check_expected(*runs[0], expected, self.given)
@@ -121,25 +122,37 @@ def _check_telling(samples: Sequence[Sample]) -> Iterator[Finding]:
         yield Finding("WEAK" if blank == filled else "skip", check, detail)
 
 
+def _check_bodies_ran(samples: Sequence[Sample]) -> Iterator[Finding]:
+    graph = samples[0].function.graph
+    if bodies := {b: node.name for node in nested_nodes(graph) if isinstance(node.op, Control) for b in node.op.bodies}:
+        ran = {visit.graph for sample in samples for visit in visits(graph, sample.feeds, sample.dims)}
+        if idle := dict.fromkeys(repr(name) for body, name in bodies.items() if body not in ran):
+            yield Finding("skip", "bodies", f"the inputs leave a body of {', '.join(idle)} unused; pass other --inputs")
+
+
 def _check_kernels(
     graphs: Sequence[Graph], groups: Sequence[Sequence[Sample]], testbed: Testbed, machine: Machine
 ) -> Finding:
     """Each kernel reads the reference's own values, so a fault shows where it arises and nowhere after."""
     check, functions, requests, cases = f"kernels for {machine.name}", list[Function](), [], []
     for graph, samples in zip(graphs, groups, strict=True):
-        primitives, dims = primitive_graph(graph, machine), list(samples[0].function.graph.calling.dims)
-        evaluated = [_values(primitives, sample) for sample in samples]
-        for part, function in lower_each_kernel(primitives, machine, testbed.settings.knobs_for):
-            # Tensors inside a graph need not have distinct names, but a function's inputs must.
-            renamed = {x: replace(x, name=f"input{index}") for index, x in enumerate(part.inputs)}
-            ports = [replace(port, name=renamed[x].name) for port, x in zip(function.inputs, part.inputs, strict=True)]
-            functions.append(replace(function, name=f"check{len(functions)}", inputs=ports, dims=dims))
-            for sample, values in zip(samples, evaluated, strict=True):
-                feeds = {renamed[x].name: values[x] for x in part.inputs}
-                expected = {name: values[y] for name, y in part.outputs.items()}
-                requests.append(Request(functions[-1].name, feeds, sample.dims))
-                fixed = at_sizes(part.with_inputs(renamed), sample.dims)
-                cases.append((sample.place + _described(part, function), fixed, expected))
+        primitives, seen = primitive_graph(graph, machine), defaultdict[Graph, list[tuple[Sample, Visit]]](list)
+        for sample in samples:
+            for visit in visits(primitives, sample.feeds, sample.dims):
+                seen[visit.graph].append((sample, visit))
+        for scope, runs in seen.items():
+            for part, function in lower_each_kernel(straight(scope), machine, testbed.settings.knobs_for):
+                # Tensors inside a graph need not have distinct names, but a function's inputs must.
+                renamed = {x: replace(x, name=f"input{index}") for index, x in enumerate(part.inputs)}
+                ports = [replace(port, name=x.name) for port, x in zip(function.inputs, renamed.values(), strict=True)]
+                dims = [name for name in runs[0][1].sizes if name not in function.inner_dims]
+                functions.append(replace(function, name=f"check{len(functions)}", inputs=ports, dims=dims))
+                for sample, visit in runs:
+                    feeds = {renamed[x].name: visit.values[x] for x in part.inputs}
+                    expected = {name: visit.values[y] for name, y in part.outputs.items()}
+                    requests.append(Request(functions[-1].name, feeds, {name: visit.sizes[name] for name in dims}))
+                    fixed = at_sizes(part.with_inputs(renamed), visit.sizes)
+                    cases.append((sample.place + _described(part, function), fixed, expected))
     if not functions:
         return Finding("ok", check, "the source computes nothing")
     try:
@@ -156,14 +169,6 @@ def _check_kernels(
         first = next(iter(faults.values()))
         return Finding("FAIL", check, f"{len(faults)} of {len(functions)} are wrong, and the first is {first}")
     return Finding("ok", check, f"all {len(functions)} match the reference on its own input; {closeness(comparisons)}")
-
-
-def _values(graph: Graph, sample: Sample) -> dict[Tensor, np.ndarray]:
-    """Of the inputs and results of a graph whose sizes may be open."""
-    fixed = at_sizes(graph, sample.dims)
-    values = fixed.evaluate(sample.feeds)
-    own, twins = ([*each.inputs, *(node.output for node in each.nodes)] for each in (graph, fixed))
-    return {tensor: values[twin] for tensor, twin in zip(own, twins, strict=True)}
 
 
 def _described(part: Graph, function: Function) -> str:
@@ -203,6 +208,8 @@ def _first_wrong_layer(stage: Stage, graph: Graph, feeds: Arrays) -> str | None:
 
 def _first_nodes(graph: Graph, count: int) -> Graph:
     """Its outputs are all that the rest of the graph would read."""
+    while count < len(graph.nodes) and isinstance(graph.nodes[count].op, Result):  # they cannot leave their loop
+        count += 1
     needed = {*(x for node in graph.nodes[count:] for x in node.inputs), *graph.outputs.values()}
     nodes = graph.nodes[:count]
     return Graph(graph.inputs, {f"cut{i}": n.output for i, n in enumerate(nodes) if n.output in needed}, nodes)

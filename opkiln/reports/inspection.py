@@ -8,6 +8,7 @@ from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
 from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.ops.control import Control, Result, nested_graphs, nested_nodes
 from opkiln.codegen.ops.quantized import Conversion, Dequantize, Lookup, Quantize
 from opkiln.codegen.passes import optimize
 from opkiln.runtime.arguments import listed
@@ -18,8 +19,8 @@ from opkiln.targets.machines import Machine
 def describe(graph: Graph, machine: Machine) -> Iterator[str]:
     optimized = optimize(graph)
     function = lower(optimized, machine)
-    counts = Counter(node.op.label for node in optimized.nodes)
-    weights = sum(x.nbytes for x in {x for node in graph.nodes for x in node.inputs if x.data is not None})
+    counts = Counter(node.op.label for node in nested_nodes(optimized) if not isinstance(node.op, Result))
+    weights = sum(x.nbytes for x in {x for node in nested_nodes(graph) for x in node.inputs if x.data is not None})
     products, scratch = multiply_adds(graph), function.scratch_bytes
     for role, ports in (("input", function.inputs), ("output", function.outputs)):
         yield from (_row(role, f"{listed([port])}: {port_text(port)}") for port in ports)
@@ -53,12 +54,12 @@ def _float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
     weight_only = imported.weight_only if isinstance(imported, ImportedGraph) else ()
     for layer in weight_only:
         parts["only the weights are quantized, so they are dequantized at build time"][layer] = None
-    if is_quantized(imported):
-        links = [(node.inputs, [node.output]) for node in optimized.nodes]
+    for graph in nested_graphs(optimized) if is_quantized(imported) else ():
+        links = [(node.inputs, [node.output]) for node in graph.nodes]
         after_integers = _reached(links)
         before_integers = _reached([(outputs, inputs) for inputs, outputs in reversed(links)])
-        producers, consumers = optimized.producers(), optimized.consumers()
-        for node in filter(_computes_in_float, optimized.nodes):
+        producers, consumers = graph.producers(), graph.consumers()
+        for node in filter(_computes_in_float, graph.nodes):
             sources = [producers[x].op if x in producers else None for x in node.inputs if x.data is None]
             readers = [reader.op for reader in consumers[node.output]]
             if node.name in weight_only:
@@ -82,7 +83,7 @@ def _all_are(ops: Sequence[object], kinds: type | tuple[type, ...]) -> bool:
 
 
 def _computes_in_float(node: Node) -> bool:
-    converts_or_moves = node.op.moves or isinstance(node.op, Conversion | Lookup)
+    converts_or_moves = node.op.moves or isinstance(node.op, Conversion | Lookup | Control | Result)
     return not converts_or_moves and any(t.dtype.is_float for t in (*node.inputs, node.output))
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.checking.functions import Sample
-from opkiln.codegen.program import Function
+from opkiln.codegen.program import Bands, Call, Function, Repeat, Step
 from opkiln.codegen.settings import KnobsFor
 from opkiln.errors import WrongResult
 from opkiln.reports.peaks import Peaks
 from opkiln.schedules.problems import Product
-from opkiln.schedules.sizes import pinned
+from opkiln.schedules.sizes import Size, is_open, pinned
 from opkiln.targets.runners import Timing
 from opkiln.tuning.programs import ProgramBuilder, Run, timed_calls
 from opkiln.tuning.subjects import Subject
@@ -65,8 +65,21 @@ def measure_profile(subject: Subject, knobs_for: KnobsFor | None, builder: Progr
 
 
 def _rows(function: Function, sample: Sample, run: Run) -> Iterator[Row]:
-    for call, seconds in zip(timed_calls([function]), np.median(run.call_seconds, 0), strict=True):
-        steps, moved = pinned(call.steps, sample.dims), pinned(call.bytes_moved, sample.dims)
+    counts = (count for call, count in _counted(function.steps, 1) if call.tasks != 0)
+    for call, count, seconds in zip(timed_calls([function]), counts, np.median(run.call_seconds, 0), strict=True):
+        totals = (pinned(count * size, sample.dims) for size in (call.steps, call.bytes_moved))
+        steps, moved = (0 if is_open(total) else total for total in totals)
         problem = getattr(call.kernel.workload, "problem", None)
         is_integer_product = isinstance(problem, Product) and problem.x.dtype.is_integer
         yield Row(call.layers, call.kernel.family.name, max(float(seconds), _TICK), steps, moved, is_integer_product)
+
+
+def _counted(steps: Sequence[Step], count: Size) -> Iterator[tuple[Call, Size]]:
+    """Each call with how often it runs, which is taken as 0 where the data decides. That leaves it without a rate."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from _counted(step.steps, 0 if step.flag else count * step.count)
+        elif isinstance(step, Bands):
+            yield from ((stage.call, count) for stage in step.stages)
+        elif isinstance(step, Call):
+            yield step, count

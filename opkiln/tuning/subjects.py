@@ -1,13 +1,16 @@
 """What is tuned or profiled: a sample of each function of a source, for one machine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from opkiln.checking.differences import Arrays
 from opkiln.checking.functions import Sample
+from opkiln.checking.straight_parts import straight, visits
+from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.primitives import primitive_graph
+from opkiln.codegen.ops.control import Control
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import KnobsFor
@@ -30,8 +33,16 @@ class Subject:
 
     def inner_jobs(self) -> list[tuple[list[Job], Arrays]]:
         """The work whose faults the outputs might hide, with its feeds. Only fixed sizes can be run apart."""
-        return [
-            (jobs_of(primitive_graph(graph, self._machine)), sample.feeds)
-            for graph, sample in zip(self._optimized, self.samples, strict=True)
-            if sample.function.has_layers and not sample.dims
-        ]
+        pairs = zip(self._optimized, self.samples, strict=True)
+        fixed = ((graph, sample) for graph, sample in pairs if sample.function.has_layers and not sample.dims)
+        return [each for graph, sample in fixed for each in _parts(primitive_graph(graph, self._machine), sample.feeds)]
+
+
+def _parts(primitives: Graph, feeds: Arrays) -> Iterator[tuple[list[Job], Arrays]]:
+    """Loops and branches are cut out, and the reference gives what comes in and out of them."""
+    if not any(isinstance(node.op, Control) or node.op.defines for node in primitives.nodes):
+        yield jobs_of(primitives), feeds
+        return
+    for visit in visits(primitives, feeds, {}):
+        part = straight(visit.graph)
+        yield jobs_of(part.pinned(visit.sizes)), {str(i): visit.values[x] for i, x in enumerate(part.inputs)}
