@@ -6,16 +6,15 @@ Each element is a number, an open size, a `Tabulated` function of one size, or a
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.ops.checks import CheckDivisor
 from opkiln.codegen.graph import Node, Tensor, evaluate_node
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, Op
+from opkiln.codegen.ops.checks import CheckDivisor
 from opkiln.codegen.ops.functions import Abs, Neg
 from opkiln.codegen.ops.logic import And, Compare, Div, Maximum, Minimum, Mod, Not, Or, Where
 from opkiln.codegen.ops.pooling import Reduce

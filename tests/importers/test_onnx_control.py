@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 from support.compiled import compile_graph, run_all_fenced
+from support.control_models import MERGED_DECODER, NESTED, doubling, doubling_feeds, imported
 from support.onnx_models import in_onnx_runtime, model_of, weights
 
-from opkiln.codegen.importers import read_model
-from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import MatMul
@@ -16,10 +15,6 @@ from opkiln.errors import InvalidArgument, UnsupportedModel
 from opkiln.targets.table import resolve_target
 
 (AVX2,) = resolve_target("x86-avx2").variants
-
-
-def imported(model, data_limit=None, **dims):
-    return read_model(model, SizeRequest(dims=dims, data_limit=data_limit), pytest.fail)
 
 
 def assert_agrees(model, calls, data_limit=None, **dims):
@@ -93,21 +88,6 @@ def test_carried_values_may_change_places():
     assert_agrees(model_of(text, count=7), [{"x": weights(9), "y": weights(9, seed=1)}])
 
 
-DOUBLING = """(float[3] x, int64 count, bool start) => (last {stack}) {{
-    last {stack} = Loop({count}, start, x) <body = b (int64 i, bool go, float[3] h) =>
-        (bool on, float[3] next {row}) {{
-        next = Add(h, h)  top = ReduceMax<keepdims=0>(next)  on = Less(top, high)  seen = Neg(h) }}> }}"""
-
-
-def doubling(count, stacks):
-    text = DOUBLING.format(count=count, stack=", rows" * stacks, row=", float[3] seen" * stacks)
-    return model_of(text, high=np.float32(100), five=5)
-
-
-def doubling_feeds(top, count=9, start=True):
-    return {"x": np.float32([top, 0, -1]), "count": np.array(count), "start": np.array(start)}
-
-
 @pytest.mark.parametrize(("count", "stacks"), [("count", True), ("five", True), ("", False)])
 def test_a_condition_or_a_computed_count_ends_a_loop(count, stacks):
     calls = [doubling_feeds(*each) for each in ((1,), (60,), (1, 2), (1, -3), (1, 9, False))]
@@ -124,16 +104,8 @@ def test_a_stack_without_a_bound_needs_a_limit_and_is_never_cut():
 
 
 def test_loops_and_branches_nest_and_check_their_indices():
-    text = """(float[5,4] x, int64[3] picks) => (sums) {
-        sums = Loop(three, yes) <body = outer (int64 i, bool go) => (bool on, float[4] total) {
-            on = Identity(go)  pick = Gather(picks, i)  row = Gather(x, pick)
-            total = Loop(i, , row) <body = inner (int64 j, bool go2, float[4] h) => (bool on2, float[4] next) {
-                on2 = Identity(go2)  top = ReduceSum<keepdims=0>(h)  is_low = Less(top, nought)  other = Gather(x, j)
-                next = If(is_low) <
-                    then_branch = t () => (float[4] p) { p = Sub(other, h) },
-                    else_branch = e () => (float[4] q) { q = Mul(row, h) }> }> }> }"""
     calls = [{"x": weights(5, 4, seed=seed), "picks": [4, -2, seed]} for seed in range(3)]
-    _, module = assert_agrees(model_of(text, three=3, yes=True, nought=np.float32(0)), calls)
+    _, module = assert_agrees(NESTED, calls)
     out = {"sums": np.full((3, 4), 7, np.float32)}
     with pytest.raises(InvalidArgument, match="BAD_INDEX"):
         module.run({"x": weights(5, 4), "picks": np.array([0, 1, 5])}, out=out)
@@ -182,25 +154,13 @@ def test_a_rate_chooses_between_two_streaming_networks():
     assert_agrees(model, calls, batch=(1, 3))
 
 
-MERGED_DECODER = """(float[1,new,64] x, float[1,past,64] cache, float[1,heard,64] sound, bool[1] use_cache_branch) =>
-    (y, present, cross) {
-    y, present, cross = If(use_cache_branch) <
-        then_branch = t () => (float[] y1, float[] k1, float[] c1) {
-            n1 = MatMul(x, w)  k1 = Concat<axis=1>(cache, n1)  t1 = Transpose<perm=[0,2,1]>(k1)
-            s1 = MatMul(x, t1)  a1 = Softmax(s1)  y1 = MatMul(a1, k1)  c1 = Identity(nothing) },
-        else_branch = e () => (float[] y2, float[] k2, float[] c2) {
-            k2 = MatMul(x, w)  t2 = Transpose<perm=[0,2,1]>(k2)
-            s2 = MatMul(x, t2)  a2 = Softmax(s2)  y2 = MatMul(a2, k2)  c2 = Relu(sound) }> }"""
-
-
 def test_branches_give_different_shapes_and_share_their_weights():
     """As in Optimum's merged decoders."""
-    model = model_of(MERGED_DECODER, w=weights(64, 64) / 8, nothing=np.zeros((0, 1, 64), np.float32))
     calls = [
         {"x": weights(1, new, 64), "cache": weights(1, past, 64), "sound": weights(1, 3, 64), "use_cache_branch": [use]}
         for new, past, use in ((5, 0, False), (2, 1, False), (1, 5, True), (8, 20, True))
     ]
-    graph, _ = assert_agrees(model, calls, new=(1, 8), past=(0, 20), heard=(1, 3))
+    graph, _ = assert_agrees(MERGED_DECODER, calls, new=(1, 8), past=(0, 20), heard=(1, 3))
     assert len({array.tobytes() for array in lowered(graph).constants if array.size >= 64 * 64}) == 1
 
 
