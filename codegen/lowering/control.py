@@ -8,7 +8,7 @@ from opkiln.codegen.lowering.placer import BodyEnd, BodyStart, Job, Placer
 from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.control import Control, Loop, Result, results_of
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Shape, dimension, most
+from opkiln.schedules.sizes import Shape, dimension, least, maximum, most
 
 JobsOf = Callable[[Graph, Sequence[Place], Sequence[Place]], list[Job]]  # given where its inputs and outputs lie
 
@@ -40,20 +40,23 @@ def _enclose(placer: Placer, node: Node, start: BodyStart, outside: Sequence[Pla
 
 
 def _add_loop(placer: Placer, node: Node, op: Loop, results: list[Place], jobs_of: JobsOf) -> list[Place]:
-    """No pass copies what it carries. Each value has two rows that take turns, or all rows if it is stacked too."""
+    """No pass copies what it carries. A value lies in two rows that take turns, or in its own stack if it has one."""
     inputs, outputs = [placer.place(x) for x in node.inputs], results_of(op.bodies[0])
     step = dimension(op.counter, 0, max(most(op.count) - 1, 0))
     sources, targets = list(inputs), [*results[: op.carried], *(stack.at([step]) for stack in results[op.carried :])]
+    stacks = {y: index for index, y in enumerate(outputs) if index >= op.carried}
     for i, y in enumerate(outputs[: op.carried]):
-        stacked = next((j for j in range(op.carried, len(outputs)) if outputs[j] is y), None)
-        rows = 2 if stacked is None else op.count + 1
-        history = _new_place(node, (rows, *y.shape), y.dtype)
-        numbers = (row % 2 if stacked is None else row for row in (step, step + 1, op.count))
-        sources[i], targets[i], results[i] = (history.at([row]) for row in numbers)
-        placer.copy((node.name,), inputs[i], history.at([0]))
-        if stacked is not None:
-            targets[stacked] = targets[i]
-            results[stacked] = replace(history, shape=(op.count, *y.shape), offset=y.size)
+        if (stack := stacks.pop(y, None)) is None:
+            rows, numbers = _new_place(node, (2, *y.shape), y.dtype), (0, step % 2, (step + 1) % 2, op.count % 2)
+        elif least(op.count) > 1:  # the first value waits in the last row, which the first pass does not write
+            last = op.count - 1
+            rows, numbers = results[stack], (last, step - 1 + op.count * maximum(1 - step, 0), step, last)
+        else:
+            rows, numbers = _new_place(node, (op.count + 1, *y.shape), y.dtype), (0, step, step + 1, op.count)
+            results[stack] = replace(rows, shape=(op.count, *y.shape), offset=y.size)
+            targets[stack] = rows.at([step + 1])
+        first, sources[i], targets[i], results[i] = (rows.at([number]) for number in numbers)
+        placer.copy((node.name,), inputs[i], first)
     body = jobs_of(op.bodies[0], sources, targets)
     _enclose(placer, node, BodyStart(op.counter, op.count), [*sources, *targets], body)
     return results

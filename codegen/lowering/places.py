@@ -1,7 +1,7 @@
 """Where tensors lie. Views cost nothing, and kernels write straight into outputs, concatenations and padded images."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -11,8 +11,8 @@ from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
 from opkiln.codegen.lowering.fusion import before_setups
 from opkiln.codegen.ops.base import Strided, View
-from opkiln.codegen.ops.control import Restated, Result
-from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Transpose
+from opkiln.codegen.ops.control import Loop, Restated, Result
+from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Access
@@ -109,16 +109,26 @@ def borders(op: Pad, whole: Place) -> list[Place]:
     return [box for box in found if all(box.shape)]
 
 
-def _before_view(node: Node, place: Place) -> Place | None:
+def _before_view(node: Node, place: Place, producers: Mapping[Tensor, Node]) -> Place | None:
     """The place for a view's input that puts its output here, if kernels can write it on vector code."""
     shape = node.inputs[0].shape
     if isinstance(node.op, Reshape | Stored):
         return place.seen_through(Reshape(shape), shape)
+    if _is_stack(node.inputs[0], producers) and node.op == (reversal := Slice(0, shape[0] - 1, shape[0], -1)):
+        return place.seen_through(reversal, shape)
     if isinstance(node.op, Restated):
         return replace(place, shape=shape)
     if isinstance(node.op, Transpose) and node.op.perm[-1] == len(shape) - 1:
         return place.seen_through(Transpose(tuple(map(int, np.argsort(node.op.perm)))), shape)
     return None
+
+
+def _is_stack(x: Tensor, producers: Mapping[Tensor, Node]) -> bool:
+    """Whether a loop makes it row by row, so that the rows may lie in any order."""
+    if (node := producers.get(x)) is None or not isinstance(node.op, Result):
+        return False
+    loop = producers[node.inputs[0]].op
+    return isinstance(loop, Loop) and node.op.index >= loop.carried
 
 
 def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
@@ -142,8 +152,6 @@ def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
         if isinstance(node.op, Concat | Pad):
             for part, place in parts(node, wanted.setdefault(node.output, Place.dense(node.output))):
                 request(part, place)
-        elif (
-            isinstance(node.op, View) and node.output in wanted and (source := _before_view(node, wanted[node.output]))
-        ):
+        elif node.output in wanted and (source := _before_view(node, wanted[node.output], producers)):
             request(node.inputs[0], source)
     return wanted
