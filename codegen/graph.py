@@ -150,6 +150,7 @@ class Calling:
     strides: Mapping[str, Shape] = field(default_factory=dict)  # of the inputs and outputs that are not dense
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # of inputs, in dimensions that a relation has replaced
     states: tuple[State, ...] = ()
+    seed: str | None = None  # the input from which its random numbers follow, which a caller may leave out
 
 
 @dataclass(eq=False)

@@ -25,6 +25,7 @@ class Port:
     zero_point: int | tuple[int, ...] | None = None
     aliases: tuple[str, ...] | None = None  # a signature's names for it
     role: Literal["size", "state"] | None = None  # of an output that reports a dimension, or that is read too
+    default: int | None = None  # of an input that Python and commands may leave out: the seed
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -62,7 +63,8 @@ def derived_sizes(ports: Iterable[Port], dims: Sequence[str]) -> dict[str, Size]
 def input_ports(graph: Graph) -> list[Port]:
     strides, aliases = graph.calling.strides, graph.calling.inputs
     stated = (replace(x, shape=graph.calling.shapes.get(x.name, x.shape)) for x in graph.inputs)
-    return [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in stated]
+    ports = [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in stated]
+    return [replace(port, default=0) if port.name == graph.calling.seed else port for port in ports]
 
 
 def output_ports(graph: Graph) -> list[Port]:

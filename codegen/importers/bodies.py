@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import count
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder
@@ -79,10 +78,7 @@ def _read_by(graph: Graph) -> list[Tensor]:
 
 def reported_size(graph: GraphBuilder, value: Tensor, name: str, most: int) -> Size:
     """A dimension for an int64, under the first free name."""
-    around = (node for nodes in (*graph.enclosing, graph.nodes) for node in nodes)
-    taken = {node.op.defines.name for node in around if node.op.defines} | set(graph.request.dims)
-    names = (f"{name}_{number}" if number > 1 else name for number in count(1))
-    return measured(graph, value, next(each for each in names if each not in taken), most)
+    return measured(graph, value, graph.new_name(name), most)
 
 
 def restated(graph: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,16 @@ import numpy as np
 
 from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, folded, is_known
 from opkiln.codegen.importers.dimensions import Dimensions
+from opkiln.codegen.importers.input_shapes import identifiers
+from opkiln.codegen.importers.measuring import Measurer
 from opkiln.codegen.importers.request import SizeRequest
-from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, elements_of, followed, is_size
+from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, followed, is_size
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, Unequal
 from opkiln.codegen.ops.control import Restated, nested_nodes
-from opkiln.codegen.ops.movement import Reshape, Slice
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
-from opkiln.codegen.ops.run_time_sizes import size_tensor
+from opkiln.codegen.ops.run_time_sizes import size_tensor, with_reported_sizes
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
 from opkiln.schedules.sizes import (
     MAX_ELEMENTS,
@@ -97,9 +99,10 @@ class GraphBuilder(Graph):
     def __init__(self, model: str, dimensions: Dimensions) -> None:
         super().__init__()
         self.model, self.dimensions = model, dimensions
-        self._measured: dict[Computed, Size] = {}
+        self.names = dimensions.names  # that no further dimension may have
         self.blockers: list[Blocker] = []
         self.enclosing: list[list[Node]] = []  # the nodes of each graph around the body that is being added to
+        self.passes: list[Size] = []  # the counter of each loop around it
         self._dequantized: dict[int, Tensor] = {}  # by the id of the data, which outlasts a tensor's renaming
 
     @property
@@ -180,22 +183,22 @@ class GraphBuilder(Graph):
         """The elements of an input that gives sizes, such as a shape or a slice's ends, as numbers or open sizes."""
         if x.data is not None or is_open(*x.shape) or x.size > MOST_SIZES:
             return constant_value(x, role).ravel().tolist()
-        sizes = elements_of(x).ravel().tolist()
-        for index, each in enumerate(sizes):
-            each = sizes[index] = each.as_size() if isinstance(each, Tabulated) else each
-            if each is None or isinstance(each, Computed):
-                origin = each or Computed(x, index)
-                if origin not in self._measured:
-                    one = (
-                        self.add(Slice(0, index, 1), self.add(Reshape((x.size,)), x), name=x.name) if x.size > 1 else x
-                    )
-                    self._measured[origin] = self.measure(one, role)
-                sizes[index] = self._measured[origin]
-        return sizes
+        measurer = Measurer(self)
+        if x.dtype.is_float and any(measurer.known(x, index) is None for index in range(x.size)):
+            return constant_value(x, role).ravel().tolist()
+        return [measurer.size(x, index) for index in range(x.size)]
 
-    def measure(self, value: Tensor, role: str) -> Size:
-        """A size for the one element of a tensor that only the call knows. It is asked once for each such value."""
-        return constant_value(value, role).item()
+    def data_limit(self, what: str) -> int:
+        if (limit := self.request.data_limit) is None:
+            raise Unsupported(f"{what} depends on the data, and has no bound", "give one with --data-limit N")
+        return limit
+
+    def new_name(self, text: str) -> str:
+        """An identifier that no other dimension, input or output has."""
+        word = identifiers([text])[text]
+        names = (f"{word}_{number}" if number > 1 else word for number in count(1))
+        self.names.add(name := next(each for each in names if each not in self.names))
+        return name
 
     def labelled(self, x: Tensor, quant: Quant | None) -> Tensor:
         """The same stored numbers with another scale and zero point, or with none."""
@@ -221,14 +224,14 @@ class GraphBuilder(Graph):
     @contextmanager
     def inside(self, body: Graph) -> Iterator[None]:
         """Nodes and measured sizes go to the body of a loop or branch."""
-        outer = self.nodes, self.outputs, self.layer, self._measured
+        outer = self.nodes, self.outputs, self.layer
         self.enclosing.append(self.nodes)
-        self.nodes, self.outputs, self._measured = body.nodes, body.outputs, dict(self._measured)
+        self.nodes, self.outputs = body.nodes, body.outputs
         try:
             yield
         finally:
             self.enclosing.pop()
-            self.nodes, self.outputs, self.layer, self._measured = outer
+            self.nodes, self.outputs, self.layer = outer
 
     def named(self, first_node: int, results: Mapping[Tensor, str]) -> dict[Tensor, Tensor]:
         """Gives the model's own names, by which `verify` matches a peer's tensors, to what the latest nodes made.
@@ -256,7 +259,7 @@ class GraphBuilder(Graph):
             node for node in nested_nodes(pruned) if isinstance(node.op, Product) and node.inputs[0].quant is None
         )
         weight_only = tuple(node.name for node in products if id(node.inputs[1].data) in self._dequantized)
-        return ImportedGraph(self.inputs, self.outputs, pruned.nodes, weight_only=weight_only)
+        return ImportedGraph(self.inputs, with_reported_sizes(self), pruned.nodes, weight_only=weight_only)
 
 
 def check_bounded(x: Tensor) -> None:

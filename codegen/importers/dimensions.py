@@ -55,6 +55,11 @@ class Dimensions:
         self._is_conditional = False
         self.limits: list[Limit] = []
 
+    @property
+    def names(self) -> set[str]:
+        """Of the inputs and their dimensions."""
+        return {*self._shapes, *self._asked}
+
     def _stated(self, size: int | str) -> Size:
         """As the caller gives it."""
         return dimension(size, self._values[size][0], self._values[size][-1]) if isinstance(size, str) else size

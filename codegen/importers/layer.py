@@ -243,13 +243,20 @@ class Layer:
         """The index along each of the leading axes of a tensor of this rank, shaped to broadcast."""
         return [self.along(self.counting(extent, dtype), axis, rank) for axis, extent in enumerate(shape)]
 
-    def picked(self, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
-        """As numpy's `x[i, j, ...]`, with a tensor of indices for each of the leading axes."""
-        indexed, rest = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
-        rows = self.checked(coordinates[0], indexed[0])
-        for extent, coordinate in zip(indexed[1:], coordinates[1:], strict=True):
+    def row_numbers(self, shape: Shape, coordinates: Sequence[Tensor]) -> Tensor:
+        """Row-major positions, from a tensor of indices for each of a shape's leading axes."""
+        rows = self.checked(coordinates[0], shape[0])
+        for extent, coordinate in zip(shape[1 : len(coordinates)], coordinates[1:], strict=True):
             rows = self.affine(rows, extent, self.checked(coordinate, extent))
-        return self.add(Gather(0), self.reshape(x, (math.prod(indexed), *rest)), rows)
+        return rows
+
+    def rows_at(self, x: Tensor, axes: int, numbers: Tensor) -> Tensor:
+        """By their row-major positions within some leading axes."""
+        return self.add(Gather(0), self.reshape(x, (math.prod(x.shape[:axes]), *x.shape[axes:])), numbers)
+
+    def picked(self, x: Tensor, coordinates: Sequence[Tensor]) -> Tensor:
+        """As numpy's `x[i, j, ...]`."""
+        return self.rows_at(x, len(coordinates), self.row_numbers(x.shape, coordinates))
 
     def gather_nd(self, x: Tensor, indices: Tensor, batch_axes: int = 0) -> Tensor:
         batches = self.positions(indices.shape[:batch_axes], indices.rank - 1, indices.dtype)

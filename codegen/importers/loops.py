@@ -91,7 +91,7 @@ def repeated_while(
     if limit is not None and not isinstance(limit, Tensor):
         count, is_bounded = limit, True
     else:
-        count, is_bounded = _data_limit(layer, "its number of passes") if has_stacks else MAX_ELEMENTS, False
+        count, is_bounded = graph.data_limit("its number of passes") if has_stacks else MAX_ELEMENTS, False
     draft = _Draft(layer, count, [allowed(going, 0), constant(0, "int64"), *others], counted)
     if is_bounded and draft.never_stops:
         return repeated(layer, count, others, lambda number, carried: step(number, [true, *carried])[1:])
@@ -104,12 +104,6 @@ def repeated_while(
         return results
     verdict = layer.add(Verdict(Status.OVER_LIMIT), layer.cast(unfinished, "uint8"))
     return [y if y in others else graph.add(Approved(), y, verdict) for y in results]
-
-
-def _data_limit(layer: Layer, what: str) -> int:
-    if (limit := layer.graph.request.data_limit) is None:
-        raise Unsupported(f"{what} depends on the data, and has no bound", "give one with --data-limit N")
-    return limit
 
 
 def _unrolled(layer: Layer, count: int, carried: Sequence[Tensor], step: Step) -> list[Tensor]:
@@ -134,7 +128,11 @@ class _Draft:
             self.counter += "_"
         number = dimension(self.counter, 0, max(most(count) - 1, 0))
         self.carried = [Tensor(x.name, x.shape, x.dtype, x.quant) for x in initial]
-        self.body = translated(self.graph, lambda: step(number, self.carried))
+        self.graph.passes.append(number)
+        try:
+            self.body = translated(self.graph, lambda: step(number, self.carried))
+        finally:
+            self.graph.passes.pop()
         require(len(self.body.results) >= len(initial), "its body gives fewer values than it carries")
         self.pairs = list(zip(self.carried, self.body.results, strict=False))
         for x, y in self.pairs:
@@ -175,7 +173,7 @@ class _Draft:
             if x.rank != y.rank:
                 raise Unsupported(f"its body turns {x} into {y}", "carry values of one rank")
             changing += [(index, axis) for axis in range(x.rank) if x.shape[axis] != y.shape[axis]]
-        limit, count = _data_limit(layer, f"the shape of {self.initial[changing[0][0]].name!r}"), len(self.initial)
+        limit, count = layer.graph.data_limit(f"the shape of {self.initial[changing[0][0]].name!r}"), len(self.initial)
 
         def packed(values: Sequence[Tensor]) -> list[Tensor]:
             values, extents = list(values), [graph.shape_tensor(values[i].shape[axis], "int64") for i, axis in changing]

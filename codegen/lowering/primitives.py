@@ -66,6 +66,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "expand_composites": _expanded,
+        "lower_bodies": lambda graph: graph.with_bodies(lambda body: primitive_graph(body, machine)),
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),
         "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs else None,
@@ -84,7 +85,6 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
         "compute_progressions": compute_progressions,
     }
-    graph = graph.with_bodies(lambda body: primitive_graph(body, machine))
     for name, stage in stages.items():
         if stage:
             graph = stage(graph)

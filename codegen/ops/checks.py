@@ -106,3 +106,8 @@ class Approved(View):
 
     def view(self, source: Strided, shape: Shape) -> Strided:
         return source
+
+
+def unless(graph: Graph, x: Tensor, is_wrong: Tensor) -> Tensor:
+    """`x`, in a call that one true bool ends for a bad argument."""
+    return graph.add(Approved(), x, graph.add(Verdict(Status.BAD_ARGUMENT), graph.add(Cast("uint8"), is_wrong)))

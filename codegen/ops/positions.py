@@ -6,6 +6,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Indexed, Type, same_elements, with_extent
+from opkiln.schedules.addressing import unravel
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Reader
@@ -77,3 +78,22 @@ class TakeAlong(Indexed, key="TakeAlong(axis)"):
         # A kernel that is checked alone is given any numbers as indices.
         position = tirx.min(tirx.max(indices(*index).astype("int32"), 0), shapes[0][self.axis] - 1)
         return x(*index[: self.axis], position, *index[self.axis + 1 :])
+
+
+class Coordinates(Indexed, key="Coordinates(shape)"):
+    """(row-major positions) -> their int64 indices in a shape, with a row for each axis."""
+
+    shape: Shape
+
+    def infer(self, positions: Tensor) -> Type:
+        return Type((len(self.shape), positions.size), "int64")
+
+    def reference(self, node: Node, positions: np.ndarray) -> np.ndarray:
+        return np.stack(np.unravel_index(positions, self.shape))
+
+    def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
+        (row, column), names = index, Names()
+        *others, result = unravel(names.add(operands[0](column)), self.shape)
+        for axis, value in enumerate(others):
+            result = tirx.Select(tirx.EQ(tirx.convert(row), axis), value, result)
+        return names.around(result.astype("int64"))

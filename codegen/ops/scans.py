@@ -60,7 +60,8 @@ class _CombineEarlier(Indexed, key="CombineEarlier(combiner, axis, distance, tap
         return same_elements(x, x.shape)
 
     def reference(self, node: Node, x: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-        total, places = widened(x), np.indices(x.shape, sparse=True)[self.axis]
+        total = widened(x)
+        places: np.ndarray = np.indices(x.shape, sparse=True)[self.axis]
         for earlier in (places - tap * self.distance for tap in range(1, self.taps)):
             at, counts = np.maximum(earlier, 0).ravel(), earlier >= 0
             counts = counts if groups is None else counts & (groups.take(at, self.axis) == groups)

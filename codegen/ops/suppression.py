@@ -70,7 +70,7 @@ class Suppress(Op):
         planes = graph.add(TakeAlong(2), planes, graph.add(Broadcast((5, *each.shape[1:])), each))
         carried = (*_best(graph, entries), entries, constant(0, "int64"))
         inputs = (*carried, graph.add(Reshape((5, rows, width)), planes), numbers, graph.add(Reshape(()), threshold))
-        loop = Loop((_one_pass(inputs),), f"{self.name}_pass", minimum(self.count, width), len(carried), True)
+        loop = Loop((_one_pass(inputs),), "suppression pass", minimum(self.count, width), len(carried), True)
         *_, done, kept = loop.add_to(graph, *inputs)
         passes = inner_size(graph, done, f"{self.name}_passes", most(loop.count))
         kept = graph.add(Reshape((passes, rows)), graph.add(Slice(0, 0, passes), kept))

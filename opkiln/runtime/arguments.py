@@ -166,6 +166,7 @@ def by_own_names(role: str, given: object, ports: Sequence[Port], all_needed: bo
         else:
             values[known[name]] = value
     if all_needed:
+        values = {port.name: np.array(port.default, port.dtype) for port in ports if port.default is not None} | values
         problems += [f"the {role} {port.name!r} is missing" for port in ports if port.name not in values]
     if problems:
         raise InvalidArgument(f"{'; '.join(problems)}; the {role}s are {listed(ports)}")

@@ -1,6 +1,7 @@
 """ONNX models as graphs. `table` lists the operators, and `qdq` turns quantized models into integer operators."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import onnx
@@ -39,6 +40,7 @@ def _read(scope: Scope) -> Graph:
     for sparse in model.graph.sparse_initializer:
         scope.store(sparse.values.name, sparse)
     _declare_inputs(scope)
+    graph.names |= {output.name for output in model.graph.output}
     results = scope.run(model.graph.node, [output.name for output in model.graph.output])
     for output, result in zip(model.graph.output, results, strict=True):
         with graph.translating("output", output.name):
@@ -48,7 +50,8 @@ def _read(scope: Scope) -> Graph:
             if declared and declared.is_float and declared.bits < 32:
                 result = graph.add(Cast(declared), result, name=output.name)
             graph.outputs[output.name] = result
-    return fold_quantization(graph.finished(), graph.integers)
+    finished = fold_quantization(graph.finished(), graph.integers)
+    return replace(finished, calling=replace(finished.calling, seed=graph.seed.name)) if graph.seed else finished
 
 
 def _checked_opset(model: onnx.ModelProto, title: str, notice: Notice) -> int:

@@ -6,6 +6,7 @@ that they were made with only while they are moved about, and are plain numbers 
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.codegen.ops.resampling import Resize
+from opkiln.schedules.dtypes import DType
 
 
 def _keeps_quantization(op: Op, inputs: tuple[Tensor, ...]) -> bool:
@@ -32,6 +34,15 @@ class OnnxBuilder(GraphBuilder):
     def __init__(self, model: str, dimensions: Dimensions) -> None:
         super().__init__(model, dimensions)
         self.integers: dict[Tensor, Tensor] = {}  # the quantized constant that a float32 constant was folded from
+        self.seed: Tensor | None = None  # an input that only a model with random numbers has
+        self._streams = count()
+
+    def new_stream(self) -> tuple[Tensor, int]:
+        """The seed, and a number that no other random node has."""
+        if self.seed is None:
+            self.inputs.append(seed := Tensor(self.new_name("seed"), (), DType.int64))
+            self.seed = seed
+        return self.seed, next(self._streams)
 
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
         if not _keeps_quantization(op, inputs):

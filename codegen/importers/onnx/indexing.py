@@ -1,13 +1,10 @@
 """ONNX's operators that pick elements by index. They all become a `Gather`, or a choice by position."""
 
-import math
-
-import numpy as np
-
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import check_folded_size, constant_value
 from opkiln.codegen.importers.layer import Translator, checked_axis
+from opkiln.codegen.importers.measuring import Measurer
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
+from opkiln.codegen.importers.onnx.scattering import positions_behind, scatter_elements, scatter_nd
 from opkiln.codegen.importers.shape_tensors import elements_of, is_size
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import require, with_extent
@@ -15,7 +12,7 @@ from opkiln.codegen.ops.logic import Compare, Minimum, Where
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import TakeAlong, diagonals
 from opkiln.codegen.ops.selection import TopIndices, is_at
-from opkiln.schedules.sizes import is_open, most, require_fixed
+from opkiln.schedules.sizes import is_open, most
 
 
 def _gather(layer: OnnxLayer) -> Tensor:
@@ -32,23 +29,19 @@ def _gather(layer: OnnxLayer) -> Tensor:
 def _gather_elements(layer: OnnxLayer) -> Tensor:
     x, indices = layer.inputs
     require(indices.rank == x.rank, f"its indices {indices.shape} have not the rank of {x.shape}")
+    axis = layer.axis(x)
+    if is_open(indices.size) and with_extent(x.shape, axis) == with_extent(indices.shape, axis):
+        return layer.add(TakeAlong(axis), x, layer.checked(indices, x.shape[axis]))
     coordinates = layer.positions(indices.shape, x.rank, indices.dtype)
-    coordinates[layer.axis(x)] = indices
+    coordinates[axis] = indices
     return layer.picked(x, coordinates)
 
 
-def _scatter_nd(layer: OnnxLayer) -> Tensor:
-    """With constant indices, as an assignment to a slice exports, each result is known to be old or an update."""
-    layer.choice("reduction", ("none",), "none")
-    x, indices, updates = layer.inputs
-    targets = constant_value(indices, "indices").reshape(-1, indices.shape[-1])
-    indexed, rest = x.shape[: targets.shape[1]], x.shape[targets.shape[1] :]
-    require_fixed("for an axis that is scattered into", *indexed)
-    check_folded_size(math.prod(indexed) * 4)
-    rows = np.arange(math.prod(indexed), dtype=np.int32).reshape(indexed)
-    rows[tuple(targets.T)] = rows.size + np.arange(len(targets))
-    both = layer.concat([layer.reshape(x, (rows.size, *rest)), layer.reshape(updates, (len(targets), *rest))], 0)
-    return layer.add(Gather(0), both, constant(rows))
+def _gather_nd(layer: OnnxLayer) -> Tensor:
+    (x, indices), batch_axes = layer.inputs, layer.get("batch_dims", 0)
+    if not batch_axes and (found := positions_behind(layer, indices, x.shape)):
+        return layer.rows_at(x, indices.shape[-1], found)
+    return layer.gather_nd(x, indices, batch_axes)
 
 
 def _one_hot(layer: OnnxLayer) -> Tensor:
@@ -71,17 +64,21 @@ def _trilu(layer: OnnxLayer) -> Tensor:
 
 
 def _top_k(layer: OnnxLayer) -> list[Tensor]:
-    (k,), x = layer.required_sizes("k", 1), layer.input()
-    indices = layer.add(TopIndices("max" if layer.get("largest", 1) else "min", layer.axis(x, -1), k), x)
-    return [layer.add(TakeAlong(layer.axis(x, -1)), x, indices), indices]
+    x, given = layer.input(), layer.optional(1)
+    require(not given or given.size == 1, "its k is not one number")
+    axis = layer.axis(x, -1)
+    (k,) = [Measurer(layer.graph).size(given, bound=most(x.shape[axis]))] if given else layer.required("k", 1)
+    indices = layer.add(TopIndices("max" if layer.get("largest", 1) else "min", axis, k), x)
+    return [layer.add(TakeAlong(axis), x, indices), indices]
 
 
 TRANSLATORS: dict[str, Translator] = {
     "Gather": _gather,
     "GatherElements": _gather_elements,
-    "GatherND": lambda layer: layer.gather_nd(layer.input(0), layer.input(1), layer.get("batch_dims", 0)),
+    "GatherND": _gather_nd,
     "OneHot": _one_hot,
-    "ScatterND": _scatter_nd,
+    "ScatterElements": scatter_elements,
+    "ScatterND": scatter_nd,
     "TopK": _top_k,
     "Trilu": _trilu,
 }

@@ -8,6 +8,7 @@ import numpy as np
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator
+from opkiln.codegen.importers.onnx import computed
 from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
 from opkiln.codegen.ops.base import require
@@ -34,6 +35,8 @@ def _shape(layer: OnnxLayer) -> Tensor:
 
 
 def _range(layer: OnnxLayer) -> Tensor:
+    if computed.depends_on_data(layer, 0, 1, 2):
+        return computed.range_of(layer)
     (start,), (limit,), (delta,) = (layer.required_sizes(name, i) for i, name in enumerate(("start", "limit", "delta")))
     require(delta, "its delta is 0")
     dtype = layer.input().dtype
@@ -55,6 +58,8 @@ def _eye_like(layer: OnnxLayer) -> Tensor:
 
 
 def _reshape(layer: OnnxLayer) -> Tensor:
+    if computed.depends_on_data(layer, 1):
+        return computed.reshape_of(layer)
     shape, x = layer.required_sizes("shape", 1), layer.input()
     if not layer.get("allowzero"):
         shape = [extent or x.shape[axis] for axis, extent in enumerate(shape)]
@@ -82,6 +87,8 @@ def _unsqueeze(layer: OnnxLayer) -> Tensor:
 
 
 def _slice(layer: OnnxLayer) -> Tensor:
+    if computed.depends_on_data(layer, 1, 2):
+        return computed.slice_of(layer)
     starts, ends, x = layer.required_sizes("starts", 1), layer.required_sizes("ends", 2), layer.input()
     axes = checked_axes(layer.parameter("axes", 3) or range(len(starts)), x.rank)
     for axis, start, end, step in zip(axes, starts, ends, layer.parameter("steps", 4) or [1] * len(axes), strict=True):
@@ -104,6 +111,8 @@ def _split(layer: OnnxLayer) -> list[Tensor]:
 
 
 def _pad(layer: OnnxLayer) -> Tensor:
+    if computed.depends_on_data(layer, 1):
+        return computed.pad_of(layer)
     mode = layer.choice("mode", ("constant", "edge", "reflect", "wrap"))
     amounts, x = layer.required_sizes("pads", 1), layer.input()
     (value,) = layer.parameter("value", 2) or [0]

@@ -5,9 +5,11 @@ from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx import (
     control,
     elementwise,
+    finding,
     indexing,
     products,
     quantized,
+    randomness,
     recurrent,
     reductions,
     resize,
@@ -24,6 +26,8 @@ GROUPS: dict[str, dict[str, Translator]] = {
     "Reduction and normalisation": reductions.TRANSLATORS,
     "Shapes and movement": shapes.TRANSLATORS,
     "Indexing": indexing.TRANSLATORS,
+    "Sizes that depend on data": finding.TRANSLATORS,
+    "Random numbers": randomness.TRANSLATORS,
     "Resizing": resize.TRANSLATORS,
     "Recurrent": recurrent.TRANSLATORS,
     "Loops and branches": control.TRANSLATORS,
@@ -71,11 +75,7 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     **dict.fromkeys(["GRU", "LSTM", "RNN"], ("output_sequence",)),
 }
 
-_DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
-
 
 def refusal(operator: str, inputs: list[str]) -> Unsupported:
     cut = f"end the model at {inputs[0]!r} (onnx.utils.extract_model does that)" if inputs else "remove the layer"
-    if operator in _DATA_DEPENDENT:
-        return Unsupported("its output shape depends on the data", f"{cut}, and do this step in the application")
     return Unsupported("this operator is not supported", f"express it with supported operators, or {cut}")

@@ -27,7 +27,7 @@ TRANSLATORS |= control.TRANSLATORS | recurrent.TRANSLATORS
 
 _DEFAULT_SIGNATURE = "serving_default"
 _TYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
-_DATA_DEPENDENT = ("WHERE", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
+_DATA_DEPENDENT = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
 
 
 def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:

@@ -22,6 +22,7 @@ _CLAMPS = {Activation.RELU: Clamp(0), Activation.RELU_N1_TO_1: Clamp(-1, 1), Act
 _IDLE_OPTIONS = {
     # These repeat what the tensors' shapes, types and number say.
     *("DepthMultiplier", "InDataType", "OutDataType", "OutType", "OutputType", "Num", "NumSplits", "ValuesCount"),
+    "IdxOutType",
     # These choose among LiteRT's approximations of the same real result.
     *("AsymmetricQuantizeInputs", "PotScaleInt16", "QuantizedBiasType"),
 }

@@ -9,6 +9,7 @@ from tflite import MirrorPadMode
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator, checked_axis
+from opkiln.codegen.importers.picking import distinct, nonzero
 from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
 from opkiln.codegen.ops.base import broadcast_shapes, require
 from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
@@ -196,6 +197,12 @@ def _range(layer: TfliteLayer, start: Tensor, limit: Tensor, step: Tensor) -> Te
         return constant(terms.cumsum(dtype=start.dtype), layer.output.dtype)
 
 
+def _unique(layer: TfliteLayer, x: Tensor) -> list[Tensor]:
+    require(x.rank == 1, f"{x.shape} is no vector")
+    found = distinct(layer, x, 0, is_sorted=False)
+    return [found.values, layer.cast(found.inverse, layer.outputs[-1].dtype)]
+
+
 TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(["PAD", "PADV2"], _pad),
     "BATCH_TO_SPACE_ND": _batch_to_space,
@@ -224,6 +231,8 @@ TRANSLATORS: dict[str, Translator] = {
     "STRIDED_SLICE": _strided_slice,
     "TILE": lambda layer, x, multiples: layer.tile(x, layer.sizes(multiples, "list of multiples")),
     "TRANSPOSE": _transpose,
+    "UNIQUE": _unique,
     "UNPACK": _unpack,
+    "WHERE": lambda layer, x: layer.cast(layer.transpose(nonzero(layer, x), (1, 0)), layer.output.dtype),
     "ZEROS_LIKE": lambda layer, x: layer.add(Broadcast(x.shape), constant(_zero(layer.output), x.dtype)),
 }

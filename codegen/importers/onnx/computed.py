@@ -1,0 +1,136 @@
+"""Range, Slice, Pad and Reshape where the data give a parameter.
+
+Its sign may then decide its meaning, so the standard's rules are followed in tensors, and only their result measured.
+"""
+
+import math
+from functools import reduce
+
+from opkiln.codegen.graph import Tensor
+from opkiln.codegen.importers.measuring import Measurer
+from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
+from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.checks import checked_divisor, unless
+from opkiln.codegen.ops.functions import Ceil
+from opkiln.codegen.ops.logic import And, Compare, Div, Maximum, Minimum, Mod, Where
+from opkiln.codegen.ops.movement import Gather, Pad
+from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, exact_quotient, is_open, least, minimum, most
+
+Value = Size | Tensor  # a tensor is one int64
+
+_MOST_PLANNED = 2**24  # elements at the bounds of a new shape, beyond which the user is asked for a limit
+
+
+def depends_on_data(layer: OnnxLayer, *inputs: int) -> bool:
+    """Whether any element of these inputs is neither a number nor a size."""
+    given = [x for x in map(layer.optional, inputs) if x and x.data is None and not is_open(*x.shape)]
+    measurer = Measurer(layer.graph)
+    return any(measurer.known(x, index) is None for x in given for index in range(x.size))
+
+
+def _values(layer: OnnxLayer, index: int) -> list[Value]:
+    x, measurer = layer.input(index), Measurer(layer.graph)
+    sizes, flat = [measurer.known(x, i) for i in range(x.size)], layer.reshape(layer.cast(x, "int64"), (x.size,))
+    return [layer.slice(flat, 0, i, 1) if size is None else size for i, size in enumerate(sizes)]
+
+
+def _tensor(layer: OnnxLayer, value: Value) -> Tensor:
+    return value if isinstance(value, Tensor) else layer.graph.shape_tensor([value], "int64")
+
+
+def _held(layer: OnnxLayer, x: Tensor, low: Size, high: Size) -> Tensor:
+    return layer.add(Minimum(), layer.add(Maximum(), x, _tensor(layer, low)), _tensor(layer, high))
+
+
+def range_of(layer: OnnxLayer) -> Tensor:
+    start, limit, delta = (layer.reshape(x, ()) for x in layer.inputs)
+    span = limit if start.data is not None and start.data == 0 else layer.add(Sub(), limit, start)
+    if span.dtype.is_float:
+        span = layer.add(Div(), *(layer.cast(x, "float64") for x in (span, delta)))
+        steps = layer.cast(layer.add(Ceil(), span), "int64")
+    elif delta.data is not None and delta.data == 1:
+        steps = span
+    else:
+        span, divisor = layer.cast(span, "int64"), checked_divisor(layer.graph, span, layer.cast(delta, "int64"))
+        steps = layer.add(Div(), layer.add(Add(), span, layer.add(Mod(), layer.add(Sub(), 0, span), divisor)), divisor)
+    return layer.affine(layer.counting(Measurer(layer.graph).count(steps), start.dtype), delta, start)
+
+
+def slice_of(layer: OnnxLayer) -> Tensor:
+    x, starts, ends = layer.input(), _values(layer, 1), _values(layer, 2)
+    axes = checked_axes(layer.parameter("axes", 3) or range(len(starts)), x.rank)
+    for axis, start, end, step in zip(axes, starts, ends, layer.parameter("steps", 4) or [1] * len(axes), strict=True):
+        require(step, "its step is 0")
+        extent, step = x.shape[axis], min(max(step, -MAX_ELEMENTS), MAX_ELEMENTS)
+        start, end, last = _tensor(layer, start), _tensor(layer, end), extent if step > 0 else extent - 1
+        first = _held(layer, layer.from_start(start, extent), 0, last)
+        past = _held(layer, layer.from_start(end, extent), 0 if step > 0 else -1, last)
+        span = layer.add(Sub(), *((past, first) if step > 0 else (first, past)))
+        steps = layer.add(Div(), layer.add(Add(), span, abs(step) - 1), abs(step))
+        # Where the end is the start plus a known length, that bounds the result.
+        length = Measurer(layer.graph).difference(end, start) if step > 0 else None
+        longest = most(extent) if length is None or least(length) < 0 else min(most(extent), most(length))
+        count = Measurer(layer.graph).count(steps, ceil_div(longest, abs(step)))
+        x = layer.slice(x, axis, Measurer(layer.graph).count(first, most(extent), "start"), count, step)
+    return x
+
+
+def pad_of(layer: OnnxLayer) -> Tensor:
+    """Each element of a padded axis is gathered from where the mode says."""
+    mode = layer.choice("mode", ("constant", "edge", "reflect", "wrap"))
+    x, amounts, (value,) = layer.input(), _values(layer, 1), layer.parameter("value", 2) or [0]
+    axes = checked_axes(layer.parameter("axes", 3) or range(x.rank), x.rank)
+    for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
+        if pair == [0, 0]:
+            continue
+        extent, (before, after) = _tensor(layer, x.shape[axis]), (_tensor(layer, each) for each in pair)
+        total = Measurer(layer.graph).size(layer.add(Add(), layer.add(Add(), extent, before), after))
+        # A negative amount cuts first. Places count from the first element that is kept.
+        cuts = [layer.add(Clamp(0), layer.add(Sub(), 0, each)) for each in (before, after)]
+        kept = layer.add(Sub(), extent, layer.add(Add(), *cuts))
+        places = layer.add(Sub(), layer.counting(total, "int64"), layer.add(Clamp(0), before))
+        if mode == "constant":
+            inside = layer.add(And(), layer.add(Compare("ge"), places, 0), layer.add(Compare("lt"), places, kept))
+            x = layer.add(Pad(tuple((0, int(each == axis)) for each in range(x.rank)), value), x)
+            sources = layer.add(Where(), inside, layer.add(Add(), places, cuts[0]), extent)
+        else:
+            kept = unless(layer.graph, kept, layer.add(Compare("lt"), kept, minimum(total, 1)))
+            sources = layer.add(Add(), _repeated(layer, mode, places, kept), cuts[0])
+        x = layer.add(Gather(axis), x, sources)
+    return x
+
+
+def _repeated(layer: OnnxLayer, mode: str, places: Tensor, count: Tensor) -> Tensor:
+    last = layer.add(Sub(), count, 1)
+    if mode == "edge":
+        return layer.add(Minimum(), layer.add(Clamp(0), places), last)
+    period = count if mode == "wrap" else layer.add(Clamp(1), layer.add(Mul(), last, 2))
+    place = layer.add(Mod(), places, period)
+    return place if mode == "wrap" else layer.add(Minimum(), place, layer.add(Sub(), period, place))
+
+
+def reshape_of(layer: OnnxLayer) -> Tensor:
+    x, stated = layer.input(), _values(layer, 1)
+    if not layer.get("allowzero"):
+        stated[: x.rank] = [_unless_zero(layer, new, old) for new, old in zip(stated, x.shape, strict=False)]
+    open_axes = [axis for axis, each in enumerate(stated) if isinstance(each, Tensor) or each == -1]
+    known = math.prod(each for each in stated if not isinstance(each, Tensor) and each != -1)
+    extents = [_tensor(layer, each) for each in stated]
+    product = reduce(lambda a, b: layer.add(Mul(), a, b), extents)
+    rest = layer.add(Div(), _tensor(layer, x.size), layer.add(Clamp(1), layer.add(Sub(), 0, product)))
+    resolved = {i: layer.add(Where(), layer.add(Compare("eq"), extents[i], -1), rest, extents[i]) for i in open_axes}
+    if len(open_axes) == 1 and known != 0 and (only := exact_quotient(x.size, known)) is not None:
+        x, sizes = unless(layer.graph, x, layer.add(Compare("ne"), *resolved.values(), only)), {open_axes[0]: only}
+    else:
+        bound = most(x.size) // max(least(known), 1)
+        # Memory is planned with every extent at its bound at once.
+        if bound ** len(open_axes) * most(known) > max(_MOST_PLANNED, most(x.size)):
+            bound = min(bound, layer.graph.data_limit("its shape"))
+        sizes = {axis: Measurer(layer.graph).size(extent, bound=bound) for axis, extent in resolved.items()}
+    sizes |= {axis: each for axis, each in enumerate(stated) if not isinstance(each, Tensor) and each != -1}
+    return layer.reshape(x, [sizes[axis] for axis in range(len(stated))])
+
+
+def _unless_zero(layer: OnnxLayer, new: Value, old: Size) -> Value:
+    return layer.add(Where(), layer.add(Compare("eq"), new, 0), old, new) if isinstance(new, Tensor) else new or old
