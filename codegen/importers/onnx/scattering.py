@@ -42,8 +42,8 @@ def _ramp(producers: Producers, x: Tensor) -> _Ramp | None:
     if x.size == 1 and is_size(start := elements_of(x).item()):
         return _Ramp(start)
     if x.data is not None and x.size:
-        start, along = x.data.item(0), {None: 0, **dict(enumerate(np.indices(x.shape, sparse=True), -x.rank))}
-        return next((_Ramp(start, axis) for axis, steps in along.items() if (x.data == start + steps).all()), None)
+        start, along = x.data.item(0), [(None, 0), *enumerate(np.indices(x.shape, sparse=True), -x.rank)]
+        return next((_Ramp(start, axis) for axis, steps in along if (x.data == start + steps).all()), None)
     if (node := producers.get(x)) is None or x.dtype not in ("int32", "int64"):
         return None
     if node.op == Positions((x.size,), (1,)):
