@@ -46,6 +46,7 @@ def _ascending_rows(layer: Layer, rows: Tensor) -> Tensor:
         return _ascending(layer, layer.reshape(rows, (count,)))
     counter = "sorted columns"
     body = Graph([order := Tensor("order", (count,), DType.int64), given := Tensor("rows", rows.shape, rows.dtype)])
+    body.layer = layer.graph.layer
     column = body.add(Slice(1, width - 1 - dimension(counter, 0, max(most(width) - 1, 0)), 1), given)
     keys = body.add(Gather(0), body.add(Reshape((count,)), column), order)
     body.outputs["order"] = body.add(Gather(0), order, body.add(TopIndices("min", 0, count), keys))

@@ -84,7 +84,7 @@ def _count_up_to(names: Names, ascending: Reader, extent: Expr, limit: Expr, ste
     count = tirx.const(0, "int32")
     for step in reversed(range(steps)):
         more = names.add(tirx.min(count + 2**step, extent))
-        count = names.add(tirx.Select(ascending(more - 1) <= limit, more, count))
+        count = names.add(tirx.Select(ascending(tirx.max(more - 1, 0)) <= limit, more, count))
     return count
 
 

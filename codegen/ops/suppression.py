@@ -70,7 +70,9 @@ class Suppress(Op):
         planes = graph.add(TakeAlong(2), planes, graph.add(Broadcast((5, *each.shape[1:])), each))
         carried = (*_best(graph, entries), entries, constant(0, "int64"))
         inputs = (*carried, graph.add(Reshape((5, rows, width)), planes), numbers, graph.add(Reshape(()), threshold))
-        loop = Loop((_one_pass(inputs),), "suppression pass", minimum(self.count, width), len(carried), True)
+        loop = Loop(
+            (_one_pass(graph.layer, inputs),), "suppression pass", minimum(self.count, width), len(carried), True
+        )
         *_, done, kept = loop.add_to(graph, *inputs)
         passes = inner_size(graph, done, f"{self.name}_passes", most(loop.count))
         kept = graph.add(Reshape((passes, rows)), graph.add(Slice(0, 0, passes), kept))
@@ -93,9 +95,9 @@ def _best(graph: Graph, entries: Tensor) -> tuple[Tensor, Tensor]:
     return graph.add(Compare("gt"), graph.add(Reduce("max", (0,)), best), _NONE), best
 
 
-def _one_pass(like: tuple[Tensor, ...]) -> Graph:
+def _one_pass(layer: str, like: tuple[Tensor, ...]) -> Graph:
     """It stacks the number of each row's best box plus one, or 0 if none is left."""
-    body = Graph([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)])
+    body = Graph([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)], layer=layer)
     add, (_, best, entries, done, planes, numbers, threshold) = body.add, body.inputs
     column = add(EntryIndex(), best)
     chosen = add(TakeAlong(2), planes, add(Broadcast((5, *column.shape)), column))

@@ -49,10 +49,10 @@ def test_each_float_layer_of_a_quantized_model_has_its_reason(opkiln, tmp_path):
 @pytest.mark.parametrize("command", ["inspect", "verify", "bench"])
 def test_all_blockers_are_listed(opkiln, tmp_path, command):
     f = Maker("float32")
-    f.add("HASHTABLE_SIZE", [f.add("UNIQUE", [f.x(4)], name="distinct")], name="entries")
+    f.add("HASHTABLE_SIZE", [f.add("SEGMENT_SUM", [f.x(4)], name="distinct")], name="entries")
     outcome = opkiln(command, f.save(tmp_path / "m.tflite"))
     assert outcome.status == 2
-    assert "UNIQUE 'distinct': " in outcome.err and "HASHTABLE_SIZE 'entries': " in outcome.err
+    assert "SEGMENT_SUM 'distinct': " in outcome.err and "HASHTABLE_SIZE 'entries': " in outcome.err
 
 
 def test_an_operator_list_is_described(opkiln, operator_list):

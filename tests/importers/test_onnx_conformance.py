@@ -11,6 +11,7 @@ from opkiln.codegen.importers.onnx.table import BY_DEFINITION, GROUPS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 KINDS = {**GROUPS, "By definition": BY_DEFINITION}
+del KINDS["Random numbers"]
 
 
 def accepted(kind):

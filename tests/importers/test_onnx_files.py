@@ -161,8 +161,8 @@ def test_all_blockers_come_at_once_and_only_where_they_matter():
         a = Resize<coordinate_transformation_mode="tf_crop_and_resize">(sine, , scales)
         b, where = MaxPool<kernel_shape=[2,2]>(sine)
         picked = Cast<to=1>(where)
-        found = NonZero(x)  fine = Neg(found)  custom = local.Mine(fine)
-        shaped = Reshape(x, s)
+        found = Atan(x)  fine = Neg(found)  custom = local.Mine(fine)
+        shaped = ConstantOfShape(s)
         branch = If(c) <then_branch = t () => (p) { p = Abs(x) }, else_branch = e () => (q) { q = Neg(x) }>
         chosen = Add(branch, custom) }"""
     blockers = blockers_of(model_of(text, scales=np.ones(4, np.float32)))
@@ -170,12 +170,12 @@ def test_all_blockers_come_at_once_and_only_where_they_matter():
         "sine": "Asin",
         "a": "Resize",
         "b": "MaxPool",
-        "found": "NonZero",
+        "found": "Atan",
         "custom": "local.Mine",
-        "shaped": "Reshape",
+        "shaped": "ConstantOfShape",
     }
-    assert "depends on the data" in blockers["found"].reason and "end the model at 'x'" in blockers["found"].remedy
-    assert "computed at run time" in blockers["shaped"].reason
+    assert "not supported" in blockers["found"].reason and "end the model at 'x'" in blockers["found"].remedy
+    assert "depends on the data" in blockers["shaped"].reason and "--data-limit" in blockers["shaped"].remedy
 
 
 @pytest.mark.parametrize(

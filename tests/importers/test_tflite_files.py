@@ -157,7 +157,7 @@ def test_outputs_that_share_a_name_stay_apart(read):
 def test_every_blocker_is_reported_at_once(read):
     file = TfliteFile()
     x = file.input((1, 4), name="scores")
-    kept = file.add("WHERE", [x], dtype="int32", shape=(2,), name="kept")
+    kept = file.add("SEGMENT_SUM", [x], dtype="int32", shape=(2,), name="kept")
     file.add("RESHAPE", [x, kept], name="no blocker of its own")
     file.add("Detect", [file.add("RELU", [kept])], custom=b"", name="boxes")
     file.add("WHILE", [x], name="loop")
@@ -172,7 +172,7 @@ def test_every_blocker_is_reported_at_once(read):
         "kept": "depends on the data; end the model at 'scores'",
         "boxes": "Detect 'boxes': this custom operator",
         "loop": "names no subgraph",
-        "flat": "shape 'dims' is computed at run time",
+        "flat": "--data-limit",
         "wide": "quantized to 16 bits",
         "sum": "do not broadcast",
         "memory": "do not fit its inputs",

@@ -10,15 +10,16 @@ from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.onnx import randomness, read_onnx
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
 from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.program import measured_dimensions
 from opkiln.errors import UnsupportedModel
 
 # The positions of inputs that shape the computation. Models hold them as constants, and the cases feed them.
 PARAMETERS = {
     **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], (0,)),
-    **dict.fromkeys(["CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot", "Reshape", "ScatterND"], (1,)),
+    **dict.fromkeys(["CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot", "Reshape"], (1,)),
     **dict.fromkeys(["Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"], (1,)),
     **{name: (1,) for name in TRANSLATORS if name.startswith("Reduce")},
     **dict.fromkeys(["DequantizeLinear", "Dropout", "QuantizeLinear"], (1, 2)),
@@ -59,6 +60,7 @@ def _imported(case):
     model, (node,), ((inputs, outputs), *_) = case.model, case.model.graph.node, case.data_sets
     feeds = {value.name: _array(data) for value, data in zip(model.graph.input, inputs, strict=True)}
     expected = {value.name: _array(data) for value, data in zip(model.graph.output, outputs, strict=True)}
+    node.name = case.name  # measured sizes are called after it, and cases are compiled together
     for position, name in enumerate(node.input):
         if name and position in PARAMETERS.get(node.op_type, ()):
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
@@ -73,7 +75,7 @@ def _imported(case):
 def conformance_cases():
     with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose
         cases = collect_testcases(None)
-    supported = {*TRANSLATORS, *BY_DEFINITION}
+    supported = {*TRANSLATORS, *BY_DEFINITION} - randomness.TRANSLATORS.keys()  # their cases fix numpy's numbers
     single = (case for case in cases if len(case.model.graph.node) == 1 and "_expanded" not in case.name)
     return [_imported(case) for case in single if case.model.graph.node[0].op_type in supported]
 
@@ -85,6 +87,7 @@ def side_by_side(parts):
         part = graph.with_inputs({x: replace(x, name=f"{label}/{x.name}") for x in graph.inputs})
         merged.inputs += part.inputs
         merged.nodes += part.nodes
-        merged.outputs |= {f"{label}/{name}": y for name, y in part.outputs.items()}
+        sizes = {each.name for each in measured_dimensions(part)}
+        merged.outputs |= {name if name in sizes else f"{label}/{name}": y for name, y in part.outputs.items()}
         all_feeds |= {f"{label}/{name}": np.asarray(value) for name, value in feeds.items()}
     return merged, all_feeds

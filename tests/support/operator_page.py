@@ -26,11 +26,15 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | --- | --- |
 | Types | float32, bool and integers of 8 to 64 bits. float16 is computed in float32. |
 | float64 | Convolutions, means and most activations refuse it. |
-| Shapes, axes, pads, sizes and counts | They must be constants, or follow from constants and shapes. |
+| Axes, steps, scales and fill values | They must be constants, or follow from constants and fixed shapes. |
+| Shapes, pads, ends and counts | They may also [depend on the data](models.md#sizes-that-depend-on-data). |
 | Convolution and pooling | 1-D and 2-D, in float32 or quantized. `MaxPool` gives no indices. |
 | `Resize` | Every mode but `tf_crop_and_resize`. |
 | `Gather`, `GatherElements`, `GatherND` | An index outside its axis is an error (`OPKILN_BAD_INDEX`). |
-| `ScatterND` | Constant indices and no reduction, as an assignment to a slice exports. |
+| `ScatterND`, `ScatterElements` | Likewise. Of several updates for one place, the last stays. |
+| `Unique` | No NaN equals another. |
+| `Compress` | Conditions beyond the end of the axis are ignored. |
+| `Random*`, `Bernoulli`, `Multinomial` | [Their numbers](models.md#random-numbers) are not those of other runtimes. |
 | `TopK` | NaN counts as the largest value, and of equal values the earlier comes first. |
 | `Einsum` | No label twice in one operand. |
 | `LSTM`, `GRU`, `RNN` | Unrolled over the sequence. |
@@ -44,7 +48,7 @@ Their results below 2e-38 may be 0, and `armv7-neon` also reads such inputs as 0
 
 ### Conformance
 
-ONNX {version} has {total:,} node test cases for these operators.
+ONNX {version} has {total:,} node test cases for these operators, apart from the random ones.
 **{passed:,} pass, {refused} are refused by name, and none is wrong.**
 Each is checked with the numpy reference and compiled for the host, at the case's own tolerance. Inputs
 that shape the computation, such as axes and pads, are frozen as constants.

@@ -1,6 +1,6 @@
-"""Range, Slice, Pad and Reshape where the data give a parameter.
+"""Range, Slice, Pad, Reshape and Expand where the data give a parameter.
 
-Its sign may then decide its meaning, so the standard's rules are followed in tensors, and only their result measured.
+Its value may then decide its meaning, so the standard's rules are followed in tensors, and only their result measured.
 """
 
 import math
@@ -14,7 +14,7 @@ from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.checks import checked_divisor, unless
 from opkiln.codegen.ops.functions import Ceil
 from opkiln.codegen.ops.logic import And, Compare, Div, Maximum, Minimum, Mod, Where
-from opkiln.codegen.ops.movement import Gather, Pad
+from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
 from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, exact_quotient, is_open, least, minimum, most
 
 Value = Size | Tensor  # a tensor is one int64
@@ -134,3 +134,16 @@ def reshape_of(layer: OnnxLayer) -> Tensor:
 
 def _unless_zero(layer: OnnxLayer, new: Value, old: Size) -> Value:
     return layer.add(Where(), layer.add(Compare("eq"), new, 0), old, new) if isinstance(new, Tensor) else new or old
+
+
+def expand_of(layer: OnnxLayer) -> Tensor:
+    """An extent other than 1 stays, whether the shape repeats it or has 1 there."""
+    x, stated = layer.input(), _values(layer, 1)
+    shape = [*[1] * (len(stated) - x.rank), *x.shape]
+    for axis, new in enumerate(stated, len(shape) - len(stated)):
+        if shape[axis] == 1:
+            shape[axis] = Measurer(layer.graph).size(new) if isinstance(new, Tensor) else new
+        else:
+            differs = (layer.add(Compare("ne"), _tensor(layer, new), allowed) for allowed in (1, shape[axis]))
+            x = unless(layer.graph, x, layer.add(And(), *differs))
+    return layer.add(Broadcast(tuple(shape)), x)

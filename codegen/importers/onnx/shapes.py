@@ -128,6 +128,8 @@ def _pad(layer: OnnxLayer) -> Tensor:
 
 
 def _expand(layer: OnnxLayer) -> Tensor:
+    if computed.depends_on_data(layer, 1):
+        return computed.expand_of(layer)
     wanted, x = tuple(layer.required_sizes("shape", 1)), layer.input()
     # Where both have an extent, Broadcast's own rule compares them.
     pairs = zip_longest(x.shape[::-1], wanted[::-1], fillvalue=1)
