@@ -54,8 +54,8 @@ def test_what_follows_a_mask_takes_any_count_and_measures_it_once():
         found = NonZero(mask)  again = NonZero(same)  at = Transpose(found)  also = Transpose(again)
         rows = GatherND(x, at)  mixed = MatMul(rows, w)  y = Softmax(mixed)  total = ReduceSum<keepdims=0>(y, first)
         negated = Neg(rows)  placed = ScatterND(x, also, negated)
-        n = Shape<end=1>(y)  rest = Sub(nine, n)  pads = Concat<axis=0>(first, first, rest, first)  padded = Pad(y, pads)
-        twice = Concat<axis=0>(y, mixed) }"""
+        n = Shape<end=1>(y)  rest = Sub(nine, n)  pads = Concat<axis=0>(first, first, rest, first)
+        padded = Pad(y, pads)  twice = Concat<axis=0>(y, mixed) }"""
     model = model_of(text, w=weights(4, 5), level=np.float32(0.6), nine=[9], **SMALL)
     graph, _ = assert_agrees(model, [{"x": weights(9, 4) + shift} for shift in (-2, -0.3, 0, 2)])
     assert len(measured_in(graph)) == 1 and graph.outputs["padded"].shape == (9, 5)

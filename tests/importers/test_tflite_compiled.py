@@ -29,7 +29,7 @@ def test_where_and_unique_give_what_litert_gives(tmp_path):
     x = file.input((9,), "int32", name="x")
     file.add("UNIQUE", [x], "UniqueOptions", outputs=2, name="distinct", IdxOutType=TensorType.INT32)
     module = compile_graph(read_model(file.save(tmp_path / "model.tflite"), SizeRequest(), pytest.fail))
-    for share in (0, 0.4, 1):
+    for share in (0.1, 0.4, 1):  # LiteRT cannot hand out an empty result
         rng = np.random.default_rng(0)
         feeds = {"mask": rng.random((3, 4)) < share, "x": (rng.integers(-9, 9, 9) * share).astype(np.int32)}
         found = run_fenced(module, feeds)
