@@ -22,11 +22,12 @@ from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt, Tensor
 from opkiln.schedules.names import tensor_function, with_opaque_names
 from opkiln.schedules.problems import Access, Expr, Reader, Workload
-from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, dense_strides, is_open, least
+from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, dense_strides, is_open, least, most, typical
 
 PASS_MARK = "opkiln_pass"
 
 _LINE_BYTES = 64
+_LONG_EXTENT = 64
 _REMOVE_BLOCKS = tvm.ir.transform.Sequential(
     [
         s_tir.transform.LowerInitBlock(),
@@ -70,11 +71,18 @@ def runs(width: int, widest: int, narrowest: int) -> Iterator[tuple[int, int, in
         yield start, 1, width - start
 
 
+def tiles_to_cover(extent: Size, size: int) -> float:
+    """For a cost model. An open extent counts as long, since a ladder serves short ones, with some left over."""
+    if not is_open(extent):
+        return ceil_div(extent, size)
+    return max(typical(extent), min(most(extent), _LONG_EXTENT)) / size + (0.3 if size % 2 else 0.15)
+
+
 def rungs(widest: int, extent: Size) -> list[int]:
     """The sizes of the tiles for a `Nest.ladder` over that extent: at most four, and no more than its bounds need."""
     if not is_open(extent):
         return [widest]
-    sizes = [widest, *[size for size in (8, 4, 2) if 4 * size <= 3 * widest][:2], *[1] * (widest > 1)]
+    sizes = sorted({widest, ceil_div(widest, 2), ceil_div(widest, 4), 1}, reverse=True)
     return sizes[: max(2, 1 + sum(size > least(extent) for size in sizes))]
 
 
@@ -248,16 +256,16 @@ class Nest:
         buffer = tirx.decl_buffer(operand.shape, dtype, operand.op.name)
         return tirx.DeclBuffer(buffer, data=self._pointers[operand.op.name]), buffer
 
-    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: Expr, cache: int, most: int = 0) -> Stmt:
+    def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: Expr, cache: int, longest: int = 0) -> Stmt:
         """Fetch a stretch of an operand into that level of cache, a little in each pass of the tile's marked loops.
 
-        If only a call knows its length, there are fetches enough for `most` elements, which draw closer for fewer.
+        If only a call knows its length, there are fetches enough for the `longest`, which draw closer together.
         """
         loops, dtype = marked_loops(tile), DType(str(operand.dtype))
         extents = [int(loop.extent) for loop in loops]
         each, gap = ceil_div(length, math.prod(extents)), _LINE_BYTES // dtype.bytes
-        count = ceil_div(ceil_div(most or length, math.prod(extents)), gap)
-        if most:
+        count = ceil_div(ceil_div(longest or length, math.prod(extents)), gap)
+        if longest:
             gap = tirx.truncdiv(each + (count - 1), count)
         first = start + offset([loop.loop_var for loop in loops], dense_strides(extents)) * each
         declaration, buffer = self.view(operand, dtype)

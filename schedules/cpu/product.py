@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.schedules.cpu.instructions import instructions_of
+from opkiln.schedules.cpu.nests import tiles_to_cover
 from opkiln.schedules.cpu.product_nest import SHARES, ProductBuilder, ProductKnobs, ProductLayout
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
@@ -41,13 +42,14 @@ class ProductTiles(Family):
         return ProductLayout(groups, tuple(row_shape), columns, problem, dot, lanes, run_first)
 
     def _cost(self, layout: ProductLayout, machine: Cpu, knobs: ProductKnobs) -> float:
-        """Modelled cycles. An open extent is taken to leave a part of a tile over, whatever the tile."""
-        line, instructions, steps = layout.line(knobs.by_line), instructions_of(machine), math.prod(layout.steps)
-        in_line = max(typical(line), 1) / knobs.rows + 0.3 if is_open(line) else ceil_div(line, knobs.rows)
-        tiles, steps = in_line * (typical(math.prod(layout.row_shape[:-1])) if knobs.by_line else 1), typical(steps)
-        divisions = 0 if knobs.by_line or len(layout.row_shape) == 1 else 4 * knobs.rows
-        if not knobs.by_line:
-            divisions += _DIVISION_CYCLES * knobs.rows * sum(map(is_open, layout.row_shape[1:]))
+        """Modelled cycles."""
+        instructions, steps = instructions_of(machine), typical(math.prod(layout.steps))
+        tiles, divisions = tiles_to_cover(layout.line(knobs.by_line), knobs.rows), 0
+        if knobs.by_line:
+            # As many rows as without lines, in open shapes too, so that the two compare.
+            tiles *= tiles_to_cover(layout.rows, 1) / tiles_to_cover(layout.line(True), 1)
+        elif len(layout.row_shape) > 1:
+            divisions = knobs.rows * (4 + _DIVISION_CYCLES * sum(map(is_open, layout.row_shape[1:])))
 
         def panel(vectors: int) -> float:
             step = layout.dot.cycles(knobs.rows, vectors)

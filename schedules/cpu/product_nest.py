@@ -90,7 +90,8 @@ class Rows(NamedTuple):
     line: Expr
     first: Expr
     height: int
-    block: Range
+    before: Expr  # about how many rows of a block of parts come before it
+    in_block: Expr
 
 
 class ProductBuilder:
@@ -179,8 +180,11 @@ class ProductBuilder:
             heights = [*dict.fromkeys((self.heights[0], self.heights[-1]))] if is_minor else self.heights
 
             def tiles(line: Expr, first: Expr, last: Expr) -> Stmt:
+                before = ((0 if line is None else line * self.parts_in_line) - begin) * self.knobs.rows
+                in_block = last - first if line is None else (end - begin) * self.knobs.rows
+
                 def tile(row: Expr, height: int) -> Stmt:
-                    return self.tile(group, Rows(line, row, height, (begin, end)), column, columns)
+                    return self.tile(group, Rows(line, row, height, before + row, in_block), column, columns)
 
                 return nest.ladder("row", first, last, heights, tile)
 
@@ -261,19 +265,20 @@ class ProductBuilder:
 
     def _prefetching(self, tile: Stmt, rows: Rows, panel: Expr, size: int) -> Stmt:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
-        layout, knobs, (line, row, height, (begin, end)) = self.layout, self.knobs, rows
+        nest, layout, knobs, (line, row, height, *_) = self.nest, self.layout, self.knobs, rows
         in_block = knobs.block if self.by_parts else min(knobs.block, ceil_div(layout.rows, knobs.rows))
-        if height < knobs.rows and self.machine.vector_bytes == 64:
+        is_single_row = height == 1 < knobs.rows
+        if is_single_row and self.machine.vector_bytes == 64:  # it would double its loads
             return tile
         # A lone tile needs them at once, and on Intel a stop in the second cache costs more than it saves.
-        if in_block == 1 or height < knobs.rows:
-            return self.nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
+        if in_block == 1 or is_single_row:
+            return nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
         if self.by_parts:
-            turn = tirx.truncdiv(row, height) + (0 if line is None else line * self.parts_in_line) - begin
-            return self.nest.lets(
-                [tirx.truncdiv(int32(size), end - begin)],
-                lambda share: self.nest.prefetching(tile, self.w, panel + size + turn * share, share, 2, size // 2),
-            )
+
+            def by_rows(each: Expr) -> Stmt:
+                return nest.prefetching(tile, self.w, panel + size + rows.before * each, height * each, 2, size // 2)
+
+            return nest.lets([tirx.truncdiv(int32(size), rows.in_block)], by_rows)
         first_row = row if line is None else line * layout.row_shape[-1] + row
         turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block)
         share = ceil_div(size, in_block)

@@ -15,10 +15,10 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import offset, unravel, with_variables
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import Nest, rungs, sequence, unroll_vectors
+from opkiln.schedules.cpu.nests import Nest, rungs, sequence, tiles_to_cover, unroll_vectors
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
-from opkiln.schedules.sizes import ceil_div, is_open, most, typical
+from opkiln.schedules.sizes import ceil_div, is_open, most
 from opkiln.targets.machines import Cpu
 
 _MOST_UNROLLED_TAPS = 16
@@ -86,18 +86,19 @@ class WindowTiles(Family):
 
     def _cost(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> float:
         """Modelled cycles for a row: two multiply-adds or two loads a cycle, and at least one's latency a tap."""
-        problem, width, channels = workload.problem_of(Window), typical(workload.shape[2]), workload.shape[3]
+        problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
         taps, cycles = problem.size[1], 0.0
-        if _has_open_width(workload):  # a part of a tile is left over, whatever the tile
-            tiles = [(knobs.pixels, width / knobs.pixels + 0.3)]
+        if is_open_width := _has_open_width(workload):
+            tiles = [(knobs.pixels, tiles_to_cover(width, knobs.pixels))]
         else:
             tiles = [(stretch.pixels, stretch.tiles) for stretch in _stretches(problem, width, knobs.pixels)]
         for pixels, count in tiles:
             loads = min(_span(problem, pixels), pixels * taps) + taps
             work = max(knobs.vectors * max(pixels * taps, loads) / 2, 3 * taps)
-            cycles += count * (work + knobs.vectors * loads / 8 + 2)
+            tests = 2 * knobs.vectors * (taps - 1) * is_open_width  # of the columns at its ends
+            cycles += count * (work + knobs.vectors * loads / 8 + 2 + tests)
         if knobs.vectors == 1 and workload.epilogue.output.dtype.bits < problem.accumulator.bits:
-            cycles += width / 4  # narrowing one vector costs as much as narrowing two
+            cycles += tiles_to_cover(width, 1) / 4  # narrowing one vector costs as much as narrowing two
         return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[WindowKnobs]:
