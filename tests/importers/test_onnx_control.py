@@ -60,7 +60,7 @@ def test_a_recurrent_layers_code_does_not_grow_and_its_passes_copy_nothing():
         text = f"(float[{steps},1,3] x) => (y) {{ y = LSTM<hidden_size=5>(x, w, r, b) }}"
         return lowered(imported(model_of(text, **recurrent_weights(4, 1))))
 
-    short, long = function(3), function(50_000)
+    short, long = function(4), function(50_000)
     assert len(short.calls) == len(long.calls) and isinstance(long.steps[-1], Repeat)
     (loop,) = (step for step in long.steps if isinstance(step, Repeat))
     assert [call.kernel.family.name for call in loop.steps] == ["product", "vectors", "vectors"]

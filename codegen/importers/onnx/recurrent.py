@@ -17,7 +17,7 @@ from opkiln.codegen.ops.functions import Abs, Elu, LeakyRelu, Sigmoid, Softplus,
 from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import MatMul
-from opkiln.schedules.sizes import Size, most
+from opkiln.schedules.sizes import Size, is_open, most
 
 
 def _scaled_tanh(layer: OnnxLayer, x: Tensor, alpha: float, beta: float) -> Tensor:
@@ -168,8 +168,13 @@ def _one_direction(layer: OnnxLayer, kind: _CellType, direction: int, backward: 
         kept = (layer.add(Where(), running, new, old) for new, old in zip(updated, states, strict=True))
         return [*kept, layer.add(Where(), running, updated[0], 0)]
 
-    *states, outputs = repeated(layer, steps, initial, step)
-    return [backwards(layer, outputs) if backward else outputs, *(layer.with_axis(state, 0) for state in states)]
+    first = []
+    if not is_open(steps) and steps > 1 and all(state.data is not None for state in initial):
+        *initial, output = step(0, initial)  # apart, since its product folds away
+        first = [layer.with_axis(output, 0)]
+    *states, rest = repeated(layer, steps - len(first), initial, lambda number, now: step(number + len(first), now))
+    outputs = layer.concat([backwards(layer, rest), *first] if backward else [*first, rest], 0)
+    return [outputs, *(layer.with_axis(state, 0) for state in states)]
 
 
 def _recurrence(kind: _CellType, layer: OnnxLayer) -> list[Tensor]:
