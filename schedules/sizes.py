@@ -447,13 +447,15 @@ class Limit:
 
     @classmethod
     def equal(cls, a: Size, b: Size) -> Limit:
-        a, b = (a, b) if is_open(a) else (b, a)
-        return cls(f"the difference of {a} and {b}", a - b, 0, 0) if is_open(b) else cls(str(a), a, b, b)
+        return cls("sizes that must agree", a - b, 0, 0)
 
     def __str__(self) -> str:
-        ends = [f">= {self.least}", *[f"<= {self.most}"] * (self.most < MAX_ELEMENTS)]
-        rules = [f"== {self.least}"] if self.least == self.most else ends
-        return f"{self.size} {' and '.join(rules)}" + f", a multiple of {self.multiple}" * (self.multiple > 1)
+        multiple = f", a multiple of {self.multiple}" * (self.multiple > 1)
+        if self.least < self.most < MAX_ELEMENTS:
+            return f"{self.size} >= {self.least} and <= {self.most}{multiple}"
+        terms = _terms(self.size).items() if not multiple else ()
+        left = _sum((factors, number) for factors, number in terms if factors and number > 0) or self.size
+        return f"{left} {'==' if self.least == self.most else '>='} {left - self.size + self.least}{multiple}"
 
     @property
     def always_holds(self) -> bool:

@@ -169,9 +169,10 @@ class Dimensions:
     def equate(self, a: Size, b: Size, problem: str) -> None:
         """Afterwards the two have the same value in every call that is let through, or `problem` is raised."""
         difference, rule = a - b, f"{problem} unless {a} == {b}"
-        if self.lowest(difference) > 0 or self.lowest(-difference) > 0:
-            raise InvalidArgument(problem)
         names = [each.name for each in dimensions_in(difference)]
+        if self.lowest(difference) > 0 or self.lowest(-difference) > 0:
+            stated = [size for size in (a, b) if is_open(size) and dimensions_in(size)[0].name in self._values]
+            raise NeedsFixedSize(problem, NeedsFixedSize.of(stated[0]).remedy) if stated else InvalidArgument(problem)
         is_free = not self._is_conditional and set(names) <= self._values.keys()
         if is_free and not self._equal(difference, {}).all():
             if self._replace(difference) or self._restrict(difference, rule):

@@ -71,7 +71,7 @@ def identifiers(names: Collection[str]) -> dict[str, str]:
         while word in found.values():
             word += "_"
         found[name] = word
-    return found
+    return {name: found[name] for name in names}
 
 
 def _bind_symbols(name: str, dims: Declared, shape: StatedShape, symbols: dict[str, int | str]) -> None:

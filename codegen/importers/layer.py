@@ -11,7 +11,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import GraphBuilder, check_folded_size
-from opkiln.codegen.importers.shape_tensors import is_size
+from opkiln.codegen.importers.counted_indices import rising_ends, source_table
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.checks import CheckIndices
@@ -210,15 +210,20 @@ class Layer:
         return self.in_range(indices, extent, from_end=False)
 
     def in_range(self, indices: Tensor, extent: Size, from_end: bool) -> Tensor:
-        """Constants ask for an axis that is long enough. Other indices are checked by the call, unless bounds do."""
-        sizes = self.graph.dimensions
-        if indices.data is not None and indices.size and is_open(extent):
-            needed = int(np.maximum(indices.data, ~indices.data).max()) + 1
-            checked = self.add(CheckIndices(most(extent), from_end), indices)
-            self.graph.require(Limit("the length of an indexed axis", extent, needed))
-            return checked
-        known: list[Any] = [None] if indices.sizes is None else indices.sizes.ravel().tolist()
-        if all(is_size(i) and min(sizes.lowest(i), sizes.lowest(extent - 1 - i)) >= 0 for i in known):
+        """Constants and counted indices ask for an axis that is long enough. The call checks any others."""
+        if not is_open(extent, *indices.shape) and indices.sizes is None:
+            return self.add(CheckIndices(extent, from_end), indices)
+        require(indices.dtype in ("int32", "int64"), f"indices are {indices.dtype}")
+        producers = self.graph.producers()
+        if (table := source_table(producers, indices).data) is not None and table.size:
+            last = int(np.maximum(table, ~table).max())
+            if (from_end or table.min() >= 0) and last < least(extent):
+                return indices
+            if indices.data is not None:
+                self.graph.require(Limit("the length of an indexed axis", extent, last + 1))
+                return self.add(CheckIndices(most(extent), from_end), indices)
+        if least(indices.size) > 0 and (ends := rising_ends(producers, indices)):
+            self.graph.require(Limit("the number of elements after the last index", extent - 1 - ends[1]))
             return indices
         return self.add(CheckIndices(extent, from_end), indices)
 

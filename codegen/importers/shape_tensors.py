@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from opkiln.schedules.sizes import exact_quotient
 from opkiln.codegen.graph import Node, Tensor, evaluate_node
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, Op
@@ -144,7 +145,7 @@ def _held(size: Size, y: Tensor) -> Size | None:
 def _truncated(a: Size, b: Size) -> Size | None:
     if least(b) <= 0:
         return None
-    return maximum(a, 0) // b - maximum(-a, 0) // b
+    return exact_quotient(a, b) if is_open(b) else maximum(a, 0) // b - maximum(-a, 0) // b
 
 
 _COMBINERS: dict[str, Callable[[Size, Size], Size]] = {

@@ -33,6 +33,7 @@ PARAMETERS = {
 class Case:
     name: str
     operator: str
+    model: onnx.ModelProto
     graph: Graph | None
     refusal: UnsupportedModel | None
     feeds: dict
@@ -68,7 +69,7 @@ def _imported(case):
         graph, refusal = read_onnx(model, SizeRequest(), print), None
     except UnsupportedModel as error:
         graph, refusal = None, error
-    return Case(case.name, node.op_type, graph, refusal, feeds, expected, case.rtol, case.atol)
+    return Case(case.name, node.op_type, model, graph, refusal, feeds, expected, case.rtol, case.atol)
 
 
 @cache

@@ -186,11 +186,14 @@ class RandomModel:
             if not too_small and (line := step(x, self.values[x].shape)):
                 self.add(self.pending + line)
 
+    def finished(self):
+        """Its outputs are the tensors that nothing else reads."""
+        read = {name for node in self.model(self.lines, {}, ["x"]).graph.node for name in node.input}
+        return self.model(self.lines, self.feeds, [name for name in self.values if name not in read])
+
 
 def random_model(seed, count=10):
-    """A model, its feeds, and whether its results are exact. Its outputs are the tensors that nothing else reads."""
+    """A model, its feeds, and whether its results are exact."""
     sketch = RandomModel(seed)
     sketch.grow(count)
-    read = {name for node in sketch.model(sketch.lines, {}, ["x"]).graph.node for name in node.input}
-    outputs = [name for name in sketch.values if name not in read]
-    return sketch.model(sketch.lines, sketch.feeds, outputs), sketch.feeds, sketch.quantized
+    return sketch.finished(), sketch.feeds, sketch.quantized

@@ -1,0 +1,45 @@
+"""Operators with each axis open in turn: as when it is fixed at each size, or refused by the dimension's name."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+from support.conformance import conformance_cases
+from support.open_axes import assert_same, openings, outcome
+from support.tflite_cases import CASES, make
+
+from opkiln.codegen.lowering.primitives import primitive_graph
+from opkiln.codegen.passes import optimize
+from opkiln.targets.table import resolve_target
+
+CASES_OF_AN_OPERATOR = 2
+
+
+def accepted_openings(label, source, feeds):
+    """How many of them import. Each is checked as it is imported, and as primitives."""
+    models = openings(source, feeds)
+    for model in models:
+        if model.refusal:
+            assert any(name in model.refusal for name in model.request.dims), f"{label}: {model.refusal}"
+            continue
+        primitives = primitive_graph(optimize(model.graph), resolve_target("x86-avx2").variants[0])
+        for sizes, resized in model.calls():
+            wanted = outcome(model.fixed(sizes), resized)
+            assert_same(outcome(model.graph, resized), wanted, f"{label} at {sizes}")
+            assert_same(outcome(primitives, resized), wanted, f"the primitives of {label} at {sizes}", 2e-3)
+    return sum(not model.refusal for model in models)
+
+
+def test_onnx_operators():
+    seen, accepted = Counter(), Counter()
+    for case in conformance_cases():
+        if case.graph and seen[case.operator] < CASES_OF_AN_OPERATOR and sum(map(np.size, case.feeds.values())) < 2000:
+            seen[case.operator] += 1
+            accepted[case.operator] += accepted_openings(case.name, case.model, case.feeds)
+    assert len(+accepted) > 0.85 * len(seen)
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("float32")])
+def test_tflite_operators(name, tmp_path):
+    file = make(name)
+    accepted_openings(name, file.save(tmp_path / "model.tflite"), file.random_inputs(np.random.default_rng(1)))
