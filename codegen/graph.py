@@ -105,7 +105,8 @@ class Tensor:
         return self.quant
 
     def with_sizes(self, replacement: Callable[[Size], Size]) -> Tensor:
-        shape = with_sizes(self.shape, replacement)
+        # A branch that is not taken may have negative sizes.
+        shape = tuple(size if is_open(size) else max(size, 0) for size in with_sizes(self.shape, replacement))
         return self if shape == self.shape else replace(self, shape=shape)
 
     def __str__(self) -> str:

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder
-from opkiln.codegen.ops.control import Restated, Within
+from opkiln.codegen.ops.control import Within
 from opkiln.codegen.ops.movement import Broadcast, Pad
+from opkiln.codegen.ops.pooling import SizeValue
 from opkiln.codegen.ops.quantized import Dequantize
-from opkiln.codegen.ops.run_time_sizes import Sizes, measured
+from opkiln.codegen.ops.run_time_sizes import Sizes, inner_size
 from opkiln.schedules.sizes import Limit, Shape, Size, dimensions_in
 
 Translation = Callable[[], Sequence[Tensor]]
@@ -56,7 +57,7 @@ def closed(
     """Graphs whose inputs are `own`, and then the tensors that any of them reads from outside, which come second."""
     # A body repeats these, so that it sees the integers behind a dequantized tensor and can fuse sizes.
     around = (node for nodes in (*graph.enclosing, graph.nodes) for node in nodes)
-    cheap = {node.output: node for node in around if isinstance(node.op, Dequantize | Sizes)}
+    cheap = {node.output: node for node in around if isinstance(node.op, Dequantize | Sizes | SizeValue)}
     graphs = [_with_cheap_nodes(body, cheap) for body in bodies]
     outside = [x for x in dict.fromkeys(x for each in graphs for x in _read_by(each)) if x not in own]
     # The reference finds inputs by their names.
@@ -76,18 +77,16 @@ def _read_by(graph: Graph) -> list[Tensor]:
     return [x for x in dict.fromkeys(read) if x.data is None and x not in made]
 
 
-def reported_size(graph: GraphBuilder, value: Tensor, name: str, most: int) -> Size:
+def new_size(graph: GraphBuilder, value: Tensor, name: str, most: int) -> Size:
     """A dimension for an int64, under the first free name."""
-    return measured(graph, value, graph.new_name(name), most)
+    return inner_size(graph, value, graph.new_name(name), most)
 
 
 def restated(graph: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:
-    """With another expression for the same shape."""
-    if x.shape == shape:
-        return x
-    if not x.size:
-        return graph.add(Broadcast(shape), constant(0, x.dtype, quant=x.quant))
-    return graph.add(Restated(shape), x)
+    """With another expression for the same shape. An empty tensor has no place to be viewed in."""
+    if x.size or x.shape == shape:
+        return graph.restated(x, shape)
+    return graph.add(Broadcast(shape), constant(0, x.dtype, quant=x.quant))
 
 
 def padded(graph: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:

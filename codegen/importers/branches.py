@@ -4,14 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from opkiln.codegen.graph import Tensor
-from opkiln.codegen.importers.bodies import Body, Translation, closed, padded, reported_size, restated, translated
-from opkiln.codegen.importers.common import AfterBlocker, Unsupported
+from opkiln.codegen.importers.bodies import Body, Translation, closed, new_size, padded, restated, translated
+from opkiln.codegen.importers.common import CHECK_THE_SHAPES, AfterBlocker, Unsupported
 from opkiln.codegen.importers.layer import Layer
 from opkiln.codegen.importers.shape_tensors import elements_of, is_size
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.control import Branch
-from opkiln.codegen.ops.logic import Where
-from opkiln.schedules.sizes import Shape, Size, covering, dimensions_in, maximum, most
+from opkiln.codegen.ops.logic import Not, Where
+from opkiln.codegen.ops.run_time_sizes import inner_size
+from opkiln.schedules.sizes import Limit, Shape, Size, covering, dimensions_in, maximum, most
 
 
 def branched(layer: Layer, condition: Tensor, then: Translation, otherwise: Translation) -> Sequence[Tensor]:
@@ -19,14 +20,31 @@ def branched(layer: Layer, condition: Tensor, then: Translation, otherwise: Tran
     require(condition.dtype == "bool" and condition.size == 1, f"its condition {condition} is not one bool")
     if condition.data is not None:
         return (then if condition.data.item() else otherwise)()
-    bodies = []
-    for translate in (then, otherwise):
+    graph, bodies, first_blocker = layer.graph, {}, len(layer.graph.blockers)
+    for truth, translate in ((True, then), (False, otherwise)):
         with suppress(AfterBlocker):
-            bodies.append(translated(layer.graph, translate))
+            bodies[truth] = translated(graph, translate)
+    blockers = graph.blockers[first_blocker:]
+    if len(bodies) == 1 and {blocker.remedy for blocker in blockers} == {CHECK_THE_SHAPES}:
+        # One that does not fit these shapes would fail in any engine, but only in the calls that take it.
+        del graph.blockers[first_blocker:]
+        reason = f"{blockers[0].op} {blockers[0].node!r}: {blockers[0].reason}"
+        graph.dimensions.notes.append(f"calls that take one branch of {graph.layer!r} are refused, because of {reason}")
+        _insist(layer, condition if True in bodies else layer.add(Not(), condition))
+        return (then if True in bodies else otherwise)()
     if len(bodies) < 2:
         raise AfterBlocker
-    require(len(bodies[0].results) == len(bodies[1].results), "its branches give different numbers of results")
-    return _Joining(layer, layer.reshape(condition, ()), bodies).results()
+    require(len(bodies[True].results) == len(bodies[False].results), "its branches give different numbers of results")
+    return _Joining(layer, layer.reshape(condition, ()), [*bodies.values()]).results()
+
+
+def _insist(layer: Layer, condition: Tensor) -> None:
+    """Refuses the calls in which it is false."""
+    if is_size(holds := elements_of(condition).item()):
+        layer.graph.require(Limit("the condition", holds, least=1))
+    else:
+        name = layer.graph.new_name(f"the condition of {layer.graph.layer}")
+        inner_size(layer.graph, layer.cast(condition, "int64"), name, least=1, most=2, is_exact=True)
 
 
 class _Joining:
@@ -53,7 +71,7 @@ class _Joining:
         graphs, outside = closed(self.graph, self.bodies)
         made = Branch(graphs).add_to(self.graph, self.condition, *outside)
         for (extents, room), value in zip(self.late.items(), made[len(differing) :], strict=True):
-            self.chosen[extents] = reported_size(self.graph, value, "branch_size", most(room))
+            self.chosen[extents] = new_size(self.graph, value, "branch_size", most(room))
         results = {pair: self._cut(y, *pair) for pair, y in zip(differing, made, strict=False)}
         return [results.get(pair, pair[0]) for pair in pairs]
 
@@ -76,7 +94,7 @@ class _Joining:
         if is_size(holds := elements_of(self.condition).item()):
             return b + holds * (a - b)
         value = self.layer.add(Where(), self.condition, *(self.graph.shape_tensor(each, "int64") for each in (a, b)))
-        return reported_size(self.graph, value, "branch_size", max(most(a), most(b)))
+        return new_size(self.graph, value, "branch_size", max(most(a), most(b)))
 
     def _fitted(self, pair: tuple[Tensor, Tensor], shape: Shape, side: int) -> Tensor:
         extents = zip(pair[0].shape, pair[1].shape, strict=True)

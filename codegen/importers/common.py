@@ -36,6 +36,7 @@ from opkiln.schedules.sizes import (
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_NODES = 100_000
+CHECK_THE_SHAPES = "check the input shapes, or export the model again"  # for a layer that its inputs do not fit
 
 # What is most often saved in a model's place, by its first bytes.
 _LOOKALIKES = {
@@ -219,7 +220,7 @@ class GraphBuilder(Graph):
         except (Unsupported, NeedsFixedSize) as refusal:
             self.blockers.append(Blocker(op, node, refusal.reason, refusal.remedy))
         except InvalidArgument as error:
-            self.blockers.append(Blocker(op, node, str(error), "check the input shapes, or export the model again"))
+            self.blockers.append(Blocker(op, node, str(error), CHECK_THE_SHAPES))
 
     @contextmanager
     def inside(self, body: Graph) -> Iterator[None]:

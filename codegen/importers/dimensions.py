@@ -54,6 +54,7 @@ class Dimensions:
         self._replaced: dict[str, Size] = {}
         self._is_conditional = False
         self.limits: list[Limit] = []
+        self.notes: list[str] = []  # for the user, once the import has ended
 
     @property
     def names(self) -> set[str]:
@@ -81,7 +82,7 @@ class Dimensions:
         """The graph that `read` makes with these dimensions, and how it is called."""
         while True:
             self._values |= self._narrowed
-            self._narrowed, self.limits = {}, []
+            self._narrowed, self.limits, self.notes = {}, [], []
             for name in self._replaced:
                 self.require(Limit(name, self._inner(name), self._values[name][0], self._values[name][-1]))
             try:
@@ -93,6 +94,8 @@ class Dimensions:
                     raise
             if not self._narrowed:
                 break
+        for note in dict.fromkeys(self.notes):
+            notice(note)
         for name, values in self._values.items():
             if values != self._asked[name]:
                 steps = f" in steps of {values.step}" * (values.step > 1)

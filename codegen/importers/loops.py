@@ -1,12 +1,14 @@
 """Loops, for every format. Each gives the last value of all that it carries, and then its stacks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.bodies import closed, padded, reported_size, restated, translated
-from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_node_count
+from opkiln.codegen.importers.bodies import closed, new_size, padded, restated, translated
+from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder, Unsupported, check_node_count
 from opkiln.codegen.importers.layer import Layer
 from opkiln.codegen.importers.shape_tensors import elements_of, is_size
 from opkiln.codegen.ops.arithmetic import Add
@@ -62,7 +64,8 @@ def scanned(
     layer: Layer, rows: Sequence[Tensor], initial: Sequence[Tensor], step: Callable[..., Sequence[Tensor]]
 ) -> list[Tensor]:
     """A pass for each row. The step takes the carried values, and then a row of each tensor."""
-    require(len({x.shape[:1] for x in rows}) == 1, f"{', '.join(map(str, rows))} differ in length")
+    for x in rows:
+        layer.equate(rows[0].shape[0], x.shape[0], f"{rows[0]} and {x} differ in length")
 
     def on_rows(number: Size, carried: Sequence[Tensor]) -> Sequence[Tensor]:
         return step(*carried, *(row_of(layer, x, number) for x in rows))
@@ -98,7 +101,7 @@ def repeated_while(
     unfinished, passes, *results = draft.finished(is_conditional=True)
     if has_stacks:
         wanted = passes if is_bounded else layer.add(Add(), passes, layer.cast(unfinished, "int64"))
-        length = reported_size(graph, wanted, "passes", most(count))
+        length = new_size(graph, wanted, "passes", most(count))
         return [y if i < len(others) else layer.slice(y, 0, 0, length) for i, y in enumerate(results)]
     if is_bounded:
         return results
@@ -106,11 +109,26 @@ def repeated_while(
     return [y if y in others else graph.add(Approved(), y, verdict) for y in results]
 
 
+@contextmanager
+def _in_pass(graph: GraphBuilder, number: Size) -> Iterator[None]:
+    first = len(graph.blockers)
+    graph.passes.append(number)
+    try:
+        yield
+    finally:
+        graph.passes.pop()
+        for index, blocker in enumerate(graph.blockers[first:], first):
+            if is_open(number) and repr(str(number)) in blocker.remedy:  # no flag can pin a counter
+                reason = f"{blocker.reason}, but {number} counts a loop's passes"
+                graph.blockers[index] = replace(blocker, reason=reason, remedy="export the loop unrolled")
+
+
 def _unrolled(layer: Layer, count: int, carried: Sequence[Tensor], step: Step) -> list[Tensor]:
     passes = []
     for number in range(count):
         check_node_count(f"{layer.graph.model}, unrolled,", len(layer.graph.nodes) + number)
-        blockers, results = len(layer.graph.blockers), step(number, carried)
+        with _in_pass(layer.graph, number):
+            blockers, results = len(layer.graph.blockers), step(number, carried)
         if len(layer.graph.blockers) > blockers:
             raise AfterBlocker
         carried, rows = results[: len(carried)], results[len(carried) :]
@@ -128,15 +146,22 @@ class _Draft:
             self.counter += "_"
         number = dimension(self.counter, 0, max(most(count) - 1, 0))
         self.carried = [Tensor(x.name, x.shape, x.dtype, x.quant) for x in initial]
-        self.graph.passes.append(number)
-        try:
-            self.body = translated(self.graph, lambda: step(number, self.carried))
-        finally:
-            self.graph.passes.pop()
+        with _in_pass(self.graph, number):
+            self.body = translated(self.graph, lambda: self._as_carried(step(number, self.carried)))
         require(len(self.body.results) >= len(initial), "its body gives fewer values than it carries")
         self.pairs = list(zip(self.carried, self.body.results, strict=False))
         for x, y in self.pairs:
             require(x.dtype == y.dtype, f"its body turns {x} into {y}")
+
+    def _as_carried(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """In the carried values' own shapes, where the body has needed two dimensions to be equal."""
+        lowest, results = self.graph.dimensions.lowest, list(results)
+        for index, (x, y) in enumerate(zip(self.carried, results, strict=False)):
+            if x.rank == y.rank and all(
+                lowest(a - b) == lowest(b - a) == 0 for a, b in zip(x.shape, y.shape, strict=True)
+            ):
+                results[index] = self.graph.restated(y, x.shape)
+        return results
 
     @property
     def never_stops(self) -> bool:
@@ -179,7 +204,7 @@ class _Draft:
             values, extents = list(values), [graph.shape_tensor(values[i].shape[axis], "int64") for i, axis in changing]
             for (i, axis), extent in zip(changing, extents, strict=True):
                 if most(values[i].shape[axis]) > limit:
-                    size = reported_size(graph, extent, "carried_size", limit)
+                    size = new_size(graph, extent, "carried_size", limit)
                     values[i] = restated(graph, values[i], with_extent(values[i].shape, axis, size))
                 values[i] = padded(graph, values[i], with_extent(values[i].shape, axis, limit))
             return [*values[:count], *extents, *values[count:]]
@@ -187,7 +212,7 @@ class _Draft:
         def unpacked(values: Sequence[Tensor]) -> list[Tensor]:
             values, extents = [*values[:count], *values[count + len(changing) :]], values[count:]
             for (i, axis), extent in zip(changing, extents, strict=False):
-                values[i] = layer.slice(values[i], axis, 0, reported_size(graph, extent, "carried_size", limit))
+                values[i] = layer.slice(values[i], axis, 0, new_size(graph, extent, "carried_size", limit))
             return values
 
         roomy = _Draft(layer, self.count, packed(self.initial), lambda n, now: packed(self.step(n, unpacked(now))))

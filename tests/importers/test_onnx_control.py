@@ -6,6 +6,8 @@ from support.compiled import compile_graph, run_all_fenced
 from support.control_models import MERGED_DECODER, NESTED, doubling, doubling_feeds, imported
 from support.onnx_models import in_onnx_runtime, model_of, weights
 
+from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import MatMul
@@ -170,6 +172,40 @@ def test_a_branch_on_an_open_size_needs_no_measuring():
             else_branch = e () => (float[] q) { q = Concat<axis=0>(x, x) }> }"""
     graph, _ = assert_agrees(model_of(text, three=3), [{"x": weights(n)} for n in (1, 3, 4, 9)], n=(1, 9))
     assert list(graph.outputs) == ["y"]
+
+
+def test_what_a_branch_needs_of_the_sizes_binds_only_the_calls_that_take_it():
+    text = """(float[1,1,n] x, float[m] mask, bool c) => (y) {
+        y = If(c) <then_branch = t () => (float[] p) { f = Conv(x, w)  p = Mul(f, mask) },
+            else_branch = e () => (float[] q) { q = Neg(x) }> }"""
+    calls = [{"x": weights(1, 1, n), "mask": weights(m), "c": c} for n, m, c in ((9, 5, True), (1, 7, False))]
+    _, module = assert_agrees(model_of(text, w=weights(1, 1, 5)), calls, n=(1, 9), m=(2, 9))
+    with pytest.raises(InvalidArgument, match="BAD_DIMENSION"):
+        module.run({**calls[0], "mask": weights(7), "c": np.array(True)})
+
+
+def test_a_branch_that_the_shapes_do_not_fit_refuses_its_calls():
+    text = """(float[2,3] x, bool c) => (y) { y = If(c) <then_branch = t () => (float[] p) { p = MatMul(x, x) },
+        else_branch = e () => (float[] q) { q = Neg(x) }> }"""
+    notices, x = [], weights(2, 3)
+    module = compile_graph(read_model(model_of(text), SizeRequest(), notices.append))
+    assert "one branch of 'y' are refused, because of MatMul 'y/p'" in notices[0]
+    assert (module.run({"x": x, "c": np.array(False)})["y"] == -x).all()
+    with pytest.raises(InvalidArgument, match="BAD_ARGUMENT"):
+        module.run({"x": x, "c": np.array(True)})
+
+
+def test_bodies_measure_sizes_of_their_own():
+    text = """(float[n,6] x, float[m] first, float[k] step, bool c) => (kept, last, sums) {
+        kept = If(c) <else_branch = e () => (float[] q) { q = Neg(x) }, then_branch = t () => (float[] p) {
+            top = ReduceMax<axes=[1], keepdims=0>(x)  is_high = Greater(top, high)  p = Compress<axis=0>(x, is_high) }>
+        last, sums = Scan(first, x) <num_scan_inputs=1,
+            body = b (float[] h, float[] row) => (float[] next, float total) {
+            is_up = Greater(row, high)  ups = Compress(row, is_up)  total = ReduceSum<keepdims=0>(ups)
+            more = Add(step, h)  next = Add(more, total) }> }"""
+    rest = {"first": weights(3), "step": weights(3, seed=1)}
+    calls = [{"x": weights(n, 6), "c": c, **rest} for n, c in ((7, True), (2, True), (4, False))]
+    assert_agrees(model_of(text, high=np.float32(0.7)), calls, n=(1, 7), m=(2, 4), k=(2, 4))
 
 
 def test_quantized_layers_in_a_body_run_in_integers():
