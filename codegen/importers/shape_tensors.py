@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.schedules.sizes import exact_quotient
 from opkiln.codegen.graph import Node, Tensor, evaluate_node
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, Op
@@ -23,6 +22,7 @@ from opkiln.schedules.sizes import (
     MAX_ELEMENTS,
     NeedsFixedSize,
     Size,
+    exact_quotient,
     is_open,
     is_positive,
     least,

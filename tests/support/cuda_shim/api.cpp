@@ -115,6 +115,8 @@ RUNTIME(cudaStreamDestroy(cudaStream_t stream), delete stream, 0)
 RUNTIME(cudaStreamSynchronize(cudaStream_t stream), drain(stream))
 RUNTIME(cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t stream),
         copy(to, from, size, kind == cudaMemcpyHostToDevice, kind == cudaMemcpyDeviceToHost, stream))
+RUNTIME(cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream),
+        cuMemsetD8Async((CUdeviceptr)to, (unsigned char)byte, size, stream))
 RUNTIME(cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode), std::swap(*mode, capture_mode), 0)
 RUNTIME(cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned long long,
                                          cudaDriverEntryPointQueryResult *),
