@@ -8,7 +8,13 @@ import numpy as np
 
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.nests import tiles_to_cover
-from opkiln.schedules.cpu.product_nest import SHARES, ProductBuilder, ProductKnobs, ProductLayout
+from opkiln.schedules.cpu.product_nest import (
+    SHARES,
+    ProductBuilder,
+    ProductKnobs,
+    ProductLayout,
+    streams_to_a_lone_tile,
+)
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Product, Workload
@@ -90,8 +96,7 @@ class ProductTiles(Family):
             layout.problem.w is None
             and groups * weight_bytes > machine.l1_bytes
             and least(layout.rows) <= _MOST_ROWS_TO_PREFETCH_FOR
-            # A lone tile that loads whole cache lines would double its loads, for a stream that the core foresees.
-            and not (layout.rows == rows and machine.vector_bytes == 64)
+            and (layout.rows != rows or streams_to_a_lone_tile(machine))
         )
         if prefetch and groups > 1:  # all groups' weights do not fit the first cache, though one group's do
             block = max(block, min(16, machine.l2_bytes // 4 // groups // (tile_bytes + rows * columns * 4)))

@@ -267,22 +267,29 @@ class ProductBuilder:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
         nest, layout, knobs, (line, row, height, *_) = self.nest, self.layout, self.knobs, rows
         in_block = knobs.block if self.by_parts else min(knobs.block, ceil_div(layout.rows, knobs.rows))
-        is_single_row = height == 1 < knobs.rows
-        if is_single_row and self.machine.vector_bytes == 64:  # it would double its loads
+        is_single_row, streams = height == 1 < knobs.rows, streams_to_a_lone_tile(self.machine)
+        if is_single_row and not streams:
             return tile
         # A lone tile needs them at once, and on Intel a stop in the second cache costs more than it saves.
         if in_block == 1 or is_single_row:
             return nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
         if self.by_parts:
 
-            def by_rows(each: Expr) -> Stmt:
-                return nest.prefetching(tile, self.w, panel + size + rows.before * each, height * each, 2, size // 2)
+            def by_rows(ahead: Expr, each: Expr) -> Stmt:
+                return nest.prefetching(tile, self.w, panel + ahead + rows.before * each, height * each, 2, size // 2)
 
-            return nest.lets([tirx.truncdiv(int32(size), rows.in_block)], by_rows)
+            is_lone, each = rows.in_block <= knobs.rows, tirx.truncdiv(int32(size), rows.in_block)
+            ahead = tirx.Select(is_lone, min(size, _STREAM_AHEAD), size)
+            return nest.lets([ahead, each if streams else tirx.Select(is_lone, 0, each)], by_rows)
         first_row = row if line is None else line * layout.row_shape[-1] + row
         turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block)
         share = ceil_div(size, in_block)
         return self.nest.prefetching(tile, self.w, panel + size + turn * share, share, cache=2)
+
+
+def streams_to_a_lone_tile(machine: Cpu) -> bool:
+    """A tile that loads whole cache lines would double its loads, for a stream that the core foresees."""
+    return machine.vector_bytes < 64
 
 
 def _widths(layout: ProductLayout, knobs: ProductKnobs) -> list[int]:
