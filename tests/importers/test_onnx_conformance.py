@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support.compiled import run_compiled
-from support.conformance import conformance_cases, side_by_side
+from support.conformance import cases_with_computed_sizes, conformance_cases, side_by_side
 from support.operator_page import operator_page
 
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, GROUPS
@@ -34,6 +34,13 @@ def test_compiled_code_is_right(kind):
     outputs = run_compiled(*side_by_side({case.name: (case.graph, case.feeds) for case in cases}))
     faults = [case.fault({name: outputs[f"{case.name}/{name}"] for name in case.expected}) for case in cases]
     assert list(filter(None, faults)) == []
+
+
+def test_sizes_may_be_computed_wherever_they_may_be_constant():
+    frozen = {case.name for case in conformance_cases() if case.graph}
+    cases = [case for case in cases_with_computed_sizes() if case.name in frozen]
+    assert len(cases) > 50 and {case.name: case.refusal for case in cases if case.refusal} == {}
+    assert [fault for case in cases if (fault := case.fault(case.graph.reference(case.feeds)))] == []
 
 
 def test_no_valid_case_is_taken_for_a_malformed_one():

@@ -48,6 +48,28 @@ def test_nonzero_and_compress():
     assert str(graph.outputs["found"]) == "found: int64[2xfound_count]" and measured_in(graph)[0].most == 2100
 
 
+AFTER_A_COUNT = {
+    "Conv": "c = Conv<pads=[1,1,1,1]>(x, w)  y = MaxPool<kernel_shape=[2,2]>(c)",
+    "Resize": 'r = Resize<mode="linear">(x, , scales)  y = GlobalAveragePool(r)',
+    "Sums over it": "t = Transpose<perm=[1,2,3,0]>(x)  f = Flatten(x)  p = MatMul(t, f)  y = LayerNormalization(p, g)",
+    "Along it": "s = Softmax<axis=0>(x)  c = CumSum(s, zero)  r = Slice(c, second, three)  y = Tile(r, counts)",
+    "Searches": "a = ArgMax<axis=1>(x)  p = GatherElements<axis=1>(x, a)  y, i = TopK(p, second)",
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_COUNT)
+def test_layers_after_a_count_of_zero(name):
+    text = f"(float[4,2,3,3] all, bool[4] keep) => (y) {{ x = Compress<axis=0>(all, keep)  {AFTER_A_COUNT[name]} }}"
+    constants = {
+        "w": weights(4, 2, 3, 3),
+        "g": weights(18),
+        "scales": np.float32([1, 1, 2, 2]),
+        "repeats": [2, 1, 1, 2],
+    }
+    calls = [{"all": weights(4, 2, 3, 3), "keep": np.arange(4) < count} for count in (0, 1, 4)]
+    assert_agrees(model_of(text, **constants, **SMALL), calls)
+
+
 def test_what_follows_a_mask_takes_any_count_and_measures_it_once():
     text = """(float[9,4] x) => (float[?,5] y, float[5] total, float[9,4] placed, float[9,5] padded, float[?,5] twice) {
         top = ReduceMax<axes=[1], keepdims=0>(x)  mask = Greater(top, level)  same = Greater(top, level)
@@ -145,12 +167,13 @@ def test_the_graph_gives_a_bound(count, bound):
 
 
 def test_slices():
-    text = """(float[7,2] x, int64[1] a, int64[1] b) => (float[?,2] up, float[?,2] down, float[3,2] window) {
-        up = Slice(x, a, b, first, far)  down = Slice(x, a, b, first, last)
+    text = """(float[7,2] x, int64[1] a, int64[1] b, int64[1] step)
+        => (float[?,2] up, float[?,2] down, float[?,2] any, float[3,2] window) {
+        up = Slice(x, a, b, first, far)  down = Slice(x, a, b, first, last)  any = Slice(x, a, b, first, step)
         size = Abs(a)  start = Mod(size, three)  end = Add(start, three)  rows = Slice(x, start, end)
         window = Add(rows, w) }"""
     ends = (-(2**63) + 1, -9, -7, -2, -1, 0, 1, 3, 6, 7, 2**62)
-    calls = [{"x": weights(7, 2), "a": [a], "b": [b]} for a, b in product(ends, ends)]
+    calls = [{"x": weights(7, 2), "a": [a], "b": [b], "step": [s]} for a, b, s in product(ends, ends, (-2, 3))]
     assert_agrees(model_of(text, far=[2], w=weights(3, 2), **SMALL), calls)
 
 
@@ -165,15 +188,15 @@ def numpy_pads(model, feeds):
 def test_pads():
     modes = ("constant", "edge", "reflect", "wrap")
     nodes = "  ".join(f'{mode} = Pad<mode="{mode}">(x, pads, value, second)' for mode in modes)
-    text = f"(float[2,5] x, int64[2] pads) => ({', '.join(f'float[2,?] {mode}' for mode in modes)}) {{ {nodes} }}"
-    model = model_of(text, 19, value=np.float32(7), **SMALL)
-    calls = [{"x": weights(2, 5), "pads": np.array(pads)} for pads in product((-2, 0, 2, 11), repeat=2)]
+    outputs, fixed = ", ".join(f"float[2,?] {mode}" for mode in modes), {"x": weights(2, 5), "value": np.float32([7])}
+    model = model_of(f"(float[2,5] x, int64[2] pads, float[1] value) => ({outputs}) {{ {nodes} }}", 19, **SMALL)
+    calls = [fixed | {"pads": np.array(pads)} for pads in product((-2, 0, 2, 11), repeat=2)]
     graph, module = assert_agrees(model, calls, 27, numpy_pads)
     np.testing.assert_equal(numpy_pads(model, calls[9]), in_onnx_runtime(model, calls[9]))
     assert len(measured_in(graph)) == 1
     for pads, status in (([11, 12], "OVER_LIMIT"), ([-3, -3], "BAD_ARGUMENT"), ([-5, 1], "BAD_ARGUMENT")):
         with pytest.raises(InvalidArgument, match=status):
-            module.run({"x": weights(2, 5), "pads": np.array(pads)})
+            module.run(fixed | {"pads": np.array(pads)})
 
 
 def test_reshapes():

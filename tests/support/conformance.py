@@ -1,6 +1,7 @@
 """ONNX's own node test cases for the supported operators, as imported graphs with their expected outputs."""
 
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -57,28 +58,42 @@ def _array(value):
     return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
-def _imported(case):
-    model, (node,), ((inputs, outputs), *_) = case.model, case.model.graph.node, case.data_sets
+def _imported(case, frozen, request):
+    model = deepcopy(case.model)
+    (node,), ((inputs, outputs), *_) = model.graph.node, case.data_sets
     feeds = {value.name: _array(data) for value, data in zip(model.graph.input, inputs, strict=True)}
     expected = {value.name: _array(data) for value, data in zip(model.graph.output, outputs, strict=True)}
     node.name = case.name  # measured sizes are called after it, and cases are compiled together
     for position, name in enumerate(node.input):
-        if name and position in PARAMETERS.get(node.op_type, ()):
+        if name and position in frozen.get(node.op_type, ()):
             model.graph.initializer.append(numpy_helper.from_array(np.asarray(feeds.pop(name)), name))
     try:
-        graph, refusal = read_onnx(model, SizeRequest(), print), None
+        graph, refusal = read_onnx(model, request, print), None
     except UnsupportedModel as error:
         graph, refusal = None, error
     return Case(case.name, node.op_type, model, graph, refusal, feeds, expected, case.rtol, case.atol)
 
 
 @cache
-def conformance_cases():
+def _supported_cases():
     with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose
         cases = collect_testcases(None)
     supported = {*TRANSLATORS, *BY_DEFINITION} - randomness.TRANSLATORS.keys()  # their cases fix numpy's numbers
     single = (case for case in cases if len(case.model.graph.node) == 1 and "_expanded" not in case.name)
-    return [_imported(case) for case in single if case.model.graph.node[0].op_type in supported]
+    return [case for case in single if case.model.graph.node[0].op_type in supported]
+
+
+@cache
+def conformance_cases():
+    return [_imported(case, PARAMETERS, SizeRequest()) for case in _supported_cases()]
+
+
+def cases_with_computed_sizes():
+    """Only their axes are frozen."""
+    frozen = dict.fromkeys(["ConstantOfShape", "Expand", "OneHot", "Range", "Reshape", "Split", "Tile", "TopK"], ())
+    frozen |= {"Pad": (3,), "Slice": (3,)}
+    chosen = (case for case in _supported_cases() if case.model.graph.node[0].op_type in frozen)
+    return [_imported(case, frozen, SizeRequest(data_limit=16)) for case in chosen]
 
 
 def side_by_side(parts):

@@ -26,8 +26,8 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | --- | --- |
 | Types | float32, bool and integers of 8 to 64 bits. float16 is computed in float32. |
 | float64 | Convolutions, means and most activations refuse it. |
-| Axes, steps, scales and fill values | They must be constants, or follow from constants and fixed shapes. |
-| Shapes, pads, ends and counts | They may also [depend on the data](models.md#sizes-that-depend-on-data). |
+| Axes and scales | They must be constants, or follow from constants and fixed shapes. |
+| Shapes, pads, ends, steps and counts | They may also [depend on the data](models.md#sizes-that-depend-on-data). |
 | Convolution and pooling | 1-D and 2-D, in float32 or quantized. `MaxPool` gives no indices. |
 | `Resize` | Every mode but `tf_crop_and_resize`. |
 | `Gather`, `GatherElements`, `GatherND` | An index outside its axis is an error (`OPKILN_BAD_INDEX`). |

@@ -6,15 +6,15 @@ Its value may then decide its meaning, so the standard's rules are followed in t
 import math
 from functools import reduce
 
-from opkiln.codegen.graph import Tensor
+from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.measuring import Measurer
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
-from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.base import with_extent
 from opkiln.codegen.ops.checks import checked_divisor, unless
 from opkiln.codegen.ops.functions import Ceil
 from opkiln.codegen.ops.logic import And, Compare, Div, Maximum, Minimum, Mod, Where
-from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
+from opkiln.codegen.ops.movement import Broadcast, Gather
 from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, exact_quotient, is_open, least, minimum, most
 
 Value = Size | Tensor  # a tensor is one int64
@@ -39,8 +39,12 @@ def _tensor(layer: OnnxLayer, value: Value) -> Tensor:
     return value if isinstance(value, Tensor) else layer.graph.shape_tensor([value], "int64")
 
 
-def _held(layer: OnnxLayer, x: Tensor, low: Size, high: Size) -> Tensor:
-    return layer.add(Minimum(), layer.add(Maximum(), x, _tensor(layer, low)), _tensor(layer, high))
+def _steps_over(layer: OnnxLayer, span: Tensor, step: Tensor) -> Tensor:
+    """Their quotient as integers, rounded up."""
+    if step.data is not None and step.data.item() == 1:
+        return span
+    span, step = layer.cast(span, "int64"), checked_divisor(layer.graph, span, layer.cast(step, "int64"))
+    return layer.add(Div(), layer.add(Add(), span, layer.add(Mod(), layer.add(Sub(), 0, span), step)), step)
 
 
 def range_of(layer: OnnxLayer) -> Tensor:
@@ -49,37 +53,43 @@ def range_of(layer: OnnxLayer) -> Tensor:
     if span.dtype.is_float:
         span = layer.add(Div(), *(layer.cast(x, "float64") for x in (span, delta)))
         steps = layer.cast(layer.add(Ceil(), span), "int64")
-    elif delta.data is not None and delta.data == 1:
-        steps = span
     else:
-        span, divisor = layer.cast(span, "int64"), checked_divisor(layer.graph, span, layer.cast(delta, "int64"))
-        steps = layer.add(Div(), layer.add(Add(), span, layer.add(Mod(), layer.add(Sub(), 0, span), divisor)), divisor)
+        steps = _steps_over(layer, span, delta)
     return layer.affine(layer.counting(Measurer(layer.graph).count(steps), start.dtype), delta, start)
 
 
 def slice_of(layer: OnnxLayer) -> Tensor:
     x, starts, ends = layer.input(), _values(layer, 1), _values(layer, 2)
     axes = checked_axes(layer.parameter("axes", 3) or range(len(starts)), x.rank)
-    for axis, start, end, step in zip(axes, starts, ends, layer.parameter("steps", 4) or [1] * len(axes), strict=True):
-        require(step, "its step is 0")
-        extent, step = x.shape[axis], min(max(step, -MAX_ELEMENTS), MAX_ELEMENTS)
-        start, end, last = _tensor(layer, start), _tensor(layer, end), extent if step > 0 else extent - 1
-        first = _held(layer, layer.from_start(start, extent), 0, last)
-        past = _held(layer, layer.from_start(end, extent), 0 if step > 0 else -1, last)
-        span = layer.add(Sub(), *((past, first) if step > 0 else (first, past)))
-        steps = layer.add(Div(), layer.add(Add(), span, abs(step) - 1), abs(step))
-        # Where the end is the start plus a known length, that bounds the result.
-        length = Measurer(layer.graph).difference(end, start) if step > 0 else None
-        longest = most(extent) if length is None or least(length) < 0 else min(most(extent), most(length))
-        count = Measurer(layer.graph).count(steps, ceil_div(longest, abs(step)))
-        x = layer.slice(x, axis, Measurer(layer.graph).count(first, most(extent), "start"), count, step)
+    steps = _values(layer, 4) if layer.optional(4) else [1] * len(axes)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        x = _sliced(layer, x, axis, _tensor(layer, start), _tensor(layer, end), step)
     return x
+
+
+def _sliced(layer: OnnxLayer, x: Tensor, axis: int, start: Tensor, end: Tensor, step: Value) -> Tensor:
+    """A view if the step is a number."""
+    extent, stride = x.shape[axis], layer.add(Clamp(-MAX_ELEMENTS, MAX_ELEMENTS), _tensor(layer, step))
+    shift = layer.add(Clamp(-1, 0), stride)  # backwards, the ends lie one place lower
+    last = layer.add(Add(), shift, extent)
+    first = layer.add(Minimum(), layer.add(Clamp(0), layer.from_start(start, extent)), last)
+    past = layer.add(Minimum(), layer.add(Maximum(), layer.from_start(end, extent), shift), last)
+    steps = _steps_over(layer, layer.add(Sub(), past, first), stride)
+    if stride.data is None:
+        places = layer.counting(Measurer(layer.graph).count(steps, most(extent)), "int64")
+        return layer.add(Gather(axis), x, layer.affine(places, stride, first))
+    # Where the end is the start plus a known length, that bounds the result.
+    length = Measurer(layer.graph).difference(end, start) if (number := stride.data.item()) > 0 else None
+    longest = most(extent) if length is None or least(length) < 0 else min(most(extent), most(length))
+    count = Measurer(layer.graph).count(steps, ceil_div(longest, abs(number)))
+    return layer.slice(x, axis, Measurer(layer.graph).count(first, most(extent), "start"), count, number)
 
 
 def pad_of(layer: OnnxLayer) -> Tensor:
     """Each element of a padded axis is gathered from where the mode says."""
     mode = layer.choice("mode", ("constant", "edge", "reflect", "wrap"))
-    x, amounts, (value,) = layer.input(), _values(layer, 1), layer.parameter("value", 2) or [0]
+    x, amounts, given = layer.input(), _values(layer, 1), layer.optional(2)
+    value = layer.reshape(given, ()) if given else constant(0, x.dtype)
     axes = checked_axes(layer.parameter("axes", 3) or range(x.rank), x.rank)
     for axis, *pair in zip(axes, amounts[: len(axes)], amounts[len(axes) :], strict=True):
         if pair == [0, 0]:
@@ -92,7 +102,7 @@ def pad_of(layer: OnnxLayer) -> Tensor:
         places = layer.add(Sub(), layer.counting(total, "int64"), layer.add(Clamp(0), before))
         if mode == "constant":
             inside = layer.add(And(), layer.add(Compare("ge"), places, 0), layer.add(Compare("lt"), places, kept))
-            x = layer.add(Pad(tuple((0, int(each == axis)) for each in range(x.rank)), value), x)
+            x = layer.concat([x, layer.add(Broadcast(with_extent(x.shape, axis, 1)), value)], axis)
             sources = layer.add(Where(), inside, layer.add(Add(), places, cuts[0]), extent)
         else:
             kept = unless(layer.graph, kept, layer.add(Compare("lt"), kept, minimum(total, 1)))

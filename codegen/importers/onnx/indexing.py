@@ -45,8 +45,9 @@ def _gather_nd(layer: OnnxLayer) -> Tensor:
 
 
 def _one_hot(layer: OnnxLayer) -> Tensor:
-    (depth,), indices, values = layer.required_sizes("depth", 1), layer.input(0), layer.input(2)
-    axis, depth = checked_axis(layer.get("axis"), indices.rank + 1), depth if is_open(depth) else int(depth)
+    indices, given, values = layer.inputs
+    (depth,) = layer.graph.sizes_in(layer.cast(given, "int64"), "depth")
+    axis = checked_axis(layer.get("axis"), indices.rank + 1)
     indices = layer.with_axis(indices, axis)
     if indices.dtype == "uint64":  # the largest would turn negative, and count from the end
         indices = layer.add(Minimum(), indices, depth)

@@ -87,7 +87,7 @@ def _unsqueeze(layer: OnnxLayer) -> Tensor:
 
 
 def _slice(layer: OnnxLayer) -> Tensor:
-    if computed.depends_on_data(layer, 1, 2):
+    if computed.depends_on_data(layer, 1, 2, 4):
         return computed.slice_of(layer)
     starts, ends, x = layer.required_sizes("starts", 1), layer.required_sizes("ends", 2), layer.input()
     axes = checked_axes(layer.parameter("axes", 3) or range(len(starts)), x.rank)
@@ -111,7 +111,7 @@ def _split(layer: OnnxLayer) -> list[Tensor]:
 
 
 def _pad(layer: OnnxLayer) -> Tensor:
-    if computed.depends_on_data(layer, 1):
+    if computed.depends_on_data(layer, 1, 2):
         return computed.pad_of(layer)
     mode = layer.choice("mode", ("constant", "edge", "reflect", "wrap"))
     amounts, x = layer.required_sizes("pads", 1), layer.input()
