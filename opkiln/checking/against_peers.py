@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -21,6 +22,10 @@ from opkiln.codegen.ops.arithmetic import Cast, Clamp
 from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Quantize
+from opkiln.codegen.ops.randomness import RandomBits
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
 # The shares of a quantized layer's values that a right engine may put a step away: those on a tie, and in TFLite also
@@ -68,10 +73,35 @@ def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], 
     return (engines or started(tflite_forms.rewritten(path, graph.calling.function))[0]), reasons
 
 
+def with_our_random_numbers(path: Path, graph: Graph, feeds: Arrays) -> tuple["ModelProto", Arrays]:
+    """An ONNX model whose random nodes are constants of what the reference draws, and its feeds without the seed."""
+    import onnx
+
+    from opkiln.codegen.importers.onnx.randomness import TRANSLATORS
+
+    model = onnx.load(path, "protobuf")
+    if graph.calling.seed is None:
+        return model, feeds
+    values, results = graph.evaluate(feeds), _named_results(graph)
+    for node in (node for node in model.graph.node if node.op_type in TRANSLATORS and node.output[0] in results):
+        drawn = onnx.numpy_helper.from_array(values[results[node.output[0]]])
+        node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, value=drawn))
+    return model, {name: array for name, array in feeds.items() if name != graph.calling.seed}
+
+
+def _draws_out_of_sight(graph: Graph, model: "ModelProto") -> bool:
+    """In a body or a function, where its numbers cannot be given to a peer."""
+    replaced = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}
+    layers = {node.name for node in graph.nodes if node.output.name in replaced}
+    return any(isinstance(node.op, RandomBits) and node.name not in layers for node in nested_nodes(graph))
+
+
 def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
     import onnx
 
-    model = onnx.load(path, "protobuf")
+    model, feeds = with_our_random_numbers(path, graph, feeds)
+    if _draws_out_of_sight(graph, model):
+        return [], ["a peer would draw other random numbers within a loop, a branch or a function"]
     plain = model.SerializeToString()
     inner = {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in _named_results(graph) if name in inner)

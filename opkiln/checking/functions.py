@@ -15,7 +15,7 @@ import numpy as np
 
 from opkiln.building import is_operator_list
 from opkiln.checking import drift, peers, tflite_forms
-from opkiln.checking.against_peers import check_against_peers, check_outputs
+from opkiln.checking.against_peers import check_against_peers, check_outputs, with_our_random_numbers
 from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import Dims, at_sizes, drawn_dims, extreme_dims
 from opkiln.checking.peers import Peer
@@ -140,13 +140,18 @@ class ModelFunction(SourceFunction):
         return check_against_peers(self._path, sample.graph, sample.feeds, actual, given)
 
     def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
+        model: Path | bytes = self._path
+        feeds = sample.feeds
+        if self.graph.calling.seed:
+            replayed, feeds = with_our_random_numbers(self._path, sample.graph, feeds)
+            model = replayed.SerializeToString()
         if self._path.suffix.lower() == ".tflite":
-            yield partial(self._litert, without_variables(self.graph, sample.feeds), threads)
+            yield partial(self._litert, without_variables(self.graph, feeds), threads)
         else:
-            yield partial(peers.onnx_runtime, self._path, sample.feeds, threads)
+            yield partial(peers.onnx_runtime, model, feeds, threads)
             if drift.is_quantized(self.graph):
-                yield partial(peers.onnx_runtime, self._path, sample.feeds, threads, exact=True)
-        yield partial(peers.openvino, self._path, sample.feeds, list(self.graph.outputs), threads)
+                yield partial(peers.onnx_runtime, model, feeds, threads, exact=True)
+        yield partial(peers.openvino, model, feeds, list(self.graph.outputs), threads)
 
     def _litert(self, feeds: Arrays, threads: int) -> Peer:
         try:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
+from support.onnx_models import model_of
 from support.sshd import running_sshd
 
 from opkiln.checking import peers
@@ -197,3 +198,10 @@ def test_bad_arguments_are_refused_before_a_build(opkiln, network, operator_list
         assert (outcome.status, outcome.out) == (2, "") and message in outcome.err, outcome.err
     monkeypatch.setenv("REPEAT", "many")
     assert "REPEAT: 'many' is not a whole number" in opkiln("verify", model).err
+
+
+def test_a_peer_is_given_the_same_random_numbers(opkiln, tmp_path):
+    text = "(float[4,50] x) => (float[4,50] y) { r = RandomNormalLike(x)  y = Add(x, r) }"
+    onnx.save(model_of(text), tmp_path / "noisy.onnx")
+    outcome = opkiln("verify", tmp_path / "noisy.onnx")
+    assert outcome.status == 0 and "ok    model against ONNX Runtime" in outcome.out

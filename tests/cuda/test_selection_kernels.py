@@ -2,6 +2,7 @@
 
 import numpy as np
 from support import selections
+from support.data_sizes import assert_detector_is_exact
 from support.gpu import build_graphs, run_poisoned
 from support.wide_sums import far_scales, large_sums
 
@@ -23,3 +24,7 @@ def test_kernels_match_the_reference(device):
         outputs = run_poisoned(module, feeds, function)
         for name, wanted in graph.reference(feeds).items():
             np.testing.assert_array_equal(outputs[name], wanted, name, strict=True)
+
+
+def test_sizes_that_depend_on_data_and_random_numbers(device):
+    assert_detector_is_exact(lambda graph: build_graphs({"": graph}), run_poisoned)

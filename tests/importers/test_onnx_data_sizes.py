@@ -4,7 +4,8 @@ from itertools import product
 
 import numpy as np
 import pytest
-from support.compiled import compile_graph, run_all_fenced
+from support.compiled import compile_graph, run_all_fenced, run_fenced
+from support.data_sizes import assert_detector_is_exact
 from support.onnx_models import in_onnx_runtime, model_of, weights
 
 from opkiln.codegen.importers import read_model
@@ -235,3 +236,8 @@ def test_an_assignment_to_a_slice_needs_no_search(columns, is_box):
     calls = [{"x": weights(n, 4), "new": weights(n, len(columns))} for n in (1, 3)]
     graph, _ = assert_agrees(model_of(text, columns=columns, **SMALL), calls, n=(1, 3))
     assert ("CountUpTo" not in str(graph)) == is_box
+
+
+@pytest.mark.parametrize("target", ["armv7-neon"])
+def test_a_machine_of_32_bits_keeps_the_same_boxes_and_draws_the_same_numbers(target):
+    assert_detector_is_exact(lambda graph: compile_graph(graph, target), run_fenced)

@@ -33,6 +33,7 @@ static inline int __float2int_rn(float value) {
   return value >= 0x1p31f ? 2147483647 : value <= -0x1p31f ? -2147483647 - 1 : (int)__builtin_nearbyintf(value);
 }
 
+static inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static inline float __int_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline double __longlong_as_double(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
 
