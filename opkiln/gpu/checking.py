@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
@@ -24,18 +24,18 @@ BANDWIDTH_TARGET = 0.9  # of a device copy's
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
 
 
-Staged = tuple[Stream, StagedCall, Arrays]
+Staged = tuple[Stream, StagedCall, Callable[[], Arrays]]
 
 
 @contextmanager
 def staged(module: Module, function: str | None, inputs: Arrays, shift: int = 0) -> Iterator[Staged]:
-    """A call with poisoned outputs and workspace on the device, and the arrays that its `finish` fills."""
+    """A call with poisoned outputs and workspace on the device, and what gives its results after `finish`."""
     signature, library = manifest_of(module).function(function), library_of(module)
     arguments = bind(signature, inputs)
     with library.stream() as stream:
         call = StagedCall(library, stream, signature, arguments, shift=shift)
         call.poison()
-        yield stream, call, {port.name: y for port, y in zip(signature.outputs, arguments.outputs, strict=True)}
+        yield stream, call, arguments.results
 
 
 class PreparedFolder:
@@ -57,11 +57,12 @@ class PreparedFolder:
         for way, shift in (("as a graph", 0), ("directly", 0), ("on unaligned tensors", 1)):
             try:
                 with (
-                    self.staged(trial, tensors, shift) as (stream, call, actual),
+                    self.staged(trial, tensors, shift) as (stream, call, results),
                     stream.captured(call.enqueue) if way == "as a graph" else nullcontext(call.enqueue) as start,
                 ):
                     start()
                     call.finish()
+                    actual = results()
             except Error as error:
                 return Finding("FAIL", trial.name + note, str(error))
             if all(np.array_equal(actual[name], y) for name, y in tensors.expected.items()):

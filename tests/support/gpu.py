@@ -21,6 +21,6 @@ def build_graphs(graphs, target="cuda", **options):
 
 def run_poisoned(module, feeds, function=None, shift=0):
     """The outputs by name. Every tensor lies `shift` elements past an aligned address."""
-    with staged(module, function, feeds, shift) as (_, call, outputs):
+    with staged(module, function, feeds, shift) as (_, call, results):
         call.run()
-    return outputs
+    return results()
