@@ -78,8 +78,8 @@ def _read_by(graph: Graph) -> list[Tensor]:
 
 
 def new_size(graph: GraphBuilder, value: Tensor, name: str, most: int) -> Size:
-    """A dimension for an int64, under the first free name."""
-    return inner_size(graph, value, graph.new_name(name), most)
+    """A dimension for an int64, named after the layer."""
+    return inner_size(graph, value, graph.new_name(f"{graph.layer}_{name}"), most)
 
 
 def restated(graph: GraphBuilder, x: Tensor, shape: Shape) -> Tensor:

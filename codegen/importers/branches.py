@@ -71,7 +71,7 @@ class _Joining:
         graphs, outside = closed(self.graph, self.bodies)
         made = Branch(graphs).add_to(self.graph, self.condition, *outside)
         for (extents, room), value in zip(self.late.items(), made[len(differing) :], strict=True):
-            self.chosen[extents] = new_size(self.graph, value, "branch_size", most(room))
+            self.chosen[extents] = new_size(self.graph, value, "size", most(room))
         results = {pair: self._cut(y, *pair) for pair, y in zip(differing, made, strict=False)}
         return [results.get(pair, pair[0]) for pair in pairs]
 
@@ -94,7 +94,7 @@ class _Joining:
         if is_size(holds := elements_of(self.condition).item()):
             return b + holds * (a - b)
         value = self.layer.add(Where(), self.condition, *(self.graph.shape_tensor(each, "int64") for each in (a, b)))
-        return new_size(self.graph, value, "branch_size", max(most(a), most(b)))
+        return new_size(self.graph, value, "size", max(most(a), most(b)))
 
     def _fitted(self, pair: tuple[Tensor, Tensor], shape: Shape, side: int) -> Tensor:
         extents = zip(pair[0].shape, pair[1].shape, strict=True)

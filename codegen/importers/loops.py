@@ -204,7 +204,7 @@ class _Draft:
             values, extents = list(values), [graph.shape_tensor(values[i].shape[axis], "int64") for i, axis in changing]
             for (i, axis), extent in zip(changing, extents, strict=True):
                 if most(values[i].shape[axis]) > limit:
-                    size = new_size(graph, extent, "carried_size", limit)
+                    size = new_size(graph, extent, "size", limit)
                     values[i] = restated(graph, values[i], with_extent(values[i].shape, axis, size))
                 values[i] = padded(graph, values[i], with_extent(values[i].shape, axis, limit))
             return [*values[:count], *extents, *values[count:]]
@@ -212,7 +212,7 @@ class _Draft:
         def unpacked(values: Sequence[Tensor]) -> list[Tensor]:
             values, extents = [*values[:count], *values[count + len(changing) :]], values[count:]
             for (i, axis), extent in zip(changing, extents, strict=False):
-                values[i] = layer.slice(values[i], axis, 0, new_size(graph, extent, "carried_size", limit))
+                values[i] = layer.slice(values[i], axis, 0, new_size(graph, extent, "size", limit))
             return values
 
         roomy = _Draft(layer, self.count, packed(self.initial), lambda n, now: packed(self.step(n, unpacked(now))))

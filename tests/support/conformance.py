@@ -19,7 +19,7 @@ from opkiln.errors import UnsupportedModel
 
 # The positions of inputs that shape the computation. Models hold them as constants, and the cases feed them.
 PARAMETERS = {
-    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], (0,)),
+    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow", "Loop"], (0,)),
     **dict.fromkeys(["CenterCropPad", "CumProd", "CumSum", "Expand", "OneHot", "Reshape"], (1,)),
     **dict.fromkeys(["Split", "Squeeze", "Tile", "TopK", "Unsqueeze", "Upsample"], (1,)),
     **{name: (1,) for name in TRANSLATORS if name.startswith("Reduce")},
