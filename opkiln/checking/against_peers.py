@@ -23,6 +23,7 @@ from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Quantize
 from opkiln.codegen.ops.randomness import RandomBits
+from opkiln.schedules.sizes import is_open
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -209,7 +210,8 @@ def check_outputs(
 
 
 def _is_scores(tensor: Tensor) -> bool:
-    return tensor.size > 1 and tensor.size in tensor.shape and (tensor.dtype.is_float or tensor.quant is not None)
+    is_vector = not is_open(tensor.size) and tensor.size > 1 and tensor.size in tensor.shape
+    return is_vector and (tensor.dtype.is_float or tensor.quant is not None)
 
 
 def _top_classes(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> str:
