@@ -133,6 +133,30 @@ class Bands:
 
 
 @dataclass(frozen=True)
+class OpenStage:
+    """The fields after the call are those of `chain_stage` in open_bands.c."""
+
+    call: Call  # the index of a scratch pointer is the stage whose result it is
+    first_task: Size
+    tasks_in_row: Size
+    rows: Size
+    row_bytes: Size
+    stride: int
+    extent: int
+    above: Size
+
+
+@dataclass(frozen=True)
+class OpenBands:
+    """A chain whose bands each call works out: of about `budget` bytes, or none if all fits in `room`."""
+
+    stages: tuple[OpenStage, ...]
+    images: Size
+    budget: int
+    room: int
+
+
+@dataclass(frozen=True)
 class Repeat:
     """Steps that run up to `count` times, while the byte at `flag`, if there is one, has the truth of `wanted`."""
 
@@ -144,7 +168,7 @@ class Repeat:
     steps: tuple["Step", ...]
 
 
-Step = Call | SetupCall | Bands | Repeat
+Step = Call | SetupCall | Bands | OpenBands | Repeat
 
 
 def every_step(steps: Iterable[Step]) -> Iterator[Step]:
@@ -184,7 +208,7 @@ class Function:
         """Every kernel call in order, also those within bands."""
         calls = []
         for step in every_step(self.steps):
-            if isinstance(step, Bands):
+            if isinstance(step, Bands | OpenBands):
                 calls += [stage.call for stage in step.stages]
             elif isinstance(step, Call):
                 calls.append(step)

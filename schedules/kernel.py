@@ -28,6 +28,7 @@ class Tasks:
     count: Size
     grain: int = 1  # multiples of it waste nothing
     in_row_order: bool = False  # the tasks share out the output's pixels evenly and in order, so bands can be run
+    for_bands: "Tasks | None" = None  # the same work in row order, as further tasks that are numbered from `count` on
 
 
 class Knobs(Protocol):
@@ -65,6 +66,10 @@ class Family(KnobSpace):
     def pack(self, workload: Workload, machine: Any, knobs: Any, weights: np.ndarray) -> np.ndarray:
         """The problem's constant weights in the order and type in which the kernel reads them."""
         return weights
+
+    def knobs_sharing(self, workload: Workload, machine: Any, other: "Kernel") -> Any:
+        """The best knobs that pack the same weights as another kernel of the family does, if there are any."""
+        return None
 
     @abstractmethod
     def schedule(self, workload: Workload, machine: Any, knobs: Any) -> PrimFunc:

@@ -10,7 +10,7 @@ from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, v
 from opkiln.codegen.emit.manifest import Manifest, Signature, Timer
 from opkiln.codegen.emit.steps import FunctionWriter, described
 from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs
-from opkiln.codegen.program import Bands, Call, Function, Pointer, Stage
+from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Stage
 from opkiln.codegen.status import Status
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Size, is_open, most
@@ -37,7 +37,7 @@ class Driver:
         self.pool = ConstantPool(manifest.name)
         self.timer_symbol = f"{manifest.name}_nanoseconds" if profile else None
         self.timers: list[Timer] = []
-        self.uses_threads = False
+        self.uses_threads = self.uses_open_bands = False
         self.text = self._text()
 
     @property
@@ -68,6 +68,7 @@ class Driver:
             dispatch_lines(list(self.variants)),
             [f"int32_t {self.manifest.supported_symbol}(void) {{ return variant() >= 0; }}"],
             [c_file("share.c").rstrip()] if self.uses_threads else [],
+            [c_file("open_bands.c").rstrip()] if self.uses_open_bands else [],
             timing if self.timer_symbol else [],
             [f"extern {self.pool.declaration}", *self._kernel_declarations()],
             *definitions,
@@ -132,8 +133,10 @@ class _CpuWriter(FunctionWriter):
         self._step_function(name, [self._kernel_call(call, self._arguments(call, in_step=True), "begin", "end")])
         return [f"share(&threads, {name}, {tasks}, {call.grain}, {self._size(chunks)});"]
 
-    def _bands(self, name: str, bands: Bands) -> list[str]:
+    def _bands(self, name: str, bands: Bands | OpenBands) -> list[str]:
         """Bands are the tasks. A thread's first band computes all that it needs, and later ones reuse its last rows."""
+        if isinstance(bands, OpenBands):
+            return self._open_bands(name, bands)
         tables, carries, calls = [], [], []
         for number, stage in enumerate(bands.stages):
             row = f"stage{number}[band]"
@@ -158,10 +161,31 @@ class _CpuWriter(FunctionWriter):
             f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});",
         ]
 
-    def _step_function(self, name: str, body: list[str]) -> None:
+    def _open_bands(self, name: str, bands: OpenBands) -> list[str]:
+        self._driver.uses_open_bands, rows = True, []
+        for number, stage in enumerate(bands.stages):
+            call, *sizes = vars(stage).values()
+            arguments = [
+                f"c->results[{a.index}]" if isinstance(a, Pointer) and a.space == "scratch" else self._value(a, True)
+                for a in call.arguments
+            ]
+            body = [described(call), "const chain *c = frame;", self._kernel_call(call, arguments, "begin", "end")]
+            self._step_function(f"{name}_{number}", body, "((const chain *)frame)->frame")
+            values = (self._size(size, "f->") for size in (call.tasks, call.grain, _useful_chunks([call]), *sizes))
+            rows.append(f"{{{name}_{number}, {', '.join(values)}}},")
+        body = [
+            f"const {self.label}_frame *f = t->frame;",
+            *braced("const chain_stage stages[] =", rows, "};"),
+            f"run_chain(t, stages, {len(rows)}, {self._size(bands.images, 'f->')}, {bands.budget}, {bands.room});",
+        ]
+        self._helpers.append(braced(f"static __attribute__((noinline)) void {name}(const team *t)", body))
+        layers = dict.fromkeys(layer for stage in bands.stages for layer in stage.call.layers)
+        return [comment(f"in bands of rows, if the images are large: {', '.join(layers)}"), f"{name}(&threads);"]
+
+    def _step_function(self, name: str, body: list[str], frame: str = "frame") -> None:
         self._shares = self._driver.uses_threads = True
         opening = f"static void {name}(const void *frame, char *scratch, int64_t begin, int64_t end)"
-        self._helpers.append(braced(opening, [f"const {self.label}_frame *f = frame;", *body]))
+        self._helpers.append(braced(opening, [f"const {self.label}_frame *f = {frame};", *body]))
 
     def _argument(self, argument: Pointer | Size) -> str:
         return f"(void *)({self._value(argument)})" if isinstance(argument, Pointer) else self._value(argument)

@@ -10,7 +10,7 @@ from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.interface import C_MAXIMUM, run_prototype
 from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
-from opkiln.codegen.program import Bands, Call, Function, Pointer, Repeat, SetupCall, Step
+from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Repeat, SetupCall, Step
 from opkiln.codegen.status import Status
 from opkiln.schedules.sizes import Limit, Size, dimensions_in, is_open, most, spelled
 
@@ -65,7 +65,7 @@ class FunctionWriter(ABC):
                         lines += self._checks([step.defines])
                 case Repeat():
                     lines += self._repeat(step)
-                case Bands():
+                case Bands() | OpenBands():
                     lines += self._bands(name, step)
                 case Call() if step.tasks != 0:
                     lines += [described(step), *self._call(name, step)]
@@ -104,7 +104,7 @@ class FunctionWriter(ABC):
     @abstractmethod
     def _call(self, name: str, call: Call) -> list[str]: ...
 
-    def _bands(self, name: str, bands: Bands) -> list[str]:
+    def _bands(self, name: str, bands: Bands | OpenBands) -> list[str]:
         raise AssertionError("only a CPU runs bands")
 
     @abstractmethod

@@ -4,25 +4,30 @@ The tensors between them then never exist whole. Each worker keeps a band of eac
 the usual ones, called with a range of rows and a pointer that is moved back by the rows before the band.
 """
 
+import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, starmap
 
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, tuned
 from opkiln.codegen.lowering.memory import aligned
-from opkiln.codegen.lowering.placer import Job
+from opkiln.codegen.lowering.placer import Job, RowReach
 from opkiln.codegen.lowering.places import Buffer, Place
-from opkiln.codegen.program import Bands, Call, Pointer, Stage
+from opkiln.codegen.program import Bands, Call, OpenBands, OpenStage, Pointer, Stage
 from opkiln.codegen.settings import KnobsFor
-from opkiln.schedules.cpu.banding import BandCounts, BandKnobs, Chain
+from opkiln.schedules.cpu.banding import BandCounts, BandKnobs, Chain, most_bytes_left_whole
 from opkiln.schedules.kernel import Tunable
 from opkiln.schedules.problems import Product
-from opkiln.schedules.sizes import open_sizes
+from opkiln.schedules.sizes import Size, ceil_div, exact_quotient, least, most, open_sizes
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
+_MOST_OPEN_SCRATCH = 2 << 20
 MOST_BANDS = 4096  # the driver has a table row for each
+
+CallMaker = Callable[[Launch, dict[Buffer, Pointer]], Call]  # given the buffers that lie in the scratch
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,8 @@ class _Rows:
 
 
 @dataclass(frozen=True)
-class Banded:
+class Banded(ABC):
     launches: tuple[Launch, ...]
-    rows: tuple[tuple[_Rows, ...], ...]  # by stage, then by band
 
     @property
     def between(self) -> list[Buffer]:
@@ -49,9 +53,55 @@ class Banded:
         """All that the chain touches outside the scratch."""
         return [place for launch in self.launches for place in launch.places if place.buffer not in self.between]
 
-    def _row_bytes(self, stage: int) -> int:
-        images, rows = self.launches[stage].job.rows
-        return self.between[stage].size // (images * rows)
+    def _row_bytes(self, stage: int) -> Size:
+        place = self.launches[stage].places[-1]
+        return math.prod(place.shape[2:]) * place.dtype.bytes
+
+    @property
+    @abstractmethod
+    def scratch_bytes(self) -> int: ...
+
+    @abstractmethod
+    def step(self, call: CallMaker) -> Bands | OpenBands: ...
+
+
+@dataclass(frozen=True)
+class _CutAtTheCall(Banded):
+    """For open sizes. The driver works out what the tables of a fixed chain hold."""
+
+    budget: int
+    most_left_whole: int
+
+    @property
+    def _room(self) -> int:
+        height, least_band = 1, 0
+        for stage in reversed(range(len(self.between))):
+            reach = self.launches[stage + 1].job.reach
+            assert reach is not None
+            height = (height - 1) * reach.stride + reach.extent
+            least_band += aligned(height * most(self._row_bytes(stage)))
+        return aligned(max(least_band, self.budget, self.most_left_whole))
+
+    @property
+    def scratch_bytes(self) -> int:
+        return self._room + OVERREAD_BYTES
+
+    def step(self, call: CallMaker) -> OpenBands:
+        pointers = {buffer: Pointer("scratch", i) for i, buffer in enumerate(self.between)}
+
+        def stage(number: int, launch: Launch) -> OpenStage:
+            tasks, reach = launch.kernel.tasks, launch.job.reach or RowReach()
+            rows = (_tasks_in_row(launch), launch.job.rows[1], self._row_bytes(number))
+            first = tasks.count if tasks.for_bands else 0
+            return OpenStage(call(launch, pointers), first, *rows, reach.stride, reach.extent, reach.above)
+
+        stages = tuple(starmap(stage, enumerate(self.launches)))
+        return OpenBands(stages, self.launches[-1].job.rows[0], self.budget, self._room)
+
+
+@dataclass(frozen=True)
+class _Tabled(Banded):
+    rows: tuple[tuple[_Rows, ...], ...]  # by stage, then by band
 
     def _scratch_offsets(self) -> list[int]:
         heights = (max(band.end - band.begin for band in bands) for bands in self.rows[:-1])
@@ -61,7 +111,7 @@ class Banded:
     def scratch_bytes(self) -> int:
         return self._scratch_offsets()[-1] + OVERREAD_BYTES
 
-    def step(self, call: Callable[[Launch, dict[Buffer, Pointer]], Call]) -> Bands:
+    def step(self, call: CallMaker) -> Bands:
         offsets = self._scratch_offsets()
         pointers = {buffer: Pointer("scratch", 0, offsets[i]) for i, buffer in enumerate(self.between)}
         return Bands(
@@ -92,17 +142,17 @@ class Banded:
         )
 
 
-def _tasks_in_row(launch: Launch) -> int:
+def _tasks_in_row(launch: Launch) -> Size:
     """0 if the kernel's tasks cannot be told apart by rows."""
-    (images, rows), tasks = launch.job.rows, launch.kernel.tasks
-    each, rest = divmod(tasks.count, images * rows)
-    return each if tasks.in_row_order and not rest and each >= tasks.grain else 0
+    (images, rows), tasks = launch.job.rows, launch.kernel.tasks.for_bands or launch.kernel.tasks
+    each = exact_quotient(tasks.count, images * rows) or 0
+    return each if tasks.in_row_order and (tasks.grain == 1 or least(each) >= tasks.grain) else 0
 
 
 def _fills_rows_in_order(launch: Launch) -> bool:
     """A batch of matrices has tasks that cut across its leading axes, and Winograd's tasks are rows of tiles."""
     is_matrices = isinstance(launch.kernel.workload.problem, Product) and launch.job.reach is None
-    return not is_matrices and launch.job.rows == launch.places[-1].shape[:2] and _tasks_in_row(launch) > 0
+    return not is_matrices and launch.job.rows == launch.places[-1].shape[:2] and _tasks_in_row(launch) != 0
 
 
 def _rows_by_stage(chain: Sequence[Launch], bands: int) -> tuple[tuple[_Rows, ...], ...]:
@@ -134,13 +184,17 @@ def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -
     images, rows = chain[-1].job.rows
     workload = Chain(
         tuple(launch.kernel.workload for launch in chain),
-        min(rows, MOST_BANDS // images),
-        sum(launch.places[-1].buffer.size for launch in chain[:-1]) // images,
+        min(most(rows), MOST_BANDS // max(least(images), 1)),
+        sum(most(launch.places[-1].buffer.size // images) for launch in chain[:-1]),
         sum(place.buffer.size for launch in chain for place in launch.own_constants),
     )
     default = Tunable(BandCounts, workload, machine, BandCounts().default_knobs(workload, machine))
     bands = tuned(default, knobs_for).knobs_of(BandKnobs).bands
-    return [Banded(tuple(chain), _rows_by_stage(chain, bands))] if bands * images > 1 else chain
+    if not open_sizes(workload):
+        return [_Tabled(tuple(chain), _rows_by_stage(chain, bands))] if bands * images > 1 else chain
+    cut = _CutAtTheCall(tuple(chain), ceil_div(workload.bytes_between, max(bands, 1)), most_bytes_left_whole(machine))
+    # Every call pays for the scratch, however small its images are.
+    return [cut] if bands and cut.scratch_bytes <= max(_MOST_OPEN_SCRATCH, machine.l2_bytes) else chain
 
 
 def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | None) -> list[Launch | Banded | Job]:
@@ -151,8 +205,7 @@ def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | 
         place = producer.places[-1]
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
-        is_fixed = not open_sizes((producer.kernel.workload, consumer.kernel.workload))  # the driver's tables are
-        crowds = whole and private and is_fixed and place.buffer.size > machine.l2_bytes // 2
+        crowds = whole and private and most(place.buffer.size) > machine.l2_bytes // 2
         return bool(crowds and _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer))
 
     done: list[Launch | Banded | Job] = []

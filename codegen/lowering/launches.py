@@ -1,19 +1,22 @@
 """Gives each job its kernel, and packs its weights for it."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import TypeVar
 
+import numpy as np
+
 from opkiln.codegen.graph import constant
-from opkiln.codegen.lowering.placer import Job
+from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.product_nest import ProductKnobs
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel, Tunable
 from opkiln.schedules.problems import Product, TileTransform, Workload
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, is_open, most
 from opkiln.targets.machines import Cpu, Machine
 
 OVERREAD_BYTES = 64  # what an integer product may read past its input
@@ -44,11 +47,33 @@ def tuned(default: _Tuned, knobs_for: KnobsFor | None) -> _Tuned:
     return default if knobs is None else replace(default, knobs=knobs)
 
 
+def _likeness(weights: Place) -> Hashable:
+    """Equal for equal weights, which each body holds in a buffer of its own. A chance match costs only a choice."""
+    data = np.asarray(weights.buffer.data)
+    return weights.shape, weights.strides, weights.offset, data.flat[:: data.size // 256 + 1].tobytes()
+
+
+def _leaders(jobs: Sequence[Job]) -> dict[Job, Workload]:
+    """For each product, the largest that has the same weights. Where sizes vary, all pack them as that one does."""
+    if not any(isinstance(job.work, BodyStart) or is_open(*job.places[-1].shape) for job in jobs):
+        return {}
+    sharing: dict[Hashable, dict[Job, Workload]] = defaultdict(dict)
+    for job in jobs:
+        if job.weights and isinstance(job.work, Workload) and isinstance(job.work.problem, Product):
+            sharing[_likeness(job.weights)][job] = job.work
+    return {job: max(group.values(), key=lambda work: most(work.steps)) for group in sharing.values() for job in group}
+
+
 def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | None) -> list[Launch]:
     """Of the jobs that are kernels."""
+    leaders = _leaders(jobs)
 
     @cache
-    def kernel_of(workload: Workload) -> Kernel:
+    def kernel_of(workload: Workload, leader: Workload) -> Kernel:
+        if leader != workload:
+            first = kernel_of(leader, leader)
+            if knobs := first.family().knobs_sharing(workload, machine, first):
+                return replace(first, workload=workload, knobs=knobs)
         return tuned(kernel_for(workload, machine), knobs_for)
 
     @cache  # every step of a recurrent layer has the same weights
@@ -70,7 +95,7 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         return [place, Place.dense(constant(vectors * machine.lanes, "int32"), "constant")]
 
     def launch(job: Job) -> Launch:
-        kernel, (x, *others) = kernel_of(job.work), job.places
+        kernel, (x, *others) = kernel_of(job.work, leaders.get(job, job.work)), job.places
         if job.weights is None:
             return Launch(job, kernel, job.places)
         if isinstance(kernel.workload.problem, TileTransform):

@@ -19,7 +19,7 @@ from opkiln.codegen.ops.products import Conv
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access
-from opkiln.schedules.sizes import Shape, dimension, is_open, least, most, typical
+from opkiln.schedules.sizes import Shape, dimension, is_open, most, typical
 
 _LONG_LINE = 14  # pixels, which fill the tallest tile
 
@@ -100,7 +100,10 @@ def _merged_rows(rows: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]
     """Images that lie apart keep their lines, or a task would be a whole image and could not run by bands."""
     shape, merged = coalesced(rows, *strides)
     keeps_lines = (
-        len(rows) == 3 and shape == (rows[0], rows[1] * rows[2]) and most(rows[1]) > 1 and least(rows[2]) >= _LONG_LINE
+        len(rows) == 3
+        and shape == (rows[0], rows[1] * rows[2])
+        and most(rows[1]) > 1
+        and typical(rows[2]) >= _LONG_LINE
     )
     return (rows, strides) if keeps_lines else (shape, merged)
 

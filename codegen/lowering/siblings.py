@@ -3,15 +3,15 @@
 Their parts share cache lines, so one after the other they would each fetch most of the tensor.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 
-from opkiln.codegen.lowering.bands import MOST_BANDS, Banded
+from opkiln.codegen.lowering.bands import MOST_BANDS, Banded, CallMaker
 from opkiln.codegen.lowering.launches import Launch
 from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
-from opkiln.codegen.program import Bands, Call, Pointer, Stage
+from opkiln.codegen.program import Bands, Stage
 from opkiln.schedules.problems import Elementwise
 from opkiln.schedules.sizes import ceil_div, open_sizes
 from opkiln.targets.machines import Cpu
@@ -28,7 +28,7 @@ class Siblings:
     def places(self) -> list[Place]:
         return [place for launch in self.launches for place in launch.places]
 
-    def step(self, call: Callable[[Launch, dict[Buffer, Pointer]], Call]) -> Bands:
+    def step(self, call: CallMaker) -> Bands:
         rows = self.launches[0].kernel.tasks.count
         cuts = [rows * band // self.bands for band in range(self.bands + 1)]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.checking.functions import Sample
-from opkiln.codegen.program import Bands, Call, Function, Repeat, Step
+from opkiln.codegen.program import Bands, Call, Function, OpenBands, Repeat, Step
 from opkiln.codegen.settings import KnobsFor
 from opkiln.errors import WrongResult
 from opkiln.reports.peaks import Peaks
@@ -79,7 +79,7 @@ def _counted(steps: Sequence[Step], count: Size) -> Iterator[tuple[Call, Size]]:
     for step in steps:
         if isinstance(step, Repeat):
             yield from _counted(step.steps, 0 if step.flag else count * step.count)
-        elif isinstance(step, Bands):
+        elif isinstance(step, Bands | OpenBands):
             yield from ((stage.call, count) for stage in step.stages)
         elif isinstance(step, Call):
             yield step, count

@@ -16,6 +16,8 @@ _MOST_BYTES_LEFT_WHOLE = 512 << 10
 
 @dataclass(frozen=True)
 class Chain(Keyed, key="Chain(stages, rows, bytes_between, weight_bytes)"):
+    """Open sizes count at their bounds. Smaller images get fewer bands of as many bytes."""
+
     stages: tuple[Workload, ...]
     rows: int  # of each of the last stage's images
     bytes_between: int  # of all that passes from stage to stage, for one image
@@ -27,11 +29,15 @@ class BandKnobs:
     bands: int  # in each image; 0 runs each kernel over the whole tensor
 
 
+def most_bytes_left_whole(machine: Cpu) -> int:
+    return min(machine.l2_bytes, _MOST_BYTES_LEFT_WHOLE)
+
+
 class BandCounts(KnobSpace):
     name = "bands"
 
     def default_knobs(self, workload: Chain, machine: Cpu) -> BandKnobs:
-        if workload.bytes_between <= min(machine.l2_bytes, _MOST_BYTES_LEFT_WHOLE):
+        if workload.bytes_between <= most_bytes_left_whole(machine):
             return BandKnobs(0)
         # A band shares the second cache with weights, inputs and outputs. Each band reads all the weights again,
         # so it is no smaller than they are.

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import tiles_to_cover
+from opkiln.schedules.cpu.nests import rungs, tiles_to_cover
 from opkiln.schedules.cpu.product_nest import (
     SHARES,
     ProductBuilder,
@@ -16,7 +16,7 @@ from opkiln.schedules.cpu.product_nest import (
     streams_to_a_lone_tile,
 )
 from opkiln.schedules.cpu.rewrites import use_dot
-from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
+from opkiln.schedules.kernel import Family, Kernel, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Product, Workload
 from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
@@ -137,11 +137,12 @@ class ProductTiles(Family):
     def tasks(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> Tasks:
         layout = self.layout(workload, machine)
         if layout.is_open:
-            return Tasks(SHARES)
+            grain = 1 if knobs.by_line else rungs(knobs.rows, layout.rows)[-1]
+            return Tasks(SHARES, for_bands=Tasks(layout.row_tasks(knobs), grain, in_row_order=True))
         if layout.split_by_columns(knobs):
             return Tasks(ceil_div(layout.columns, knobs.vectors * layout.lanes))
         if knobs.by_line:
-            return Tasks(layout.rows // layout.row_shape[-1], in_row_order=True)
+            return Tasks(layout.row_tasks(knobs), in_row_order=True)
         return Tasks(layout.rows, knobs.rows, in_row_order=True)
 
     def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
@@ -154,6 +155,13 @@ class ProductTiles(Family):
         width = knobs.vectors * layout.lanes
         panels = [layout.dot.arrange(steps[..., start : start + width]) for start in range(0, layout.columns, width)]
         return np.concatenate([panel.reshape(layout.groups, -1) for panel in panels], 1)
+
+    def knobs_sharing(self, workload: Workload, machine: Cpu, other: Kernel) -> ProductKnobs | None:
+        ours, theirs = (each.problem_of(Product) for each in (workload, other.workload))
+        if (ours.depth, ours.x.dtype, ours.small) != (theirs.depth, theirs.x.dtype, theirs.small):
+            return None
+        wanted, tiles = other.knobs_of(ProductKnobs), self._tiles(self.layout(workload, machine), machine)
+        return next((replace(tile, narrow=wanted.narrow) for tile in tiles if tile.vectors == wanted.vectors), None)
 
     def use_instructions(self, workload: Workload, machine: Cpu, body: Stmt) -> Stmt:
         return use_dot(body, self.layout(workload, machine).dot)

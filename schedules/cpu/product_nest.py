@@ -59,6 +59,9 @@ class ProductLayout:
         """The rows that no tile reaches beyond."""
         return self.row_shape[-1] if by_line else self.rows
 
+    def row_tasks(self, knobs: ProductKnobs) -> Size:
+        return math.prod(self.row_shape[:-1]) if knobs.by_line else self.rows
+
     @property
     def steps(self) -> tuple[int, ...]:
         """The loops over the depth, whose contiguous last axis is counted in dot instructions."""
@@ -108,8 +111,12 @@ class ProductBuilder:
         self.layout = layout = replace(layout, groups=groups, row_shape=tuple(rows), columns=columns, problem=problem)
         self.nest = Nest(workload, (problem.x.dtype, layout.weight_type(knobs)), sizes)
         self.x, self.w = self.nest.operands
+        self.origin: Expr = 0  # without lines, a band's rows are a line of their own that starts here
         self.line = layout.line(knobs.by_line)
-        self.parts_in_line = _parts(self.line, knobs.rows)
+
+    @property
+    def parts_in_line(self) -> Expr:
+        return _parts(self.line, self.knobs.rows)
 
     @property
     def block_size(self) -> int:
@@ -121,17 +128,27 @@ class ProductBuilder:
     def function(self) -> PrimFunc:
         nest, layout = self.nest, self.layout
         if self.by_parts:
-            return nest.function(self._shares())
+            is_band = nest.begin >= SHARES
+            of_band, of_share = (
+                (nest.begin - SHARES, nest.end - nest.begin, 0, SHARES),
+                (0, layout.row_tasks(self.knobs), nest.begin, nest.end),
+            )
+            values = [tirx.Select(is_band, int32(a), int32(b)) for a, b in zip(of_band, of_share, strict=True)]
+            return nest.function(nest.lets(values, self._shares))
         if layout.split_by_columns(self.knobs):
             return nest.function(self._block((0, layout.groups), (nest.begin, nest.end), 0, layout.rows))
         return nest.function(self._blocks((0, layout.groups), (nest.begin, nest.end), None))
 
-    def _shares(self) -> Stmt:
-        """The tasks share out groups, rows or panels: the first of these that has parts enough, or else the most."""
+    def _shares(self, origin: Expr, extent: Expr, begin: Expr, end: Expr) -> Stmt:
+        """A range of the shares of `extent` lines, or rows, from `origin` on.
+
+        They share out groups, rows or panels: the first of these that has parts enough, or else the most.
+        """
         nest, layout, width = self.nest, self.layout, self.widths[0]
-        lines = math.prod(layout.row_shape[:-1]) if self.knobs.by_line else 1
+        if not self.knobs.by_line:
+            self.origin, self.line, origin, extent = origin, extent, 0, 1
         panels = ceil_div(layout.columns, width) if isinstance(layout.columns, int) else _parts(layout.columns, width)
-        counts = [int32(count) for count in (layout.groups, lines * self.parts_in_line, panels)]
+        counts = [int32(count) for count in (layout.groups, extent * self.parts_in_line, panels)]
         by_groups, by_rows, by_panels = (tirx.min(count, _ENOUGH_TO_SHARE) for count in counts)
         axis = tirx.Select(by_groups >= tirx.max(by_rows, by_panels), 0, tirx.Select(by_rows >= by_panels, 1, 2))
 
@@ -139,7 +156,8 @@ class ProductBuilder:
             nearest = tirx.truncdiv(counts[number].astype("int64") * task + SHARES // 2, SHARES)
             return tirx.Select(tirx.EQ(axis, number), nearest.astype("int32"), int32(otherwise))
 
-        ends = [start(i, *end) for i, count in enumerate(counts) for end in ((nest.begin, 0), (nest.end, count))]
+        ends = [start(i, *each) for i, count in enumerate(counts) for each in ((begin, 0), (end, count))]
+        ends[2:4] = [origin * self.parts_in_line + part for part in ends[2:4]]
         return nest.lets(ends, lambda *ends: self._blocks(ends[:2], ends[2:4], ends[4:]))
 
     def _blocks(self, groups: Range, rows: Range, panels: Range | None) -> Stmt:
@@ -166,7 +184,8 @@ class ProductBuilder:
             return nest.span("line", begin, end, lambda n: body(n, 0, self.line)) if by_line else body(None, begin, end)
 
         def of_parts(line: Expr, first: Expr, last: Expr) -> Stmt:
-            return nest.lets(_elements((first, last), self.line, self.knobs.rows), partial(body, line))
+            ends = _elements((first, last), self.line, self.knobs.rows)
+            return nest.lets([self.origin + each for each in ends], partial(body, line))
 
         return nest.lines(begin, end, self.parts_in_line, of_parts) if by_line else of_parts(None, begin, end)
 
@@ -180,7 +199,7 @@ class ProductBuilder:
             heights = [*dict.fromkeys((self.heights[0], self.heights[-1]))] if is_minor else self.heights
 
             def tiles(line: Expr, first: Expr, last: Expr) -> Stmt:
-                before = ((0 if line is None else line * self.parts_in_line) - begin) * self.knobs.rows
+                before = ((0 if line is None else line * self.parts_in_line) - begin) * self.knobs.rows - self.origin
                 in_block = last - first if line is None else (end - begin) * self.knobs.rows
 
                 def tile(row: Expr, height: int) -> Stmt:

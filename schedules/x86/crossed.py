@@ -112,7 +112,7 @@ class _CrossedBuilder(ProductBuilder):
         nest, layout, knobs = self.nest, self.layout, self.knobs
         if self.by_parts:
             line, part = unravel(begin, (0, self.parts_in_line)) if knobs.by_line else (0, begin)
-            most, self._first_row = 2 * knobs.rows * self.block_size, line * self.line + part * knobs.rows
+            most, self._first_row = 2 * knobs.rows * self.block_size, self.origin + line * self.line + part * knobs.rows
         else:
             line = self.line if knobs.by_line else 1
             most = layout.rows if panels else self.block_size * line
@@ -158,7 +158,7 @@ class _CrossedBuilder(ProductBuilder):
         declaration, words = self.nest.view(self.w, "int32")
 
         tile = super().tile(group, rows, column, columns)
-        sums = nodes_of(tile, tirx.AllocBuffer)[0].buffer
+        sums = next(each.buffer for each in nodes_of(tile, tirx.AllocBuffer) if each.buffer.name == "sums")
 
         def start(i: int, j: int) -> Stmt:
             of_row = tirx.Broadcast(self._term_of(rows.line, rows.first + i), lanes)

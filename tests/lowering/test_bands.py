@@ -1,7 +1,12 @@
-import pytest
-from support.lowered import assert_right_on_any_threads, host_with, lowered
-from support.random_graphs import Sketch
+from dataclasses import replace
 
+import pytest
+from support.compiled import compile_graph, run_all_fenced
+from support.layers import values
+from support.lowered import assert_right_on_any_threads, host_with, lowered
+from support.random_graphs import Sketch, assert_same_outputs
+
+from opkiln.codegen.graph import Calling, Graph
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.movement import Gather, Slice, Transpose
@@ -9,9 +14,10 @@ from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Sliding
-from opkiln.codegen.program import Bands
+from opkiln.codegen.program import Bands, OpenBands
 from opkiln.reports.charts import workspace_map
 from opkiln.schedules.cpu.banding import BandCounts, BandKnobs
+from opkiln.schedules.sizes import dimension
 
 TINY_CACHE = host_with(l2_bytes=4096)
 
@@ -74,6 +80,33 @@ def test_bands_give_the_same_result_on_any_number_of_threads(network, dtype, ban
     graph, feeds = sketch.finish(network(sketch))
     assert chains(graph, in_bands_of(bands))
     assert_right_on_any_threads(graph, feeds, TINY_CACHE, in_bands_of(bands))
+
+
+def with_open_images(graph):
+    dims = dimension("batch", 0, 9), dimension("height", 9, 70), dimension("width", 9, 70)
+    (x,) = graph.inputs
+    opened = Graph([replace(x, shape=(*dims, x.shape[3]))], calling=Calling(dims=("batch", "height", "width")))
+    made = {x: opened.inputs[0]}
+    for node in graph.nodes:
+        made[node.output] = opened.add(node.op, *(made.get(t, t) for t in node.inputs), like=node.output)
+    opened.outputs = {name: made[y] for name, y in graph.outputs.items()}
+    return opened
+
+
+@pytest.mark.parametrize(
+    ("network", "dtype"), [(bottlenecks, "int8"), (skipped_rows, "float32"), (winograd_then_depthwise, "float32")]
+)
+def test_open_images_run_whole_or_in_bands_of_rows_or_of_images(network, dtype):
+    sketch = Sketch(dtype)
+    graph = with_open_images(sketch.finish(network(sketch))[0])
+    target, (x,) = host_with(l2_bytes=64 << 10), graph.inputs
+    assert any(isinstance(step, OpenBands) for step in lowered(graph, target.variants[0]).steps)
+    shapes = [(0, 20, 20), (1, 9, 9), (9, 9, 9), (8, 12, 13), (1, 70, 70), (2, 41, 37), (3, 9, 70), (1, 69, 9)]
+    calls = [(None, {x.name: values(sketch.numbers, (*n, x.shape[3]), dtype)}) for n in shapes]
+    module = compile_graph(graph, target)
+    for (_, feeds), alone, shared in zip(calls, *(run_all_fenced(module, calls, n) for n in (1, 3)), strict=True):
+        assert_same_outputs(alone, graph.reference(feeds), graph)
+        assert all(shared[name].tobytes() == alone[name].tobytes() for name in alone)
 
 
 def test_the_wide_tensor_of_a_bottleneck_never_exists_whole():

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pytest
-from support.compiled import run_all_fenced, settings_for
+from support.compiled import run_all_fenced, run_fenced, settings_for
 from support.functions import MUCH_WORK
 from support.layers import BYTES, FLOATS, WIDE_WEIGHTS, activations, convolution, layer, matrix_product, values
 from support.lowered import families_of
@@ -13,6 +13,7 @@ from support.sweeps import seeded
 from opkiln.building import build_program
 from opkiln.codegen.graph import Calling, Graph, Tensor
 from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.ops.control import Branch
 from opkiln.codegen.ops.movement import Transpose
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
@@ -20,6 +21,7 @@ from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import Call, Repeat
 from opkiln.schedules.sizes import dimension, dimensions_in, pinned
 from opkiln.targets.host import host_processor
+from opkiln.targets.machines import X86_AVX2
 from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import Target, resolve_target
 
@@ -140,3 +142,23 @@ def test_families_equal_numpy_at_every_size(name, numbers):
             if not (np.allclose(result["y"], y, 0, 0.05) if "winograd" in name else np.array_equal(result["y"], y))
         ]
         assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize(("numbers", "facts"), [(FLOATS, {}), (BYTES, {"one_integer_multiplier": True})])
+def test_weights_are_stored_once_for_open_rows_and_for_one_row_in_a_branch(numbers, facts):
+    rng, machine = seeded(), replace(X86_AVX2, **facts)
+    graph = matrix_product(rng, ROWS, 128, 256, numbers)
+    (_, weights, bias), y = graph.nodes[0].inputs, graph.outputs["y"]
+    body = layer(MatMul(), activations((1, 128), numbers), replace(weights, data=weights.data.copy()), bias, like=y)
+    graph.inputs += [flag := Tensor("flag", (), "bool"), row := activations((1, 128), numbers, "row")]
+    (graph.outputs["single"],) = Branch((body, body)).add_to(graph, flag, row)
+    graph.calling = Calling(dims=("rows",))
+    function = lower(graph, machine)
+    assert len({array.tobytes() for array in function.constants if array.size >= weights.size}) == 1
+    feeds = {
+        "x": values(rng, (5, 128), numbers.dtype),
+        "flag": np.array(True),
+        "row": values(rng, (1, 128), numbers.dtype),
+    }
+    module = build_program(lambda _: [function], settings_for(target := Target(machine.name, (machine,))))
+    np.testing.assert_equal(run_fenced(module, feeds, target=target), graph.reference(feeds))
