@@ -60,8 +60,11 @@ def closed(
     cheap = {node.output: node for node in around if isinstance(node.op, Dequantize | Sizes | SizeValue)}
     graphs = [_with_cheap_nodes(body, cheap) for body in bodies]
     outside = [x for x in dict.fromkeys(x for each in graphs for x in _read_by(each)) if x not in own]
+    outside = outside if own or outside else [constant(0, "uint8")]  # every node has an input
     # The reference finds inputs by their names.
-    inputs = {x: replace(x, name=f"{x.name} ({number})", sizes=None) for number, x in enumerate([*own, *outside])}
+    inputs = {
+        x: replace(x, name=f"{x.name} ({number})", data=None, sizes=None) for number, x in enumerate([*own, *outside])
+    }
     return tuple(replace(each, inputs=list(inputs)).with_inputs(inputs) for each in graphs), outside
 
 

@@ -37,7 +37,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | `Random*`, `Bernoulli`, `Multinomial` | [Their numbers](models.md#random-numbers) are not those of other runtimes. |
 | `TopK` | NaN counts as the largest value, and of equal values the earlier comes first. |
 | `Einsum` | No label twice in one operand. |
-| `If`, `Loop`, `Scan` | See [loops and branches](models.md#loops-and-branches). Opset 8's `Scan` takes no `sequence_lens`. |
+| `If`, `Loop`, `Scan` | See [loops and branches](models.md#loops-and-branches). `Scan` takes no `sequence_lens`. |
 | `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |
 | `Div`, `Mod` | An integer divisor of 0 is an error (`OPKILN_DIVISION_BY_ZERO`). |
 | `Sin`, `Cos`, `Tan`, `Mod` | Floats go through the C library, one at a time. |
