@@ -10,11 +10,12 @@ from opkiln.errors import Error
 if typing.TYPE_CHECKING:
     from opkiln import ops
     from opkiln.building import build
+    from opkiln.quantizing.entry import quantize
     from opkiln.runtime.module import Module, load
     from opkiln.runtime.state import State
     from opkiln.user_graph import UserGraph as Graph
 
-__all__ = ["Error", "Graph", "Module", "State", "build", "load", "ops"]
+__all__ = ["Error", "Graph", "Module", "State", "build", "load", "ops", "quantize"]
 
 # Names are imported on first use, so that the command starts, and can take Ctrl-C, without waiting for them.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "build": "opkiln.building:build",
     "load": "opkiln.runtime.module:load",
     "ops": "opkiln.ops:",
+    "quantize": "opkiln.quantizing.entry:quantize",
 }
 
 
@@ -31,7 +33,7 @@ def __getattr__(name: str) -> typing.Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
     # A child that is forked during the import could never finish it. Only the compiler's takes long.
-    with BUILD_LOCK if name == "build" else contextlib.nullcontext():
+    with BUILD_LOCK if name in ("build", "quantize") else contextlib.nullcontext():
         return globals().setdefault(name, pkgutil.resolve_name(_HOMES[name]))
 
 

@@ -14,7 +14,7 @@ from opkiln.cli.interrupts import interruptible, signal_of
 from opkiln.errors import Error, WrongResult
 
 # Each is a file here, with `add_arguments(parser)` and `run(options)`. Its docstring is its help.
-COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "gpu-check", "targets", "rpc")
+COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "quantize", "gpu-check", "targets", "rpc")
 WRONG_RESULT, BAD_INPUT = 1, 2
 
 

@@ -24,14 +24,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", type=Path, metavar="SOURCE", help="a .onnx or .tflite model, or a .toml operator list"
     )
-    parser.add_argument(
-        "--shape",
-        type=_named_shape,
-        action="append",
-        default=[],
-        metavar="INPUT=1x3x224x224",
-        help="fix an input's shape, or name its axes as in INPUT=batch,3,height,width; once for each input",
-    )
+    add_shape(parser)
     parser.add_argument(
         "--dim",
         type=_named_bounds,
@@ -53,6 +46,18 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="INPUT=OUTPUT",
         help="an output is the next call's input; one * may stand for the same text on both sides",
+    )
+
+
+def add_shape(parser: argparse.ArgumentParser) -> None:
+    """--shape; read it with `shapes_of`."""
+    parser.add_argument(
+        "--shape",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="INPUT=1x3x224x224",
+        help="fix an input's shape, or name its axes as in INPUT=batch,3,height,width; once for each input",
     )
 
 
@@ -144,8 +149,12 @@ def device_of(options: argparse.Namespace) -> dict[str, str]:
 def request_of(options: argparse.Namespace) -> "SizeRequest":
     from opkiln.codegen.importers.request import SizeRequest
 
-    shapes, dims = _by_name(options.shape, "--shape", "shapes"), _by_name(options.dim, "--dim", "bounds")
+    shapes, dims = shapes_of(options), _by_name(options.dim, "--dim", "bounds")
     return SizeRequest(shapes, dims, options.data_limit, _by_name(options.state, "--state", "outputs"))
+
+
+def shapes_of(options: argparse.Namespace) -> dict[str, Any]:
+    return _by_name(options.shape, "--shape", "shapes")
 
 
 def _by_name(pairs: Sequence[tuple[str, Any]], flag: str, what: str) -> dict[str, Any]:

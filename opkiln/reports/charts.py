@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 from xml.etree.ElementTree import Element
 
 from opkiln.codegen.program import Function
+from opkiln.reports.columns import printable
 from opkiln.reports.markup import Axis, Plot, tag
 from opkiln.reports.profile import Profile, Row
-from opkiln.reports.tables import layer_names, microseconds, printable
+from opkiln.reports.tables import layer_names, microseconds
 from opkiln.tuning.sites import Site, estimated_seconds
 from opkiln.tuning_file.records import CHOSEN, TIMED, Record
 

@@ -9,3 +9,8 @@ def in_columns(rows: Sequence[Sequence[str]], figures: Container[int] = (), inde
     for row in rows:
         cells = (cell.rjust(widths[i]) if i in figures else cell.ljust(widths[i]) for i, cell in enumerate(row))
         yield indent + "  ".join(cells).rstrip()
+
+
+def printable(text: str) -> str:
+    """Control characters in a name would move a terminal's cursor."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

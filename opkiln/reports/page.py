@@ -7,9 +7,10 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from opkiln.reports import charts
+from opkiln.reports.columns import printable
 from opkiln.reports.markup import tag
 from opkiln.reports.profile import Profile
-from opkiln.reports.tables import Table, microseconds, peaks_line, printable, profile_table, total_line
+from opkiln.reports.tables import Table, microseconds, peaks_line, profile_table, total_line
 from opkiln.runtime.folders import replacing
 from opkiln.tuning.sites import Site
 from opkiln.tuning_file.records import Record

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opkiln.reports.columns import in_columns
+from opkiln.reports.columns import in_columns, printable
 from opkiln.reports.peaks import Peaks
 from opkiln.reports.profile import Profile
 from opkiln.tuning.decision import Decision
@@ -23,11 +23,6 @@ class Table:
 
     def lines(self) -> Iterator[str]:
         return in_columns([self.headings, *self.rows], range(self.figures), indent="  ")
-
-
-def printable(text: str) -> str:
-    """Control characters in a name would move a terminal's cursor."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def layer_names(layers: Sequence[str]) -> str:

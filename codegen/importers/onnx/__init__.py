@@ -11,7 +11,7 @@ from opkiln.codegen.importers.common import Unsupported, check_node_count
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, stated_shapes
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
-from opkiln.codegen.importers.onnx.files import DTYPES, declared_shape, dtype_for, load_model
+from opkiln.codegen.importers.onnx.files import DTYPES, declared_shape, dtype_for, initializers, load_model
 from opkiln.codegen.importers.onnx.layer import BLOCKED
 from opkiln.codegen.importers.onnx.qdq import fold_quantization
 from opkiln.codegen.importers.onnx.translation import Scope, default_opset
@@ -35,7 +35,7 @@ def read_onnx(source: str | os.PathLike[str] | onnx.ModelProto, request: SizeReq
 
 def _read(scope: Scope) -> Graph:
     graph, model = scope.graph, scope.model
-    for tensor in model.graph.initializer:
+    for tensor in initializers(model.graph, scope.folder):
         scope.store(tensor.name, tensor)
     for sparse in model.graph.sparse_initializer:
         scope.store(sparse.values.name, sparse)

@@ -15,6 +15,7 @@ from opkiln.errors import Error
 from opkiln.schedules.dtypes import DType
 
 DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
 
 
 def load_model(path: Path) -> onnx.ModelProto:
@@ -59,6 +60,27 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, folder)
     dtype_for(tensor.data_type)
+    return _values(tensor, folder)
+
+
+def initializers(graph: onnx.GraphProto, folder: Path | None) -> Iterator[TensorProto]:
+    """4-bit ones that are only ever dequantized come as bytes, which hold the same numbers."""
+    others = {name for node in graph.node if node.op_type != "DequantizeLinear" for name in names_read(node)}
+    others.update(value.name for value in graph.output)
+    for tensor in graph.initializer:
+        if tensor.data_type in _NIBBLES and tensor.name not in others:
+            tensor = numpy_helper.from_array(_values(tensor, folder).astype(_NIBBLES[tensor.data_type]), tensor.name)
+        yield tensor
+
+
+def with_external_data(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """The same model, which now holds all of its tensors itself."""
+    for tensor in list(filter(external_data_helper.uses_external_data, _tensors_in(model))):
+        tensor.CopyFrom(numpy_helper.from_array(_values(tensor, folder), tensor.name))
+    return model
+
+
+def _values(tensor: TensorProto, folder: Path | None) -> np.ndarray:
     source, remedy = "the model", "export or download the model again"
     if is_external := external_data_helper.uses_external_data(tensor):
         location = _location(tensor)
