@@ -15,6 +15,8 @@ from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import read_list
+from opkiln.codegen.importers.cuts import Cut
+from opkiln.codegen.importers.frames import Frame
 from opkiln.codegen.importers.request import SizeRequest, StatedShape
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.settings import Settings
@@ -36,6 +38,9 @@ def build(
     dims: Mapping[str, Sequence[int]] | None = None,
     data_limit: int | None = None,
     states: Mapping[str, str] | None = None,
+    outputs: Sequence[str] = (),
+    inputs_at: Sequence[str] = (),
+    frames: Mapping[str, str] | None = None,
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -48,6 +53,7 @@ def build(
     least and a most, `data_limit` bounds sizes that depend on data, `states` has for each input or pattern the output
     that it gets in the next call, `cpu` names the core to schedule for, `arch` the GPU architectures, `cc` is the C
     compiler's command line, `tuning` a file from `opkiln tune`, and `dump` a folder for each stage's text.
+    `outputs` and `inputs_at` cut a model at named tensors, and `frames` describes camera frames for inputs.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
@@ -58,6 +64,8 @@ def build(
             choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
         settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
         request = _checked_request(shapes or {}, dims or {}, data_limit, states or {})
+        cut = Cut(_checked_names("inputs_at", inputs_at), _checked_names("outputs", outputs))
+        request = replace(request, cut=cut, frames=_checked_frames(frames or {}))
         module = build_source(source, request, settings, warnings.warn)
     if choices:
         choices.warn_of_unused()
@@ -130,6 +138,19 @@ def _checked_request(shapes: Any, dims: Any, data_limit: Any, states: Any) -> Si
         None if data_limit is None else int(data_limit),
         dict(states),
     )
+
+
+def _checked_names(keyword: str, names: Any) -> tuple[str, ...]:
+    listed = [names] if isinstance(names, str) else _items(names or ())
+    if listed is None or not all(isinstance(name, str) for name in listed):
+        raise InvalidArgument(f"{keyword} is {names!r}; give a list of tensors' names")
+    return tuple(listed)
+
+
+def _checked_frames(frames: Any) -> dict[str, Frame]:
+    if not isinstance(frames, Mapping) or not all(isinstance(text, str) for text in frames.values()):
+        raise InvalidArgument("frames must be a dict by input name, such as {'image': 'uint8:nhwc:std=255'}")
+    return {name: Frame.parsed(text) for name, text in frames.items()}
 
 
 def _items(values: Any) -> list[Any] | None:

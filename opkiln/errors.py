@@ -36,9 +36,10 @@ class Blocker:
 class UnsupportedModel(Error):
     """Every blocker of a model at once."""
 
-    def __init__(self, model: str, blockers: Sequence[Blocker]) -> None:
-        super().__init__(model, tuple(blockers))
-        self.model, self.blockers = model, tuple(blockers)
+    def __init__(self, model: str, blockers: Sequence[Blocker], advice: str = "") -> None:
+        super().__init__(model, tuple(blockers), advice)
+        self.model, self.blockers, self.advice = model, tuple(blockers), advice
 
     def __str__(self) -> str:
-        return "\n".join([f"cannot compile {self.model}:", *(f"  {blocker}" for blocker in self.blockers)])
+        lines = [f"cannot compile {self.model}:", *(f"  {blocker}" for blocker in self.blockers)]
+        return "\n".join([*lines, *self.advice.splitlines()])

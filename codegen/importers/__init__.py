@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkiln.codegen.graph import Graph
+from opkiln.codegen.importers.frames import with_frames
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.states import with_states
 from opkiln.errors import InvalidArgument
@@ -21,7 +22,13 @@ def read_model(
 ) -> Graph:
     """`notice` is told what was assumed."""
     graph = _read(source, request, notice)
-    return with_states(graph, request.states) if request.states else graph
+    graph = with_states(graph, request.states) if request.states else graph
+    return with_frames(graph, request.frames, usual_layout(source))
+
+
+def usual_layout(source: str | os.PathLike[str] | ModelProto) -> str:
+    """Of images in the model's format."""
+    return "nhwc" if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".tflite" else "nchw"
 
 
 def _read(source: str | os.PathLike[str] | ModelProto, request: SizeRequest, notice: Callable[[str], None]) -> Graph:

@@ -1,6 +1,6 @@
 """What every importer needs: checks on the file, folded constants and sizes, and a list of blockers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -102,6 +102,7 @@ class GraphBuilder(Graph):
         self.model, self.dimensions = model, dimensions
         self.names = dimensions.names  # that no further dimension may have
         self.blockers: list[Blocker] = []
+        self.refused: set[Hashable] = set()  # what the main graph's layers with a blocker write, in the file's terms
         self.enclosing: list[list[Node]] = []  # the nodes of each graph around the body that is being added to
         self.passes: list[Size] = []  # the counter of each loop around it
         self._dequantized: dict[int, Tensor] = {}  # by the id of the data, which outlasts a tensor's renaming
@@ -248,13 +249,13 @@ class GraphBuilder(Graph):
         ]
         return new
 
-    def finished(self) -> ImportedGraph:
-        """The graph of what the outputs need, or `UnsupportedModel` with every blocker."""
+    def finished(self, advice: Callable[[], str] = str) -> ImportedGraph:
+        """The graph of what the outputs need, or `UnsupportedModel` with every blocker and the advice."""
         for x in self.inputs:
             with self.translating("input", x.name):
                 check_bounded(x)
         if self.blockers:
-            raise UnsupportedModel(self.model, self.blockers)
+            raise UnsupportedModel(self.model, self.blockers, advice())
         pruned = self.pruned()
         products = (
             node for node in nested_nodes(pruned) if isinstance(node.op, Product) and node.inputs[0].quant is None

@@ -1,8 +1,10 @@
-"""What the user asks of a source's sizes."""
+"""What the user asks of a source's sizes, inputs and outputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 
+from opkiln.codegen.importers.cuts import Cut
+from opkiln.codegen.importers.frames import Frame
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import MAX_ELEMENTS
 
@@ -15,6 +17,8 @@ class SizeRequest:
     dims: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # the least and the most of each that stays open
     data_limit: int | None = None  # the bound of a size that depends on data, where the graph gives none
     states: Mapping[str, str] = field(default_factory=dict)  # from a pattern of inputs to one of outputs
+    cut: Cut = field(default_factory=Cut)
+    frames: Mapping[str, Frame] = field(default_factory=dict)  # by the input that each takes the place of
 
     def __post_init__(self) -> None:
         for name, (least, most) in self.dims.items():
@@ -25,6 +29,11 @@ class SizeRequest:
         if self.data_limit is not None and not 1 <= self.data_limit <= MAX_ELEMENTS:
             raise InvalidArgument(f"the data limit must be from 1 to below 2^31, not {self.data_limit}")
 
+    def after_cut(self, dropped: Collection[str]) -> "SizeRequest":
+        """For the model that the cut has left, which lacks these inputs."""
+        shapes = {name: shape for name, shape in self.shapes.items() if name not in dropped}
+        return replace(self, shapes=shapes, cut=Cut())
+
     def fixed_shapes(self, source: str) -> dict[str, tuple[int, ...]]:
         """For a source that is no model, and so states its own open sizes."""
         names = [size for shape in self.shapes.values() for size in shape if isinstance(size, str)]
@@ -32,4 +41,6 @@ class SizeRequest:
             raise InvalidArgument(
                 f"--dim, --data-limit, --state and names in --shape are for models; leave them out for {source}"
             )
+        if self.cut or self.frames:
+            raise InvalidArgument(f"--outputs, --inputs-at and --input are for models; leave them out for {source}")
         return {name: tuple(map(int, shape)) for name, shape in self.shapes.items()}

@@ -177,6 +177,19 @@ class Scaled(Elementwise, key="Scaled"):
         return value.astype("float32") * scale
 
 
+class Normalized(Elementwise, key="Normalized"):
+    """(byte, mean, factor) -> (byte - mean) * factor in float32. As one node it stays in one kernel."""
+
+    dtype = DType.float32
+    is_exact = True
+
+    def reference(self, node: Node, byte: np.ndarray, mean: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        return (byte.astype(np.float32) - mean) * factor
+
+    def expression(self, byte: Expr, mean: Expr, factor: Expr) -> Expr:
+        return (byte.astype("float32") - mean) * factor
+
+
 class Dequantize(Conversion):
     """A quantized tensor to float32. An int32 that is not a constant must have the zero point 0."""
 

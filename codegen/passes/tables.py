@@ -108,6 +108,10 @@ def _cheapest_form(graph: Rewrite, table: Table, y: Tensor) -> Tensor:
     x, values = table.source, table.values
     if x.dtype == y.dtype and (values == every_byte(x.dtype)).all():
         return x
+    if y.quant and not x.quant and np.ptp(shifts := values.astype(np.int32) - every_byte(x.dtype)) == 0:
+        # Between uint8 and int8, as for a camera's bytes, that is a change of zero point.
+        quant = replace(y.quant, zero_points=(y.quant.zero_point - int(shifts[0]),))
+        return graph.add(Requantize(), graph.add(Reshape(x.shape), x, like=replace(x, quant=quant)), like=y)
     if x.quant and y.quant:
         low, high = ((int(level) - y.quant.zero_point) * float(y.quant.scale) for level in (values.min(), values.max()))
         for op in (Requantize(), Clamp(low, high)):

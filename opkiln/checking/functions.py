@@ -18,14 +18,16 @@ from opkiln.checking import drift, peers, tflite_forms
 from opkiln.checking.against_peers import check_against_peers, check_outputs, with_our_random_numbers
 from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import Dims, at_sizes, drawn_dims, extreme_dims
+from opkiln.checking.peer_models import PeerModel
 from opkiln.checking.peers import Peer
 from opkiln.checking.samples import model_inputs, telling_inputs, without_variables
 from opkiln.checking.testbed import Request
 from opkiln.checking.tolerances import Comparison, Tolerance, UserTolerance, compare, conclusion, first_fault
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers import read_model, usual_layout
 from opkiln.codegen.importers.core import Operator, read_list
+from opkiln.codegen.importers.frames import with_frames
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.program import input_ports
 from opkiln.errors import InvalidArgument
@@ -122,9 +124,9 @@ class ModelFunction(SourceFunction):
 
     has_layers = True
 
-    def __init__(self, path: Path, graph: Graph, is_alone: bool = True) -> None:
+    def __init__(self, path: Path, graph: Graph, is_alone: bool = True, theirs: PeerModel | None = None) -> None:
         super().__init__(graph, path.name if is_alone else f"{path.name}, signature {graph.calling.function!r}")
-        self._path = path
+        self._path, self._theirs = path, theirs or PeerModel(path, graph, SizeRequest())
 
     def _inputs(self, graph: Graph, dims: Dims, seed: int, must_tell: bool) -> Arrays:
         return telling_inputs(graph, seed) if must_tell else model_inputs(graph, (), seed)
@@ -137,13 +139,14 @@ class ModelFunction(SourceFunction):
         return check_outputs(self._path, sample.graph, sample.feeds, actual, [expected], given)
 
     def check_peers(self, sample: Sample, actual: Arrays, given: UserTolerance | None) -> Iterator[Finding]:
-        return check_against_peers(self._path, sample.graph, sample.feeds, actual, given)
+        graph, feeds = self._theirs.graph_at(sample.dims), self._theirs.inputs(sample.feeds)
+        return check_against_peers(self._theirs.path, graph, feeds, actual, given)
 
     def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
-        model: Path | bytes = self._path
-        feeds = sample.feeds
+        model: Path | bytes = self._theirs.path
+        feeds = self._theirs.inputs(sample.feeds)
         if self.graph.calling.seed:
-            replayed, feeds = with_our_random_numbers(self._path, sample.graph, feeds)
+            replayed, feeds = with_our_random_numbers(self._theirs.path, self._theirs.graph_at(sample.dims), feeds)
             model = replayed.SerializeToString()
         if self._path.suffix.lower() == ".tflite":
             yield partial(self._litert, without_variables(self.graph, feeds), threads)
@@ -155,9 +158,9 @@ class ModelFunction(SourceFunction):
 
     def _litert(self, feeds: Arrays, threads: int) -> Peer:
         try:
-            return peers.litert(tflite_forms.runnable(self._path, self.graph.calling.function), feeds, threads)
+            return peers.litert(tflite_forms.runnable(self._theirs.path, self.graph.calling.function), feeds, threads)
         except peers.Unavailable:
-            return peers.litert(tflite_forms.rewritten(self._path, self.graph.calling.function), feeds, threads)
+            return peers.litert(tflite_forms.rewritten(self._theirs.path, self.graph.calling.function), feeds, threads)
 
 
 class ListFunction(SourceFunction):
@@ -234,8 +237,9 @@ def read_functions(path: Path, request: SizeRequest, notice: Notice) -> list[Sou
     """A model's main function comes first."""
     if is_operator_list(path):
         return [*map(ListFunction, read_list(path, request.fixed_shapes("an operator list")))]
-    graphs = read_model(path, request, notice).functions
-    return [ModelFunction(path, graph, len(graphs) == 1) for graph in graphs]
+    plain = read_model(path, replace(request, frames={}), notice)
+    pairs = zip(with_frames(plain, request.frames, usual_layout(path)).functions, plain.functions, strict=True)
+    return [ModelFunction(path, ours, not plain.siblings, PeerModel(path, own, request)) for ours, own in pairs]
 
 
 def chosen(functions: list[SourceFunction], name: str | None, has_files: bool, notice: Notice) -> list[SourceFunction]:

@@ -20,7 +20,7 @@ REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    """SOURCE, --shape, --dim, --data-limit and --state; read the flags with `request_of`."""
+    """SOURCE and the flags that say how to read it; read the flags with `request_of`."""
     parser.add_argument(
         "source", type=Path, metavar="SOURCE", help="a .onnx or .tflite model, or a .toml operator list"
     )
@@ -46,6 +46,18 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="INPUT=OUTPUT",
         help="an output is the next call's input; one * may stand for the same text on both sides",
+    )
+    for flag, dest, verb in (("--outputs", "cut_outputs", "end"), ("--inputs-at", "cut_inputs", "start")):
+        text = f"{verb} the model at these tensors"
+        parser.add_argument(flag, dest=dest, type=_names, action="extend", default=[], metavar="T,...", help=text)
+    parser.add_argument(
+        "--input",
+        dest="frames",
+        type=_named_frame,
+        action="append",
+        default=[],
+        metavar="NAME:uint8[:nhwc][:bgr][:mean=M,...][:std=S,...]",
+        help="take camera frames for this input, and give the model (byte - mean) / std",
     )
 
 
@@ -147,10 +159,14 @@ def device_of(options: argparse.Namespace) -> dict[str, str]:
 
 
 def request_of(options: argparse.Namespace) -> "SizeRequest":
+    from opkiln.codegen.importers.cuts import Cut
+    from opkiln.codegen.importers.frames import Frame
     from opkiln.codegen.importers.request import SizeRequest
 
+    cut = Cut(tuple(options.cut_inputs), tuple(options.cut_outputs))
+    frames = _by_name([(name, Frame.parsed(text)) for name, text in options.frames], "--input", "descriptions")
     shapes, dims = shapes_of(options), _by_name(options.dim, "--dim", "bounds")
-    return SizeRequest(shapes, dims, options.data_limit, _by_name(options.state, "--state", "outputs"))
+    return SizeRequest(shapes, dims, options.data_limit, _by_name(options.state, "--state", "outputs"), cut, frames)
 
 
 def shapes_of(options: argparse.Namespace) -> dict[str, Any]:
@@ -200,6 +216,18 @@ def _named_bounds(text: str) -> tuple[str, tuple[int, int]]:
     if not (match := re.fullmatch(r"(.+)=\s*(\d+)\s*\.\.\s*(\d+)\s*", text, re.DOTALL)):
         raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=LEAST..MOST, such as batch=1..32")
     return match[1], (int(match[2]), int(match[3]))
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _named_frame(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"(.+):(uint8(:.*)?)", text, re.DOTALL | re.IGNORECASE)):  # a name may hold ":" too
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not of the form NAME:uint8:nhwc:mean=127.5:std=127.5; tensor files go to --inputs"
+        )
+    return match[1], match[2]
 
 
 def _tied_names(text: str) -> tuple[str, str]:

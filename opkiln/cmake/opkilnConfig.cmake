@@ -74,13 +74,15 @@ function(_opkiln_default_target result)
 endfunction()
 
 # opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...]
-#                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...])
+#                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]
+#                   [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <input>:uint8:<description>...])
 #
 # Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
 function(opkiln_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT" "SHAPE;DIM;STATE")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT" "SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
   set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...]")
-  string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...])")
+  string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]")
+  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...])")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
   elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
@@ -105,7 +107,7 @@ function(opkiln_add_module name)
     list(APPEND inputs "${tuning}")
     list(APPEND options "--tuning=${tuning}")
   endif()
-  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT)
+  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT)
     string(TOLOWER "${keyword}" flag)
     string(REPLACE "_" "-" flag "${flag}")
     foreach(value IN LISTS arg_${keyword})

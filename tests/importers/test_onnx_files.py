@@ -174,7 +174,7 @@ def test_all_blockers_come_at_once_and_only_where_they_matter():
         "custom": "local.Mine",
         "shaped": "ConstantOfShape",
     }
-    assert "not supported" in blockers["found"].reason and "end the model at 'x'" in blockers["found"].remedy
+    assert "not supported" in blockers["found"].reason and "supported operators" in blockers["found"].remedy
     assert "depends on the data" in blockers["shaped"].reason and "--data-limit" in blockers["shaped"].remedy
 
 

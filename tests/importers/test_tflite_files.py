@@ -169,7 +169,7 @@ def test_every_blocker_is_reported_at_once(read):
         read(file)
     reasons = {blocker.node: str(blocker) for blocker in refusal.value.blockers}
     expected = {
-        "kept": "depends on the data; end the model at 'scores'",
+        "kept": "depends on the data",
         "boxes": "Detect 'boxes': this custom operator",
         "loop": "names no subgraph",
         "flat": "--data-limit",

@@ -35,6 +35,13 @@ def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
     yield from (value.name for value in (*graph.input, *graph.output))
 
 
+def model_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    weights |= {sparse.values.name for sparse in model.graph.sparse_initializer}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
 def dtype_for(code: int) -> DType:
     if code not in DTYPES:
         names = {code: name.lower() for name, code in TensorProto.DataType.items()}

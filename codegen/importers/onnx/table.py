@@ -76,6 +76,5 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
 }
 
 
-def refusal(operator: str, inputs: list[str]) -> Unsupported:
-    cut = f"end the model at {inputs[0]!r} (onnx.utils.extract_model does that)" if inputs else "remove the layer"
-    return Unsupported("this operator is not supported", f"express it with supported operators, or {cut}")
+def refusal() -> Unsupported:
+    return Unsupported("this operator is not supported", "express it with supported operators")

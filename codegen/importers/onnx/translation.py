@@ -121,12 +121,14 @@ class Scope:
         ordered = files.running_order(nodes, self.values, wanted)
         used = {*wanted, *(name for node in ordered for name in names_read(node))}
         for node in ordered:
-            first_node, results = len(self.graph.nodes), {}
+            first_node, blockers, results = len(self.graph.nodes), len(self.graph.blockers), {}
             with self.graph.translating(_operator(node), "/".join([*self.callers, node_name(node)])):
                 made = dict(zip(node.output, self._translate(node), strict=False))
                 if lacking := [name for name in node.output if name in used and name not in made]:
                     raise Unsupported(f"its extra output {lacking[0]!r} is not supported", "export it without")
                 results = {name: x for name, x in made.items() if name in used}
+            if len(self.graph.blockers) > blockers and not self.callers:
+                self.graph.refused.update(node.output)
             named = self.graph.named(first_node, {x: name for name, x in results.items()})
             self.values |= {name: named[x] for name, x in results.items()} or self._stand_ins(node)
             check_node_count(self.graph.model, len(self.graph.nodes))
@@ -137,7 +139,7 @@ class Scope:
         key = (node.domain, node.op_type, node.overload)
         function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
         if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
-            raise refusal(operator, list(node.input))
+            raise refusal()
         if self.opset < OLDEST_OPSET and (later := _schema(node, OLDEST_OPSET)) and later.since_version > self.opset:
             reason = f"its form in opset {self.opset} is older than opset {OLDEST_OPSET}"
             raise Unsupported(reason, "upgrade the model with onnx.version_converter")

@@ -10,10 +10,12 @@ import numpy as np
 
 from opkiln.codegen.graph import Calling, Graph, Tensor
 from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder, Unsupported
+from opkiln.codegen.importers.cuts import Cut, Wiring, advice
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, check_shape_names, stated_shapes
 from opkiln.codegen.importers.request import SizeRequest, StatedShape
 from opkiln.codegen.importers.tflite import arithmetic, control, movement, recurrent, windows
+from opkiln.codegen.importers.tflite.cuts import cut_model, wiring
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.layer import Subgraph, TfliteLayer
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
@@ -32,7 +34,10 @@ _DATA_DEPENDENT = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_
 
 def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
     """The main signature, or else the first, with the others as its siblings."""
-    models = sorted(read_file(Path(path)), key=lambda model: model.key != _DEFAULT_SIGNATURE)
+    models = _signatures(path)
+    if request.cut:
+        whole, models = models, [cut_model(models, request.cut)]
+        request = request.after_cut(_input_names(whole) - _input_names(models))
     namings = [_naming(model, len(models) == 1 or model.key == _DEFAULT_SIGNATURE) for model in models]
     pins = _shapes_of_each(request.shapes, namings)
     check_dimension_names(request, {})  # only --shape gives names
@@ -52,6 +57,19 @@ def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
     for key, reason in refusals:
         notice(f"the signature {key!r} gets no function: {reason}")
     return replace(graphs[0], siblings=tuple(graphs[1:]))
+
+
+def read_cut(path: Path, cut: Cut) -> FileModel:
+    """The part that `read_tflite` reads."""
+    return cut_model(_signatures(path), cut)
+
+
+def _signatures(path: Path) -> list[FileModel]:
+    return sorted(read_file(Path(path)), key=lambda model: model.key != _DEFAULT_SIGNATURE)
+
+
+def _input_names(models: Sequence[FileModel]) -> set[str]:
+    return {name for model in models for name in (*_by_name(model, model.inputs), *model.input_names)}
 
 
 def _signature(label: str, model: FileModel, calling: Calling, request: SizeRequest, notice: Notice) -> Graph:
@@ -111,12 +129,20 @@ class _Reader:
                 self.blocked.add(index)
         self._declare_variables()
         for operator in self.model.operators:
+            blockers = len(self.graph.blockers)
             self._read_operator(operator)
+            if len(self.graph.blockers) > blockers:
+                self.graph.refused.update(operator.outputs)
         for name, index in _by_name(self.model, self.model.outputs).items():
             with self.graph.translating("output", name):
                 self.graph.outputs[name] = self._value(index)
         states = self.variables.tied(self.graph)
-        return replace(self.graph.finished(), calling=replace(calling, states=states))
+        return replace(self.graph.finished(self._advice), calling=replace(calling, states=states))
+
+    def _advice(self) -> str:
+        model = self.model
+        whole = Wiring(model.inputs, model.outputs)
+        return advice(wiring(model), whole, self.graph.refused, lambda index: model.tensors[index].name)
 
     def _declare_variables(self) -> None:
         """Those that no call changes are constants."""
@@ -232,14 +258,12 @@ class _Reader:
         return self.values.setdefault(index, tensor)
 
     def _refusal(self, operator: FileOperator) -> Unsupported:
-        stored = (self.model.tensors[index] for index in operator.inputs if index != OMITTED)
-        computed = ", ".join(repr(tensor.name) for tensor in stored if tensor.data is None and not tensor.is_variable)
-        cut = f"end the model at {computed} and do the rest in your program" if computed else "remove it from the model"
+        remedy = "express it with supported operators"
         if operator.kind in _DATA_DEPENDENT:
-            return Unsupported("its output's shape depends on the data", cut)
+            return Unsupported("its output's shape depends on the data", remedy)
         if operator.custom_options is not None:
-            return Unsupported("this custom operator is not supported", cut)
-        return Unsupported("this operator is not supported", cut)
+            return Unsupported("this custom operator is not supported", remedy)
+        return Unsupported("this operator is not supported", remedy)
 
 
 def _dimensions(tensor: FileTensor) -> list[int | None]:
