@@ -16,7 +16,7 @@ from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Access
-from opkiln.schedules.sizes import Shape, dense_strides
+from opkiln.schedules.sizes import Shape, dense_strides, dimensions_in
 
 Space = Literal["input", "output", "constant", "workspace", "state"]
 
@@ -137,7 +137,13 @@ def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     early = before_setups(graph) | {node.output for node in graph.nodes if node.op.may_refuse}
     early |= {node.output for node in graph.nodes if isinstance(node.op, Result) and node.inputs[0] in early}
 
+    turns = {node.output: turn for turn, node in enumerate(graph.nodes)}
+    measured_at = {node.op.defines.name: turns[node.output] for node in graph.nodes if node.op.defines}
+
     def request(tensor: Tensor, place: Place) -> None:
+        needed = dimensions_in(place.offset, *place.strides) if tensor in early and tensor in turns else []
+        if any(measured_at.get(each.name, -1) > turns[tensor] for each in needed):  # nobody knows the place yet
+            return
         if tensor in early and place.buffer.space == "output":  # a call that is refused leaves its outputs alone
             return
         is_appended = place.buffer.space == "state" and tensor in graph.outputs.values()

@@ -208,6 +208,16 @@ def test_bodies_measure_sizes_of_their_own():
     assert_agrees(model_of(text, high=np.float32(0.7)), calls, n=(1, 7), m=(2, 4), k=(2, 4))
 
 
+def test_nothing_is_written_where_a_later_measurement_would_put_it():
+    """Both `rows` and `sizes` are made before `kept` is counted, and are joined to it along the last axis."""
+    text = """(float[3,4] x, int64[3] picks) => (y) {
+        rows = Loop(three, yes) <body = b (int64 i, bool go) => (bool on, float[4] row) {
+            on = Identity(go)  pick = Gather(picks, i)  row = Gather(x, pick) }>
+        sizes = Abs(x)  top = ReduceMax<axes=[0], keepdims=0>(sizes)  is_high = Greater(top, high)
+        kept = Compress<axis=1>(x, is_high)  all = Concat<axis=1>(rows, sizes, kept)  y = Softmax(all) }"""
+    assert_agrees(model_of(text, three=3, yes=True, high=np.float32(0.5)), [{"x": weights(3, 4), "picks": [2, 0, 1]}])
+
+
 def test_quantized_layers_in_a_body_run_in_integers():
     text = """(float[2,8] x) => (y) {
         q = QuantizeLinear(x, scale, zero)  real = DequantizeLinear(q, scale, zero)
