@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opkiln.codegen.ownership import check_replaceable
+from opkiln.errors import InvalidArgument
 from opkiln.schedules.kernel import Knobs, Tunable
 from opkiln.targets.table import Target
 
 KnobsFor = Callable[[Tunable], Knobs | None]  # is given the default knobs, and may answer with others
 Dump = Callable[[str, str], None]  # is given the name of a stage, and the graph's text after it
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
+
+WEIGHTS = ("embedded", "external")
+LIBRARIES = {"both": (".a", ".so"), "static": (".a",), "shared": (".so",)}
 
 _DUMP_MARKS = {
     ".txt": r"(?ms)^output .*? = ",
@@ -35,6 +39,22 @@ class Settings:
     tvm_ffi: bool = False  # also write the library that TVM's load_module takes
     dump_folder: Path | None = None
     progress: Progress = ignore
+    weights: str = "embedded"
+    library: str = "both"
+
+    def __post_init__(self) -> None:
+        for flag, value, choices in (("weights", self.weights, WEIGHTS), ("library", self.library, (*LIBRARIES,))):
+            if value not in choices:
+                raise InvalidArgument(f"--{flag} is {value!r}; give {' or '.join(choices)}")
+        if self.weights == "external" and (self.tvm_ffi or not self.target.cpus):
+            other = "--export tvm-ffi" if self.tvm_ffi else f"the target {self.target.name}"
+            raise InvalidArgument(f"--weights external does not go with {other}; leave it out")
+        if self.library == "static" and not self.target.cpus:
+            raise InvalidArgument(f"a {self.target.name} module needs its shared library; leave --library static out")
+
+    @property
+    def libraries(self) -> list[str]:
+        return [f"lib{self.name}{suffix}" for suffix in LIBRARIES[self.library]]
 
     def check_dump(self, file_name: str) -> None:
         if self.dump_folder is not None:

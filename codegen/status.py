@@ -16,6 +16,8 @@ class Status(IntEnum):
     BAD_INDEX = 7, "an index is outside its axis"
     DIVISION_BY_ZERO = 8, "an integer is divided by zero"
     OVER_LIMIT = 9, "a size that depends on the data is above its limit"
+    NO_WEIGHTS = 10, "the module's external weights have not been set"
+    WRONG_WEIGHTS = 11, "the weights are cut short, or are not those that the library was built with"
 
     def __new__(cls, code: int, meaning: str = "") -> "Status":
         member = int.__new__(cls, code)

@@ -41,6 +41,8 @@ def build(
     outputs: Sequence[str] = (),
     inputs_at: Sequence[str] = (),
     frames: Mapping[str, str] | None = None,
+    weights: str = "embedded",
+    library: str = "both",
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -54,11 +56,14 @@ def build(
     that it gets in the next call, `cpu` names the core to schedule for, `arch` the GPU architectures, `cc` is the C
     compiler's command line, `tuning` a file from `opkiln tune`, and `dump` a folder for each stage's text.
     `outputs` and `inputs_at` cut a model at named tensors, and `frames` describes camera frames for inputs.
+    `weights="external"` puts the weights in a file, and `library` may be "static" or "shared" for one library alone.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
     with BUILD_LOCK:  # naming a core already imports TVM
-        settings = Settings(name, resolve_target(target, cpu, arch), cc, dump_folder=dump_folder)
+        settings = Settings(
+            name, resolve_target(target, cpu, arch), cc, dump_folder=dump_folder, weights=weights, library=library
+        )
         choices = None
         if tuning is not None:
             choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)

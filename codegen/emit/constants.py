@@ -1,6 +1,7 @@
 """A module's constants as one block of bytes, which the assembler includes as it is."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -33,23 +34,32 @@ class ConstantPool:
     def declaration(self) -> str:
         return f'const char {self.symbol}[] __attribute__((visibility("hidden")));'
 
+    def parts(self) -> Iterator[bytes | memoryview]:
+        """The block, piece by piece."""
+        for array in self._arrays:
+            yield from (array.data, bytes(-array.nbytes % ALIGNMENT))
+
     def compile(self, toolchain: Toolchain, folder: Path) -> Path:
         """The object that defines `symbol` as the bytes."""
         with (folder / "constants.bin").open("wb") as file:
-            for array in self._arrays:
-                file.write(array.data)
-                file.write(bytes(-array.nbytes % ALIGNMENT))
-        directives = [
-            '.section .rodata.opkiln_constants,"a",%progbits',
-            f".balign {ALIGNMENT}",
-            f".globl {self.symbol}",
-            f".hidden {self.symbol}",
-            f".type {self.symbol}, %object",
-            f"{self.symbol}:",
-            *(['.incbin "constants.bin"'] if self.size else []),
-            f".size {self.symbol}, {self.size}",
-            '.section .note.GNU-stack,"",%progbits',
-        ]
-        source = folder / "constants.s"
-        source.write_text("\n".join(directives) + "\n", encoding="ascii")
-        return toolchain.compile(source, folder / "constants.o")
+            file.writelines(self.parts())
+        return included_file(folder / "constants.bin", self.symbol, toolchain)
+
+
+def included_file(path: Path, symbol: str, toolchain: Toolchain) -> Path:
+    """An object beside the file that defines `symbol` as its bytes."""
+    size = path.stat().st_size
+    directives = [
+        '.section .rodata.opkiln_constants,"a",%progbits',
+        f".balign {ALIGNMENT}",
+        f".globl {symbol}",
+        f".hidden {symbol}",
+        f".type {symbol}, %object",
+        f"{symbol}:",
+        *([f'.incbin "{path.name}"'] if size else []),
+        f".size {symbol}, {size}",
+        '.section .note.GNU-stack,"",%progbits',
+    ]
+    source = path.with_name("constants.s")
+    source.write_text("\n".join(directives) + "\n", encoding="ascii")
+    return toolchain.compile(source, source.with_suffix(".o"))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from opkiln.codegen.emit import weights
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.dispatch import dispatch_lines
 from opkiln.codegen.emit.header import header_text
@@ -31,10 +32,17 @@ _STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, an
 class Driver:
     """`kernels` has each kernel's symbol. A driver that profiles times each call."""
 
-    def __init__(self, manifest: Manifest, variants: CpuVariants, kernels: Mapping[Kernel, str], profile: bool) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        variants: CpuVariants,
+        kernels: Mapping[Kernel, str],
+        profile: bool,
+        has_weights: bool = True,
+    ) -> None:
         self.manifest, self.variants, self.kernels = manifest, variants, kernels
         self.functions = [function for functions in variants.values() for function in functions]
-        self.pool = ConstantPool(manifest.name)
+        self.pool, self._has_weights = ConstantPool(manifest.name), has_weights  # or else its caller passes them
         self.timer_symbol = f"{manifest.name}_nanoseconds" if profile else None
         self.timers: list[Timer] = []
         self.uses_threads = self.uses_open_bands = False
@@ -54,12 +62,15 @@ class Driver:
         """The objects of the driver and of the constants."""
         (work / f"{self.manifest.name}.h").write_text(header_text(self.manifest), encoding="ascii")
         (work / "driver.c").write_text(self.text, encoding="utf-8")
-        return [toolchain.compile(work / "driver.c", work / "driver.o", flags), self.pool.compile(toolchain, work)]
+        constants = [self.pool.compile(toolchain, work)] if self._has_weights else []
+        return [toolchain.compile(work / "driver.c", work / "driver.o", flags), *constants]
 
     def _text(self) -> str:
         name = self.manifest.name
         definitions = [self._definitions(*numbered) for numbered in enumerate(self.manifest.functions)]
         timing = [c_file("timer.c").rstrip(), "", f"int64_t {self.timer_symbol}[{max(len(self.timers), 1)}];"]
+        embedded = [f"extern {self.pool.declaration}"]
+        constants = embedded if self._has_weights else weights.definitions(self.manifest, self.pool)
         lines = paragraphs(
             [f"/* The driver of {name}. It is compiled for the baseline processor, without FMA contraction. */"],
             ["#define _POSIX_C_SOURCE 200809L"],
@@ -70,7 +81,7 @@ class Driver:
             [c_file("share.c").rstrip()] if self.uses_threads else [],
             [c_file("open_bands.c").rstrip()] if self.uses_open_bands else [],
             timing if self.timer_symbol else [],
-            [f"extern {self.pool.declaration}", *self._kernel_declarations()],
+            [*constants, *self._kernel_declarations()],
             *definitions,
         )
         return "\n".join(lines) + "\n"
@@ -83,7 +94,10 @@ class Driver:
             versions += [[f"/* {signature.symbol} on {machine.name} */"], writer.lines()]
             cases.append(f"case {index}: {forwarded(signature, writer.label)}")
         switch = braced("switch (variant())", [*cases, f"default: return {Status.UNSUPPORTED_MACHINE.c_name};"])
-        return paragraphs(*versions, entry_points(signature, switch, "return memset(state, 0, bytes), OPKILN_OK;"))
+        unset = [] if self._has_weights else [f"if (!{self.pool.symbol}) return {Status.NO_WEIGHTS.c_name};"]
+        return paragraphs(
+            *versions, entry_points(signature, [*unset, *switch], "return memset(state, 0, bytes), OPKILN_OK;")
+        )
 
     def _kernel_declarations(self) -> list[str]:
         declarations = {}

@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from opkiln.codegen.emit import weights
 from opkiln.codegen.emit.driver import CpuVariants, Driver
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest
 from opkiln.codegen.emit.stack import deepest_frame
-from opkiln.codegen.emit.text import c_file
+from opkiln.codegen.emit.text import c_file, paragraphs
 from opkiln.codegen.kernels import compile_kernels
 from opkiln.codegen.settings import Settings
 from opkiln.targets.toolchain import Toolchain
@@ -37,18 +38,23 @@ def write_cpu_libraries(
     least_first = sorted(kernels, key=lambda kernel: -best_first.index(kernel.machine.name))
     kernel_objects = _write_objects([compiled[kernel] for kernel in least_first], work)
 
-    driver = Driver(manifest, variants, symbols, settings.profile)
+    driver = Driver(manifest, variants, symbols, settings.profile, settings.weights == "embedded")
+    if settings.weights == "external":
+        manifest = replace(manifest, weights_bytes=weights.file_bytes(driver.pool))
+        weights.write_weights(driver.pool, folder / manifest.weights_name)
     settings.dump(f"{name}.c", driver.text)
     stack_bytes = driver.stack_bytes + deepest_frame(
         toolchain.disassemble(kernel_objects), toolchain.target.architecture
     )
     timers = [_TIMERS_NOTE, f"extern int64_t {driver.timer_symbol}[];"] if driver.timer_symbol else []
-    (folder / f"{name}.h").write_text(header_text(manifest, stack_bytes, timers), encoding="ascii")
+    extra = paragraphs(weights.declarations(manifest) if manifest.weights_bytes else [], timers)
+    (folder / f"{name}.h").write_text(header_text(manifest, stack_bytes, extra), encoding="ascii")
 
     settings.progress("Linking", 0, 1)
     objects = [*driver.compile(toolchain, work), *kernel_objects]
     exported = [symbol for each in manifest.functions for symbol in each.exported]
     exported += filter(None, [manifest.supported_symbol, driver.timer_symbol])
+    exported += [manifest.weights_symbol] if manifest.weights_bytes else []
     # As one object, the library can keep every symbol but its interface to itself, and pays for one object's tables.
     combined = toolchain.combine(objects, work / f"lib{name}.o", exported)
     toolchain.archive([combined], folder / f"lib{name}.a")

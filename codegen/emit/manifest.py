@@ -154,6 +154,7 @@ class Manifest:
     functions: tuple[Signature, ...]
     files: dict[str, str] = field(default_factory=dict)  # every other file of the module, with its SHA-256
     timers: tuple[Timer, ...] | None = None
+    weights_bytes: int | None = None  # of the file that holds the weights, where the library does not
 
     @classmethod
     def of(cls, name: str, target: str, triple: str, variants: Mapping[Any, Sequence[Function]]) -> "Manifest":
@@ -177,6 +178,19 @@ class Manifest:
     @property
     def library_name(self) -> str:
         return f"lib{self.name}.so"
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it was built with the archive alone."""
+        return self.archive_name in self.files and self.library_name not in self.files
+
+    @property
+    def weights_name(self) -> str:
+        return f"{self.name}.weights"
+
+    @property
+    def weights_symbol(self) -> str:
+        return f"{self.name}_set_weights"
 
     def function(self, name: str | None) -> Signature:
         """The function of that name or symbol. A module's only function, or its NAME_run, needs no name."""

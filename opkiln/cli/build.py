@@ -19,6 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--depfile", type=Path, metavar="FILE", help="write a rule for Make or Ninja here")
     parser.add_argument("--export", choices=["tvm-ffi"], help="also write a library that TVM's load_module takes")
+    parser.add_argument("--weights", default="embedded", metavar="embedded|external", help="external: in NAME.weights")
+    parser.add_argument("--library", default="both", metavar="both|static|shared", help="which libraries to write")
     parser.add_argument("--profile", action="store_true", help="make the library time each of its kernel calls")
 
 
@@ -29,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
     from opkiln.runtime.folders import POOL_FILES, check_destination, check_module_place, module_marks, write_module
-    from opkiln.runtime.module import files_of
+    from opkiln.runtime.module import files_of, manifest_of
     from opkiln.targets.table import resolve_target
 
     name = source_name(options.source) if options.name is None else options.name
@@ -38,6 +40,7 @@ def run(options: argparse.Namespace) -> int:
     check_module_name(name)
     check_destination(folder)
     names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]
+    names = [file for file in names if options.weights == "external" or file != f"{name}.weights"]
     names += POOL_FILES if target.cpus else ()
     flags.check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
     flags.check_writable([], [options.depfile], DEPFILE_MARK)
@@ -53,20 +56,24 @@ def run(options: argparse.Namespace) -> int:
             tvm_ffi=options.export == "tvm-ffi",
             dump_folder=options.dump,
             progress=progress,
+            weights=options.weights,
+            library=options.library,
         )
         module = build_source(options.source, flags.request_of(options), settings, notice)
 
     others = {}
     if options.depfile:
         check_replaceable(options.depfile, DEPFILE_MARK)  # --dump may have written there meanwhile
-        products = [folder / file for file in (f"lib{name}.a", f"lib{name}.so", f"{name}.h", f"{name}.json")]
+        products = [folder / file for file in (*settings.libraries, f"{name}.h", f"{name}.json")]
         sources = [*source_files(options.source), *filter(None, [options.tuning])]
         others[options.depfile] = os.fsencode(depfile_text(products, sources))
     write_module(folder, name, files_of(module), others)
     if tuning:
         tuning.warn_of_unused()
         print(tuning.summary())
-    size = (folder / f"lib{name}.a").stat().st_size
+    size = (folder / settings.libraries[0]).stat().st_size
+    weights = f", weights {external:,} bytes" if (external := manifest_of(module).weights_bytes) else ""
     workspace = max(function.workspace_bytes for function in module.functions)
-    print(f"built {name} for {module.target} in {folder}: library {size:,} bytes, workspace {workspace:,} bytes")
+    sizes = f"library {size:,} bytes{weights}, workspace {workspace:,} bytes"
+    print(f"built {name} for {module.target} in {folder}: {sizes}")
     return 0

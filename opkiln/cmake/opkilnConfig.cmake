@@ -75,14 +75,15 @@ endfunction()
 
 # opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...]
 #                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]
-#                   [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <input>:uint8:<description>...])
+#                   [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <input>:uint8:<description>...]
+#                   [WEIGHTS external])
 #
 # Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
 function(opkiln_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT" "SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS" "SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
   set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...]")
   string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]")
-  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...])")
+  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...] [WEIGHTS external])")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
   elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
@@ -107,7 +108,7 @@ function(opkiln_add_module name)
     list(APPEND inputs "${tuning}")
     list(APPEND options "--tuning=${tuning}")
   endif()
-  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT)
+  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT WEIGHTS)
     string(TOLOWER "${keyword}" flag)
     string(REPLACE "_" "-" flag "${flag}")
     foreach(value IN LISTS arg_${keyword})
@@ -117,9 +118,15 @@ function(opkiln_add_module name)
     endforeach()
   endforeach()
 
+  set(weights "")
+  if(arg_WEIGHTS STREQUAL "external")
+    set(weights "${folder}/${name}.weights")
+    set(${name}_WEIGHTS "${weights}" PARENT_SCOPE)
+  endif()
+
   add_custom_command(
     OUTPUT "${folder}/lib${name}.a" "${folder}/${name}.h"
-    BYPRODUCTS "${folder}/lib${name}.so" "${folder}/${name}.json"
+    BYPRODUCTS "${folder}/lib${name}.so" "${folder}/${name}.json" ${weights}
     COMMAND "${OPKILN_EXECUTABLE}" build "${source}" ${options} -o "${folder}" --depfile "${folder}.d"
     DEPENDS ${inputs}
     DEPFILE "${folder}.d"  # adds a model's external data

@@ -8,6 +8,7 @@ from pathlib import Path
 from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.text import c_file
+from opkiln.codegen.emit.weights import linked_weights
 from opkiln.errors import Error
 from opkiln.runtime.arguments import Arguments
 from opkiln.runtime.cuda import GpuLibrary
@@ -27,7 +28,7 @@ def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Devi
     target = TARGETS[manifest.target]
     if not device and not target.cpus:
         return GpuLibrary(manifest, folder)
-    if not device and target.architecture == host_processor().architecture:
+    if not device and not manifest.is_static and target.architecture == host_processor().architecture:
         library = NativeLibrary(manifest, folder)
         if library.supported or not target.is_emulated:
             return library
@@ -60,8 +61,9 @@ def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runne
     """A static program, under `folder`, that holds the module which is there and the thread pool."""
     archive = folder / manifest.archive_name
     if not archive.exists():
-        raise Error(f"the module's folder lacks {archive.name}, from which its program is linked; build it again")
-    return link_functions(manifest, [archive], folder, toolchain)
+        raise Error(f"the module's folder lacks {archive.name}, from which its program is linked; build it with that")
+    weights = linked_weights(manifest, toolchain, folder) if manifest.weights_bytes else []
+    return link_functions(manifest, [*weights, archive], folder, toolchain)
 
 
 def link_functions(

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opkiln.codegen.emit.manifest import Manifest, file_digest, read_manifest
 from opkiln.codegen.emit.text import c_file
+from opkiln.codegen.emit.weights import MAGIC
 from opkiln.codegen.ownership import check_replaceable, is_own
 from opkiln.errors import Error, InvalidArgument
 
@@ -52,17 +53,28 @@ def copy_checked(manifest_path: Path, folder: Path) -> Manifest:
         raise InvalidArgument(f"{manifest_path} is not a module; give a module's folder: {_MAKE_ONE}")
     manifest = read_manifest(manifest_path)
     shutil.copyfile(manifest_path, folder / manifest.file_name)
+    libraries = manifest.library_name, manifest.archive_name
     for name, digest in manifest.files.items():
         source = manifest_path.with_name(name)
         if not source.is_file():
             continue
-        shutil.copy(source, folder / name)
+        (_link if name == manifest.weights_name else shutil.copy)(source, folder / name)
         # A library that is cut short, or is from another build than its manifest, would crash the process.
-        if name in (manifest.library_name, manifest.archive_name) and file_digest(folder / name) != digest:
+        if name in (*libraries, manifest.weights_name) and file_digest(folder / name) != digest:
             raise Error(f"{source} is damaged or is not the file that {manifest_path.name} describes; build it again")
-    if not (folder / manifest.library_name).exists():
-        raise Error(f"{manifest_path.with_name(manifest.library_name)} is missing; build the module again")
+    needed = [manifest.archive_name if manifest.is_static else manifest.library_name]
+    for name in [*needed, manifest.weights_name] if manifest.weights_bytes else needed:
+        if not (folder / name).exists():
+            raise Error(f"{manifest_path.with_name(name)} is missing; build the module again")
     return manifest
+
+
+def _link(source: Path, destination: Path) -> None:
+    """Weights are mapped where they lie. A hard link, where there can be one, outlasts a later build too."""
+    try:
+        destination.hardlink_to(source.resolve())
+    except OSError:
+        destination.symlink_to(source.resolve())
 
 
 def check_destination(folder: Path) -> None:
@@ -81,6 +93,7 @@ def module_marks(name: str) -> dict[str, str]:
         f"lib{name}.a": rf"(?s)\A!<arch>.*?\0{name}_\w*workspace_bytes\0",
         f"lib{name}.so": rf"(?s)\A.ELF.*?\0{name}_\w*workspace_bytes\0",
         f"lib{name}_tvm_ffi.so": rf"(?s)\A.ELF.*?\0__tvm_ffi_{name}_\w*run\0",
+        f"{name}.weights": rf"\A{MAGIC}",
         f"{name}.json": r'(?s)\A(?=.*?"format":)(?=.*?"variants":)(?=.*?"triple":)',
     }
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.codegen.status import describe_status
 from opkiln.errors import Error, MissingTool
 from opkiln.runtime.arguments import Arguments
 from opkiln.runtime.state import aligned_bytes
@@ -51,6 +52,14 @@ class NativeLibrary:
                 "build it with this machine's compiler, and set TMPDIR if the temporary folder is mounted noexec"
             ) from error
         weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
+        self._weights = self._set_weights(folder / manifest.weights_name) if manifest.weights_bytes else None
+
+    def _set_weights(self, path: Path) -> np.ndarray:
+        """The mapped file, which must last as long as the library."""
+        weights, function = np.memmap(path, mode="r"), self._library[self._manifest.weights_symbol]
+        if status := function(ctypes.c_void_p(weights.ctypes.data), ctypes.c_size_t(weights.size)):
+            raise Error(f"{path.name} is refused with {describe_status(status)}; build the module again")
+        return weights
 
     def call(self, signature: Signature, arguments: Arguments, threads: int) -> int:
         with self.prepared(signature, arguments, threads) as call:

@@ -120,7 +120,8 @@ def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
         "set(CMAKE_EXE_LINKER_FLAGS_INIT -fuse-ld=lld)\nset(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)\n"
     )
     call = """opkiln_add_module(net SOURCE "a model.onnx" CPU cortex-a7 TUNING tuned.jsonl
-                                SHAPE "-a;b:0=1x3" [[it's "$x" #1=2]])"""
+                                SHAPE "-a;b:0=1x3" [[it's "$x" #1=2]]
+                                OUTPUTS "a;b" c INPUTS_AT d INPUT x:uint8:mean=1,2,3 WEIGHTS external)"""
     configure(tmp_path, call, f"-DOPKILN_EXECUTABLE={recorder}", "-DCMAKE_TOOLCHAIN_FILE=clang.cmake")
     shell("ninja", "-C", "build", "net_opkiln", cwd=tmp_path)
 
@@ -141,6 +142,7 @@ def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
         "--cpu=cortex-a7",
         f"--tuning={tmp_path}/tuned.jsonl",
         "--shape=-a;b:0=1x3",
+        *("--outputs=a;b", "--outputs=c", "--inputs-at=d", "--input=x:uint8:mean=1,2,3", "--weights=external"),
         '--shape=it\'s "$x" #1=2',
     }
 

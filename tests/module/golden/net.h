@@ -34,6 +34,8 @@ typedef struct opkiln_context {
 #define OPKILN_BAD_INDEX 7 /* an index is outside its axis */
 #define OPKILN_DIVISION_BY_ZERO 8 /* an integer is divided by zero */
 #define OPKILN_OVER_LIMIT 9 /* a size that depends on the data is above its limit */
+#define OPKILN_NO_WEIGHTS 10 /* the module's external weights have not been set */
+#define OPKILN_WRONG_WEIGHTS 11 /* the weights are cut short, or are not those that the library was built with */
 
 static inline const char *net_status_name(int32_t status) {
   switch (status) {
@@ -47,6 +49,8 @@ static inline const char *net_status_name(int32_t status) {
     case OPKILN_BAD_INDEX: return "OPKILN_BAD_INDEX";
     case OPKILN_DIVISION_BY_ZERO: return "OPKILN_DIVISION_BY_ZERO";
     case OPKILN_OVER_LIMIT: return "OPKILN_OVER_LIMIT";
+    case OPKILN_NO_WEIGHTS: return "OPKILN_NO_WEIGHTS";
+    case OPKILN_WRONG_WEIGHTS: return "OPKILN_WRONG_WEIGHTS";
     default: return "unknown status";
   }
 }
