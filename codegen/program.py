@@ -75,7 +75,8 @@ def output_ports(graph: Graph) -> list[Port]:
 
 
 def measured_dimensions(graph: Graph) -> list[Dimension]:
-    return [node.op.defines for node in graph.nodes if node.op.defines]
+    """Those that the call reports."""
+    return [each for node in graph.nodes if (each := node.op.defines) and each.name in graph.outputs]
 
 
 @dataclass(frozen=True)
