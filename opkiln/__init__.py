@@ -14,8 +14,9 @@ if typing.TYPE_CHECKING:
     from opkiln.runtime.module import Module, load
     from opkiln.runtime.state import State
     from opkiln.user_graph import UserGraph as Graph
+    from opkiln.user_operator import operator
 
-__all__ = ["Error", "Graph", "Module", "State", "build", "load", "ops", "quantize"]
+__all__ = ["Error", "Graph", "Module", "State", "build", "load", "operator", "ops", "quantize"]
 
 # Names are imported on first use, so that the command starts, and can take Ctrl-C, without waiting for them.
 _HOMES = {
@@ -24,6 +25,7 @@ _HOMES = {
     "State": "opkiln.runtime.state:State",
     "build": "opkiln.building:build",
     "load": "opkiln.runtime.module:load",
+    "operator": "opkiln.user_operator:operator",
     "ops": "opkiln.ops:",
     "quantize": "opkiln.quantizing.entry:quantize",
 }
@@ -33,7 +35,7 @@ def __getattr__(name: str) -> typing.Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'opkiln' has no attribute {name!r}")
     # A child that is forked during the import could never finish it. Only the compiler's takes long.
-    with BUILD_LOCK if name in ("build", "quantize") else contextlib.nullcontext():
+    with BUILD_LOCK if name in ("build", "operator", "quantize") else contextlib.nullcontext():
         return globals().setdefault(name, pkgutil.resolve_name(_HOMES[name]))
 
 

@@ -12,6 +12,10 @@ class InvalidArgument(Error, ValueError):
     """A shape, type or value that an operator or a command does not accept."""
 
 
+class PluginError(Error):
+    """A mistake in a user's own operator, or in its use. The message starts with the user's file and line."""
+
+
 class MissingTool(Error):
     """A program that is needed is not installed."""
 

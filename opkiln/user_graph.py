@@ -16,6 +16,7 @@ from opkiln.codegen.importers.core import keywords as checks
 from opkiln.codegen.importers.core.lists import unknown
 from opkiln.codegen.importers.core.rows import RowOperator, shape_in_buffer
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.custom.definition import Definition
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.ranges import END_NAMES
 from opkiln.errors import InvalidArgument
@@ -138,6 +139,19 @@ class UserGraph:
     ) -> Value:
         keywords = {"output_min": output_min, "output_max": output_max, **self._with_quantization(keywords, input=x)}
         return self._add(operators.GlobalAveragePool, [x], keywords)[0]
+
+    def apply(self, operator: Any, /, *inputs: Value, **attributes: Any) -> Any:
+        """One of your own operators, from `opkiln.operator`. It gives a value, or a tuple of several."""
+        definition = getattr(operator, "definition", None)
+        if not isinstance(definition, Definition):
+            raise InvalidArgument(f"{operator!r} is no operator; decorate its function with opkiln.operator")
+        draft = Graph(self._graph.inputs, layer=f"{definition.name}{len(self._nodes)}")
+        results = definition.add_to(draft, [self._tensor(value) for value in inputs], attributes)
+        outputs = tuple(self._value(y, f"{draft.layer}/y{i}") for i, y in enumerate(results))
+        self._graph.nodes += draft.nodes
+        given = MappingProxyType(attributes)
+        self._nodes.append(UserNode(definition.name, inputs[0].dtype, None, inputs, outputs, given))
+        return outputs if len(outputs) > 1 else outputs[0]
 
     def to_onnx(self) -> Any:
         """An equivalent `onnx.ModelProto` of standard operators."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.cpu.user_tiles import UserTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.schedules.cpu.winograd import TileTransforms
@@ -13,7 +14,7 @@ from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import open_sizes
 from opkiln.targets.machines import Gpu, Machine
 
-_SHARED_BY_CPUS = (ProductTiles, WindowTiles, TileTransforms, RowReduction, ColumnReduction, Vectors)
+_SHARED_BY_CPUS = (ProductTiles, WindowTiles, TileTransforms, RowReduction, ColumnReduction, UserTiles, Vectors)
 
 
 def families_of(machine: Machine) -> Sequence[type[Family]]:

@@ -8,7 +8,7 @@ strides change no family.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from opkiln.schedules.deferred import tirx
@@ -135,6 +135,48 @@ class Reduction(Problem, key="Reduction(combiner, x, extents, accumulator, order
 
     def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
         return operands[0](*index, *step).astype(self.accumulator)
+
+
+@dataclass(frozen=True)
+class Contraction(Reduction, key="Contraction(combiner, x, extents, accumulator, ordered, operands, formula)"):
+    """Combine a formula of several operands. `x` is the one among them by whose strides a family chooses."""
+
+    operands: tuple[Access, ...] = field(kw_only=True)
+    formula: Formula = field(kw_only=True)
+
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        return [(operand, (*shape, *self.extents)) for operand in self.operands]
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        return self.formula([read(*index, *step) for read in operands])
+
+
+@dataclass(frozen=True)
+class TileSchedule:
+    """A user's schedule for a tile over the last axes of a stage."""
+
+    machines: tuple[str, ...]
+    tile: Shape
+    steps: str  # TVM's trace, as JSON
+
+
+@dataclass(frozen=True)
+class Scheduled(Problem, key="Scheduled(terms, tile, steps)"):
+    """A contraction, whose extents may be none, with the user's schedule for this machine."""
+
+    terms: Contraction
+    tile: Shape
+    steps: str
+
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        return self.terms.sources(shape)
+
+    @property
+    def combination(self) -> Combination | None:
+        return self.terms.combination if self.terms.extents else None
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        return self.terms.term(operands, index, step)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.lowering.contractions import contraction
 from opkiln.codegen.lowering.control import add_control
 from opkiln.codegen.lowering.forms import Depthwise
 from opkiln.codegen.lowering.fusion import Group, fuse
@@ -21,6 +22,7 @@ from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
 from opkiln.codegen.ops.control import Control, Result
+from opkiln.codegen.ops.custom.primitives import Contract
 from opkiln.codegen.ops.movement import Concat, Pad
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
@@ -94,6 +96,8 @@ class _Planner(Placer):
             return self._window(node, op, epilogue)
         if isinstance(op, ToTiles | FromTiles):
             return self._tile_transform(node, op, epilogue)
+        if isinstance(op, Contract):
+            return contraction(self, node, op, epilogue)
         if isinstance(op, Reduce):
             return _reduction(op, x, epilogue, node.output.dtype.stored)
         assert isinstance(op, Indexed), f"{op.label} is neither a primitive nor expands"

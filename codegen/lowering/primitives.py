@@ -5,6 +5,7 @@ from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
@@ -66,6 +67,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "expand_composites": _expanded,
+        "choose_schedules": _in_turn(partial(choose_schedule, machine=machine)),
         "lower_bodies": lambda graph: graph.with_bodies(lambda body: primitive_graph(body, machine)),
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),

@@ -59,7 +59,7 @@ PASSES: tuple[Pass, ...] = (
 
 def optimize(graph: Graph, dump: Dump | None = None) -> Graph:
     """The graph after every pass. `dump` is given the name of each, and the graph's text after it."""
-    calling, graph = graph.calling, graph.pruned().with_bodies(optimize)
+    calling, graph = graph.calling, cleanup.expand_custom_operators(graph.pruned()).with_bodies(optimize)
     for rewrite in PASSES:
         graph = rewrite(graph)
         if dump:

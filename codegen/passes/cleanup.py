@@ -8,6 +8,7 @@ from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Rewrite, Tensor,
 from opkiln.codegen.ops.arithmetic import Additive, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View, broadcast_shape
 from opkiln.codegen.ops.checks import CheckIndices
+from opkiln.codegen.ops.custom.definition import Custom
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.movement import Broadcast, Concat
 from opkiln.codegen.ops.quantized import Requantize
@@ -17,6 +18,12 @@ from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import least
 
 _LARGEST_COMPARED_BYTES = 4096  # larger constants are equal only where they are one tensor
+
+
+@as_pass
+def expand_custom_operators(graph: Rewrite, node: Node) -> Tensor | None:
+    """Users' own operators become ordinary ones first, so that every other pass works on them too."""
+    return node.op.expand(graph, node) if isinstance(node.op, Custom) else None
 
 
 def fold_constants(graph: Graph) -> Graph:

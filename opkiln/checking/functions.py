@@ -27,6 +27,7 @@ from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model, usual_layout
 from opkiln.codegen.importers.core import Operator, read_list
+from opkiln.codegen.importers.core.custom import ListedCustom
 from opkiln.codegen.importers.frames import with_frames
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.program import input_ports
@@ -227,6 +228,25 @@ class ListFunction(SourceFunction):
         return f"{self.name}: {self._operator.op} of {self._operator.dtype} {shapes}"
 
 
+class CustomListFunction(ListFunction):
+    """A table with one of the user's own operators, which no other engine has. It is judged as a model is."""
+
+    def compare(self, sample: Sample, actual: Arrays, twin: Arrays | None, may_drift: bool) -> list[Comparison]:
+        return drift.against_reference(sample.graph, sample.feeds, actual, sample.reference)
+
+    def check_expected(self, sample: Sample, actual: Arrays, expected: Peer, given: UserTolerance | None) -> Finding:
+        if given:
+            return super().check_expected(sample, actual, expected, given)
+        comparisons = drift.against_reference(sample.graph, sample.feeds, actual, expected.tensors)
+        return conclusion(f"{self.name} against {expected.name}", comparisons)
+
+    def check_peers(self, sample: Sample, actual: Arrays, given: UserTolerance | None) -> Iterator[Finding]:
+        yield Finding("skip", self._operator.name, f"no other engine has {self._operator.op}")
+
+    def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
+        yield lambda: Peer("numpy (the reference)", sample.reference, partial(sample.graph.reference, sample.feeds))
+
+
 def _onnx_bytes(graph: Graph) -> bytes:
     from opkiln.codegen.exporters.onnx import to_onnx  # onnx takes a while to load
 
@@ -236,7 +256,8 @@ def _onnx_bytes(graph: Graph) -> bytes:
 def read_functions(path: Path, request: SizeRequest, notice: Notice) -> list[SourceFunction]:
     """A model's main function comes first."""
     if is_operator_list(path):
-        return [*map(ListFunction, read_list(path, request.fixed_shapes("an operator list")))]
+        tables = read_list(path, request.fixed_shapes("an operator list"))
+        return [(CustomListFunction if isinstance(each, ListedCustom) else ListFunction)(each) for each in tables]
     plain = read_model(path, replace(request, frames={}), notice)
     pairs = zip(with_frames(plain, request.frames, usual_layout(path)).functions, plain.functions, strict=True)
     return [ModelFunction(path, ours, not plain.siblings, PeerModel(path, own, request)) for ours, own in pairs]

@@ -46,6 +46,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         options = make_parser().parse_args(arguments)
         with interruptible():
+            if getattr(options, "plugin", None):
+                from opkiln.codegen.importers.plugins import load_plugins
+
+                options.plugin = load_plugins(options.plugin)
             status = options.command(options)
         sys.stdout.flush()
         return status

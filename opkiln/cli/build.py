@@ -65,7 +65,7 @@ def run(options: argparse.Namespace) -> int:
     if options.depfile:
         check_replaceable(options.depfile, DEPFILE_MARK)  # --dump may have written there meanwhile
         products = [folder / file for file in (*settings.libraries, f"{name}.h", f"{name}.json")]
-        sources = [*source_files(options.source), *filter(None, [options.tuning])]
+        sources = [*source_files(options.source), *options.plugin, *filter(None, [options.tuning])]
         others[options.depfile] = os.fsencode(depfile_text(products, sources))
     write_module(folder, name, files_of(module), others)
     if tuning:

@@ -47,6 +47,9 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT=OUTPUT",
         help="an output is the next call's input; one * may stand for the same text on both sides",
     )
+    parser.add_argument(
+        "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="load your own operators"
+    )
     for flag, dest, verb in (("--outputs", "cut_outputs", "end"), ("--inputs-at", "cut_inputs", "start")):
         text = f"{verb} the model at these tensors"
         parser.add_argument(flag, dest=dest, type=_names, action="extend", default=[], metavar="T,...", help=text)

@@ -76,14 +76,15 @@ endfunction()
 # opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...]
 #                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]
 #                   [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <input>:uint8:<description>...]
-#                   [WEIGHTS external])
+#                   [WEIGHTS external] [PLUGIN <file>...])
 #
 # Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
 function(opkiln_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS" "SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS"
+    "PLUGIN;SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
   set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...]")
   string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]")
-  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...] [WEIGHTS external])")
+  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...] [WEIGHTS external] [PLUGIN <file>...])")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
   elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
@@ -108,6 +109,11 @@ function(opkiln_add_module name)
     list(APPEND inputs "${tuning}")
     list(APPEND options "--tuning=${tuning}")
   endif()
+  foreach(plugin IN LISTS arg_PLUGIN)
+    get_filename_component(plugin "${plugin}" ABSOLUTE)
+    list(APPEND inputs "${plugin}")
+    list(APPEND options "--plugin=${plugin}")
+  endforeach()
   foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT WEIGHTS)
     string(TOLOWER "${keyword}" flag)
     string(REPLACE "_" "-" flag "${flag}")

@@ -13,7 +13,7 @@ from opkiln.schedules.cpu.nests import Nest, keep_in_registers, unroll_vectors
 from opkiln.schedules.cpu.vectors import Rung, VectorKnobs, Vectors, first_axis_tasks, fitted, over_tasks, task_axes
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
-from opkiln.schedules.problems import Expr, Problem, Reduction, Workload
+from opkiln.schedules.problems import Contraction, Expr, Problem, Reduction, Workload
 from opkiln.schedules.sizes import is_open, least, most
 from opkiln.targets.machines import Cpu
 
@@ -22,7 +22,7 @@ _MOST_BYTES_IN_16_BITS = 256
 
 def _in_16_bits(problem: Reduction) -> Reduction | None:
     """Few enough bytes add up in 16 bits, which halves the work."""
-    adds_bytes = problem.combiner == "sum" and problem.x.dtype.is_byte
+    adds_bytes = problem.combiner == "sum" and problem.x.dtype.is_byte and not isinstance(problem, Contraction)
     wider = DType.int16 if problem.x.dtype.kind == "signed" else DType.uint16
     return replace(problem, accumulator=wider) if adds_bytes else None
 

@@ -1,5 +1,6 @@
 """Reductions. Threads lie along whichever axis is contiguous, and a fixed tree combines their partial results."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from opkiln.schedules.cuda.family import GpuFamily, whole_vectors
 from opkiln.schedules.cuda.grid import FULL_DEVICE, WARP, Element, Grid
 from opkiln.schedules.cuda.operands import (
     Index,
+    StridedPointer,
     WorkloadGrid,
     along_last,
     below,
@@ -21,7 +23,7 @@ from opkiln.schedules.cuda.operands import (
     vector_lanes,
 )
 from opkiln.schedules.kernel import Tasks
-from opkiln.schedules.problems import Combiner, Expr, Reader, Reduction, Workload, dtype_of, identity
+from opkiln.schedules.problems import Combiner, Contraction, Expr, Reader, Reduction, Workload, dtype_of, identity
 from opkiln.schedules.sizes import Limit, ceil_div, is_open, open_sizes
 from opkiln.targets.machines import Gpu
 
@@ -49,21 +51,31 @@ def _share(
 
     `at(vector, lane)` is the index in x. Lanes along an axis of the results stay apart, and others are combined.
     """
-    problem, x = cast(Reduction, grid.problem), grid.sources[0]
+    problem = cast(Reduction, grid.problem)
     if isinstance(count, int):
         loads = _even_share(ceil_div(count, sharers), loads)
     steps = (count - 1) // (sharers * loads) + 1
     with grid.loop("step", steps) as step:
 
-        def read(load: Expr, lane: Expr) -> Expr:
+        def place(load: Expr) -> tuple[Expr, Expr]:
             vector = (step * loads + load) * sharers + member
-            inside = below(vector, count, steps * loads * sharers)
+            return vector, below(vector, count, steps * loads * sharers)
+
+        def read(x: StridedPointer, load: Expr, lane: Expr) -> Expr:
+            vector, inside = place(load)
             return masked(inside, x.stored(*at(vector, lane)), identity(problem.combiner, x.dtype))
 
-        values, combiner = [x.vectors(loads, lanes, read, axis)], reducer(problem.combiner)
+        def term(load: Expr, lane: Expr) -> Expr:
+            value = problem.term(values, (), (load, lane))
+            if not isinstance(problem, Contraction):
+                return value
+            # A formula would make something of what stands in for the elements past the end.
+            return masked(place(load)[1], value, identity(problem.combiner, problem.accumulator))
+
+        values = [x.vectors(loads, lanes, functools.partial(read, x), axis) for x in grid.sources]
         if axis < 0:
-            return grid.reduce("partial", (), (loads, lanes), lambda *i: problem.term(values, (), i), combiner)
-        return grid.reduce("partial", (lanes,), (loads,), lambda *i: problem.term(values, (), i[::-1]), combiner)
+            return grid.reduce("partial", (), (loads, lanes), term, reducer(problem.combiner))
+        return grid.reduce("partial", (lanes,), (loads,), lambda *i: term(*i[::-1]), reducer(problem.combiner))
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.compiled import run_all_fenced, settings_for
+from support.custom_operators import scheduled_product
 from support.layers import BYTES, FLOATS, WIDE_WEIGHTS, activations, convolution, layer, matrix_product
 from support.sweeps import feeds_for, seeded
 
@@ -43,7 +44,7 @@ def sums_of(functions):
 def test_fast_families_equal_the_general_schedule(machine, monkeypatch):
     """Floats are whole numbers, so no order of summation changes a bit."""
     rng = seeded("plain")
-    graphs = list(layers(rng))
+    graphs = [*layers(rng), *(scheduled_product(machine, 4, 9, dtype) for dtype in ("float32", "int32"))]
     fast = [lower(graph, machine) for graph in graphs]
     expected = set(families.families_of(machine)) - {Vectors, TileTransforms}  # a transform has no plain expression
     assert sums_of(fast) == {(f, floats) for f in expected for floats in (False, True)} - {(CrossedTiles, True)}

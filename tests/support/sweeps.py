@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 import numpy as np
+from support.custom_operators import scheduled_product
 from support.layers import (
     BYTES,
     FLOATS,
@@ -26,6 +27,7 @@ from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.cpu.user_tiles import UserTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.schedules.cpu.winograd import TileTransforms
@@ -132,6 +134,11 @@ def vectors(rng, machine):
     yield Case(layer(Transpose((1, 0)), activations((67, 5), BYTES)))
 
 
+def user_tiles(rng, machine):
+    for (rows, columns), dtype in zip([(2, 7), (3, 8), (11, 26)], ("int32", "float32", "float32"), strict=True):
+        yield Case(scheduled_product(machine, rows, columns, dtype))
+
+
 SWEEPS = {
     CrossedTiles: crossed_products,
     ProductTiles: products,
@@ -139,6 +146,7 @@ SWEEPS = {
     TileTransforms: winograd_transforms,
     RowReduction: row_reductions,
     ColumnReduction: column_reductions,
+    UserTiles: user_tiles,
     Vectors: vectors,
 }
 

@@ -11,10 +11,12 @@ from typing import Any
 from opkiln.codegen.importers.core.add import ScaledAdd
 from opkiln.codegen.importers.core.base import Operator
 from opkiln.codegen.importers.core.clamp import Clamp
+from opkiln.codegen.importers.core.custom import listed
 from opkiln.codegen.importers.core.hardswish import HardSwish
 from opkiln.codegen.importers.core.pooling import GlobalAveragePool
 from opkiln.codegen.importers.core.quantized_add import QuantizedAdd
 from opkiln.codegen.importers.core.split import Split
+from opkiln.codegen.importers.plugins import BY_NAME
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.ranges import END_NAMES
 from opkiln.errors import Error, InvalidArgument
@@ -77,20 +79,28 @@ def unknown(what: str, given: Any, known: Sequence[str]) -> str:
     return f"unknown {what} {given!r}; {remedy}"
 
 
+def _kind(op: Any) -> type[Operator]:
+    problem = unknown("op", op, [*OPERATORS, *BY_NAME]) + " (an operator of your own needs --plugin FILE.py)"
+    require(isinstance(op, str) and (op in OPERATORS or op in BY_NAME), problem)
+    return OPERATORS.get(op) or listed(BY_NAME[op])
+
+
 def _operator(name: str, table: Any) -> Operator:
     require(isinstance(table, dict), f"it must be a table of keys, not {table!r}")
     require("op" in table, f"the key 'op' is missing; set it to one of {', '.join(OPERATORS)}")
     given = dict(table)
     op = given.pop("op")
-    require(isinstance(op, str) and op in OPERATORS, unknown("op", op, list(OPERATORS)))
-    keys = {field.name: field for field in fields(OPERATORS[op]) if field.name != "name"}
+    kind = _kind(op)
+    keys = {field.name: field for field in fields(kind) if field.name != "name"}
     for key in given:
-        is_end = OPERATORS[op] is QuantizedAdd and key in END_NAMES
+        is_end = kind is QuantizedAdd and key in END_NAMES
         require(not is_end, f"{key} is an input of the built function; leave it out here, and pass it in each call")
         require(key in keys, f"{op} has the {unknown('key', key, list(keys))}")
-    missing = [key for key, field in keys.items() if field.default is MISSING and key not in given]
+    missing = [
+        key for key, field in keys.items() if field.default is field.default_factory is MISSING and key not in given
+    ]
     require(not missing, f"{op} needs {' and '.join(map(repr, missing))}")
-    return OPERATORS[op](name=name, **given)
+    return kind(name=name, **given)
 
 
 def _pinned(operators: list[Operator], key: str, shape: Shape) -> list[Operator]:

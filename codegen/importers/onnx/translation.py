@@ -19,8 +19,10 @@ from opkiln.codegen.importers.onnx.control import Subgraph
 from opkiln.codegen.importers.onnx.files import names_read, node_name
 from opkiln.codegen.importers.onnx.layer import BLOCKED, OnnxLayer
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, HARMLESS, OLDEST_OPSET, TRANSLATORS, refusal
+from opkiln.codegen.importers.plugins import BY_ONNX_NAME, undefined
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.custom.definition import Definition
 from opkiln.errors import Error, InvalidArgument
 from opkiln.schedules.sizes import is_open, most
 
@@ -138,7 +140,10 @@ class Scope:
         operator, schema = _operator(node), _schema(node, self.opset)
         key = (node.domain, node.op_type, node.overload)
         function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
-        if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
+        custom = BY_ONNX_NAME.get(f"{node.domain}::{node.op_type}")
+        if not (custom or function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
+            if node.domain not in ("", "ai.onnx"):
+                raise undefined("onnx", f"{node.domain}::{node.op_type}", refusal())
             raise refusal()
         if self.opset < OLDEST_OPSET and (later := _schema(node, OLDEST_OPSET)) and later.since_version > self.opset:
             reason = f"its form in opset {self.opset} is older than opset {OLDEST_OPSET}"
@@ -152,6 +157,8 @@ class Scope:
         attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
         if schema and not schema.deprecated:
             self._check(node)
+        if custom:
+            return self._custom(custom, node, attributes, operands)
         if operator in TRANSLATORS:
             values = {name: self._value(node, attribute) for name, attribute in attributes.items()}
             layer = OnnxLayer(self.graph, values, self.opset, operands, len(node.output), any(node.output[1:]))
@@ -164,6 +171,19 @@ class Scope:
             function = _definition(schema, node, self.opset, operands)
         assert function is not None
         return self._by_body(function, node, attributes, operands)
+
+    def _custom(
+        self,
+        custom: Definition,
+        node: NodeProto,
+        attributes: Mapping[str, AttributeProto],
+        operands: Sequence[Tensor | None],
+    ) -> Sequence[Tensor]:
+        if any(x is BLOCKED for x in operands):
+            raise AfterBlocker
+        inputs = [self.graph.labelled(x, None) for x in operands if x]
+        require(all(operands[: len(inputs)]), "it leaves out an input before its last")
+        return custom.add_to(self.graph, inputs, {name: self._value(node, each) for name, each in attributes.items()})
 
     def _subgraph(self, node: NodeProto, attribute: AttributeProto) -> Subgraph:
         def run(*inputs: Tensor) -> list[Tensor]:

@@ -13,8 +13,9 @@ from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder, Unsuppor
 from opkiln.codegen.importers.cuts import Cut, Wiring, advice
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, check_shape_names, stated_shapes
+from opkiln.codegen.importers.plugins import undefined
 from opkiln.codegen.importers.request import SizeRequest, StatedShape
-from opkiln.codegen.importers.tflite import arithmetic, control, movement, recurrent, windows
+from opkiln.codegen.importers.tflite import arithmetic, control, custom, movement, recurrent, windows
 from opkiln.codegen.importers.tflite.cuts import cut_model, wiring
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.layer import Subgraph, TfliteLayer
@@ -184,7 +185,8 @@ class _Reader:
             self.blocked.update(operator.outputs)
 
     def _translated(self, operator: FileOperator, follows_blocker: bool) -> Sequence[Tensor]:
-        if operator.kind not in TRANSLATORS:
+        translator = custom.translator_of(operator) or TRANSLATORS.get(operator.kind)
+        if translator is None:
             raise self._refusal(operator)
         is_recurrent = operator.kind in recurrent.TRANSLATORS
         stored = [None if index == OMITTED else self.model.tensors[index] for index in operator.inputs]
@@ -195,9 +197,9 @@ class _Reader:
         if all(x is None or x.data is not None for x in inputs):  # still weights, as after DENSIFY
             declared = [replace(y, dtype="float32") if y.dtype == "float16" else y for y in declared]
         outputs = list(map(_tensor, declared))
-        custom = operator.custom_options or b""
+        options = operator.custom_options or b""
         layer = TfliteLayer(
-            *(self.graph, operator.options, operator.kind, outputs, custom, follows_blocker, stored),
+            *(self.graph, operator.options, operator.kind, outputs, options, follows_blocker, stored),
             [self.model.tensors[index] for index in operator.intermediates],
             {
                 key: Subgraph(body, partial(self._run_body, body, self.graph.layer))
@@ -205,7 +207,6 @@ class _Reader:
             },
             self.variables,
         )
-        translator = TRANSLATORS[operator.kind]
         has_outputs = outputs or operator.kind in control.WITHOUT_OUTPUTS
         require(has_outputs and (is_recurrent or None not in inputs), "it lacks an input or an output")
         if follows_blocker and operator.bodies:
@@ -262,7 +263,7 @@ class _Reader:
         if operator.kind in _DATA_DEPENDENT:
             return Unsupported("its output's shape depends on the data", remedy)
         if operator.custom_options is not None:
-            return Unsupported("this custom operator is not supported", remedy)
+            return undefined("tflite", operator.kind, Unsupported("this custom operator is not supported", remedy))
         return Unsupported("this operator is not supported", remedy)
 
 
