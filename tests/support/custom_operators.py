@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm import te, tirx, topi
 
-import opkiln
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.ops.custom.definition import Definition, ScheduleRequest
 from opkiln.schedules.dtypes import DType
+from opkiln.user_operator import UserOperator
 
 rng = np.random.default_rng(0)
 
@@ -48,7 +48,9 @@ def case(*inputs, gives):
     def add(function):
         results = gives(*inputs)
         results = list(results) if isinstance(results, tuple) else [results]
-        CASES[function.__name__] = Case(operator := opkiln.operator(function), list(inputs), results)
+        CASES[function.__name__] = Case(
+            operator := UserOperator(Definition(function.__name__, function)), list(inputs), results
+        )
         return operator
 
     return add
