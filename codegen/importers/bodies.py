@@ -7,9 +7,8 @@ from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, GraphBuilder
 from opkiln.codegen.ops.control import Within
 from opkiln.codegen.ops.movement import Broadcast, Pad
-from opkiln.codegen.ops.pooling import SizeValue
 from opkiln.codegen.ops.quantized import Dequantize
-from opkiln.codegen.ops.run_time_sizes import Sizes, inner_size
+from opkiln.codegen.ops.run_time_sizes import Sizes, SizeValue, inner_size
 from opkiln.schedules.sizes import Limit, Shape, Size, dimensions_in
 
 Translation = Callable[[], Sequence[Tensor]]

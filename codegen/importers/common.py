@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, folded, is_known
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, constant, folded, is_known
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import identifiers
 from opkiln.codegen.importers.measuring import Measurer
@@ -17,7 +17,8 @@ from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, followed, is_size
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, Unequal
-from opkiln.codegen.ops.control import Restated, nested_nodes
+from opkiln.codegen.ops.control import Control, Restated, nested_nodes
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.codegen.ops.run_time_sizes import size_tensor, with_reported_sizes
@@ -117,6 +118,8 @@ class GraphBuilder(Graph):
         except Unequal as unequal:
             return self.add(op, *self._matched(inputs, unequal), name=name, like=like)
         self._require_limits(self.nodes[-1])
+        if not output.size and is_open(*output.shape):
+            return self.empty(self.nodes.pop().output)
         if not is_known(self.nodes[-1]):
             elements = followed(self.nodes[-1])
             return output if elements is None else self._holding(elements)
@@ -138,6 +141,12 @@ class GraphBuilder(Graph):
         new = pair[old == pair[0]]
         return [self.restated(x, tuple(new if extent == old else extent for extent in x.shape)) for x in inputs]
 
+    def empty(self, x: Tensor) -> Tensor:
+        """In place of a tensor that never has an element, so that nothing is computed for it."""
+        if not is_open(*x.shape):
+            return replace(x, data=np.zeros(x.shape, x.dtype))
+        return super().add(Broadcast(x.shape), constant(0, x.dtype, quant=x.quant), like=x)
+
     def restated(self, x: Tensor, shape: Shape) -> Tensor:
         """In a shape that is known to have the same values."""
         return x if shape == x.shape else self.add(Restated(shape), x)
@@ -147,6 +156,9 @@ class GraphBuilder(Graph):
         if not is_open(*y.shape) and not any(is_open(*x.shape) for x in node.inputs):
             return
         check_bounded(y)
+        varying = [x for x in node.inputs if x.data is None]
+        if y.size and varying and not any(x.size for x in varying) and not isinstance(node.op, Control):
+            require_fixed("where a result is made from an empty tensor", *varying[0].shape)
         for limit in (*node.op.limits(node), *(Limit("the length of an axis", size) for size in y.shape)):
             self.require(limit)
 

@@ -129,8 +129,8 @@ class Dimensions:
 
     def lowest(self, size: Size) -> int:
         """As `least`, in the calls that the limits let through."""
-        bounds = [least(size)]
-        for limit in self.limits if is_open(size) else ():
+        bounds, used = [least(size)], set(dimensions_in(size))
+        for limit in (limit for limit in self.limits if used and used.issuperset(dimensions_in(limit.size))):
             bounds += [limit.least + least(size - limit.size), least(size + limit.size) - limit.most]
         return max(bounds)
 

@@ -14,7 +14,7 @@ from opkiln.codegen.ops.arithmetic import Add, Additive, Cast, Clip, Mul
 from opkiln.codegen.ops.base import Elementwise
 from opkiln.codegen.ops.logic import PRelu
 from opkiln.codegen.ops.movement import Pad, Reshape
-from opkiln.codegen.ops.pooling import Reduce, size_beside
+from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.quantized import (
     Center,
     Lookup,
@@ -22,6 +22,7 @@ from opkiln.codegen.ops.quantized import (
     RoundScaled,
     Uncenter,
 )
+from opkiln.codegen.ops.run_time_sizes import size_beside
 
 
 def _single_value(tensor: Tensor) -> int | None:

@@ -12,7 +12,8 @@ from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, ScalarSetup, Strided, Type, View, require, same_elements
 from opkiln.codegen.ops.logic import Compare, Or
-from opkiln.codegen.ops.pooling import Reduce, size_beside
+from opkiln.codegen.ops.pooling import Reduce
+from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.status import Status
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import Shape

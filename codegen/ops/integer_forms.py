@@ -1,5 +1,7 @@
 """Operators that are two others in float, but whose quantized forms must round only once."""
 
+import math
+
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
@@ -7,6 +9,7 @@ from opkiln.codegen.ops.arithmetic import FACTOR_BITS, SATURATING, Cast, Mul, Su
 from opkiln.codegen.ops.base import Op, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized, scale_ratio
+from opkiln.schedules.sizes import most
 
 
 class QuantizedSquaredDifference(Op):
@@ -52,7 +55,7 @@ class QuantizedSum(Op):
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,), y = node.inputs, node.output
         values = centered(graph, x)
-        if x.size >= 2**23 * y.size:  # times 9 bits
+        if most(math.prod(x.shape[axis] for axis in self.axes)) >= 2**23:  # times 9 bits
             values = graph.add(Cast("int64"), values)
         total = graph.add(Reduce("sum", self.axes), values)
         return requantized(graph, total, scale_ratio(x, y), y)

@@ -10,13 +10,14 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Mul, widened
-from opkiln.codegen.ops.base import Elementwise, Indexed, Op, Order, Type, require, same_elements
+from opkiln.codegen.ops.base import Indexed, Op, Order, Type, require, same_elements
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
+from opkiln.codegen.ops.run_time_sizes import SizeValue
 from opkiln.codegen.ops.windows import Pair, Sliding, fitting_limits
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.problems import Combiner, Expr, Reader, identity
-from opkiln.schedules.sizes import Limit, Shape, Size, is_open, least, most, open_sizes
+from opkiln.schedules.sizes import Limit, Shape, is_open, least, most, open_sizes
 
 
 def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:
@@ -63,24 +64,6 @@ class Reduce(OverAxes):
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         combine = getattr(np, self.combiner)
         return combine(widened(x), self.axes, keepdims=True, initial=identity(self.combiner, x.dtype.name))
-
-
-class SizeValue(Elementwise, key="SizeValue(size, dtype)"):
-    """An open size as a number, once for each element of the input, so that it is fused wherever that is."""
-
-    size: Size
-    dtype: str
-
-    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
-        return np.full(x.shape, int(self.size))
-
-    def expression(self, x: Expr) -> Expr:
-        return tirx.Cast(self.dtype, self.size)
-
-
-def size_beside(graph: Graph, x: Tensor, size: Size, dtype: str) -> Tensor:
-    """A size as an operand for arithmetic with `x`."""
-    return graph.add(SizeValue(size, dtype), x) if is_open(size) else constant(size, dtype)
 
 
 def mean_multiplier(x: Tensor, y: Tensor, count: np.ndarray | int) -> np.ndarray:

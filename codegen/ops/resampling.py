@@ -14,7 +14,6 @@ from opkiln.codegen.ops.base import Indexed, Op, Order, Type, permuted, require,
 from opkiln.codegen.ops.functions import Ceil, Floor, Round
 from opkiln.codegen.ops.logic import Compare, Div, Minimum, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.pooling import size_beside
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Positions
 from opkiln.codegen.ops.products import Conv, Product
 from opkiln.codegen.ops.quantized import (
@@ -25,6 +24,7 @@ from opkiln.codegen.ops.quantized import (
     requantized,
     scale_ratio,
 )
+from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
@@ -267,7 +267,7 @@ class ConvTranspose(Product):
 
     def multiply(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         size = self._output_size(x.shape[1:3], w.shape[1:3])
-        pixels, grouped = x.reshape(*x.shape[:3], self.groups, -1), w.reshape(self.groups, -1, *w.shape[1:])
+        pixels, grouped = x.reshape(*x.shape[:3], self.groups, w.shape[3]), w.reshape(self.groups, -1, *w.shape[1:])
         total = np.zeros((x.shape[0], *size, w.shape[0]), x.dtype)
         for tap in np.ndindex(*w.shape[1:3]):
             rows, columns = (
@@ -277,7 +277,7 @@ class ConvTranspose(Product):
             )
             in_rows, in_columns = (rows >= 0) & (rows < size[0]), (columns >= 0) & (columns < size[1])
             added = np.einsum("nhwgc,goc->nhwgo", pixels, grouped[:, :, tap[0], tap[1]], optimize=True)
-            added = added.reshape(*x.shape[:3], -1)[:, in_rows][:, :, in_columns]
+            added = added.reshape(*x.shape[:3], w.shape[0])[:, in_rows][:, :, in_columns]
             total[:, rows[in_rows, None], columns[in_columns]] += added
         return total
 

@@ -7,14 +7,31 @@ from dataclasses import astuple
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
-from opkiln.codegen.ops.base import Indexed, ScalarSetup, Type, require
-from opkiln.codegen.ops.pooling import SizeValue
+from opkiln.codegen.ops.base import Elementwise, Indexed, ScalarSetup, Type, require
 from opkiln.codegen.status import Status
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Dimension, Shape, Size, dense_strides, dimension, dimensions_in, is_open
+
+
+class SizeValue(Elementwise, key="SizeValue(size, dtype)"):
+    """An open size as a number, once for each element of the input, so that it is fused wherever that is."""
+
+    size: Size
+    dtype: str
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return np.full(x.shape, int(self.size))
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.Cast(self.dtype, self.size)
+
+
+def size_beside(graph: Graph, x: Tensor, size: Size, dtype: str) -> Tensor:
+    """A size as an operand for arithmetic with `x`."""
+    return graph.add(SizeValue(size, dtype), x) if is_open(size) else constant(size, dtype)
 
 
 class Sizes(Indexed, key="Sizes(values, shape, dtype)"):

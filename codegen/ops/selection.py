@@ -12,8 +12,9 @@ from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul
 from opkiln.codegen.ops.base import Op, Order, Type, require, with_extent
 from opkiln.codegen.ops.logic import Compare, Mod, Where
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
-from opkiln.codegen.ops.pooling import Reduce, size_beside
+from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.positions import TakeAlong, indices_along
+from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.ops.sorting import Entries, EntryIndex, MergeRuns, SortKey
 from opkiln.schedules.problems import identity
 from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most

@@ -47,6 +47,14 @@ CASES = {
         {},
         "new + past, 4",
     ),
+    "no_past": (
+        "float[b,0,4] k, float[b,n,4] x",
+        "r = Relu(k)  s = Slice(x, at0, at0, at1)  c = Concat<axis=1>(r, s, x)  y = Neg(c)",
+        {"b": (1, 3), "n": (0, 4)},
+        {},
+        "b, n, 4",
+    ),
+    "always_empty": ("float[b,n] x", "s = Slice(x, at1, at1, at1)  y = Exp(s)", {"b": (1, 3), "n": (1, 4)}, {}, "b, 0"),
     "two_names": ("float[a,4] x, float[b,4] z", "y = Add(x, z)", {"a": (1, 9), "b": (3, 12)}, {}, "a, 4"),
     "u_net": (
         IMAGE,
@@ -218,6 +226,11 @@ def test_a_call_that_breaks_a_relation_is_refused_by_name():
     [
         ("y = Reshape(x, s)", {"s": [3, 8, 8]}, "unless .*; pin 'h' and 'w'"),
         ("y = Add(x, c)", {"c": weights(8, 1)}, "holds only for h = 8; pin 'h'"),
+        (
+            "s = Slice(x, at0, at0, at1)  y = ReduceSum(s, at1)",
+            {},
+            "h must be fixed where a result is made from an empty",
+        ),
         ("y = Squeeze(x)", {}, "h must be fixed where it may be 1"),
         ('y = Resize<mode="cubic">(x, , s)', {"s": TWICE}, "h must be fixed for cubic"),
         ("y = MaxPool<kernel_shape=[41,1]>(x)", {}, "window does not fit a hxw image"),

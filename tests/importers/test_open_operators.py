@@ -3,7 +3,6 @@
 from collections import Counter
 
 import numpy as np
-import pytest
 from support.conformance import conformance_cases
 from support.open_axes import assert_same, openings, outcome
 from support.tflite_cases import CASES, make
@@ -39,7 +38,11 @@ def test_onnx_operators():
     assert len(+accepted) > 0.85 * len(seen)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name.endswith("float32")])
-def test_tflite_operators(name, tmp_path):
-    file = make(name)
-    accepted_openings(name, file.save(tmp_path / "model.tflite"), file.random_inputs(np.random.default_rng(1)))
+def test_tflite_operators(tmp_path):
+    """A file holds many operators, and is refused if one of them needs the axis fixed."""
+    accepted = []
+    for name in (name for name in CASES if name.endswith("float32") or name == "reductions-int8"):
+        file = make(name)
+        feeds = file.random_inputs(np.random.default_rng(1))
+        accepted.append(accepted_openings(name, file.save(tmp_path / "model.tflite"), feeds))
+    assert np.count_nonzero(accepted) > 0.7 * len(accepted)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper, numpy_helper
 from onnx.defs import OpSchema
@@ -113,7 +112,7 @@ class Scope:
     def enter(self, x: Tensor) -> None:
         """An input of the model. Whatever is computed from an empty one is known already."""
         self.graph.inputs.append(x)
-        self.values[x.name] = self._widened(x if x.size else replace(x, data=np.zeros(x.shape, x.dtype)))
+        self.values[x.name] = self._widened(x if x.size else self.graph.empty(x))
 
     def _widened(self, x: Tensor) -> Tensor:
         """Half-precision models are computed in float32."""
