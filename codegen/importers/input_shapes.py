@@ -81,8 +81,9 @@ def _bind_symbols(name: str, dims: Declared, shape: StatedShape, symbols: dict[s
     pairs = list(zip(dims, shape, strict=False))
     if len(dims) != len(shape) or any(isinstance(d, int) and isinstance(n, int) and d != n for d, n in pairs):
         sizes = ("," if any(isinstance(size, str) for size in shape) else "x").join(map(str, shape))
+        flag = shlex.quote(f"{name}={sizes}")
         raise InvalidArgument(
-            f"--shape {shlex.quote(f'{name}={sizes}')} does not fit input {name!r}, whose shape is {_shape_text(dims)}; "
+            f"--shape {flag} does not fit input {name!r}, whose shape is {_shape_text(dims)}; "
             "keep its rank and its fixed dimensions"
         )
     for dim, size in pairs:
