@@ -15,7 +15,7 @@ from support.tflite_files import run_litert
 from opkiln.checking.peers import LITERT_KERNELS
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.request import SizeRequest
-from opkiln.codegen.importers.tflite import TRANSLATORS, read_tflite
+from opkiln.codegen.importers.tflite import TRANSLATORS, control, read_tflite, recurrent
 from opkiln.errors import UnsupportedModel
 
 LARGEST = np.finfo(np.float32).max
@@ -112,7 +112,8 @@ def faults(file, graph, compiled):
 
 
 def test_every_operator_has_a_case():
-    assert sorted(EDGE_CASES) == sorted(TRANSLATORS)
+    """But for those with bodies, state or sizes that depend on data, which have tests of their own."""
+    assert sorted([*EDGE_CASES, *control.TRANSLATORS, *recurrent.TRANSLATORS, "UNIQUE", "WHERE"]) == sorted(TRANSLATORS)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from support.tflite_cases import CASES, make
 from support.tflite_files import run_litert
 
 from opkiln.codegen.importers.request import SizeRequest
-from opkiln.codegen.importers.tflite import TRANSLATORS, read_tflite
+from opkiln.codegen.importers.tflite import TRANSLATORS, control, read_tflite, recurrent
 
 EXACT = ("reshapes", "joins_and_splits", "slices", "paddings", "blocks", "gathers", "comparisons")
 
@@ -31,4 +31,5 @@ def test_the_imported_graph_agrees_with_litert(name, tmp_path):
 
 def test_the_cases_hold_every_supported_operator():
     tested = {operator.kind for name in CASES for operator in make(name).operators}
+    tested |= {*control.TRANSLATORS, *recurrent.TRANSLATORS, "UNIQUE", "WHERE"}  # which have tests of their own
     assert {*sorted(TRANSLATORS)} - tested == {"DENSIFY", "FlexErf"}  # which test_tflite_files.py has

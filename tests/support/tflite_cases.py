@@ -273,6 +273,9 @@ def gathers(f):
     f.add("GATHER", [x, f.constant([[4, 0], [2, 2]])], "GatherOptions", Axis=-2)
     f.add("GATHER", [x, indices], "GatherOptions", Axis=2, BatchDims=1)
     f.add("GATHER_ND", [x, indices])
+    if f.dtype != "uint8":  # which LiteRT refuses
+        f.add("DYNAMIC_UPDATE_SLICE", [x, f.x(1, 2, 5, 2), f.input((4,), "int32")])
+        f.add("DYNAMIC_UPDATE_SLICE", [x, f.x(3, 2, 3, 1), f.constant([1, -2, 9, 1])])
     table = f.constant(random_values(f.rng, (6, 4), f.dtype), f.dtype, like["quant"])
     f.add("EMBEDDING_LOOKUP", [f.input([5], "int32"), table], **like)
 

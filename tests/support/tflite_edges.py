@@ -341,6 +341,12 @@ def gather(f):
         f.op([f.fed(f.values), f.fed(indices if f.kind == "GATHER" else indices[..., None], dtype)])
 
 
+@covers("DYNAMIC_UPDATE_SLICE", scalar=False)
+def dynamic_update_slice(f):
+    for start in (-(2**31), 1, 2**31 - 1):
+        f.op([f.fed(f.values), f.fed(f.values[:-3:-1]), f.fed([start], "int32")])
+
+
 @covers("EMBEDDING_LOOKUP", scalar=False)
 def embedding_lookup(f):
     f.op([f.fed([1, 0], "int32"), f.constant(f.values.reshape(2, -1), f.dtype, f.q())], **f.like)

@@ -11,9 +11,11 @@ from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator, checked_axis
 from opkiln.codegen.importers.picking import distinct, nonzero
 from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
+from opkiln.codegen.ops.arithmetic import Sub
 from opkiln.codegen.ops.base import broadcast_shapes, require
+from opkiln.codegen.ops.logic import And, Compare, Maximum, Minimum, Where
 from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
-from opkiln.schedules.sizes import minimum
+from opkiln.schedules.sizes import Limit, minimum
 
 
 def _reshape(layer: TfliteLayer, x: Tensor, shape: Tensor | None = None) -> Tensor:
@@ -133,6 +135,23 @@ def _gather(layer: TfliteLayer, x: Tensor, indices: Tensor) -> Tensor:
     return layer.picked(x, [*layer.positions(x.shape[:axis], spread.rank, indices.dtype), spread])
 
 
+def _dynamic_update_slice(layer: TfliteLayer, x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    """A start that would put the update outside is moved back. Converters fill a loop's lists with it."""
+    require(update.rank == x.rank and starts.shape == (x.rank,), f"{update} and {starts} do not fit {x}")
+    add, inside, update = layer.add, constant(True), layer.declared(update, x)
+    for axis, (extent, count) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if extent == count:
+            continue
+        layer.graph.require(Limit("the room around the update", extent - count))
+        last, length = (layer.graph.shape_tensor(size, starts.dtype) for size in (extent - count, count))
+        start = add(Minimum(), add(Maximum(), layer.slice(starts, 0, axis, 1), 0), last)
+        places = add(Sub(), layer.counting(extent, starts.dtype), start)
+        hits = add(And(), add(Compare("ge"), places, 0), add(Compare("lt"), places, length))
+        inside = add(And(), inside, layer.along(hits, axis, x.rank))
+        update = update if count == 1 else add(Gather(axis), update, places)
+    return add(Where(), inside, update, x)
+
+
 def _depth_to_space(layer: TfliteLayer, x: Tensor) -> Tensor:
     require_image(x)
     (batch, height, width, channels), block = x.shape, layer.get("BlockSize")
@@ -211,6 +230,7 @@ TRANSLATORS: dict[str, Translator] = {
     "CONCATENATION": _concatenation,
     "DENSIFY": lambda layer, x: x,  # sparse constants are unpacked as the file is decoded
     "DEPTH_TO_SPACE": _depth_to_space,
+    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
     "EXPAND_DIMS": lambda layer, x, axis: layer.with_axis(x, layer.integer(axis, "axis")),
     "FILL": lambda layer, shape, value: layer.add(Broadcast(layer.sizes(shape, "shape")), value),
     "GATHER": _gather,
