@@ -1,15 +1,17 @@
 """`opkiln.build`: from any kind of source to a module."""
 
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from opkiln.build_cache import cached_module
 from opkiln.codegen.compiler import Program, compile_program, graph_program
 from opkiln.codegen.emit.text import check_module_name, default_module_name
 from opkiln.codegen.graph import Graph
@@ -22,11 +24,15 @@ from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.folders import check_destination, checked_path
+from opkiln.runtime.install import require_compiler
 from opkiln.runtime.module import Module
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning_file.choices import Tuning
 from opkiln.user_graph import UserGraph, finished_graph
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def build(
@@ -49,7 +55,7 @@ def build(
     tuning: str | os.PathLike[str] | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Module:
-    """Compile a .onnx, .tflite or .toml file, an `onnx.ModelProto` or an `opkiln.Graph`.
+    """Compile a .onnx, .tflite or .toml file, a model's bytes, an `onnx.ModelProto` or an `opkiln.Graph`.
 
     `name` starts every C symbol, `shapes` fixes or names inputs' dimensions, `dims` keeps named ones open between a
     least and a most, `data_limit` bounds sizes that depend on data, `states` has for each input or pattern the output
@@ -60,21 +66,29 @@ def build(
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
-    with BUILD_LOCK:  # naming a core already imports TVM
-        settings = Settings(
-            name, resolve_target(target, cpu, arch), cc, dump_folder=dump_folder, weights=weights, library=library
-        )
-        choices = None
-        if tuning is not None:
-            choices = Tuning(checked_path("tuning", tuning), settings.target, target == "host", warnings.warn)
-        settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
-        request = _checked_request(shapes or {}, dims or {}, data_limit, states or {})
-        cut = Cut(_checked_names("inputs_at", inputs_at), _checked_names("outputs", outputs))
-        request = replace(request, cut=cut, frames=_checked_frames(frames or {}))
-        module = build_source(source, request, settings, warnings.warn)
-    if choices:
-        choices.warn_of_unused()
-    return module
+    tuning_file = None if tuning is None else checked_path("tuning", tuning)
+    request = _checked_request(shapes or {}, dims or {}, data_limit, states or {})
+    cut = Cut(_checked_names("inputs_at", inputs_at), _checked_names("outputs", outputs))
+    request = replace(request, cut=cut, frames=_checked_frames(frames or {}))
+    require_compiler()
+    # Naming a core imports TVM, which an answer from the cache does without.
+    plain = Settings(
+        name, resolve_target(target, None, arch), cc, dump_folder=dump_folder, weights=weights, library=library
+    )
+
+    def compiled(warn: Callable[[str], None]) -> Module:
+        with BUILD_LOCK:
+            settings = replace(plain, target=resolve_target(target, cpu, arch))
+            choices = tuning_file and Tuning(tuning_file, settings.target, target == "host", warn)
+            settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
+            module = build_source(source, request, settings, warn)
+        if choices:
+            choices.warn_of_unused()
+        return module
+
+    if dump_folder is not None:
+        return compiled(warnings.warn)
+    return cached_module(source, plain, tuning_file, (target, cpu, request), compiled, warnings.warn)
 
 
 def source_name(source: Any) -> str:
@@ -119,13 +133,34 @@ def _graphs_of(source: Any, request: SizeRequest, notice: Callable[[str], None])
         if is_operator_list(path := checked_path("source", source)):
             return [operator.graph() for operator in read_list(path, request.fixed_shapes("an operator list"))]
         return read_model(path, request, notice).functions
-    from onnx import ModelProto
-
-    if not isinstance(source, ModelProto):
+    if _is_tflite(source):
+        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+            (path := Path(folder, "model.tflite")).write_bytes(source)
+            return read_model(path, request, notice).functions
+    if (model := onnx_model_of(source)) is None:
         raise InvalidArgument(
-            f"cannot build a {type(source).__name__}; give a file's path, an onnx.ModelProto or an opkiln.Graph"
+            f"cannot build a {type(source).__name__}; "
+            "give a file's path, a model's bytes, an onnx.ModelProto or an opkiln.Graph"
         )
-    return read_model(source, request, notice).functions
+    return read_model(model, request, notice).functions
+
+
+def _is_tflite(source: Any) -> bool:
+    return isinstance(source, bytes | bytearray | memoryview) and bytes(source[4:8]) == b"TFL3"
+
+
+def onnx_model_of(source: Any) -> "ModelProto | None":
+    """None for a source of another kind."""
+    with BUILD_LOCK:
+        from onnx import ModelProto
+
+        from opkiln.codegen.importers.onnx.files import load_model, parse_model
+
+    if isinstance(source, str | os.PathLike):
+        return load_model(path) if (path := checked_path("source", source)).suffix.lower() == ".onnx" else None
+    if isinstance(source, bytes | bytearray | memoryview) and not _is_tflite(source):
+        return parse_model(bytes(source), "the model in the given bytes")
+    return source if isinstance(source, ModelProto) else None
 
 
 def _checked_request(shapes: Any, dims: Any, data_limit: Any, states: Any) -> SizeRequest:

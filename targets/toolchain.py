@@ -39,6 +39,12 @@ class Toolchain:
         variants = tuple(map(for_system, target.cpus)) or target.variants
         return cls(replace(target, variants=variants), command, triple, _system(command, target))
 
+    def identity(self) -> list[str]:
+        """The command, the programs that it starts and its version: what else than the source decides a library."""
+        names = ("as", "ld", "objcopy", "ar")
+        helpers = [run_tool([*self.command, f"-print-prog-name={name}"]).strip() for name in names]
+        return [*self.command, *helpers, run_tool([*self.command, "-dM", "-E", "-x", "c", os.devnull])]
+
     def compile(self, source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
         """Compile C (.c) or assembly (.s, .S) to a position-independent object.
 

@@ -6,6 +6,7 @@ import pytest
 from support.needs import lacks_of, parameters_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before onnxruntime is imported
+os.environ["OPKILN_CACHE_MB"] = "0"  # a fault that a test plants in the compiler must not meet a cached module
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -40,17 +40,27 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(options: argparse.Namespace) -> int:
+    try:
+        if getattr(options, "plugin", None):
+            from opkiln.codegen.importers.plugins import load_plugins
+
+            options.plugin = load_plugins(options.plugin)
+        return options.command(options)
+    except ModuleNotFoundError:
+        from opkiln.runtime.install import require_compiler
+
+        require_compiler()
+        raise
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         options = make_parser().parse_args(arguments)
         with interruptible():
-            if getattr(options, "plugin", None):
-                from opkiln.codegen.importers.plugins import load_plugins
-
-                options.plugin = load_plugins(options.plugin)
-            status = options.command(options)
+            status = _run(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # as in `opkiln targets | head -1`; Python would flush again at exit

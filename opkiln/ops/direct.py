@@ -19,7 +19,7 @@ from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Port
 from opkiln.codegen.status import Status, describe_status
 from opkiln.errors import Error, InvalidArgument
-from opkiln.ops.cache import cached_library
+from opkiln.runtime.cache import cached_library, spelled
 from opkiln.runtime.state import aligned_bytes
 from opkiln.schedules.sizes import MAX_ELEMENTS
 from opkiln.targets.table import resolve_target
@@ -33,7 +33,7 @@ _libraries: dict[tuple[str, str], ctypes.CDLL] = {}
 def _library(operator: Operator) -> ctypes.CDLL:
     kind = operator.op, operator.dtype
     if kind not in _libraries:
-        key = f"{resolve_target('host')} {platform.libc_ver()}"
+        key = spelled([resolve_target("host"), platform.libc_ver()])
         _libraries[kind] = cached_library("-".join(kind), key, lambda: _compile(operator))
     return _libraries[kind]
 

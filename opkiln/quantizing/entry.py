@@ -13,13 +13,13 @@ import numpy as np
 import onnx
 
 from opkiln.codegen.importers.input_shapes import check_shape_names
-from opkiln.codegen.importers.onnx.files import declared_shape
+from opkiln.codegen.importers.onnx.files import declared_shape, model_inputs
 from opkiln.codegen.ownership import check_replaceable
 from opkiln.errors import Error, InvalidArgument
 from opkiln.quantizing import measuring
 from opkiln.quantizing.engine import Arrays
 from opkiln.quantizing.layers import Layer, Network
-from opkiln.quantizing.preparing import BLOCKS_OPSET, LEAST_OPSET, prepared, read_float_model, true_inputs
+from opkiln.quantizing.preparing import BLOCKS_OPSET, LEAST_OPSET, prepared, read_float_model
 from opkiln.quantizing.ranges import Range, calibrate
 from opkiln.quantizing.samples import Input, Samples
 from opkiln.quantizing.writing import MARK, quantized_model
@@ -112,7 +112,7 @@ def _check_output(path: Path) -> None:
 
 
 def _inputs(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) -> list[Input]:
-    declared = {value.name: value.type for value in true_inputs(model)}
+    declared = {value.name: value.type for value in model_inputs(model)}
     if not isinstance(shapes, Mapping) or any(np.asarray(shape).dtype.kind != "i" for shape in shapes.values()):
         raise InvalidArgument("--shape takes whole numbers here, as in {'image': (1, 3, 224, 224)}")
     check_shape_names(shapes, declared)

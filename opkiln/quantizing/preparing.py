@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, version_converter
 
-from opkiln.codegen.importers.onnx.files import load_model, names_read, node_name, with_external_data
+from opkiln.codegen.importers.onnx.files import load_model, model_inputs, names_read, node_name, with_external_data
 from opkiln.codegen.importers.onnx.translation import default_opset
 from opkiln.errors import Error, InvalidArgument
 from opkiln.quantizing.engine import folded
@@ -33,7 +33,7 @@ def read_float_model(source: Path | onnx.ModelProto) -> onnx.ModelProto:
 def prepared(source: onnx.ModelProto, least_opset: int) -> onnx.ModelProto:
     model = onnx.ModelProto()
     model.CopyFrom(source)
-    _keep_only(model.graph.input, {value.name for value in true_inputs(model)})
+    _keep_only(model.graph.input, {value.name for value in model_inputs(model)})
     model.ir_version = max(model.ir_version, 4)  # before that, weights had to be inputs
     if (opset := default_opset(model.opset_import) or 0) < least_opset:
         try:
@@ -45,16 +45,10 @@ def prepared(source: onnx.ModelProto, least_opset: int) -> onnx.ModelProto:
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", least_opset)])
     model.ir_version = max(model.ir_version, needed)
     model = folded(model)
-    _keep_only(model.graph.input, {value.name for value in true_inputs(source)})
+    _keep_only(model.graph.input, {value.name for value in model_inputs(source)})
     _join_hardswishes(model.graph, {node.output[0]: node_name(node) for node in source.graph.node if node.output})
     del model.graph.value_info[:]
     return model
-
-
-def true_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
-    """Older exporters list the weights as inputs too."""
-    weights = {tensor.name for tensor in model.graph.initializer}
-    return [value for value in model.graph.input if value.name not in weights]
 
 
 def _keep_only(values: MutableSequence[onnx.ValueInfoProto], names: set[str]) -> None:

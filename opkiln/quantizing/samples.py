@@ -86,7 +86,7 @@ class Samples:
                 upright = ImageOps.exif_transpose(file).convert("RGB" if channels == 3 else "L")
         except (OSError, ValueError, Image.DecompressionBombError) as error:
             raise InvalidArgument(f"cannot read the picture {path} ({error}); remove it from the data") from None
-        pixels = np.atleast_3d(ImageOps.fit(upright, (width, height), Image.Resampling.BILINEAR))
+        pixels = np.atleast_3d(np.asarray(ImageOps.fit(upright, (width, height), Image.Resampling.BILINEAR)))
         if self._inputs[0].dtype != np.uint8:
             pixels = (pixels - self._mean[:channels]) / self._std[:channels]
         return np.stack([pixels.transpose(2, 0, 1) if channels_first else pixels] * batch).astype(self._inputs[0].dtype)

@@ -41,7 +41,7 @@ def twinned_model(
     network: Network, layers: Sequence[Layer], ranges: Mapping[str, Range]
 ) -> tuple[onnx.ModelProto, dict[Layer, str]]:
     """The float model, in which each layer has a quantized twin that reads the float inputs; and the twins' results."""
-    writer, results = _Writer(network, _shared(layers, ranges), 8), {}
+    writer, results = _Writer(network, _shared(layers, ranges), 8), dict[Layer, str]()
     writer.nodes += network.model.graph.node
     for layer in layers:
         inputs = writer.operands(layer)

@@ -11,7 +11,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.codegen.emit.manifest import Manifest, Signature, read_manifest
 from opkiln.errors import Error, InvalidArgument
 from opkiln.runtime.arguments import Outputs, bind, check_status
 from opkiln.runtime.cuda import GpuLibrary
@@ -116,6 +116,10 @@ class Module:
         """Write header, libraries and manifest into the folder. Its other files stay, and a failure changes nothing."""
         write_module(checked_path("folder", folder), self.name, files_of(self), {})
 
+    def __reduce__(self) -> tuple[Callable[..., "Module"], tuple[Any, ...]]:
+        """A pickle holds the module's files, but not its own state."""
+        return module_from, (contents_of(self), self._cc, self._device)
+
     def __repr__(self) -> str:
         return f"<opkiln.Module {self.name} for {self.target}>"
 
@@ -151,6 +155,23 @@ def files_of(module: Module) -> list[Path]:
     """The module's own copies of its files, which last as long as it does. The manifest comes last."""
     paths = [module._folder / name for name in (*module._manifest.files, module._manifest.file_name)]
     return [path for path in paths if path.exists()]
+
+
+def contents_of(module: Module) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in files_of(module)}
+
+
+def module_from(contents: Mapping[str, bytes], cc: str | None = None, device: Device | None = None) -> Module:
+    """From what `contents_of` gave. Pickles name this function."""
+
+    def write(folder: Path) -> Manifest:
+        for name, content in contents.items():
+            mode = 0o777 if name.endswith(".so") else 0o666  # as the linker leaves it
+            (folder / name).touch(mode)
+            (folder / name).write_bytes(content)
+        return read_manifest(folder / list(contents)[-1])
+
+    return Module(write, cc, device)
 
 
 def executor_of(module: Module) -> Executor:

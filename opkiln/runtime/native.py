@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.status import describe_status
 from opkiln.errors import Error, MissingTool
 from opkiln.runtime.arguments import Arguments
+from opkiln.runtime.cache import shared_copy
 from opkiln.runtime.state import aligned_bytes
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
@@ -43,7 +44,7 @@ class NativeLibrary:
         self._manifest = manifest
         self._spare_workspace: dict[str, np.ndarray] = {}  # popping is atomic
         try:
-            self._library = ctypes.CDLL(str(folder / manifest.library_name))
+            self._library = _opened(folder / manifest.library_name, manifest)
             self._functions = {each.symbol: run_function(self._library, each) for each in manifest.functions}
             self.supported = bool(self._library[f"{manifest.name}_supported"]())
         except (OSError, AttributeError) as error:
@@ -56,7 +57,7 @@ class NativeLibrary:
 
     def _set_weights(self, path: Path) -> np.ndarray:
         """The mapped file, which must last as long as the library."""
-        weights, function = np.memmap(path, mode="r"), self._library[self._manifest.weights_symbol]
+        weights, function = _mapped(path), self._library[self._manifest.weights_symbol]
         if status := function(ctypes.c_void_p(weights.ctypes.data), ctypes.c_size_t(weights.size)):
             raise Error(f"{path.name} is refused with {describe_status(status)}; build the module again")
         return weights
@@ -87,6 +88,22 @@ class NativeLibrary:
         workspace = aligned_bytes(size) if workspace is None or workspace.size < size else workspace
         yield workspace
         self._spare_workspace["spare"] = workspace
+
+
+def _opened(path: Path, manifest: Manifest) -> ctypes.CDLL:
+    """Modules that open one file share its variables too, so one with external weights or timers stays apart."""
+    if not (manifest.weights_bytes or manifest.timers):
+        with suppress(OSError):  # the cache's folder allows no programs, or has just been emptied
+            return ctypes.CDLL(str(shared_copy(path)))
+    return ctypes.CDLL(str(path))
+
+
+def _mapped(path: Path) -> np.ndarray:
+    """A link is to the user's own file, which every process maps already."""
+    if not path.is_symlink() and path.stat().st_nlink == 1:
+        with suppress(OSError):
+            return np.memmap(shared_copy(path), mode="r")
+    return np.memmap(path, mode="r")
 
 
 def run_function(library: ctypes.CDLL, signature: Signature) -> Callable[..., int]:

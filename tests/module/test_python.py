@@ -58,7 +58,7 @@ def contents(folder):
 
 
 def test_the_public_names():
-    assert dir(opkiln) == ["Error", "Graph", "Module", "State", "build", "load", "ops"]
+    assert " ".join(dir(opkiln)) == "Error Graph InferenceSession Module State build load operator ops quantize"
     assert all(getattr(opkiln, name).__doc__ for name in dir(opkiln))
     assert not hasattr(opkiln, "compile")
 

@@ -9,8 +9,8 @@ import pytest
 
 from opkiln import ops
 from opkiln.codegen.importers.core import Split
-from opkiln.ops import cache as disk
 from opkiln.ops import direct
+from opkiln.runtime import cache as disk
 from opkiln.targets.table import resolve_target
 
 USE = """
@@ -56,8 +56,10 @@ def load(tmp_path, monkeypatch):
 def test_a_warm_cache_serves_other_sizes_and_scales_without_tvm(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["use", "2"])
     exec(USE, {})
-    done = subprocess.run([sys.executable, "-c", USE, "7"], capture_output=True, text=True, check=False)
-    assert done.stdout == "False\n", done.stderr
+    for seed in "12":  # they order sets differently
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        done = subprocess.run([sys.executable, "-c", USE, "7"], capture_output=True, text=True, check=False)
+        assert done.stdout == "False\n", done.stderr
 
 
 def test_the_key_and_the_compilers_code_choose_the_entry(load, monkeypatch):

@@ -19,12 +19,16 @@ _NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"
 
 
 def load_model(path: Path) -> onnx.ModelProto:
+    return parse_model(read_model_file(path), str(path))
+
+
+def parse_model(content: bytes, title: str) -> onnx.ModelProto:
     try:
-        model = onnx.load_model_from_string(read_model_file(path))
+        model = onnx.load_model_from_string(content)
     except DecodeError:
-        raise Error(f"{path} is truncated or is no ONNX model; export or download it again") from None
+        raise Error(f"{title} is truncated or is no ONNX model; export or download it again") from None
     if any(isinstance(name, bytes) for name in _names(model.graph)):  # protobuf's answer to text that is not UTF-8
-        raise Error(f"{path} is damaged: a name in it is not valid text; export or download it again")
+        raise Error(f"{title} is damaged: a name in it is not valid text; export or download it again")
     return model
 
 
