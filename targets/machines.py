@@ -29,6 +29,9 @@ class Architecture:
     def __str__(self) -> str:
         return self.name
 
+    def __repr__(self) -> str:
+        return self.name  # caches key on a target's text, and the order within a set differs from process to process
+
 
 @dataclass(frozen=True)
 class Cpu:

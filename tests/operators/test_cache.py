@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,12 @@ def test_a_warm_cache_serves_other_sizes_and_scales_without_tvm(monkeypatch):
         monkeypatch.setenv("PYTHONHASHSEED", seed)
         done = subprocess.run([sys.executable, "-c", USE, "7"], capture_output=True, text=True, check=False)
         assert done.stdout == "False\n", done.stderr
+
+
+def test_a_target_reads_the_same_in_every_process():
+    script = "from opkiln.targets.table import TARGETS; print(TARGETS)"
+    seeds = ({**os.environ, "PYTHONHASHSEED": str(seed)} for seed in range(4))
+    assert len({subprocess.check_output([sys.executable, "-c", script], env=env) for env in seeds}) == 1
 
 
 def test_the_key_and_the_compilers_code_choose_the_entry(load, monkeypatch):
