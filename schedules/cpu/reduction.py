@@ -78,6 +78,13 @@ class RowReduction(Family):
         whole = most(run) // machine.lanes
         return VectorKnobs(machine.lanes, 4 if whole >= 32 or (whole % 4 == 0 and not is_open(run)) else 1)
 
+    def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:
+        """Loads bound a plain reduction. A formula's length decides how many sums are best kept in flight."""
+        yield self.default_knobs(workload, machine)
+        if isinstance(problem := workload.problem, Contraction):
+            others = (VectorKnobs(machine.lanes, vectors) for vectors in (2, 4, 8, 1))
+            yield from (knobs for knobs in others if knobs.width <= most(problem.extents[-1]))
+
     def tasks(self, workload: Workload, machine: Cpu, knobs: VectorKnobs) -> Tasks:
         return first_axis_tasks(workload.shape, 1)
 

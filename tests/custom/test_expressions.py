@@ -65,6 +65,17 @@ def test_each_kind_of_stage_gets_its_family_and_shares_work():
     assert families_of(lowered(CASES["tiled"].graph(), armv7)) == ["column_reduction"]
 
 
+def test_every_candidate_of_a_row_is_right():
+    case, host = CASES["rms_norm"], resolve_target("host").variants[0]
+    default = next(iter(lowered(case.graph(), host).calls)).kernel
+    choices = [{default: knobs}.get for knobs in candidates_of(default)]
+    functions = [replace(lowered(case.graph(), host, choice), name=f"f{i}") for i, choice in enumerate(choices)]
+    module = build_program(lambda _: functions, settings_for())
+    assert len({next(iter(function.calls)).kernel for function in functions}) >= 3
+    for outputs in run_all_fenced(module, [(function.name, case.feeds) for function in functions]):
+        case.check(outputs)
+
+
 def test_tuning_keys_follow_the_expression_alone():
     def kernel(term, name):
         def function(x):

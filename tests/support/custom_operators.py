@@ -146,6 +146,11 @@ def integers(a, b):
     )
 
 
+@case(np.arange(18, dtype=np.uint8), gives=lambda x: x[1] + np.uint8(1) + x)
+def equal_numbers(x):
+    return te.compute(x.shape, lambda i: x[1] + tirx.const(1, "uint8") + x[i])
+
+
 def _functions(x):
     y = np.log2(x * x + 1) + np.log10(x + 3) + np.exp2(x) + np.tan(x / 2) + np.trunc(x) + np.round(x) + np.tanh(x)
     return y + np.isnan(x) + np.arange(len(x)), np.exp(x).sum()

@@ -123,6 +123,8 @@ class _StageReader:
         return self._steps.setdefault(step, len(self._steps))
 
     def _step(self, expression: Expr) -> int:
+        if isinstance(expression, tirx.IntImm | tirx.FloatImm):  # as keys, equal numbers of two types would be one
+            return self._new_step(expression)
         if expression not in self._seen:
             self._seen[expression] = self._new_step(expression)
         return self._seen[expression]
