@@ -26,7 +26,7 @@ from opkiln.errors import InvalidArgument
 from opkiln.runtime.folders import check_destination, checked_path
 from opkiln.runtime.install import require_compiler
 from opkiln.runtime.module import Module
-from opkiln.targets.table import resolve_target
+from opkiln.targets.table import resolve_target, target_name
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning_file.choices import Tuning
 from opkiln.user_graph import UserGraph, finished_graph
@@ -66,6 +66,7 @@ def build(
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
+    target = target_name(target)
     tuning_file = None if tuning is None else checked_path("tuning", tuning)
     request = _checked_request(shapes or {}, dims or {}, data_limit, states or {})
     cut = Cut(_checked_names("inputs_at", inputs_at), _checked_names("outputs", outputs))

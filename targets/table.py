@@ -48,11 +48,25 @@ TARGETS = {
     )
 }
 TARGET_NAMES = ("host", *TARGETS)
+# What uname, Docker, Android and compilers call them.
+_OTHER_NAMES = {
+    "arm64": ("aarch64", "arm64-v8a", "armv8"),
+    "armv7-neon": ("armeabi-v7a", "armhf", "armv7", "armv7l"),
+    "host": ("native",),
+    "x86-64": ("amd64", "x64"),
+}
+
+
+def target_name(spelling: str) -> str:
+    """The table's name for a common spelling, such as aarch64-dotprod or X86_64. Any other stays as it is."""
+    name = str(spelling).lower().replace("_", "-")
+    name = next((own for own, others in _OTHER_NAMES.items() if name in others), name.replace("aarch64-", "arm64-"))
+    return name if name in TARGET_NAMES else spelling
 
 
 def resolve_target(name: str, cpu: str | None = None, arch: str | Sequence[str] | None = None) -> Target:
     """The target of that name, for the core `cpu` or the GPUs `arch`. `host` is this processor's best named target."""
-    if name not in TARGET_NAMES:
+    if (name := target_name(name)) not in TARGET_NAMES:
         raise InvalidArgument(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
     target = best_target(host.host_processor()) if name == "host" else TARGETS[name]
     if arch is not None:

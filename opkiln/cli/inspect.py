@@ -2,19 +2,31 @@
 
 import argparse
 
-from opkiln.cli.options import add_source, functions_of
+from opkiln.cli.options import add_json, add_source, functions_of, print_json
+from opkiln.errors import UnsupportedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("--target", default="host", metavar="T", help="whose packing and workspace to count")
+    add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
-    from opkiln.reports.inspection import describe
+    from opkiln.reports.inspection import describe, inspected
     from opkiln.targets.table import resolve_target
 
     machine = resolve_target(options.target).variants[0]
-    for function in functions_of(options):
-        print(function.title, *describe(function.graph, machine), sep="\n")
+    try:
+        functions = functions_of(options)
+    except UnsupportedModel as error:
+        if options.json:
+            print_json({"source": str(options.source), "functions": [], "blockers": error.blockers})
+        raise
+    facts = [inspected(function.graph, machine) for function in functions]
+    if options.json:
+        print_json({"source": str(options.source), "functions": facts, "blockers": []})
+    else:
+        for function, each in zip(functions, facts, strict=True):
+            print(function.title, *describe(each), sep="\n")
     return 0

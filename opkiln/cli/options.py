@@ -1,6 +1,9 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
+import json
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -119,13 +122,34 @@ def add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page that shows where the time goes")
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    """--json; answer it with `print_json`."""
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the text")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(_plain(value), indent=2))
+
+
+def _plain(value: Any) -> Any:
+    """Records become objects. JSON has no infinity or NaN, so those become null."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.item() if hasattr(value, "item") else value  # numpy's scalars
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":
-    from opkiln.targets.table import resolve_target
+    from opkiln.targets.table import resolve_target, target_name
     from opkiln.tuning_file.choices import Tuning
 
     if options.tuning is None:
         return None
-    runs_here = options.target == "host" and not ("ssh" in options and device_of(options))
+    runs_here = target_name(options.target) == "host" and not ("ssh" in options and device_of(options))
     return Tuning(options.tuning, resolve_target(options.target, options.cpu), runs_here, warning)
 
 

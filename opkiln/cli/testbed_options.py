@@ -30,6 +30,7 @@ def add_testbed(parser: argparse.ArgumentParser, repeat_help: str) -> None:
     parser.add_argument("--repeat", type=flags.positive_integer, metavar="N", help=f"{repeat_help} (default: $REPEAT)")
     parser.add_argument("--seed", type=_seed, default=0, metavar="N", help="of the random inputs (default: 0)")
     flags.add_tensor_files(parser, "--inputs", "in place of random inputs")
+    flags.add_json(parser)
 
 
 def repeat_of(options: argparse.Namespace) -> int | None:

@@ -6,7 +6,7 @@ It is checked kernel by kernel, then whole against the numpy reference, then aga
 import argparse
 import math
 
-from opkiln.cli.options import add_tensor_files, number, tuning_of
+from opkiln.cli.options import add_tensor_files, number, print_json, tuning_of
 from opkiln.cli.testbed_options import add_testbed, chosen_functions, open_testbed, repeat_of
 from opkiln.errors import InvalidArgument
 
@@ -28,15 +28,25 @@ def run(options: argparse.Namespace) -> int:
     if options.expected and not options.inputs:
         raise InvalidArgument("--expected needs the --inputs that give those outputs")
     given = None if options.atol is options.rtol is None else UserTolerance(options.atol or 0, options.rtol or 0)
-    repeat, verdicts = repeat_of(options) or 1, set()
+    repeat, findings = repeat_of(options) or 1, []
     with open_testbed(options, tuning := tuning_of(options)) as testbed:
         verification = Verification(testbed, options.inputs, options.expected, options.seed, repeat, given)
         for finding in verification.findings(chosen_functions(options)):
-            print(finding, flush=True)
-            verdicts.add(finding.verdict)
-    if tuning:
-        print(f"{len(tuning.tuned)} tuned kernels from {tuning.path} took part")
-    inputs = "the given inputs" if options.inputs else f"random inputs (--seed {options.seed})"
+            findings.append(finding)
+            if not options.json:
+                print(finding, flush=True)
+    verdicts = {finding.verdict for finding in findings}
     result = "WRONG" if "FAIL" in verdicts else "UNPROVEN" if "WEAK" in verdicts else "right"
-    print(f"{options.source.name} is {result} for {testbed.place}, on {inputs}")
+    if options.json:
+        about = {
+            "source": str(options.source),
+            "place": testbed.place,
+            "seed": None if options.inputs else options.seed,
+        }
+        print_json({**about, "result": result, "findings": findings})
+    else:
+        if tuning:
+            print(f"{len(tuning.tuned)} tuned kernels from {tuning.path} took part")
+        inputs = "the given inputs" if options.inputs else f"random inputs (--seed {options.seed})"
+        print(f"{options.source.name} is {result} for {testbed.place}, on {inputs}")
     return 0 if result == "right" else 1

@@ -1,6 +1,6 @@
 """The text that `opkiln bench` prints."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from opkiln.checking.racing import OURS, Race
 from opkiln.checking.testbed import Testbed
@@ -28,6 +28,23 @@ def race_lines(race: Race, testbed: Testbed) -> Iterator[str]:
     rows = [["engine", *columns]]
     rows += [[engine, *(cell(times) for cell in columns.values())] for engine, times in race.times.items()]
     yield from in_columns(rows, range(1, len(rows[0])), indent="  ")
+
+
+def race_facts(races: Sequence[Race], testbed: Testbed) -> dict[str, object]:
+    """For `bench --json`."""
+    functions = [
+        {
+            "name": race.sample.function.name or "",
+            "shapes": {name: array.shape for name, array in race.sample.feeds.items()},
+            "engines": {
+                engine: {"runs": len(times.seconds), "minimum_seconds": times.minimum, "median_seconds": times.median}
+                for engine, times in race.times.items()
+            },
+            "not_timed": race.absent,
+        }
+        for race in races
+    ]
+    return {"place": place_of(testbed), "threads": testbed.threads, "functions": functions}
 
 
 def place_of(testbed: Testbed) -> str:

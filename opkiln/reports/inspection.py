@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from opkiln.checking.drift import is_quantized
 from opkiln.codegen.emit.text import port_text
@@ -11,33 +12,79 @@ from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.control import Control, Result, nested_graphs, nested_nodes
 from opkiln.codegen.ops.quantized import Conversion, Dequantize, Lookup, Quantize
 from opkiln.codegen.passes import optimize
+from opkiln.codegen.program import Port
 from opkiln.runtime.arguments import listed
 from opkiln.schedules.sizes import is_open, most
 from opkiln.targets.machines import Machine
 
+_LISTED = 4  # inputs, and outputs, in the summary
+_OPERATORS = 8
 
-def describe(graph: Graph, machine: Machine) -> Iterator[str]:
+
+@dataclass(frozen=True)
+class Inspection:
+    """Its fields are the keys of `inspect --json`."""
+
+    name: str
+    machine: str
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    dims: Sequence[str]
+    operators: dict[str, int]  # the commonest first
+    multiply_adds: int | str
+    weight_bytes: int
+    packed_bytes: int
+    workspace_bytes: int
+    workspace_bytes_per_thread: int
+    is_quantized: bool
+    in_float: dict[str, list[str]]  # layers by the reason
+
+
+def inspected(graph: Graph, machine: Machine) -> Inspection:
     optimized = optimize(graph)
-    function = lower(optimized, machine)
+    function, products = lower(optimized, machine), multiply_adds(graph)
     counts = Counter(node.op.label for node in nested_nodes(optimized) if not isinstance(node.op, Result))
-    weights = sum(x.nbytes for x in {x for node in nested_nodes(graph) for x in node.inputs if x.data is not None})
-    products, scratch = multiply_adds(graph), function.scratch_bytes
-    for role, ports in (("input", function.inputs), ("output", function.outputs)):
-        yield from (_row(role, f"{listed([port])}: {port_text(port)}") for port in ports)
-    if function.dims:
-        yield _row("run-time sizes", ", ".join(function.dims))
-    yield _row("operators", ", ".join(f"{count} {label}" for label, count in counts.most_common()) or "none")
-    yield _row("multiply-adds", str(products) if is_open(products) else f"{products:,}")
-    yield _row("weights", f"{weights:,} bytes; {sum(packed.nbytes for packed in function.constants):,} as packed")
+    weights = {x for node in nested_nodes(graph) for x in node.inputs if x.data is not None}
+    return Inspection(
+        *(function.name, machine.name, function.inputs, function.outputs, function.dims, dict(counts.most_common())),
+        multiply_adds=str(products) if is_open(products) else products,
+        weight_bytes=sum(x.nbytes for x in weights),
+        packed_bytes=sum(packed.nbytes for packed in function.constants),
+        workspace_bytes=most(function.workspace_bytes) + function.scratch_bytes,
+        workspace_bytes_per_thread=function.scratch_bytes,
+        is_quantized=is_quantized(graph),
+        in_float=_float_parts(graph, optimized),
+    )
+
+
+def describe(facts: Inspection) -> Iterator[str]:
+    """A summary whose length no model changes much, and then all that it leaves out."""
+    details = []
+    for role, ports in (("input", facts.inputs), ("output", facts.outputs)):
+        rows = [_row(role, f"{listed([port])}: {port_text(port)}") for port in ports]
+        yield from rows[:_LISTED]
+        if rest := rows[_LISTED:]:
+            yield _row("", f"and {len(rest)} more, below")
+            details += rest
+    if facts.dims:
+        yield _row("run-time sizes", ", ".join(facts.dims))
+    counts = [f"{count} {label}" for label, count in facts.operators.items()]
+    rare = counts[_OPERATORS:]
+    yield _row("operators", (", ".join(counts[:_OPERATORS]) or "none") + f", and {len(rare)} more kinds" * bool(rare))
+    details += [_row("more operators", ", ".join(rare))] if rare else []
+    products, scratch = facts.multiply_adds, facts.workspace_bytes_per_thread
+    yield _row("multiply-adds", products if isinstance(products, str) else f"{products:,}")
+    yield _row("weights", f"{facts.weight_bytes:,} bytes; {facts.packed_bytes:,} as packed")
     more = f", and {scratch:,} for each further thread" if scratch else ""
-    yield _row("workspace", f"{most(function.workspace_bytes) + scratch:,} bytes on {machine.name}{more}")
-    parts = _float_parts(graph, optimized)
-    if not parts and is_quantized(graph):
+    yield _row("workspace", f"{facts.workspace_bytes:,} bytes on {facts.machine}{more}")
+    if count := len({layer for layers in facts.in_float.values() for layer in layers}):
+        yield _row("float layers", f"{count}, below")
+    elif facts.is_quantized:
         yield _row("in float", "nothing")
-    for reason, layers in parts.items():
-        yield _row("in float", f"{reason}:")
-        yield from (_row("", f"  {layer!r}") for layer in layers)
     yield _row("blockers", "none")
+    for reason, layers in facts.in_float.items():
+        details += [_row("in float", f"{reason}:"), *(_row("", f"  {layer!r}") for layer in layers)]
+    yield from ["", *details] if details else []
 
 
 def _row(label: str, text: str) -> str:

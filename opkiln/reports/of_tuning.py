@@ -39,6 +39,18 @@ def closing_lines(session: Session) -> Iterator[str]:
         yield f"tuned {len(decision.plan)} of {len(session.sites)} kernels; build with {flags}"
     else:
         yield f"tuned 0 of {len(session.sites)} kernels: nothing was surely faster, so the defaults stay"
+        yield why_nothing(decision, total - session.tried)
+
+
+def why_nothing(decision: Decision, untried: int) -> str:
+    if decision.in_doubt:
+        return (
+            f"the times were too noisy to tell for {decision.in_doubt} kernel{'s' * (decision.in_doubt > 1)}; "
+            "run again on a quieter machine, or with more --seconds"
+        )
+    if untried:
+        return f"the defaults are best of what was tried; run again to go on with the other {untried} candidates"
+    return "the defaults are best: every candidate was tried, and none gains enough to count"
 
 
 class TuningReport:

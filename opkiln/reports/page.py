@@ -15,6 +15,8 @@ from opkiln.runtime.folders import replacing
 from opkiln.tuning.sites import Site
 from opkiln.tuning_file.records import Record
 
+_SLOWEST = 10
+
 
 @dataclass(frozen=True)
 class Engines:
@@ -58,6 +60,7 @@ class Report:
         profile, colours = self.profile, charts.colours_of(self.profile)
         yield tag("h1", printable(self.title))
         yield from (_note(line) for line in (*self.summary, peaks_line(profile.peaks)))
+        yield _section("Slowest layers", f"{total_line(profile)}.", _table(profile_table(profile, _SLOWEST)))
         yield _section(
             "Roofline",
             "A circle is a kernel call, and grows with its time. A step is a multiply-add, or an element where there "
@@ -67,7 +70,7 @@ class Report:
         )
         yield _section(
             "Time per layer",
-            f"{total_line(profile)}.",
+            "In the order of the calls.",
             charts.legend(colours),
             charts.layer_times(profile),
             tag("details", tag("summary", "Every kernel call"), _table(profile_table(profile))),

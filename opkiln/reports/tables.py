@@ -47,7 +47,8 @@ def peaks_line(peaks: Peaks) -> str:
     )
 
 
-def profile_table(profile: Profile) -> Table:
+def profile_table(profile: Profile, most: int | None = None) -> Table:
+    """The slowest calls first."""
     rows = [
         [
             microseconds(row.seconds),
@@ -56,12 +57,16 @@ def profile_table(profile: Profile) -> Table:
             f"{row.share_of_peak(profile.peaks):.0%}",
             f"{row.byte_rate / 1e9:,.1f}",
             f"{row.byte_rate / profile.peaks.cache_bytes:.0%}",
+            printable(row.operator),
+            printable("x".join(map(str, row.shape))),
             row.family,
             layer_names(row.layers),
         ]
-        for row in profile.rows
+        for row in profile.slowest_first[:most]
     ]
-    return Table(["us", "share", "Gsteps/s", "of peak", "GB/s", "of cache", "kernel", "layers"], rows, 6)
+    return Table(
+        ["us", "share", "Gsteps/s", "of peak", "GB/s", "of cache", "operator", "shape", "kernel", "layers"], rows, 6
+    )
 
 
 def profile_lines(profile: Profile) -> Iterator[str]:

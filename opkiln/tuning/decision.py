@@ -22,6 +22,7 @@ class Decision:
     plan: Plan = field(default_factory=dict)  # what a build is to take
     ratios: dict[Site, float] = field(default_factory=dict)  # of the plan's kernels
     race: Pairs | None = None  # the plan, or else the best of those that lost, against the defaults
+    in_doubt: int = 0  # with no plan, the kernels for which noise may have hidden a gain
 
 
 def shortlist(sites: Sequence[Site]) -> list[Pick]:
@@ -42,8 +43,10 @@ def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[s
     ready = [pick for pick in shortlist(trials.sites) if all(map(trials.builder.has, pick[0].code_for(pick[1])))]
     earlier = {site: knobs for site, knobs in ready if knobs == site.chosen}
     ratios = {(site, knobs): site.ratios[knobs] for site, knobs in ready}
+    doubts: dict[Pick, bool] = {}  # by each candidate's latest times
     for duel in [] if is_hurried else duels("Timing the shortlist", plans_of(ready), 0.3):
         ratios |= {(site, knobs): duel.of_site(site).ratio for site, knobs in duel.plan.items()}
+        doubts |= {pick: duel.of_site(pick[0]).may_win_by(KERNEL_MARGIN) for pick in duel.plan.items()}
     best = dict(pick for pick in sorted(ratios, key=ratios.__getitem__, reverse=True) if ratios[pick] < 1)
 
     winners = {}
@@ -51,6 +54,7 @@ def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[s
         for site, knobs in duel.plan.items():
             if (pairs := duel.of_site(site)).wins_by(KERNEL_MARGIN):
                 winners[site], ratios[site, knobs] = knobs, pairs.ratio
+            doubts[site, knobs] = site not in winners and pairs.may_win_by(KERNEL_MARGIN)
 
     # Kernels and bands were timed apart, and may not gain together.
     unbanded = {site: knobs for site, knobs in winners.items() if not site.is_chain}
@@ -64,4 +68,6 @@ def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[s
         # An earlier choice has won such a race already. A noisy rerun takes it back only if it now is slower.
         if race.whole.wins_by(WHOLE_MARGIN) or (race.plan == earlier and race.whole.ratio < 1):
             return Decision(race.plan, {site: ratios[site, k] for site, k in race.plan.items()}, race.whole)
-    return Decision(race=races[0].whole if races else None)
+    in_doubt = {site for (site, _), is_open in doubts.items() if is_open}
+    in_doubt.update(site for race in races if race.whole.may_win_by(WHOLE_MARGIN) for site in race.plan)
+    return Decision(race=races[0].whole if races else None, in_doubt=len(in_doubt))

@@ -31,3 +31,8 @@ class Pairs:
         """Whether the rival saves that share of the time, and wins more rounds than luck explains."""
         rounds = len(self.default)
         return self.ratio <= 1 - margin and 2 * self.won - rounds >= _SURE * math.sqrt(rounds)
+
+    def may_win_by(self, margin: float) -> bool:
+        """Whether the rounds, by the same test, fail to rule out that the rival saves that share."""
+        rounds, short = len(self.default), np.count_nonzero(self.rival > (1 - margin) * self.default)
+        return bool(2 * short - rounds < _SURE * math.sqrt(rounds))

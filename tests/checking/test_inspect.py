@@ -1,6 +1,8 @@
 from itertools import pairwise
 
+import onnx
 import pytest
+from support.onnx_models import model_of
 from support.tflite_cases import Maker
 
 import opkiln as package
@@ -60,3 +62,24 @@ def test_an_operator_list_is_described(opkiln, operator_list):
     assert outcome.out.startswith("relu (clamp)")
     assert "float32[batch, 9], strides [12, 1]" in outcome.line("input")
     assert outcome.line("run-time sizes").endswith("batch")
+
+
+def test_the_summary_of_a_wide_model_fits_a_screen_and_nothing_is_lost(opkiln, tmp_path):
+    outputs, nodes = ", ".join(f"float[2] y{i}" for i in range(30)), " ".join(f"y{i} = Neg(x)" for i in range(30))
+    onnx.save(model_of(f"(float[2] x) => ({outputs}) {{ {nodes} }}"), tmp_path / "m.onnx")
+    summary, details = opkiln("inspect", tmp_path / "m.onnx").out.split("\n\n")
+    assert summary.count("\n") < 20 and "and 26 more" in summary and summary.endswith("none")
+    assert all(f"'y{i}'" in summary + details for i in range(30))
+
+
+def test_common_spellings_mean_the_same(opkiln, operator_list):
+    def described(op, dtype, target):
+        source = operator_list(f'[ops.f]\nop = "{op}"\ndtype = "{dtype}"\nshape = [1, 2, 2, 8]')
+        outcome = opkiln("inspect", source, "--target", target)
+        assert outcome.status == 0, outcome.err
+        return outcome.out
+
+    assert (
+        described("Clamp", "UINT8", "aarch64") == described("clamp", "u8", "arm64") != described("clamp", "i8", "arm64")
+    )
+    assert described("HardSwish", "f32", "x86_64") == described("hardswish", "float32", "x86-64")

@@ -60,7 +60,7 @@ def test_the_command_writes_standard_qdq_that_runs_in_integers(tmp_path, capsys)
     assert sorted({np.prod(t.dims, dtype=int) for t in quantized.graph.initializer if "scale" in t.name}) == [1, 5, 32]
     assert 0 < distance(model, quantized) < 0.03
     assert main(["inspect", str(output)]) == 0
-    in_float = capsys.readouterr().out.partition("in float")[2]
+    in_float = capsys.readouterr().out.partition("blockers")[2]
     assert re.findall("'(.*)'", in_float) == ["y"]  # the last sums, as they become the float output
     assert main([*command, "--no-timing"]) == 0  # over its own file
 

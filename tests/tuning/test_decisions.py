@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from opkiln.reports.of_tuning import why_nothing
 from opkiln.schedules.kernel import Kernel
 from opkiln.tuning.decision import KERNEL_MARGIN, decide
 from opkiln.tuning.pairs import Pairs
@@ -86,3 +87,20 @@ def test_only_what_is_fast_again_is_chosen():
 def test_an_earlier_choice_stays_unless_it_has_become_slower(now, stays):
     site = site_of(0, ratios={Knobs(1): 0.9}, chosen=Knobs(1))
     assert bool(verdict_of([site], {(site, Knobs(1)): now}).plan) == stays
+
+
+@pytest.mark.parametrize(
+    ("noise", "untried", "reason"),
+    [(0.3, 0, "too noisy to tell for 1 kernel;"), (0.002, 0, "defaults are best:"), (0.002, 7, "the other 7")],
+)
+def test_a_run_that_finds_nothing_says_why(noise, untried, reason):
+    rng, site = np.random.default_rng(0), site_of(0, ratios={Knobs(1): 0.9})
+
+    def times():
+        return RoundTimes(whole := rng.lognormal(0, noise, 30), whole[:, None])
+
+    def repeat(plans, until, profile):
+        return [Duel(plan, times(), times()) for plan in plans]
+
+    decision = decide(SimpleNamespace(sites=[site], builder=SimpleNamespace(has=bool), repeat=repeat), 0, False, print)
+    assert not decision.plan and reason in why_nothing(decision, untried)

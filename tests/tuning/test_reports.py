@@ -62,6 +62,7 @@ def test_a_profile_names_every_layer_and_its_page_keeps_them_text(source, tmp_pa
     assert all(float(peak.replace(",", "")) > 0 for peak in peaks.groups())
     rows = re.findall(r"^ +[\d,.]+ +([\d.]+)% .*", printed, re.MULTILINE)
     assert sum(map(float, rows)) == pytest.approx(100, abs=0.5)
+    assert rows == sorted(rows, key=float, reverse=True)
     assert all(layer in printed for layer in ("stem", SHOWN, "mix", "pool"))
 
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]

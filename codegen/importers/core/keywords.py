@@ -12,6 +12,8 @@ from opkiln.codegen.ops.base import require
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import DIMENSION_NAME, Shape, Size, dimension, is_open
 
+_SHORT_TYPES = {"f32": "float32", "fp32": "float32", "i8": "int8", "s8": "int8", "u8": "uint8"}
+
 
 def integer(keyword: str, value: Any) -> int:
     require(isinstance(value, Integral) and not isinstance(value, bool), f"{keyword} must be an integer, not {value!r}")
@@ -36,8 +38,9 @@ def single(keyword: str, value: Any) -> float:
 
 def element_type(value: Any, allowed: Sequence[DType]) -> DType:
     choices = " or ".join(allowed)
-    require(isinstance(value, str) and value in allowed, f"dtype must be {choices}, not {value!r}")
-    return DType(value)
+    name = _SHORT_TYPES.get(value.lower(), value.lower()) if isinstance(value, str) else ""
+    require(name in allowed, f"dtype must be {choices}, not {value!r}")
+    return DType(name)
 
 
 def shape(keyword: str, value: Any) -> Shape:

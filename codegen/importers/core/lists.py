@@ -85,11 +85,17 @@ def _kind(op: Any) -> type[Operator]:
     return OPERATORS.get(op) or listed(BY_NAME[op])
 
 
+def _spelled_as_listed(op: Any) -> Any:
+    """Capitals and separators do not count, so that HardSwish and GlobalAveragePool are found."""
+    bare = {name.replace("_", ""): name for name in OPERATORS}
+    return bare.get(re.sub("[-_]", "", op.lower()), op) if isinstance(op, str) and op not in BY_NAME else op
+
+
 def _operator(name: str, table: Any) -> Operator:
     require(isinstance(table, dict), f"it must be a table of keys, not {table!r}")
     require("op" in table, f"the key 'op' is missing; set it to one of {', '.join(OPERATORS)}")
     given = dict(table)
-    op = given.pop("op")
+    op = _spelled_as_listed(given.pop("op"))
     kind = _kind(op)
     keys = {field.name: field for field in fields(kind) if field.name != "name"}
     for key in given:
