@@ -18,9 +18,10 @@ from support.conformance import side_by_side
 from support.onnx_edge_cases import FLOATS, GROUPS, OPERANDS, TYPES
 from support.onnx_models import in_onnx_runtime, model_of
 
-from opkiln.codegen.importers.onnx import read_onnx
+from opkiln.codegen.importers.onnx import control, randomness, read_onnx
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
 from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.program import measured_dimensions
 from opkiln.errors import UnsupportedModel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # values overflow on purpose
@@ -38,6 +39,8 @@ WITHOUT_FLOAT64 = {
         "LayerNormalization",
     ),
 }
+# Other engines draw other numbers, and a loop or branch computes nothing itself.
+TESTED_APART = {*randomness.TRANSLATORS, *control.TRANSLATORS}
 TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-6}  # attributes are float32
 
 
@@ -130,6 +133,7 @@ def faults_of(cases, scalars=False):
         typed = ((dtype, made) for dtype in case.types if (made := model_and_feeds(case, dtype, scalars)))
         for dtype, (model, feeds) in islice(typed, 1 if scalars else None):
             label, judged = f"{len(parts)}: {case.body} in {dtype}", not scalars or takes_scalars(model, feeds)
+            model.graph.node[0].name = f"case {len(parts)}"  # measured sizes are called after it
             try:
                 parts[label] = read_onnx(model, SizeRequest(), pytest.fail), feeds
             except UnsupportedModel:
@@ -140,16 +144,17 @@ def faults_of(cases, scalars=False):
     compiled = run_compiled(*side_by_side(parts))
     for label, check in checks.items():
         graph, feeds = parts[label]
+        names = graph.outputs.keys() - {each.name for each in measured_dimensions(graph)}
         results = {
-            "code": {name: compiled[f"{label}/{name}"] for name in graph.outputs},
-            "reference": graph.reference(feeds),
+            "code": {name: compiled[f"{label}/{name}"] for name in names},
+            "reference": {name: y for name, y in graph.reference(feeds).items() if name in names},
         }
         yield from (f"{label}, by the {kind}: {text}" for kind, y in results.items() if (text := check(y)))
 
 
 def test_every_operator_has_a_case_in_every_type_that_it_takes():
     covered = {(operator_of(case), dtype) for case in CASES for dtype in case.types if model_and_feeds(case, dtype)}
-    assert {operator for operator, _ in covered} == {*TRANSLATORS, *BY_DEFINITION}
+    assert {operator for operator, _ in covered} == {*TRANSLATORS, *BY_DEFINITION} - TESTED_APART
     allowed = {(operator_of(c), t) for c in CASES if "." not in operator_of(c) for t in TYPES if model_and_feeds(c, t)}
     assert allowed - covered == set()
 

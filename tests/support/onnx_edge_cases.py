@@ -112,6 +112,10 @@ OPERANDS = {
     "MOST0": np.array(2**63 - 1),
     "LEAST0": np.array(-(2**63)),
     "DEPTH": np.array(3),
+    "KEPT": np.array([False, True]),
+    "SWAPPED": np.array([-1, 0]),
+    "boxes": lambda t: np.nan_to_num(tamed(sprinkled(t, 4)), posinf=9, neginf=-9)[None, :37],
+    "scores": lambda t: np.resize(specials(t)[:-1], (1, 1, 37)),
     "K": np.array([3]),
     "NONE": np.array([], np.int64),
     "PADS": np.array([2, 1]),
@@ -408,6 +412,17 @@ MOVEMENT += [
     *_each("z = @(THREE)", "BlackmanWindow HammingWindow HannWindow"),
 ]
 
+FINDING = [
+    *_all("z = Compress(x, KEPT)", "z = ScatterElements(x, SWAPPED, ends)", exact=True),
+    Case("z = NonZero(x)"),
+    Case(
+        "z = Unique(x)",
+        standard="it puts NaN into an ordered map",
+        formula=lambda x: np.unique(x, equal_nan=False),
+    ),
+    Case("z = NonMaxSuppression(boxes, scores, K)"),
+]
+
 _Q, _FINE = "SCALE, LEVEL", "FINE, HIGHEST"
 QUANTIZED = [
     *_each("z = QuantizeLinear(reals, @, LEVEL)", "SCALE FINE scale", types=INTEGERS, undefined=_is_nan),
@@ -445,5 +460,6 @@ GROUPS = {
     "products": PRODUCTS,
     "reductions": REDUCTIONS,
     "movement": MOVEMENT,
+    "finding": FINDING,
     "quantized": QUANTIZED,
 }

@@ -133,7 +133,8 @@ def reshape_of(layer: OnnxLayer) -> Tensor:
     if len(open_axes) == 1 and known != 0 and (only := exact_quotient(x.size, known)) is not None:
         x, sizes = unless(layer.graph, x, layer.add(Compare("ne"), *resolved.values(), only)), {open_axes[0]: only}
     else:
-        bound = most(x.size) // max(least(known), 1)
+        # Beside an extent of 0, the number of elements bounds no other.
+        bound = most(x.size) // max(least(known), 1) if x.size else layer.graph.data_limit("its shape")
         # Memory is planned with every extent at its bound at once.
         if bound ** len(open_axes) * most(known) > max(_MOST_PLANNED, most(x.size)):
             bound = min(bound, layer.graph.data_limit("its shape"))
