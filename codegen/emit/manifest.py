@@ -100,7 +100,7 @@ class Signature:
     def ports(self) -> tuple[Port, ...]:
         return (*self.inputs, *self.outputs)
 
-    @property
+    @cached_property
     def results(self) -> tuple[Port, ...]:
         """The outputs that are the model's own."""
         return tuple(port for port in self.outputs if port.role is None)

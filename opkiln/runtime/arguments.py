@@ -27,10 +27,7 @@ class Arguments:
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]  # one whose shape depends on the data is flat, and as long as it can get
     sizes: Sizes
-
-    @property
-    def dims(self) -> list[int]:
-        return _known(self.signature.dims, self.sizes)
+    dims: list[int]
 
     def results(self, outputs: Sequence[np.ndarray] | None = None, with_state: bool = True) -> dict[str, np.ndarray]:
         """By name and in their real shapes, after a call that has filled its outputs or these copies of them."""
@@ -104,8 +101,7 @@ def bind(
         _check_overlap(signature, out, laid_out)
     if signature.states:
         outputs.append(holding(signature, {p.name: arrays[p] for p in held}, sizes) if state is None else state)
-    _known(signature.dims, sizes)
-    return Arguments(signature, laid_out, outputs, sizes)
+    return Arguments(signature, laid_out, outputs, sizes, _known(signature.dims, sizes))
 
 
 def _check_sizes(signature: Signature, sizes: Sizes, stored: Sizes) -> None:
