@@ -11,7 +11,7 @@ import opkiln
 
 pytestmark = pytest.mark.shared
 
-GROUPS = ("cases", "models", "wanted/faults", "wanted/sizes")
+GROUPS = ("cases", "models", "wanted/faults", "wanted/operators", "wanted/sizes")
 CASES = [path.parent for path in in_shared(*(f"{group}/*/case.json" for group in GROUPS))]
 
 

@@ -7,25 +7,31 @@ may name its parts, so it can stand only once in a larger expression.
 import math
 from collections.abc import Sequence
 
+from opkiln.codegen.ops.positions import Names
 from opkiln.codegen.ops.quantized import clamped
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, named
 
 _MANTISSA_BITS = 23
 _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4  # in one radian, times 2^184
+_ROUNDER = 1.5 * 2**52  # a float64 sum with it has no fraction, and the whole part in its low bits
 
 
 def real(value: float) -> Expr:
     return tirx.const(value, "float32")
 
 
+def _double(value: float) -> Expr:
+    return tirx.const(value, "float64")
+
+
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     """The constant term comes first. Named steps let a kernel take each for several vectors at once."""
-    first, *rest = coefficients
-    if len(rest) == 1:
-        return real(rest[0]) * x + real(first)
-    return named(_polynomial(x, rest), lambda total: total * x + real(first))
+    first, second, *rest = (tirx.const(each, DType.of(x)) for each in coefficients)
+    return named(_polynomial(x, coefficients[1:]), lambda total: total * x + first) if rest else second * x + first
 
 
 def exp(x: Expr) -> Expr:
@@ -48,6 +54,72 @@ def small_sine(x: Expr) -> Expr:
     """Within a quarter turn of 0, by its Taylor series."""
     series = [(-1) ** k / math.factorial(2 * k + 1) for k in range(6)]
     return named(x, lambda x: x * named(x * x, lambda square: _polynomial(square, series)))
+
+
+def _part_of_turn(names: Names, x: Expr) -> Expr:
+    """From -1/2 to 1/2, in float64. Products with 28 bits of the factor are exact, so whole turns drop out of each."""
+    x, turns = names.add(x.astype("float64")), None
+    for last_bit in range(28, 141, 28):
+        part = x * _double((_TURNS >> 184 - last_bit) % 2**28 / 2**last_bit)
+        total = names.add(part if turns is None else part + turns)
+        if last_bit <= 84:  # it may be too large to round, and is then a whole number, like the bound
+            total = names.add(clamped(total, _double(-(2.0**51)), _double(2.0**51)))
+        turns = names.add(total - names.add(names.add(total + _double(_ROUNDER)) - _double(_ROUNDER)))
+    return names.add(x * _double(_TURNS % 2**44 / 2**184) + turns)
+
+
+def _sine_of_turns(turns: Expr) -> Expr:
+    return small_sine((turns * _double(2 * math.pi)).astype("float32"))
+
+
+def sin(x: Expr) -> Expr:
+    turns = _part_of_turn(names := Names(), x)
+    beyond = tirx.Select(turns < _double(0), _double(-0.5), _double(0.5)) - turns
+    sine = names.add(_sine_of_turns(tirx.Select(tirx.abs(turns) > _double(0.25), beyond, turns)))
+    return names.around(tirx.Select(tirx.abs(x) < real(2.0**-12), x, clamped(sine, real(-1), real(1))))
+
+
+def cos(x: Expr) -> Expr:
+    turns = _part_of_turn(names := Names(), x)
+    cosine = names.add(_sine_of_turns(_double(0.25) - tirx.abs(turns)))
+    return names.around(tirx.Select(tirx.abs(x) < real(2.0**-12), real(1), clamped(cosine, real(-1), real(1))))
+
+
+def _positive_power(names: Names, base: Expr, exponent: Expr) -> Expr:
+    """In float64 throughout, so that a power which float32 holds comes out exactly."""
+    add, root_half = names.add, 0x3FE6A09E667F3BCD
+
+    def whole(value: int) -> Expr:
+        return tirx.const(value, "uint64")
+
+    moved = add(tirx.reinterpret("uint64", base.astype("float64")) + whole((1023 << 52) - root_half))
+    field = add(tirx.reinterpret("float64", moved >> whole(52) | whole(1075 << 52)) - _double(2.0**52 + 1023))
+    m = add(tirx.reinterpret("float64", (moved & whole(2**52 - 1)) + whole(root_half)))
+    s = add((m - _double(1)) / (m + _double(1)))
+    # Fields of 0 and of all ones are too near for a small exponent.
+    ends = tirx.Select(base < real(math.inf), tirx.Select(base > real(0), real(0), real(-math.inf)), base)
+    series = _polynomial(add(s * s), [2 / math.log(2) / (2 * k + 1) for k in range(7)])
+    logarithm = add(add(s * series + field) + ends.astype("float64"))
+    power = add(clamped(add(logarithm * exponent.astype("float64")), _double(-200), _double(200)))
+    shifted = add(power + _double(_ROUNDER + 1023))
+    rest = add(power - add(shifted - _double(_ROUNDER + 1023)))
+    scale = tirx.reinterpret("float64", tirx.reinterpret("uint64", shifted) << whole(52))
+    return add((_polynomial(rest, [math.log(2) ** k / math.factorial(k) for k in range(10)]) * scale).astype("float32"))
+
+
+def power(base: Expr, exponent: Expr) -> Expr:
+    """With C's special cases."""
+    add = (names := Names()).add
+    size, far = add(tirx.abs(base)), add(tirx.abs(exponent))
+    result = _positive_power(names, size, exponent)
+    result = add(tirx.Select(tirx.And(tirx.EQ(size, real(1)), far > real(1)), real(1), result))
+    count = add(tirx.Select(far < real(2.0**24), far, real(0)))  # all larger ones are even
+    whole = add(count.astype("int32"))
+    sign = tirx.reinterpret("uint32", base) & whole.astype("uint32") << tirx.const(31, "uint32")
+    signed = tirx.reinterpret("float32", tirx.reinterpret("uint32", result) ^ sign)
+    rooted = tirx.Select(tirx.And(base < real(0), size < real(math.inf)), real(math.nan), result)
+    result = tirx.Select(whole.astype("float32") < count, rooted, signed)
+    return names.around(tirx.Select(tirx.Or(tirx.EQ(base, real(1)), tirx.EQ(exponent, real(0))), real(1), result))
 
 
 def _log_of_ratio(s: Expr, terms: int) -> Expr:

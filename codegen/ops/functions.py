@@ -1,6 +1,7 @@
 """Real functions of one tensor. Each becomes a table on a quantized one."""
 
 import math
+import re
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr
 
-_erf = np.vectorize(math.erf, otypes=[np.float64])
+_erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))
 
 
 class RealFunction(Unary):
@@ -149,13 +150,33 @@ class Round(AlsoInDouble, key="Round"):
 
 
 class Sin(AlsoInDouble, key="Sin"):
-    """By the C library, one element at a time, as is `Cos`."""
+    function = np.sin
 
-    function, expression = np.sin, tvm_function("sin")
+    def expression(self, x: Expr) -> Expr:
+        return approximations.sin(x) if DType.of(x) == "float32" else tirx.sin(x)
 
 
 class Cos(AlsoInDouble, key="Cos"):
-    function, expression = np.cos, tvm_function("cos")
+    function = np.cos
+
+    def expression(self, x: Expr) -> Expr:
+        return approximations.cos(x) if DType.of(x) == "float32" else tirx.cos(x)
+
+
+class FromLibrary(AlsoInDouble, key="FromLibrary(name)"):
+    """A function that few models use, by its name in the C library, which takes one element at a time."""
+
+    name: str
+
+    @property
+    def label(self) -> str:
+        return self.name.capitalize()
+
+    def function(self, x: np.ndarray) -> np.ndarray:
+        return _erfc(x) if self.name == "erfc" else getattr(np, re.sub("^a", "arc", self.name))(x)
+
+    def expression(self, x: Expr) -> Expr:
+        return tirx.call_pure_extern(DType.of(x), self.name + "f" * (DType.of(x) == "float32"), x)
 
 
 class Abs(Unary, key="Abs"):

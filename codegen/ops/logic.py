@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.ops import approximations
 from opkiln.codegen.ops.arithmetic import Binary, Mul, centered_floats, widened
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements, tvm_function
 from opkiln.codegen.ops.functions import Abs, Reciprocal, Sqrt
@@ -71,7 +72,7 @@ class Mod(Unquantized, key="Mod(truncated)"):
 
 
 class Pow(Unquantized, key="Pow"):
-    """Small constant exponents cost products or a square root; any other of a float costs a call to the C library.
+    """Small constant exponents cost products or a square root; any other of a float64 costs a call to the C library.
 
     Powers of integers are exact wherever they fit, and round towards zero where the exponent is negative.
     """
@@ -106,7 +107,7 @@ class Pow(Unquantized, key="Pow"):
         return graph.add(Reciprocal(), result) if power < 0 else result
 
     def expression(self, a: Expr, b: Expr) -> Expr:
-        return tirx.pow(a, b)
+        return approximations.power(a, b) if DType.of(a) == "float32" else tirx.pow(a, b)
 
 
 def _by_squaring(graph: Graph, base: Tensor, exponent: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def accepted(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_standard_operator_has_cases_that_are_accepted(kind):
-    assert {case.operator for case in accepted(kind)} == {name for name in KINDS[kind] if "." not in name}
+    assert {case.operator for case in accepted(kind)} == {name for name in KINDS[kind] if not name.startswith("com.")}
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -235,7 +235,7 @@ def test_quantized_layers_in_a_body_run_in_integers():
 
 def test_blockers_in_bodies_are_named_by_their_path():
     text = """(float[4,4] x, bool c) => (y, z) {
-        y = If(c) <then_branch = t () => (float[] p) { p = Det(x) }, else_branch = e () => (float[] q) {
+        y = If(c) <then_branch = t () => (float[] p) { p = Barely(x) }, else_branch = e () => (float[] q) {
             q = Loop(three, , x) <body = b (int64 i, bool go, float[] h) => (bool on, float[] next) {
                 on = Identity(go)  next = Hardly(h) }> }>
         z = If(c) <then_branch = t () => (float[] u) { u = Neg(x) },

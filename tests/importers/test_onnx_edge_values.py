@@ -33,6 +33,8 @@ WITHOUT_FLOAT64 = {
         "AveragePool",
         "Conv",
         "ConvTranspose",
+        "DeformConv",
+        "SwiGLU",
         "Resize",
         "GroupNormalization",
         "InstanceNormalization",

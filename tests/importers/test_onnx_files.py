@@ -156,21 +156,22 @@ def test_a_malformed_graph_is_named(body, message):
 
 def test_all_blockers_come_at_once_and_only_where_they_matter():
     text = """(float[1,1,4,4] x, bool c, int64[2] s) => (a, b, picked, shaped, chosen) {
-        unused = Det(x)
-        sine = Asin(x)
-        a = Resize<coordinate_transformation_mode="tf_crop_and_resize">(sine, , scales)
-        b, where = MaxPool<kernel_shape=[2,2]>(sine)
+        unused = Barely(x)
+        region = MaxRoiPool<pooled_shape=[4,4]>(x, box)
+        a = Resize<coordinate_transformation_mode="tf_crop_and_resize">(region, , scales)
+        b, where = Dropout(region, half, training)
         picked = Cast<to=1>(where)
-        found = Atan(x)  fine = Neg(found)  custom = local.Mine(fine)
+        found = MaxRoiPool<pooled_shape=[4,4]>(x, box)  fine = Neg(found)  custom = local.Mine(fine)
         shaped = ConstantOfShape(s)
         branch = If(c) <then_branch = t () => (p) { p = Abs(x) }, else_branch = e () => (q) { q = Neg(x) }>
         chosen = Add(branch, custom) }"""
-    blockers = blockers_of(model_of(text, scales=np.ones(4, np.float32)))
+    constants = {"scales": np.ones(4, np.float32), "box": np.ones((1, 5), np.float32), "half": np.float32(0.5)}
+    blockers = blockers_of(model_of(text, training=True, **constants))
     assert {name: blocker.op for name, blocker in blockers.items()} == {
-        "sine": "Asin",
+        "region": "MaxRoiPool",
         "a": "Resize",
-        "b": "MaxPool",
-        "found": "Atan",
+        "b": "Dropout",
+        "found": "MaxRoiPool",
         "custom": "local.Mine",
         "shaped": "ConstantOfShape",
     }

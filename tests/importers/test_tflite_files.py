@@ -162,7 +162,7 @@ def test_every_blocker_is_reported_at_once(read):
     file.add("Detect", [file.add("RELU", [kept])], custom=b"", name="boxes")
     file.add("WHILE", [x], name="loop")
     file.add("RESHAPE", [x, file.input((2,), "int32", name="dims")], name="flat")
-    file.add("QUANTIZE", [x], dtype="int16", quant=(0.1, 0), name="wide")
+    file.add("QUANTIZE", [x], dtype="int16", quant=(0.1, 3), name="wide")
     file.add("ADD", [x, file.input((3,))], name="sum")
     file.add("UNIDIRECTIONAL_SEQUENCE_LSTM", [x], name="memory")
     with pytest.raises(UnsupportedModel) as refusal:

@@ -1,4 +1,4 @@
-"""ONNX's own node test cases for the supported operators, as imported graphs with their expected outputs."""
+"""ONNX's own node test cases, as imported graphs with their expected outputs."""
 
 import warnings
 from copy import deepcopy
@@ -9,10 +9,11 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 from onnx.backend.test.case.node import collect_testcases
+from support.onnx_models import in_onnx_runtime
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.onnx import randomness, read_onnx
-from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
+from opkiln.codegen.importers.onnx.table import TRANSLATORS
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.program import measured_dimensions
 from opkiln.errors import UnsupportedModel
@@ -26,7 +27,37 @@ PARAMETERS = {
     **dict.fromkeys(["DequantizeLinear", "Dropout", "QuantizeLinear"], (1, 2)),
     **dict.fromkeys(["Pad", "Resize", "Slice"], (1, 2, 3, 4)),
     **dict.fromkeys(["QLinearConv", "QLinearMatMul"], (1, 2, 4, 5, 6, 7)),
+    **dict.fromkeys(["Col2Im", "DFT"], (1, 2)),
+    "AffineGrid": (1,),
+    "Loop": (0,),
+    "MaxUnpool": (2,),
+    "MelWeightMatrix": (0, 1, 2, 3, 4),
     "Range": (0, 1, 2),
+    "STFT": (1, 3),
+    "Unpack": (1,),
+}
+
+
+def _exact_inverse(_model, feeds):
+    y = np.fft.ifft(feeds["x"].astype(np.float64) @ [1, 1j], axis=1)
+    return {"y": np.stack([y.real, y.imag], -1).astype(np.float32)}
+
+
+def _as_onnx_runtime(model, feeds):
+    model.ir_version = 10
+    return in_onnx_runtime(model, feeds)
+
+
+# Cases whose stored results we do not give, with the reason and with what judges them instead.
+DISPUTED = {
+    **dict.fromkeys(
+        ["test_dft_inverse", "test_dft_inverse_opset19"],
+        ("It stores 1.9e-7 for an exact 0, and allows 1e-7. opkiln agrees with numpy in float64.", _exact_inverse),
+    ),
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "It counts taps beyond the padding. opkiln agrees with ONNX Runtime, which does not.",
+        _as_onnx_runtime,
+    ),
 }
 
 
@@ -48,9 +79,11 @@ class Case:
             got = outputs[name]
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 return f"{self.name}: {name} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
-            close = want.dtype.kind == "f" and np.allclose(got, want, self.rtol, self.atol, equal_nan=True)
-            if not (close or np.array_equal(got, want)):
-                return f"{self.name}: {name} is {got.ravel()[:8]}..., not {want.ravel()[:8]}..."
+            is_float = want.dtype.kind == "f"
+            if (
+                wrong := ~np.isclose(got, want, self.rtol, self.atol, equal_nan=True) if is_float else got != want
+            ).any():
+                return f"{self.name}: {name} is {got[wrong][:8]}..., not {want[wrong][:8]}..."
         return None
 
 
@@ -63,6 +96,8 @@ def _imported(case, frozen, request):
     (node,), ((inputs, outputs), *_) = model.graph.node, case.data_sets
     feeds = {value.name: _array(data) for value, data in zip(model.graph.input, inputs, strict=True)}
     expected = {value.name: _array(data) for value, data in zip(model.graph.output, outputs, strict=True)}
+    if case.name in DISPUTED:
+        expected = DISPUTED[case.name][1](model, feeds)
     node.name = case.name  # measured sizes are called after it, and cases are compiled together
     for position, name in enumerate(node.input):
         if name and position in frozen.get(node.op_type, ()):
@@ -71,28 +106,36 @@ def _imported(case, frozen, request):
         graph, refusal = read_onnx(model, request, print), None
     except UnsupportedModel as error:
         graph, refusal = None, error
-    return Case(case.name, node.op_type, model, graph, refusal, feeds, expected, case.rtol, case.atol)
+    operator = f"{node.domain}.{node.op_type}".removeprefix(".")
+    return Case(case.name, operator, model, graph, refusal, feeds, expected, case.rtol, case.atol)
 
 
 @cache
-def _supported_cases():
+def _node_cases():
+    """Less those that repeat another with its operator's definition written out."""
     with warnings.catch_warnings(action="ignore"):  # some cases overflow on purpose
-        cases = collect_testcases(None)
-    supported = {*TRANSLATORS, *BY_DEFINITION} - randomness.TRANSLATORS.keys()  # their cases fix numpy's numbers
-    single = (case for case in cases if len(case.model.graph.node) == 1 and "_expanded" not in case.name)
-    return [case for case in single if case.model.graph.node[0].op_type in supported]
+        return [case for case in collect_testcases(None) if "_expanded" not in case.name]
+
+
+def is_random(case):
+    """Such a case fixes numpy's own numbers."""
+    return case.model.graph.node[0].op_type in randomness.TRANSLATORS
+
+
+def random_case_count():
+    return sum(map(is_random, _node_cases()))
 
 
 @cache
 def conformance_cases():
-    return [_imported(case, PARAMETERS, SizeRequest()) for case in _supported_cases()]
+    return [_imported(case, PARAMETERS, SizeRequest()) for case in _node_cases() if not is_random(case)]
 
 
 def cases_with_computed_sizes():
     """Only their axes are frozen."""
     frozen = dict.fromkeys(["ConstantOfShape", "Expand", "OneHot", "Range", "Reshape", "Split", "Tile", "TopK"], ())
     frozen |= {"Pad": (3,), "Slice": (3,)}
-    chosen = (case for case in _supported_cases() if case.model.graph.node[0].op_type in frozen)
+    chosen = (case for case in _node_cases() if case.model.graph.node[0].op_type in frozen)
     return [_imported(case, frozen, SizeRequest(data_limit=16)) for case in chosen]
 
 

@@ -133,6 +133,33 @@ OPERANDS = {
     "TAPS": lambda t: np.resize(specials(t), (4, 4, 3, 3)),
     "BIAS": np.int32([0, -70000, 900, 5]),
     "reals": specials("float32"),
+    "distances": lambda t: np.array([0, 1, 7, 8, 15, 16, 31, 32, 63, 64, -1]).astype(t)[:, None],
+    "grid": lambda t: np.resize(np.float32([-1.2, 0.3, 0.9, -0.4, 1.1, 0.1, -0.7]), (3 * len(specials(t)), 3, 5, 2)),
+    "shifts": lambda t: (ordinary(t, 3 * len(specials(t)), 8, 3, 5) / 4 + 0.0625).astype(t),
+    "regions": lambda t: np.resize(np.array([[0.3, 0.2, 5.5, 3.7], [2.1, 1.2, 9, 2.9]], t), (3 * len(specials(t)), 4)),
+    "owners": lambda t: np.arange(3 * len(specials(t))),
+    "targets": lambda t: np.arange(len(specials(t)) * 4) % 19,
+    "squares": lambda t: ordinary(t, 5, 3, 3),
+    "signal": lambda t: ordinary(t, 2, 12, 1),
+    "columns": lambda t: tamed(sprinkled(t, 4, 6)),
+    "short": lambda t: ordinary(t, 2, 3, 4),
+    "line": lambda t: specials(t)[None, None],
+    "places": lambda t: np.arange(len(specials(t)))[None, None] * 2 + 1,
+    "cache": lambda t: np.stack([specials(t)] * 2)[..., None],
+    "news": lambda t: np.resize(specials(t)[::-1], (2, 3, 1)) if t != "bool" else np.ones((2, 1, 1), t),
+    "starts": np.array([1, 0]),
+    "theta": lambda t: ordinary(t, 2, 2, 3),
+    "experts": lambda t: ordinary(t, 2, 19, 5),
+    "choices": lambda t: np.arange(len(specials(t)) * 4)[:, None] % 2,
+    "codes": lambda t: (specials(t) % 8).astype(t),
+    "KERNELS": lambda t: ordinary(t, 4, 1, 3),
+    "COUNT": lambda t: np.array(len(specials(t)) * np.dtype(t).itemsize * 8 // 3),
+    "LENGTHS": np.array([2, 1]),
+    "SIDES": np.array([3, 4]),
+    "BLOCK": np.array([2, 2]),
+    "GRID_SIZE": np.array([2, 1, 3, 4]),
+    **{name: np.array(value) for name, value in {"FOUR": 4, "BINS": 16, "RATE": 8000}.items()},
+    **{name: lambda t, v=v: np.array(v).astype(t) for name, v in {"LOW_HZ": 20, "HIGH_HZ": 3800}.items()},
 }
 
 
@@ -176,6 +203,11 @@ def _does_not_fit(dtype, x):
 
 def _is_nan(x, *_):
     return np.isnan(x)
+
+
+def _first_pixel_is_special(images, *_):
+    """For a sample outside the image, ONNX Runtime multiplies that pixel by 0."""
+    return ~np.isfinite(images[:, :, :1, :1]).all(1, keepdims=True)
 
 
 def _shrunk(x):
@@ -227,7 +259,19 @@ ELEMENTWISE = [
     *_each("z = @(x)", "Cos Elu Erf Exp Gelu HardSigmoid HardSwish LeakyRelu Log Relu Selu Sigmoid Sin"),
     Case("z = Sign(x)", standard="it gives 0 for a float16 NaN"),
     *_each("z = @(x)", "Celu Mish Softplus Softsign Swish Tan Tanh ThresholdedRelu"),
-    Case("z = Log1p(x)", 29),
+    *_each("z = @(x)", "Acos Acosh Asin Asinh Atan Atanh Cosh Sinh"),
+    *_each("z = @(x)", "Expm1 Log1p", opset=29),
+    *_each("z = @(matrix, W19_5)", 'GeGLU GeGLU<approximate="tanh"> SwiGLU', opset=29),
+    *_each("z = Optional@Element(x)", "Get Has", exact=True),
+    *_each("z = Bitwise@(x, y)", "And Or Xor"),
+    Case("z = BitwiseNot(x)"),
+    *_each('z = BitShift<direction="@">(x, distances)', "LEFT RIGHT", opset=28),
+    *(
+        Case(f"z = BitCast<to={code}>(x)", 26, tuple(t for t in TYPES if np.dtype(t).itemsize == size), exact=True)
+        for size, code in ((1, 3), (2, 5), (4, 6), (8, 11))
+    ),
+    Case("z = Pack<bits=3>(codes)", 29),
+    Case("z = Unpack<bits=3>(x, COUNT)", 29),
     Case("z = Shrink<lambd=1.5, bias=1.0>(x)", standard="it computes every type in float32", formula=_shrunk),
     Case("z = Shrink<bias=0.5>(matrix)"),
     Case('z = Gelu<approximate="tanh">(x)'),
@@ -290,6 +334,15 @@ WINDOWS = [
     Case('z = Resize<mode="linear">(image, , FOURFOLD)', types=FLOATS),
     Case('z = Resize<mode="linear">(image, , TWICE)', types=BYTES, steps=1),  # ONNX Runtime truncates
     Case('z = Resize<mode="cubic">(pixels, , TWICE)', types=FLOATS),
+    Case("z = GlobalLpPool(pixels)"),
+    Case("z = MaxUnpool<kernel_shape=[2], strides=[2]>(line, places)", exact=True),
+    Case("z = Col2Im(columns, SIDES, BLOCK)"),
+    Case('z = GridSample<mode="nearest">(image, grid)', exact=True),
+    Case("z = GridSample(pixels, grid)", types=FLOATS),
+    Case("z = DeformConv(pixels, W4_4_2_2, shifts)", undefined=_first_pixel_is_special),
+    Case("z = RoiAlign<output_width=2>(pixels, regions, owners)", undefined=_first_pixel_is_special),
+    Case("z = AffineGrid(theta, GRID_SIZE)"),
+    Case("z, z1 = CausalConvWithState(columns, KERNELS)", 29),
 ]
 
 PRODUCTS = [
@@ -303,6 +356,13 @@ PRODUCTS = [
     Case("z, z1, z2 = LSTM<hidden_size=2>(steps, G43, G42)"),
     Case("z = Attention(heads, heads, pixels)"),
     Case("z = RotaryEmbedding(image, ANGLES, ANGLES)"),
+    Case("z = ai.onnx.preview.FlexAttention(heads, heads, heads)", 26, standard="it lacks the operator"),
+    Case('z, z1 = LinearAttention<q_num_heads=2, kv_num_heads=2, update_rule="linear">(short, short, short)', 29),
+    Case("z = GroupedMatMul(terms, experts, choices)", 29),
+    Case("z = Det(squares)"),
+    Case("z = DFT(signal)"),
+    Case("z = STFT(signal, FOUR, , FOUR)"),
+    Case("z = MelWeightMatrix(FOUR, BINS, RATE, LOW_HZ, HIGH_HZ)"),
 ]
 
 REDUCTIONS = [
@@ -342,6 +402,17 @@ REDUCTIONS = [
     Case("z = LpNormalization(terms)"),
     Case("z = CumSum(terms, AXIS)"),
     Case("z = CumProd(terms, AXIS)", 26),
+    Case("z = LogCumSumExp<axis=1>(rows)", 29),
+    Case('z = NegativeLogLikelihoodLoss<reduction="none">(rows, targets)'),
+    Case(
+        'z = SoftmaxCrossEntropyLoss<reduction="none">(terms, targets)',
+        standard="in float64 it gives numbers for a row with NaN",
+        formula=lambda rows, targets: -_log_softmax(rows)[np.arange(len(rows)), targets],
+    ),
+    Case(
+        'z = TfIdfVectorizer<mode="TFIDF", min_gram_length=1, max_gram_length=2, max_skip_count=2, ngram_counts=[0,2],'
+        " ngram_indexes=[1,0,2], pool_int64s=[2,-1,0,3], weights=[0.5,0.5,2.0]>(x)"
+    ),
     Case("z = GlobalAveragePool(image)"),
     Case("z = GlobalMaxPool(image)", standard=NAN_BY_PLACE, formula=lambda x: x.max((2, 3), keepdims=True)),
     Case("z = BatchNormalization(image, W4, W4, W4, VARIANCE)"),
@@ -381,6 +452,8 @@ MOVEMENT = _all(
     "z = GatherND(rows, indices)",
     "z = GatherND(x, last)",
     "z = ScatterND(x, PLACES, ends)",
+    "z = TensorScatter(cache, news, starts)",
+    "z = ReverseSequence<batch_axis=0, time_axis=1>(cache, LENGTHS)",
     "z = OneHot(far, DEPTH, ends)",
     "z = Trilu(rows, index)",
     "z = Range(THREE, MINUS, MINUS)",
@@ -407,6 +480,7 @@ MOVEMENT += [
         formula=lambda *ends: np.array(range(*map(int, ends)), ends[0].dtype),
     ),
     Case("z = OneHot(x, DEPTH, PADS)", types=INTEGERS),
+    Case("z = Scatter(x, starts, ends)", 9, exact=True),
     Case("z = Constant<value=LOWEST>()", exact=True),
     Case("z = ConstantOfShape<value=HIGHEST>(K)", exact=True),
     *_each("z = @(THREE)", "BlackmanWindow HammingWindow HannWindow"),

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper, parser
 
 def model_of(text, opset=17, **constants):
     """`text` is a graph after its name, and any functions. The keywords become initializers."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "local": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1, "ai.onnx.preview": 1, "local": 1]>'
     model = parser.parse_model(f"{header} graph {text}")
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(v), name) for name, v in constants.items())
     return model

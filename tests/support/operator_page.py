@@ -4,6 +4,7 @@ import textwrap
 from collections import Counter
 
 import onnx
+from support.conformance import DISPUTED, random_case_count
 
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, GROUPS, OLDEST_OPSET
 from opkiln.codegen.importers.tflite import TRANSLATORS as TFLITE_TRANSLATORS
@@ -28,28 +29,32 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | float64 | Convolutions, means and most activations refuse it. |
 | Axes and scales | They must be constants, or follow from constants and fixed shapes. |
 | Shapes, pads, ends, steps and counts | They may also [depend on the data](models.md#sizes-that-depend-on-data). |
-| Convolution and pooling | 1-D and 2-D, in float32 or quantized. `MaxPool` gives no indices. |
-| `Resize` | Every mode but `tf_crop_and_resize`. |
+| Convolution and pooling | In float32 or quantized. A 3-D convolution copies its input once for each tap in depth. |
+| `Resize` | `tf_crop_and_resize` needs sizes, and a constant region. |
+| `RoiAlign` | Every region takes as long as the one with most samples. Over 2^20 in a bin gives `OPKILN_OVER_LIMIT`. |
+| `DFT`, `STFT` | Any fixed length, in time n log n. |
+| `Optional*` | They take plain tensors only. |
 | `Gather`, `GatherElements`, `GatherND` | An index outside its axis is an error (`OPKILN_BAD_INDEX`). |
 | `ScatterND`, `ScatterElements` | Likewise. Of several updates for one place, the last stays. |
 | `Unique` | No NaN equals another. |
 | `Compress` | Conditions beyond the end of the axis are ignored. |
 | `Random*`, `Bernoulli`, `Multinomial` | [Their numbers](models.md#random-numbers) are not those of other runtimes. |
 | `TopK` | NaN counts as the largest value, and of equal values the earlier comes first. |
-| `Einsum` | No label twice in one operand. |
 | `If`, `Loop`, `Scan` | See [loops and branches](models.md#loops-and-branches). `Scan` takes no `sequence_lens`. |
 | `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |
 | `Div`, `Mod` | An integer divisor of 0 is an error (`OPKILN_DIVISION_BY_ZERO`). |
-| `Sin`, `Cos`, `Tan`, `Mod` | Floats go through the C library, one at a time. |
-| `Pow` | Likewise, unless the exponent is a constant multiple of 1/2 from -8 to 8. |
+| `Mod`, `Expm1`, `Sinh`, `Cosh`, `Asin` and its kin | Floats go through the C library, one at a time. |
+| `GeGLU` | Likewise, unless it is the form with `tanh`. |
 
-`Exp`, `Log`, `Sigmoid`, `Tanh`, `Erf` and `Softplus` are polynomials on vector code, with a relative error below 1e-6.
-Their results below 2e-38 may be 0, and `armv7-neon` also reads such inputs as 0.
+`Exp`, `Log`, `Sigmoid`, `Tanh`, `Erf`, `Softplus`, `Sin`, `Cos` and `Pow` are polynomials on vector code, with a
+relative error below 1e-6 for arguments of any size. Their results below 2e-38 may be 0, and `armv7-neon` also reads
+such inputs as 0.
 
 ### Conformance
 
-ONNX {version} has {total:,} node test cases for these operators, apart from the random ones.
+ONNX {version} has {total:,} node test cases, not counting those that repeat another with its definition written out.
 **{passed:,} pass, {refused} are refused by name, and none is wrong.**
+Another {random} fix numpy's own random numbers, and {disputed} store results that opkiln does not follow (see below).
 Each is checked with the numpy reference and compiled for the host, at the case's own tolerance. Inputs
 that shape the computation, such as axes and pads, are frozen as constants.
 
@@ -57,11 +62,15 @@ that shape the computation, such as axes and pads, are frozen as constants.
 pytest tests/importers/test_onnx_conformance.py
 ```
 
-Of the refused cases, {typed} have a type such as bfloat16, float8 or int4. The others:
+Of the refused cases, {typed} have a type such as bfloat16, float8, int4 or string. The others:
 
 | Operator | Cases that pass | Refused | First reason |
 | --- | ---: | ---: | --- |
 {refused_rows}
+
+| Case whose stored result is not followed | Why |
+| --- | --- |
+{disputed_rows}
 
 ## TFLite
 
@@ -81,7 +90,7 @@ def operator_page(cases):
     kinds = {kind: [name for name in group if "." not in name] for kind, group in GROUPS.items()}
     kinds["By the standard's own definition"] = BY_DEFINITION
     kinds["`com.microsoft`"] = [name.rpartition(".")[2] for group in GROUPS.values() for name in group if "." in name]
-    passed = Counter(case.operator for case in cases if case.graph)
+    passed = Counter(case.operator for case in cases if case.graph and case.name not in DISPUTED)
     refused = sorted((case for case in cases if case.refusal), key=lambda case: case.name)
     reasons = {}
     for case in refused:
@@ -92,7 +101,10 @@ def operator_page(cases):
         newest=onnx.defs.onnx_opset_version(),
         onnx_rows="\n".join(f"| {kind} | {_listed(names)} |" for kind, names in kinds.items()),
         version=onnx.__version__.rpartition(".")[0],
-        total=len(cases),
+        total=len(cases) + random_case_count(),
+        random=random_case_count(),
+        disputed=len(DISPUTED),
+        disputed_rows="\n".join(f"| `{name}` | {reason} |" for name, (reason, _) in DISPUTED.items()),
         passed=passed.total(),
         refused=len(refused),
         typed=sum(map(has_foreign_type, refused)),

@@ -1,8 +1,10 @@
 """Small TFLite files that between them hold every supported operator. Each case adds to a `TfliteFile`."""
 
 import struct
+from dataclasses import replace
 
 import numpy as np
+from flatbuffers import flexbuffers
 from support.tflite_files import TfliteFile, random_values
 
 from opkiln.codegen.graph import Quant
@@ -311,3 +313,54 @@ def compressed_weights(f):
     for weights in (half, byte):
         f.add("FULLY_CONNECTED", [f.x(2, 6), f.add("DEQUANTIZE", [weights], dtype="float32", shape=(4, 6)), OMITTED])
     f.add("EMBEDDING_LOOKUP", [f.input([5], "int32"), byte], dtype="float32")
+
+
+@case(*FLOAT)
+def volumes(f):
+    inputs = [f.x(2, 5, 6, 4, 3), f.weights(3, 2, 2, 3, 5), f.bias(5)]
+    f.add(
+        "CONV_3D", inputs, "Conv3DOptions", Padding=SAME, StrideD=2, StrideH=1, StrideW=2, FusedActivationFunction=RELU
+    )
+    f.add("CONV_3D", inputs, "Conv3DOptions", Padding=VALID, StrideD=1, StrideH=2, StrideW=1, DilationDFactor=2)
+
+
+@case(*FLOAT)
+def spectra(f):
+    for lengths in ([4, 8], [1, 4]):
+        spectrum = f.add("RFFT2D", [f.x(2, 3, 6), f.constant(lengths)], dtype="complex64")
+        rows = f.add("RESHAPE", [spectrum, f.constant([2, -1])])
+        for kind in ("REAL", "IMAG", "COMPLEX_ABS"):
+            f.add(kind, [rows], dtype="float32")
+
+
+def add_typed(f, kind, inputs, *types):
+    """Each output is a type, or a type and a quantization."""
+    for index, each in zip(f.add(kind, inputs, outputs=len(types)), types, strict=True):
+        dtype, quant = each if isinstance(each, tuple) else (each, None)
+        f.tensors[index] = replace(f.tensors[index], dtype=dtype, quant=quant and Quant.of(*quant))
+
+
+def add_postprocess(f, boxes, scores, **settings):
+    """For three classes and the background."""
+    settings = {"max_detections": 6, "max_classes_per_detection": 1, "num_classes": 3} | settings
+    settings |= {"nms_score_threshold": 0.2, "nms_iou_threshold": 0.3, "detections_per_class": 4}
+    settings |= {"y_scale": 10.0, "x_scale": 9.0, "h_scale": 5.0, "w_scale": 4.0}
+    levels = np.random.default_rng(0).integers(80, 180, f.tensors[boxes].shape[1:])
+    anchors = f.constant(*((levels, "uint8", (1 / 256, 0)) if f.tensors[boxes].quant else (levels / 256, "float32")))
+    options = bytes(flexbuffers.Dumps(settings))
+    f.add("TFLite_Detection_PostProcess", [boxes, scores, anchors], dtype="float32", outputs=4, custom=options)
+
+
+@case(*FLOAT)
+def detections(f):
+    add_postprocess(f, f.x(1, 40, 4), f.x(1, 40, 4))
+    inputs = [f.x(30, 4), f.x(30), f.constant(20), *(f.constant(limit, "float32") for limit in (0.3, 0.5))]
+    add_typed(f, "NON_MAX_SUPPRESSION_V4", inputs, "int32", "int32")
+    for sigma in (0, 0.05):
+        add_typed(f, "NON_MAX_SUPPRESSION_V5", [*inputs, f.constant(sigma, "float32")], "int32", "float32", "int32")
+
+
+@case(*ALL)
+def best_and_scattered(f):
+    add_typed(f, "TOPK_V2", [f.x(3, 50), f.constant(7)], (f.dtype, f.q(0.04, -7)), "int32")
+    f.add("SCATTER_ND", [f.constant([[1, 0], [2, 1], [1, 0]]), f.x(3, 5), f.constant([4, 2, 5])])

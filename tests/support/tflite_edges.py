@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+from support.tflite_cases import add_postprocess, add_typed
 from support.tflite_files import TfliteFile
 
 from opkiln.codegen.importers.tflite.records import OMITTED
@@ -389,3 +390,43 @@ def range_(f):
 @covers("DENSIFY", scalar=False)
 def densify(f):
     f.op([f.constant(f.values, f.dtype, f.q())])
+
+
+@covers("CONV_3D", scalar=False)
+def volume(f):
+    x = f.fed(np.stack([f.values, np.ones_like(f.values)], 1).reshape(-1, 2, 1, 1, 1))
+    f.op([x, f.weights(2, 1, 1, 1, 1), f.bias(1)], "Conv3DOptions", StrideD=1, StrideH=1, StrideW=1)
+
+
+@covers("TOPK_V2", scalar=False)
+def top_k(f):
+    values = f.values[f.values == f.values]  # LiteRT's order of NaN depends on its place
+    add_typed(f, f.kind, [f.fed(np.tile(values, 2)), f.constant(values.size + 1)], (f.dtype, f.q()), "int32")
+
+
+@covers("SCATTER_ND", scalar=False)
+def scatter(f):
+    f.op([f.constant(np.arange(f.values.size)[::-1, None]), f.fed(f.values), f.constant([f.values.size + 2])])
+
+
+@covers("RFFT2D REAL IMAG COMPLEX_ABS", scalar=False)
+def spectrum(f):
+    finite = f.values[abs(f.values.astype(float)) < 1e19]  # what NaN and infinities spread to depends on the algorithm
+    inputs = [f.fed(finite.reshape(-1, 1, 1)), f.constant([2, 2])]
+    f.add(f.kind.replace("RFFT2D", "REAL"), [f.add("RFFT2D", inputs, dtype="complex64")], dtype="float32")
+
+
+@covers("NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5", scalar=False)
+def suppression(f):
+    scores = np.unique(f.values[f.values == f.values])
+    boxes = f.fed(np.arange(scores.size)[:, None] + [0, 0, 3, 3])
+    limits = [f.constant(limit, "float32") for limit in (0.2, -3, 0.5)[: 2 + f.kind.endswith("5")]]
+    types = ("int32", *["float32"] * (len(limits) - 2), "int32")
+    add_typed(f, f.kind, [boxes, f.fed(scores), f.constant(scores.size), *limits], *types)
+
+
+@covers("TFLite_Detection_PostProcess", scalar=False)
+def postprocess(f):
+    scores = np.zeros((f.values.size, 4), f.dtype)
+    scores[:, 2] = np.where(f.values == f.values, f.values, 0)
+    add_postprocess(f, f.fed(np.zeros((1, len(scores), 4))), f.fed(scores[None]), max_detections=1)

@@ -10,6 +10,7 @@ from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
+from opkiln.codegen.importers.terms import Term
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op
@@ -122,6 +123,15 @@ def _fused_gelu(approximate: bool, layer: OnnxLayer) -> Tensor:
     return layer.add(functions.Gelu(approximate), _variadic(Add(), layer))
 
 
+def _gated_gelu(layer: OnnxLayer) -> Tensor:
+    """The gate keeps its digits far below 0, since the other input may magnify it."""
+    gate, value = layer.inputs
+    x = Term(layer.graph, gate)
+    if layer.choice("approximate", ("none", "tanh")) == "none":
+        return (x * 0.5 * (x * -(0.5**0.5)).then(functions.FromLibrary("erfc")) * value).tensor
+    return (x / ((x * (x * x * 0.044715 + 1) * -((8 / np.pi) ** 0.5)).then(functions.Exp()) + 1) * value).tensor
+
+
 def _quick_gelu(layer: OnnxLayer) -> Tensor:
     x = layer.input()
     return layer.add(Mul(), x, layer.add(functions.Sigmoid(), layer.add(Mul(), x, layer.get("alpha", 1.702))))
@@ -129,6 +139,7 @@ def _quick_gelu(layer: OnnxLayer) -> Tensor:
 
 _elu = _direct(functions.Elu, "alpha")
 _SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Log1p Neg Reciprocal Round Sigmoid Sign Sin Softplus Sqrt Tanh"
+_FROM_LIBRARY = "Acos Acosh Asin Asinh Atan Atanh Cosh Expm1 Sinh"
 _BINARY: dict[str, Op] = {
     "Add": Add(),
     "And": logic.And(),
@@ -146,6 +157,7 @@ _BINARY: dict[str, Op] = {
 
 TRANSLATORS: dict[str, Translator] = {
     **{name: _direct(getattr(functions, name)) for name in _SAME_NAME.split()},
+    **{name: _direct(partial(functions.FromLibrary, name.lower())) for name in _FROM_LIBRARY.split()},
     **{name: partial(_binary, op) for name, op in _BINARY.items()},
     "Cast": lambda layer: layer.cast(layer.input(), dtype_for(layer.get("to"))),
     "CastLike": lambda layer: layer.cast(layer.input(0), layer.input(1).dtype),
@@ -153,6 +165,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Clip": _clip,
     "Dropout": _dropout,
     "Elu": _elu,
+    "GeGLU": _gated_gelu,
     "Gelu": lambda layer: _fused_gelu(layer.choice("approximate", ("none", "tanh"), "none") == "tanh", layer),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
@@ -165,6 +178,8 @@ TRANSLATORS: dict[str, Translator] = {
     "Min": partial(_variadic, Minimum()),
     "Mod": lambda layer: _binary(logic.Mod(bool(layer.get("fmod"))), layer),
     "Not": _direct(logic.Not),
+    "OptionalGetElement": OnnxLayer.input,  # only tensors exist, and they are never absent
+    "OptionalHasElement": lambda layer: constant(bool(layer.inputs)),
     "Pow": _power,
     "PRelu": _prelu,
     "Relu": lambda layer: layer.add(Clamp(0), layer.input()),

@@ -4,9 +4,9 @@ from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.layer import Translator, checked_axis
 from opkiln.codegen.importers.measuring import Measurer
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
-from opkiln.codegen.importers.onnx.scattering import positions_behind, scatter_elements, scatter_nd
+from opkiln.codegen.importers.onnx.scattering import positions_behind, scatter_elements, scatter_nd, tensor_scatter
 from opkiln.codegen.importers.shape_tensors import elements_of, is_size
-from opkiln.codegen.ops.arithmetic import Clamp
+from opkiln.codegen.ops.arithmetic import Clamp, Sub
 from opkiln.codegen.ops.base import require, with_extent
 from opkiln.codegen.ops.logic import Compare, Minimum, Where
 from opkiln.codegen.ops.movement import Gather
@@ -56,6 +56,16 @@ def _one_hot(layer: OnnxLayer) -> Tensor:
     return layer.add(Where(), hot, layer.stretch(values, 0, 1, 1), layer.stretch(values, 0, 0, 1))
 
 
+def _reverse_sequence(layer: OnnxLayer) -> Tensor:
+    (x, lengths), time = layer.inputs, layer.choice("time_axis", (0, 1))
+    require(layer.get("batch_axis") == 1 - time, "its two axes must be the first two")
+    lengths = layer.along(layer.in_range(lengths, x.shape[time] + 1, from_end=False), 1 - time, 2)
+    coordinates = layer.positions(x.shape[:2], 2, lengths.dtype)
+    mirrored = layer.add(Sub(), layer.add(Sub(), lengths, 1), steps := coordinates[time])
+    coordinates[time] = layer.add(Where(), layer.add(Compare("lt"), steps, lengths), mirrored, steps)
+    return layer.rows_at(x, 2, layer.affine(coordinates[0], x.shape[1], coordinates[1]))
+
+
 def _trilu(layer: OnnxLayer) -> Tensor:
     x, k = layer.input(), layer.optional(1) or constant(0, "int64")
     require(x.rank >= 2, f"{x.shape} is no matrix")
@@ -78,8 +88,11 @@ TRANSLATORS: dict[str, Translator] = {
     "GatherElements": _gather_elements,
     "GatherND": _gather_nd,
     "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
+    "Scatter": scatter_elements,
     "ScatterElements": scatter_elements,
     "ScatterND": scatter_nd,
+    "TensorScatter": tensor_scatter,
     "TopK": _top_k,
     "Trilu": _trilu,
 }

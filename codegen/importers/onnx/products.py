@@ -7,14 +7,15 @@ from functools import partial, reduce
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
+from opkiln.codegen.importers.onnx.determinants import determinant
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Mul
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import MatMul
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import require_fixed
 
 
 def _product(layer: OnnxLayer, a: Tensor, b: Tensor) -> Tensor:
@@ -111,15 +112,27 @@ def _contracted(layer: OnnxLayer, a: Tensor, in_a: str, b: Tensor, in_b: str, ne
     return layer.reshape(y, shape), batch + rows + columns
 
 
+def _diagonal(layer: OnnxLayer, x: Tensor, labels: str) -> tuple[Tensor, str]:
+    """With no label twice."""
+    if (twice := next((label for label in labels if labels.count(label) > 1), None)) is None:
+        return x, labels
+    pair = labels.index(twice), labels.rindex(twice)
+    others, extent = [axis for axis in range(x.rank) if axis not in pair], x.shape[pair[0]]
+    layer.equate(extent, x.shape[pair[1]], f"{x.shape} has no diagonal along {twice!r}")
+    require_fixed("along a diagonal", extent)
+    flat = layer.reshape(layer.transpose(x, (*others, *pair)), (*(x.shape[axis] for axis in others), extent * extent))
+    picked = layer.slice(flat, len(others), 0, extent, extent + 1)
+    return _diagonal(layer, picked, "".join(labels[axis] for axis in others) + twice)
+
+
 def _einsum(layer: OnnxLayer) -> Tensor:
     operands = layer.inputs
     terms, result = _subscripts(layer.get("equation"), operands)
-    if any(len(set(term)) < len(term) for term in terms):
-        raise Unsupported(f"{layer.get('equation')!r} takes a diagonal", "write it with Gather")
+    operands, terms = map(list, zip(*map(partial(_diagonal, layer), operands, terms), strict=True))
     y, labels = operands[0], terms[0]
     for i in range(1, len(terms)):
         y, labels = _contracted(layer, y, labels, operands[i], terms[i], "".join([result, *terms[i + 1 :]]))
     return layer.cast(_arranged(layer, y, labels, *result), operands[0].dtype)
 
 
-TRANSLATORS: dict[str, Translator] = {"Einsum": _einsum, "Gemm": gemm, "MatMul": matmul}
+TRANSLATORS: dict[str, Translator] = {"Det": determinant, "Einsum": _einsum, "Gemm": gemm, "MatMul": matmul}

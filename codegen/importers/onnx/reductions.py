@@ -9,11 +9,12 @@ import numpy as np
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.layer import Axes, Translator, checked_axis
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
+from opkiln.codegen.importers.onnx.ngrams import term_frequencies
 from opkiln.codegen.importers.onnx.shapes import flatten
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Op
-from opkiln.codegen.ops.functions import Abs, Exp, Log, Rsqrt, Sqrt
-from opkiln.codegen.ops.logic import Compare, Div, Where
+from opkiln.codegen.ops.functions import Abs, Exp, Log, Log1p, Neg, Rsqrt, Sqrt
+from opkiln.codegen.ops.logic import Compare, Div, Maximum, Where
 from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.normalization import LogSoftmax, Normalize, Softmax
 from opkiln.codegen.ops.selection import ArgExtreme, is_at
@@ -72,8 +73,14 @@ def _arg_extreme(combiner: Literal["max", "min"], layer: OnnxLayer) -> Tensor:
     return layer.without_axes(index, [] if layer.get("keepdims") else [layer.axis(x)])
 
 
-def _cumulative(op: Op, neutral: int, layer: OnnxLayer) -> Tensor:
-    """Each round combines an element with the one twice as far back as in the round before."""
+def _log_add_exp(layer: OnnxLayer, a: Tensor, b: Tensor) -> Tensor:
+    below = layer.add(Neg(), layer.add(Abs(), layer.add(Sub(), a, b)))
+    below = layer.add(Where(), layer.add(Compare("eq"), a, b), 0, below)  # of two infinities it would be NaN
+    return layer.add(Add(), layer.add(Maximum(), a, b), layer.add(Log1p(), layer.add(Exp(), below)))
+
+
+def _cumulative(op: Op | None, neutral: float, layer: OnnxLayer) -> Tensor:
+    """Each round combines an element with the one twice as far back as in the round before. None adds exponentials."""
     (stated,), x = layer.required("axis", 1), layer.input()
     axis = checked_axis(stated, x.rank)
     extent, reverse = x.shape[axis], layer.get("reverse")
@@ -85,7 +92,7 @@ def _cumulative(op: Op, neutral: int, layer: OnnxLayer) -> Tensor:
         return layer.add(Pad(tuple(pads), neutral), kept)
 
     for level in range(max(most(extent) - 1, 0).bit_length()):
-        x = layer.add(op, x, shifted(x, 2**level))
+        x = layer.add(op, x, shifted(x, 2**level)) if op else _log_add_exp(layer, x, shifted(x, 2**level))
     return shifted(x, 1) if layer.get("exclusive") and extent else x
 
 
@@ -187,7 +194,9 @@ TRANSLATORS: dict[str, Translator] = {
     "Hardmax": partial(_over_axis, _hardmax),
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _layer_normalization,
+    "LogCumSumExp": partial(_cumulative, None, -np.inf),
     "LogSoftmax": partial(_over_axis, lambda layer, x, axis: layer.add(LogSoftmax(axis), x)),
     "LpNormalization": _lp_normalization,
     "Softmax": partial(_over_axis, lambda layer, x, axis: layer.add(Softmax(axis), x)),
+    "TfIdfVectorizer": term_frequencies,
 }

@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkiln.codegen.graph import Quant, Tensor, constant
-from opkiln.codegen.importers.common import check_folded_size
+from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.layer import OnnxLayer, checked_axes
 from opkiln.codegen.importers.shape_tensors import tabulated
 from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.functions import Ceil, Floor
-from opkiln.codegen.ops.logic import Div
+from opkiln.codegen.ops.logic import Div, Where
 from opkiln.codegen.ops.resampling import Interpolate, Ratio, Resize, Sampling, Step, ratio
 from opkiln.schedules.sizes import Size, is_open, is_positive, maximum, most, require_fixed
+
+_CROPPING = "tf_crop_and_resize"
 
 
 class _Axis(NamedTuple):
@@ -23,6 +25,7 @@ class _Axis(NamedTuple):
     new: Size
     scale: Any  # float32, or a `Ratio`
     stretched: Any  # the new extent before it was rounded
+    crop: tuple[Any, ...] = (0, 1)  # where the first and the last output lie, as shares of the axis
 
     def require_fixed(self, purpose: str) -> None:
         require_fixed(purpose, self.old, self.new)
@@ -49,12 +52,21 @@ def _tf_half_pixel(axis: _Axis) -> list[Step]:
     return [(Add(), 0.5), (Div(), axis.scale)]
 
 
+def _cropped(axis: _Axis) -> list[Step]:
+    axis.require_fixed("for cropping")
+    (start, end), last = axis.crop, np.float32(axis.old - 1)
+    if axis.new == 1:
+        return [(Add(), (start + end) / 2 * last)]
+    return [(Mul(), end - start), (Mul(), last), (Div(), axis.new - 1), (Add(), start * last)]
+
+
 _COORDINATES: dict[str, Callable[[_Axis], list[Step]]] = {
     "align_corners": lambda axis: [(Mul(), axis.old - 1), (Div(), maximum(axis.new - 1, 1))] * (axis.new != 1),
     "asymmetric": lambda axis: [(Div(), axis.scale)],
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _half_pixel_symmetric,
     "pytorch_half_pixel": _pytorch_half_pixel,
+    _CROPPING: _cropped,
     "tf_half_pixel_for_nn": _tf_half_pixel,
 }
 _ROUNDINGS: dict[str, list[Step]] = {
@@ -84,7 +96,12 @@ def _axes(layer: OnnxLayer, x: Tensor) -> dict[int, _Axis]:
     longest = [most(axis.new) for axis in found]
     require(min(longest) >= 1, f"resizing to {[axis.new for axis in found]} leaves nothing of {x.shape}")
     check_folded_size(max(longest) * 64)
-    return {index: axis for index, axis in zip(axes, found, strict=True) if axis.scale != 1}
+    if layer.get("coordinate_transformation_mode") == _CROPPING:
+        if not sizes:
+            raise Unsupported("it crops, and runtimes differ on what scales then mean", "give it sizes")
+        ends = np.array(layer.required("roi", 1), np.float32).reshape(2, len(axes)).T
+        found = [axis._replace(crop=tuple(pair)) for axis, pair in zip(found, ends, strict=True)]
+    return {index: axis for index, axis in zip(axes, found, strict=True) if axis.scale != 1 or axis.crop != (0, 1)}
 
 
 def _scaled(old: Size, scale: np.float32) -> _Axis:
@@ -117,7 +134,8 @@ def _resize(layer: OnnxLayer) -> Tensor:
     locate = _COORDINATES[layer.choice("coordinate_transformation_mode", _COORDINATES, "asymmetric")]
     x = layer.input()
     samplings: list[Sampling | None] = [None] * x.rank
-    for index, axis in _axes(layer, x).items():
+    axes = _axes(layer, x)
+    for index, axis in axes.items():
         steps, shrinks = locate(axis), isinstance(axis.scale, Ratio) or axis.scale < 1  # or may
         if mode == "nearest":
             rounding = layer.choice("nearest_mode", _ROUNDINGS, "ceil" if shrinks else "floor")
@@ -130,7 +148,12 @@ def _resize(layer: OnnxLayer) -> Tensor:
             samplings[index] = Sampling.by_steps(axis.new, steps, linear=True)
     if mode != "nearest" and x.dtype.is_byte and x.quant is None:
         x = layer.graph.labelled(x, Quant.of(1, 0))
-    return layer.add(Resize(tuple(samplings)), x) if any(samplings) else x
+    y = layer.add(Resize(tuple(samplings)), x) if any(samplings) else x
+    for index, axis in axes.items() if locate is _cropped else ():
+        places = Sampling.by_steps(axis.new, _cropped(axis)).coordinates
+        inside = layer.along(constant((places >= 0) & (places <= axis.old - 1)), index, y.rank)
+        y = layer.add(Where(), inside, y, layer.cast(constant(layer.get("extrapolation_value")), y.dtype))
+    return y
 
 
 TRANSLATORS: dict[str, Translator] = {

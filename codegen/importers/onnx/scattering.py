@@ -11,14 +11,16 @@ from opkiln.codegen.importers.common import check_folded_size
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.importers.picking import assigned, scattered
 from opkiln.codegen.importers.shape_tensors import elements_of, is_size
-from opkiln.codegen.ops.arithmetic import Add, Cast
+from opkiln.codegen.ops.arithmetic import Add, Cast, Sub
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Transpose
+from opkiln.codegen.ops.logic import And, Compare, Div, Mod, Where
+from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Transpose
 from opkiln.codegen.ops.positions import Coordinates, Positions
 from opkiln.schedules.problems import Combiner
-from opkiln.schedules.sizes import Shape, Size, is_open
+from opkiln.schedules.sizes import Limit, Shape, Size, is_open
 
 _COMBINERS: dict[str, Combiner | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
+_COMBINERS |= {"mean": "sum"}
 
 Producers = Mapping[Tensor, Node]
 
@@ -98,6 +100,18 @@ def _combiner(layer: OnnxLayer) -> Combiner | None:
     return _COMBINERS[layer.choice("reduction", _COMBINERS, "none")]
 
 
+def _scattered(layer: OnnxLayer, rows: Tensor, targets: Tensor, updates: Tensor, is_sorted: bool = False) -> Tensor:
+    if layer.get("reduction") != "mean":
+        return scattered(layer, rows, targets, updates, _combiner(layer), is_sorted)
+    # One more column counts the terms. Wider sums overflow only where the mean would.
+    wide = "float64" if rows.dtype.is_float else rows.dtype if rows.dtype.bits == 64 else "int64"
+    old, new = (layer.add(Pad(((0, 0), (0, 1)), 1), layer.cast(each, wide)) for each in (rows, updates))
+    sums, counts = layer.split(scattered(layer, old, targets, new, "sum", is_sorted), 1, [rows.shape[1], 1])
+    if not rows.dtype.is_float:  # the mean is rounded down
+        sums = layer.add(Sub(), sums, layer.add(Mod(), sums, counts))
+    return layer.cast(layer.add(Div(), sums, counts), rows.dtype)
+
+
 def scatter_nd(layer: OnnxLayer) -> Tensor:
     (x, indices, updates), combiner = layer.inputs, _combiner(layer)
     require(1 <= (depth := indices.shape[-1]) <= x.rank, f"its indices {indices.shape} do not fit {x.shape}")
@@ -111,7 +125,7 @@ def scatter_nd(layer: OnnxLayer) -> Tensor:
     targets = found or layer.row_numbers(x.shape, layer.unstack(indices, indices.rank - 1))
     rows = layer.reshape(x, (math.prod(x.shape[:depth]), math.prod(rest)))
     targets, updates = layer.reshape(targets, (count,)), layer.reshape(updates, (count, math.prod(rest)))
-    return layer.reshape(scattered(layer, rows, targets, updates, combiner, is_sorted=bool(found)), x.shape)
+    return layer.reshape(_scattered(layer, rows, targets, updates, is_sorted=bool(found)), x.shape)
 
 
 def scatter_elements(layer: OnnxLayer) -> Tensor:
@@ -121,4 +135,22 @@ def scatter_elements(layer: OnnxLayer) -> Tensor:
     coordinates[layer.axis(x)] = indices
     targets = layer.reshape(layer.row_numbers(x.shape, coordinates), (indices.size,))
     rows, updates = layer.reshape(x, (x.size, 1)), layer.reshape(updates, (indices.size, 1))
-    return layer.reshape(scattered(layer, rows, targets, updates, _combiner(layer)), x.shape)
+    return layer.reshape(_scattered(layer, rows, targets, updates), x.shape)
+
+
+def tensor_scatter(layer: OnnxLayer) -> Tensor:
+    """Each place in the cache works out which update is its own."""
+    cache, updates, starts = layer.input(0), layer.input(1), layer.optional(2) or constant([0], "int64")
+    axis, is_circular = layer.axis(cache), layer.choice("mode", ("linear", "circular")) == "circular"
+    (batch, *between), (room, *rest), count = cache.shape[:axis], cache.shape[axis:], updates.shape[axis]
+    layer.graph.require(Limit("the room that an update leaves in its cache", room - count))
+    starts = starts if is_circular else layer.in_range(starts, room - count + 1, from_end=False)
+    steps = layer.add(Sub(), layer.counting(room, "int64"), layer.along(starts, 0, 3))
+    steps = layer.add(Mod(), steps, room) if is_circular else steps
+    is_new = layer.add(And(), layer.add(Compare("ge"), steps, 0), layer.add(Compare("lt"), steps, count))
+    heads = layer.reshape(layer.counting(batch * math.prod(between), "int64"), (batch, math.prod(between), 1))
+    layer.graph.require(Limit("the length of an update", count, 1))
+    sources = layer.affine(heads, count, layer.add(Where(), is_new, steps, 0))
+    new = layer.add(Gather(0), layer.reshape(updates, (heads.size * count, math.prod(rest))), sources)
+    updated = layer.add(Where(), layer.with_axis(is_new, 3), new, layer.reshape(cache, new.shape))
+    return layer.reshape(updated, cache.shape)

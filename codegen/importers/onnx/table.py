@@ -3,6 +3,7 @@
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx import (
+    bits,
     control,
     elementwise,
     finding,
@@ -13,7 +14,9 @@ from opkiln.codegen.importers.onnx import (
     recurrent,
     reductions,
     resize,
+    sampling,
     shapes,
+    signals,
     windows,
 )
 
@@ -21,6 +24,7 @@ OLDEST_OPSET = 6
 
 GROUPS: dict[str, dict[str, Translator]] = {
     "Elementwise": elementwise.TRANSLATORS,
+    "Bits": bits.TRANSLATORS,
     "Convolution and pooling": windows.TRANSLATORS,
     "Matrix products": products.TRANSLATORS,
     "Reduction and normalisation": reductions.TRANSLATORS,
@@ -29,6 +33,8 @@ GROUPS: dict[str, dict[str, Translator]] = {
     "Sizes that depend on data": finding.TRANSLATORS,
     "Random numbers": randomness.TRANSLATORS,
     "Resizing": resize.TRANSLATORS,
+    "Sampling": sampling.TRANSLATORS,
+    "Signals": signals.TRANSLATORS,
     "Recurrent": recurrent.TRANSLATORS,
     "Loops and branches": control.TRANSLATORS,
     "Quantized": quantized.TRANSLATORS,
@@ -37,18 +43,28 @@ TRANSLATORS = {name: translate for group in GROUPS.values() for name, translate 
 
 # The standard defines these by other operators, and that definition is what gets translated.
 BY_DEFINITION = (
+    "AffineGrid",
     "Attention",
     "BlackmanWindow",
+    "CausalConvWithState",
     "CenterCropPad",
+    "GroupedMatMul",
     "HammingWindow",
     "HannWindow",
+    "LinearAttention",
     "MeanVarianceNormalization",
     "Mish",
+    "NegativeLogLikelihoodLoss",
+    "Pack",
     "RMSNormalization",
     "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss",
     "Softsign",
+    "SwiGLU",
     "Swish",
     "ThresholdedRelu",
+    "Unpack",
+    "ai.onnx.preview.FlexAttention",
 )
 
 # A node is refused if it states an attribute or input that its translator did not read, except for these.
@@ -61,9 +77,9 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     "Dropout": ("seed", "ratio", 1),
     # The bias must fit the result in any case.
     "Gemm": ("broadcast",),
-    # Only for the indices, which are refused.
+    # Only for the indices.
     "MaxPool": ("storage_order",),
-    # Each is for one mode, in which it is read; the region of interest is for tf_crop_and_resize, which is refused.
+    # Each is for one mode, in which it is read.
     "Resize": (
         *("antialias", "cubic_coeff_a", "exclude_outside", "keep_aspect_ratio_policy", "nearest_mode"),
         *("extrapolation_value", 1),

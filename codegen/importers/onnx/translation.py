@@ -23,7 +23,7 @@ from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.custom.definition import Definition
 from opkiln.errors import Error, InvalidArgument
-from opkiln.schedules.sizes import is_open, most
+from opkiln.schedules.sizes import is_open, most, require_fixed
 
 _DEEPEST_CALL = 64
 _LARGEST_PARAMETER = 64  # elements of a constant that may decide a shape
@@ -39,6 +39,8 @@ def _operator(node: NodeProto) -> str:
 
 def _schema(node: NodeProto, opset: int) -> OpSchema | None:
     with suppress(onnx.defs.SchemaError):
+        if node.domain == "ai.onnx.preview":
+            return onnx.defs.get_schema(node.op_type, node.domain)
         return onnx.defs.get_schema(_operator(node), opset)
     return None
 
@@ -59,6 +61,7 @@ def _definition(schema: OpSchema, node: NodeProto, opset: int, operands: Sequenc
     types = [(_type_of(x) if x else onnx.TypeProto()).SerializeToString() for x in operands]
     body = members.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     if not body:
+        require_fixed("for the standard's definition", *(extent for x in operands if x for extent in x.shape))
         raise Unsupported("the standard does not define it for these inputs and attributes")
     return FunctionProto.FromString(body)
 

@@ -15,22 +15,33 @@ from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import Notice, check_dimension_names, check_shape_names, stated_shapes
 from opkiln.codegen.importers.plugins import undefined
 from opkiln.codegen.importers.request import SizeRequest, StatedShape
-from opkiln.codegen.importers.tflite import arithmetic, control, custom, movement, recurrent, windows
+from opkiln.codegen.importers.tflite import (
+    arithmetic,
+    control,
+    custom,
+    detection,
+    movement,
+    recurrent,
+    signals,
+    windows,
+)
 from opkiln.codegen.importers.tflite.cuts import cut_model, wiring
 from opkiln.codegen.importers.tflite.flatbuffer import read_file
 from opkiln.codegen.importers.tflite.layer import Subgraph, TfliteLayer
 from opkiln.codegen.importers.tflite.records import OMITTED, FileModel, FileOperator, FileTensor
+from opkiln.codegen.importers.tflite.sixteen_bits import WideLayer, is_wide
 from opkiln.codegen.importers.tflite.variables import INITIALIZER, Variables, check_unshared, uses
 from opkiln.codegen.ops.base import require
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 from opkiln.schedules.dtypes import DType
 
 TRANSLATORS = arithmetic.TRANSLATORS | movement.TRANSLATORS | windows.TRANSLATORS
-TRANSLATORS |= control.TRANSLATORS | recurrent.TRANSLATORS
+TRANSLATORS |= control.TRANSLATORS | recurrent.TRANSLATORS | detection.TRANSLATORS | signals.TRANSLATORS
 
 _DEFAULT_SIGNATURE = "serving_default"
 _TYPES = ("float32", "int8", "uint8", "int16", "int32", "int64", "bool")
-_DATA_DEPENDENT = ("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5", "SEGMENT_SUM")
+_DATA_DEPENDENT = ("SEGMENT_SUM",)
+_TAKE_COMPLEX = {*signals.TRANSLATORS, *movement.TRANSLATORS} - {"SCATTER_ND", "UNIQUE", "WHERE"}
 
 
 def read_tflite(path: Path, request: SizeRequest, notice: Notice) -> Graph:
@@ -125,7 +136,7 @@ class _Reader:
             shape = self.graph.dimensions.shape_of(name)
             with self.graph.translating("input", name):
                 self.values[index] = _tensor(replace(self.model.tensors[index], name=name, shape=shape, data=None))
-                self.graph.inputs.append(self.values[index])
+                self.graph.inputs.append(_real(self.values[index]))
             if index not in self.values:
                 self.blocked.add(index)
         self._declare_variables()
@@ -136,7 +147,7 @@ class _Reader:
                 self.graph.refused.update(operator.outputs)
         for name, index in _by_name(self.model, self.model.outputs).items():
             with self.graph.translating("output", name):
-                self.graph.outputs[name] = self._value(index)
+                self.graph.outputs[name] = _real(self._value(index))
         states = self.variables.tied(self.graph)
         return replace(self.graph.finished(self._advice), calling=replace(calling, states=states))
 
@@ -198,7 +209,7 @@ class _Reader:
             declared = [replace(y, dtype="float32") if y.dtype == "float16" else y for y in declared]
         outputs = list(map(_tensor, declared))
         options = operator.custom_options or b""
-        layer = TfliteLayer(
+        layer = _kind_of_layer(operator.kind, [*inputs, *outputs])(
             *(self.graph, operator.options, operator.kind, outputs, options, follows_blocker, stored),
             [self.model.tensors[index] for index in operator.intermediates],
             {
@@ -267,6 +278,25 @@ class _Reader:
         return Unsupported("this operator is not supported", remedy)
 
 
+def _kind_of_layer(kind: str, tensors: Sequence[Tensor | None]) -> type[TfliteLayer]:
+    if kind not in _TAKE_COMPLEX:
+        for x in filter(None, tensors):
+            _real(x)
+    if (wide := next(filter(is_wide, tensors), None)) is None:
+        return TfliteLayer
+    if kind in recurrent.TRANSLATORS or kind in control.TRANSLATORS:
+        raise Unsupported(
+            f"{wide.name!r} is quantized to 16 bits", "convert this layer with float32 or int8 activations"
+        )
+    return WideLayer
+
+
+def _real(x: Tensor) -> Tensor:
+    if x.dtype == signals.COMPLEX:
+        raise Unsupported(f"{x.name!r} is of type complex64", "take its parts with REAL, IMAG or COMPLEX_ABS first")
+    return x
+
+
 def _dimensions(tensor: FileTensor) -> list[int | None]:
     return [None if extent < 0 else extent for extent in tensor.signature or tensor.shape]
 
@@ -284,11 +314,14 @@ def _tensor(stored: FileTensor) -> Tensor:
         raise Unsupported(f"{name!r} is quantized in blocks or in a custom way", "quantize by tensor or by channel")
     if data is not None and dtype == "float16":
         dtype, data = "float32", data.astype(np.float32)
-    if dtype not in _TYPES or (dtype == "int16" and quant):
-        kind = "quantized to 16 bits" if dtype == "int16" else f"of type {dtype}"
-        raise Unsupported(f"{name!r} is {kind}", "convert the model with float32, int8 or uint8 activations")
+    if dtype == "complex64" and data is None:
+        return Tensor(name, stored.shape, signals.COMPLEX)
+    if dtype not in _TYPES:
+        raise Unsupported(f"{name!r} is of type {dtype}", "convert the model with float32, int8 or uint8 activations")
+    if dtype == "int16" and quant and any(quant.zero_points):
+        raise Unsupported(f"{name!r} is quantized to 16 bits with a zero point", "quantize it symmetrically")
     tensor = Tensor(name, stored.shape, DType(dtype), data=data)
-    if not (quant and tensor.dtype.is_byte):  # a bias's scale follows from its layer's
+    if not (quant and tensor.dtype.is_integer and tensor.dtype.bits <= 16):  # a bias's scale follows from its layer's
         return tensor
     if data is None and quant.axis is not None:
         raise Unsupported(f"{name!r} has a scale for each channel", "quantize activations with one scale a tensor")

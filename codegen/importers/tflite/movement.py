@@ -9,7 +9,7 @@ from tflite import MirrorPadMode
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator, checked_axis
-from opkiln.codegen.importers.picking import distinct, nonzero
+from opkiln.codegen.importers.picking import distinct, nonzero, scattered
 from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
 from opkiln.codegen.ops.arithmetic import Sub
 from opkiln.codegen.ops.base import broadcast_shapes, require
@@ -152,6 +152,16 @@ def _dynamic_update_slice(layer: TfliteLayer, x: Tensor, update: Tensor, starts:
     return add(Where(), inside, update, x)
 
 
+def _scatter_nd(layer: TfliteLayer, indices: Tensor, updates: Tensor, shape_tensor: Tensor) -> Tensor:
+    """Updates for one place add up."""
+    shape, depth, count = layer.sizes(shape_tensor, "shape"), indices.shape[-1], math.prod(indices.shape[:-1])
+    targets = layer.reshape(layer.row_numbers(shape, layer.unstack(indices, indices.rank - 1)), (count,))
+    rows = layer.reshape(layer.graph.labelled(updates, None), (count, math.prod(shape[depth:])))
+    zeros = layer.add(Broadcast((math.prod(shape[:depth]), rows.shape[1])), constant(0, rows.dtype.stored))
+    sums = scattered(layer, zeros, targets, layer.cast(rows, zeros.dtype), "max" if rows.dtype == "bool" else "sum")
+    return layer.reshape(layer.cast(sums, rows.dtype), shape)
+
+
 def _depth_to_space(layer: TfliteLayer, x: Tensor) -> Tensor:
     require_image(x)
     (batch, height, width, channels), block = x.shape, layer.get("BlockSize")
@@ -241,6 +251,7 @@ TRANSLATORS: dict[str, Translator] = {
     "RANK": lambda layer, x: constant(x.rank, layer.output.dtype),
     "RESHAPE": _reshape,
     "REVERSE_V2": _reverse,
+    "SCATTER_ND": _scatter_nd,
     "SHAPE": lambda layer, x: layer.graph.shape_tensor(x.shape, layer.output.dtype),
     "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,

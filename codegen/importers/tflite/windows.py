@@ -10,6 +10,7 @@ from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator, same_padded
 from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
+from opkiln.codegen.importers.volumes import stacked_planes
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.functions import Floor, Sqrt
@@ -49,7 +50,8 @@ def _product(layer: TfliteLayer, op: Product, x: Tensor, w: Tensor, bias: Tensor
         raise Unsupported("its weights' scales are not by output channel", "quantize by tensor or by output channel")
     if bias is None:
         return layer.activated(layer.result(op, x, w))
-    require(bias.dtype == ("int32" if x.quant else "float32"), f"its bias is {bias.dtype}")
+    kinds = ("int32", "int64") if x.dtype == "int16" else ("int32" if x.quant else "float32",)
+    require(bias.dtype in kinds, f"its bias is {bias.dtype}")
     require(bias.size == w.shape[channel_axis], f"its bias has {bias.size} values for {w.shape[channel_axis]} outputs")
     return layer.activated(layer.result(op, x, w, layer.reshape(bias, (bias.size,))))
 
@@ -61,6 +63,16 @@ def _convolution(layer: TfliteLayer, x: Tensor, w: Tensor, bias: Tensor | None =
     require_fixed("for a convolution's channels", x.shape[3])
     groups = x.shape[3] // w.shape[3]
     return _product(layer, Conv(_sliding(layer, x.shape[1:3], w.shape[1:3]), groups), x, w, bias)
+
+
+def _volume_convolution(layer: TfliteLayer, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    require(x.rank == w.rank == 5, f"weights {w.shape} do not fit {x.shape}")
+    (taps, *size, _, outputs), step, gap = w.shape, layer.get("StrideD"), layer.get("DilationDFactor", 1)
+    along = Sliding((1, step), (1, gap))
+    along = same_padded(along, (1, x.shape[1]), (1, taps)) if layer.get("Padding") == Padding.SAME else along
+    images, depth = stacked_planes(layer, x, taps, along)
+    y = _convolution(layer, images, layer.regrouped(w, w.shape, (4, 1, 2, 0, 3), (outputs, *size, -1)), bias)
+    return layer.reshape(y, (x.shape[0], depth, *y.shape[1:]))
 
 
 def _transpose_conv(layer: TfliteLayer, shape: Tensor, w: Tensor, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -146,6 +158,7 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(["AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"], _pooling),
     **dict.fromkeys(["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"], _resize),
     "BATCH_MATMUL": _batch_matmul,
+    "CONV_3D": _volume_convolution,
     "Convolution2DTransposeBias": _mediapipe_transpose_conv,
     "EMBEDDING_LOOKUP": _embedding_lookup,
     "FULLY_CONNECTED": _fully_connected,
