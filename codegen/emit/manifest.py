@@ -5,7 +5,7 @@ import inspect
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -129,8 +129,13 @@ class Signature:
         """Without `dims`, it is enough for any."""
         shared = self.workspace_bytes - self.workspace_bytes_per_thread
         if self.shared_bytes and dims:
-            shared = pinned(parsed(self.shared_bytes), dict(zip(self.dims, dims, strict=True)))
+            shared = _value_of(self.shared_bytes, tuple(zip(self.dims, dims, strict=True)))
         return shared + self.workspace_bytes_per_thread * threads
+
+
+@lru_cache(maxsize=2**12)  # working it out takes as long as a small network's call
+def _value_of(size: str, dims: tuple[tuple[str, int], ...]) -> int:
+    return pinned(parsed(size), dict(dims))
 
 
 @dataclass(frozen=True)

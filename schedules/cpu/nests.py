@@ -82,7 +82,7 @@ def rungs(widest: int, extent: Size) -> list[int]:
     """The sizes of the tiles for a `Nest.ladder` over that extent: at most four, and no more than its bounds need."""
     if not is_open(extent):
         return [widest]
-    sizes = sorted({widest, ceil_div(widest, 2), ceil_div(widest, 4), 1}, reverse=True)
+    sizes = sorted({widest, ceil_div(widest, 2), max(widest // 4, min(widest, 2)), 1}, reverse=True)
     return sizes[: max(2, 1 + sum(size > least(extent) for size in sizes))]
 
 

@@ -81,8 +81,9 @@ class ProductTiles(Family):
         # block of rows that fits the second.
         block = max(1, machine.l2_bytes // 2 // tile_bytes)
         if most(sizes[1] * sizes[2]) * layout.dot.weight_type.bytes <= machine.l1_bytes // 2:
-            # Finding the tiles of an open block takes as long as a small tile, so a few share that.
-            block = max(1, machine.l1_bytes // 2 // (tile_bytes + rows * columns * 4)) if layout.is_open else 1
+            # Finding the tiles of an open block takes as long as a small tile. A few share that, or many of one panel.
+            few = max(1, machine.l1_bytes // 2 // (tile_bytes + rows * columns * 4))
+            block = 1 if not layout.is_open else block if groups == 1 and columns <= vectors * layout.lanes else few
         last, longest = layout.steps[-1], layout.dot.most_unrolled
         if rows > 12 and layout.dot.registers(rows, vectors) == machine.vector_registers:
             longest = 1  # LLVM loads the next step's rows early, and spills

@@ -5,7 +5,7 @@ borders are compiled without the taps that fall outside. Where the width is open
 and tests the few columns at its ends that can ever lie outside.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby, product
 from typing import NamedTuple
@@ -75,6 +75,31 @@ def _lanes(workload: Workload, machine: Cpu) -> int:
     return lanes if channels >= lanes else channels if channels <= 8 else 1 << (channels.bit_length() - 1)
 
 
+def _cycles(workload: Workload, machine: Cpu, vectors: int, tiles: Sequence[tuple[int, float]]) -> float:
+    """For a row of (pixels, count): two multiply-adds or two loads a cycle, and at least one's latency a tap."""
+    problem, channels = workload.problem_of(Window), workload.shape[3]
+    taps, cycles = problem.size[1], 0.0
+    tests = 2 * vectors * (taps - 1) * _has_open_width(workload)  # of the columns at a tile's ends
+    for pixels, count in tiles:
+        loads = min(_span(problem, pixels), pixels * taps) + taps
+        work = max(vectors * max(pixels * taps, loads) / 2, 3 * taps)
+        cycles += count * (work + vectors * loads / 8 + 2 + tests)
+    if vectors == 1 and workload.epilogue.output.dtype.bits < problem.accumulator.bits:
+        cycles += sum(pixels * count for pixels, count in tiles) / 4  # narrowing one vector costs as much as two
+    return cycles * ceil_div(channels, vectors * _lanes(workload, machine))
+
+
+def _ladder(workload: Workload, machine: Cpu, knobs: WindowKnobs) -> dict[int, int]:
+    """The vectors for each number of pixels. Narrower tiles have registers for more."""
+
+    def vectors(pixels: int) -> int:
+        room = min(knobs.pixels * knobs.vectors // pixels, workload.shape[3] // _lanes(workload, machine))
+        fitting = (count for count in (1, 2, 4) if knobs.vectors <= count <= room)
+        return min(fitting, key=lambda count: _cycles(workload, machine, count, [(pixels, 1)]))
+
+    return {pixels: vectors(pixels) for pixels in rungs(knobs.pixels, workload.shape[2])}
+
+
 class WindowTiles(Family):
     name = "window"
     solves = Window
@@ -85,21 +110,11 @@ class WindowTiles(Family):
         return None if is_fixed else "its channels or its window are open"
 
     def _cost(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> float:
-        """Modelled cycles for a row: two multiply-adds or two loads a cycle, and at least one's latency a tap."""
-        problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
-        taps, cycles = problem.size[1], 0.0
-        if is_open_width := _has_open_width(workload):
-            tiles = [(knobs.pixels, tiles_to_cover(width, knobs.pixels))]
-        else:
-            tiles = [(stretch.pixels, stretch.tiles) for stretch in _stretches(problem, width, knobs.pixels)]
-        for pixels, count in tiles:
-            loads = min(_span(problem, pixels), pixels * taps) + taps
-            work = max(knobs.vectors * max(pixels * taps, loads) / 2, 3 * taps)
-            tests = 2 * knobs.vectors * (taps - 1) * is_open_width  # of the columns at its ends
-            cycles += count * (work + knobs.vectors * loads / 8 + 2 + tests)
-        if knobs.vectors == 1 and workload.epilogue.output.dtype.bits < problem.accumulator.bits:
-            cycles += tiles_to_cover(width, 1) / 4  # narrowing one vector costs as much as narrowing two
-        return cycles * ceil_div(channels, knobs.vectors * _lanes(workload, machine))
+        problem, width = workload.problem_of(Window), workload.shape[2]
+        if _has_open_width(workload):
+            return _cycles(workload, machine, knobs.vectors, [(knobs.pixels, tiles_to_cover(width, knobs.pixels))])
+        tiles = [(stretch.pixels, stretch.tiles) for stretch in _stretches(problem, width, knobs.pixels)]
+        return _cycles(workload, machine, knobs.vectors, tiles)
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[WindowKnobs]:
         problem, (_, _, width, channels) = workload.problem_of(Window), workload.shape
@@ -130,12 +145,15 @@ class _Builder:
     def __init__(self, workload: Workload, machine: Cpu, knobs: WindowKnobs) -> None:
         self.machine, self.knobs, self.lanes = machine, knobs, _lanes(workload, machine)
         self.overhangs = _overhangs(workload)
-        self.ladder = rungs(knobs.pixels, workload.shape[2]) if _has_open_width(workload) else None
+        self.ladder = _ladder(workload, machine, knobs) if _has_open_width(workload) else {}
         workload, sizes = with_variables(workload)
         self.shape, self.problem, self.nest = workload.shape, workload.problem_of(Window), Nest(workload, sizes=sizes)
 
     def function(self) -> PrimFunc:
         return self.nest.function(self.nest.span("row", self.nest.begin, self.nest.end, self._row))
+
+    def _channels(self, pixels: int) -> int:
+        return self.ladder.get(pixels, self.knobs.vectors) * self.lanes
 
     def _row(self, task: Expr) -> Stmt:
         nest, problem = self.nest, self.problem
@@ -149,20 +167,20 @@ class _Builder:
                 def tile(channel: Expr) -> Stmt:
                     return self._tile((image, row, column, channel), pixels, is_inside, first, rows)
 
-                return nest.cover("channel", 0, self.shape[3], self.knobs.vectors * self.lanes, tile)
+                return nest.cover("channel", 0, self.shape[3], self._channels(pixels), tile)
 
             def stretch(start: int, pixels: int, count: int) -> Stmt:
                 return nest.loop("tile", count, lambda step: channels(start + step * pixels, pixels, count > 1))
 
             if self.ladder:
-                return nest.ladder("column", 0, self.shape[2], self.ladder, channels)
+                return nest.ladder("column", 0, self.shape[2], [*self.ladder], channels)
             return sequence([stretch(*each) for each in _stretches(problem, self.shape[2], self.knobs.pixels)])
 
         return nest.let("first", first, lambda f: nest.let("rows", last - f, lambda rows: tiles(f, rows)))
 
     def _tile(self, corner: tuple[Expr, ...], pixels: int, is_inside: bool, first: Expr, rows: Expr) -> Stmt:
         problem, (image, row, column, channel) = self.problem, corner
-        width, (_, stride), (_, dilation) = self.knobs.vectors * self.lanes, problem.strides, problem.dilations
+        width, (_, stride), (_, dilation) = self._channels(pixels), problem.strides, problem.dilations
         # Stepping through input columns loads each once for all the pixels that see it. Others step through taps.
         by_input = dilation == 1 and stride < problem.size[1] <= _MOST_UNROLLED_TAPS
         down = te.reduce_axis((0, rows), "down")
