@@ -24,6 +24,7 @@ _OF_FIRST_INPUT = (
     *("Sigmoid", "Tanh"),
 )
 _OF_ALL_INPUTS = ("Add", "Concat", "Mul", "Sub")
+_LEAST_ROWS = 32  # a smaller table, such as one of token types, saves no space, and its error is in every result
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +87,8 @@ class Network:
         for node in self.model.graph.node:
             if not node.domain and node.op_type in (*PRODUCTS, "Gather"):
                 name = node.input[node.op_type in PRODUCTS]
-                if name in self.floats and name in self.stored and self._is_matrix(name):
+                is_matrix = name in self.floats and name in self.stored and self._is_matrix(name)
+                if is_matrix and (node.op_type in PRODUCTS or self.stored[name].dims[0] >= _LEAST_ROWS):
                     layers.append(Layer((node,), (), (name,)))
         return layers
 
