@@ -18,7 +18,6 @@ from opkiln.schedules.sizes import is_open, most
 from opkiln.targets.machines import Machine
 
 _LISTED = 4  # inputs, and outputs, in the summary
-_OPERATORS = 8
 
 
 @dataclass(frozen=True)
@@ -68,10 +67,7 @@ def describe(facts: Inspection) -> Iterator[str]:
             details += rest
     if facts.dims:
         yield _row("run-time sizes", ", ".join(facts.dims))
-    counts = [f"{count} {label}" for label, count in facts.operators.items()]
-    rare = counts[_OPERATORS:]
-    yield _row("operators", (", ".join(counts[:_OPERATORS]) or "none") + f", and {len(rare)} more kinds" * bool(rare))
-    details += [_row("more operators", ", ".join(rare))] if rare else []
+    yield _row("operators", ", ".join(f"{count} {label}" for label, count in facts.operators.items()) or "none")
     products, scratch = facts.multiply_adds, facts.workspace_bytes_per_thread
     yield _row("multiply-adds", products if isinstance(products, str) else f"{products:,}")
     yield _row("weights", f"{facts.weight_bytes:,} bytes; {facts.packed_bytes:,} as packed")
