@@ -4,9 +4,10 @@ import multiprocessing
 import os
 import tempfile
 import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import closing
+from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from opkiln.codegen.settings import Settings
@@ -50,11 +51,30 @@ def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
     with tempfile.TemporaryDirectory(prefix="opkiln-") as scratch:
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), start_worker, (scratch,))
         try:
-            yield from pool.map(compile_kernel, *zip(*jobs, strict=True))
+            yield from _relayed(pool.map(compile_kernel, *zip(*jobs, strict=True)))
         except BrokenExecutor as error:
             raise Error("a process that compiles kernels died; if memory is short, use fewer cores") from error
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def _relayed(results: Iterator["Compiled"]) -> Iterator["Compiled"]:
+    """Another thread waits for them. Ctrl-C could leave a future's lock held in this one, and shutdown would hang."""
+    box: SimpleQueue[Compiled | BaseException | None] = SimpleQueue()
+
+    def relay() -> None:
+        try:
+            for result in results:
+                box.put(result)
+            box.put(None)
+        except BaseException as error:
+            box.put(error)
+
+    threading.Thread(target=relay, daemon=True).start()
+    while (item := box.get()) is not None:
+        if isinstance(item, BaseException):
+            raise item
+        yield item
 
 
 def start_worker(scratch: str) -> None:
