@@ -130,6 +130,12 @@ class GraphBuilder(Graph):
             self._dequantized[id(output.data)] = output
         return output
 
+    def widened_weights(self, values: np.ndarray, name: str) -> Tensor:
+        """A float32 constant that the file stores quantized."""
+        weights = constant(values, "float32", name)
+        self._dequantized[id(weights.data)] = weights
+        return weights
+
     def _matched(self, inputs: Sequence[Tensor], unequal: Unequal) -> list[Tensor]:
         """With one expression for two sizes that must be equal."""
         pair = unequal.wanted, unequal.found

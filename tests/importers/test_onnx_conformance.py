@@ -11,7 +11,7 @@ from opkiln.codegen.importers.onnx.table import BY_DEFINITION, GROUPS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
 KINDS = {**GROUPS, "By definition": BY_DEFINITION}
-del KINDS["Random numbers"]
+del KINDS["Random numbers"], KINDS["ONNX Runtime's own"]
 
 
 def accepted(kind):

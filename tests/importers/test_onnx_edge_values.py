@@ -19,7 +19,7 @@ from support.onnx_edge_cases import FLOATS, GROUPS, OPERANDS, TYPES
 from support.onnx_models import in_onnx_runtime, model_of
 
 from opkiln.codegen.importers.onnx import control, randomness, read_onnx
-from opkiln.codegen.importers.onnx.table import BY_DEFINITION, TRANSLATORS
+from opkiln.codegen.importers.onnx.table import BY_DEFINITION, RUNTIME_OPERATORS, TRANSLATORS
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.program import measured_dimensions
 from opkiln.errors import UnsupportedModel
@@ -41,8 +41,9 @@ WITHOUT_FLOAT64 = {
         "LayerNormalization",
     ),
 }
-# Other engines draw other numbers, and a loop or branch computes nothing itself.
-TESTED_APART = {*randomness.TRANSLATORS, *control.TRANSLATORS}
+# Other engines draw other numbers, and a loop or branch computes nothing itself. ONNX Runtime's fused operators are
+# written out in those that are tested here.
+TESTED_APART = {*randomness.TRANSLATORS, *control.TRANSLATORS, *RUNTIME_OPERATORS}
 TOLERANCES = {"float16": 2e-3, "float32": 1e-5, "float64": 1e-6}  # attributes are float32
 
 

@@ -42,6 +42,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | `TopK` | NaN counts as the largest value, and of equal values the earlier comes first. |
 | `If`, `Loop`, `Scan` | See [loops and branches](models.md#loops-and-branches). `Scan` takes no `sequence_lens`. |
 | `QuantizeLinear`, `DequantizeLinear` | With 16 bits, blocks or run-time scales they stay in float32. |
+| `com.microsoft` | See [ONNX Runtime's operators](models.md#onnx-runtimes-operators). |
 | `Div`, `Mod` | An integer divisor of 0 is an error (`OPKILN_DIVISION_BY_ZERO`). |
 | `Mod`, `Expm1`, `Sinh`, `Cosh`, `Asin` and its kin | Floats go through the C library, one at a time. |
 | `GeGLU` | Likewise, unless it is the form with `tanh`. |

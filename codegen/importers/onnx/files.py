@@ -75,12 +75,17 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
 
 
 def initializers(graph: onnx.GraphProto, folder: Path | None) -> Iterator[TensorProto]:
-    """4-bit ones that are only ever dequantized come as bytes, which hold the same numbers."""
-    others = {name for node in graph.node if node.op_type != "DequantizeLinear" for name in names_read(node)}
-    others.update(value.name for value in graph.output)
+    """4-bit ones that only one kind of dequantizing node reads come as bytes, which hold the same numbers."""
+    readers: dict[str, set[str]] = {value.name: {"output"} for value in graph.output}
+    for node in graph.node:
+        for name in names_read(node):
+            readers.setdefault(name, set()).add(node.op_type)
     for tensor in graph.initializer:
-        if tensor.data_type in _NIBBLES and tensor.name not in others:
-            tensor = numpy_helper.from_array(_values(tensor, folder).astype(_NIBBLES[tensor.data_type]), tensor.name)
+        kinds = readers.get(tensor.name, set())
+        if tensor.data_type in _NIBBLES and kinds in ({"DequantizeLinear"}, {"GatherBlockQuantized"}):
+            # To GatherBlockQuantized, a uint8 is several packed values.
+            dtype = _NIBBLES[tensor.data_type] if "DequantizeLinear" in kinds else "int8"
+            tensor = numpy_helper.from_array(_values(tensor, folder).astype(dtype), tensor.name)
         yield tensor
 
 

@@ -1,7 +1,7 @@
 """ONNX's recurrent layers, as loops. The products with the inputs do not wait for earlier steps, so they are one."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -188,8 +188,16 @@ def _recurrence(kind: _CellType, layer: OnnxLayer) -> list[Tensor]:
     return [y, *(layer.transpose(layer.concat(state, 0), swap) for state in states)]
 
 
+_LSTM = _CellType(_lstm_step, ("sigmoid", "tanh", "tanh"), ((0, 4),), states=2)
+
+
+def lstm_reading(read: Callable[[Tensor], Tensor], layer: OnnxLayer) -> list[Tensor]:
+    """An LSTM whose product takes the previous step's output through this function."""
+    return _recurrence(replace(_LSTM, step=lambda cell, x, h, c: _lstm_step(cell, x, read(h), c)), layer)
+
+
 TRANSLATORS: dict[str, Translator] = {
     "GRU": partial(_recurrence, _CellType(_gru_step, ("sigmoid", "tanh"), ((0, 2), (2, 1)))),
-    "LSTM": partial(_recurrence, _CellType(_lstm_step, ("sigmoid", "tanh", "tanh"), ((0, 4),), states=2)),
+    "LSTM": partial(_recurrence, _LSTM),
     "RNN": partial(_recurrence, _CellType(_rnn_step, ("tanh",), ((0, 1),))),
 }

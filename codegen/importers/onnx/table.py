@@ -4,9 +4,13 @@ from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx import (
     bits,
+    block_weights,
     control,
     elementwise,
     finding,
+    fused_attention,
+    fused_normalization,
+    fused_products,
     indexing,
     products,
     quantized,
@@ -22,6 +26,13 @@ from opkiln.codegen.importers.onnx import (
 
 OLDEST_OPSET = 6
 
+# What ONNX Runtime's optimizers and quantizers write.
+RUNTIME_OPERATORS = {
+    **block_weights.TRANSLATORS,
+    **fused_attention.TRANSLATORS,
+    **fused_normalization.TRANSLATORS,
+    **fused_products.TRANSLATORS,
+}
 GROUPS: dict[str, dict[str, Translator]] = {
     "Elementwise": elementwise.TRANSLATORS,
     "Bits": bits.TRANSLATORS,
@@ -38,6 +49,7 @@ GROUPS: dict[str, dict[str, Translator]] = {
     "Recurrent": recurrent.TRANSLATORS,
     "Loops and branches": control.TRANSLATORS,
     "Quantized": quantized.TRANSLATORS,
+    "ONNX Runtime's own": RUNTIME_OPERATORS,
 }
 TRANSLATORS = {name: translate for group in GROUPS.values() for name, translate in group.items()}
 
@@ -89,6 +101,12 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     # Any order is right where none is asked for, and so is a whole output where it is optional.
     "TopK": ("sorted",),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], ("output_sequence",)),
+    # Only for do_rotary, which is refused.
+    "com.microsoft.Attention": ("rotary_embedding_dim",),
+    # Only for the weights that normalise queries and keys, which are refused.
+    "com.microsoft.GroupQueryAttention": ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    # It allows less precision than float32, and does not ask for it.
+    "com.microsoft.MatMulNBits": ("accuracy_level",),
 }
 
 
