@@ -3,11 +3,22 @@
 from __future__ import annotations
 
 from enum import StrEnum
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
 
+from opkiln.errors import Error
+
 Kind = Literal["float", "signed", "unsigned", "bool"]
+
+
+def _teach_numpy() -> None:
+    """Only when it is needed, since other modules load and run with numpy alone."""
+    try:
+        import_module("ml_dtypes")
+    except ImportError:
+        raise Error("numpy knows bfloat16 only with the package ml_dtypes; run 'pip install ml_dtypes'") from None
 
 
 class DType(StrEnum):
@@ -16,6 +27,7 @@ class DType(StrEnum):
     c_name: str
 
     float16 = "float16", "float", 16, "uint16_t"  # C99 has no such type, so callers pass the bits
+    bfloat16 = "bfloat16", "float", 16, "uint16_t"
     float32 = "float32", "float", 32, "float"
     float64 = "float64", "float", 64, "double"
     int8 = "int8", "signed", 8, "int8_t"
@@ -49,6 +61,8 @@ class DType(StrEnum):
 
     @property
     def numpy(self) -> np.dtype:
+        if self is DType.bfloat16:
+            _teach_numpy()
         return np.dtype(self.value)
 
     @property
@@ -58,7 +72,7 @@ class DType(StrEnum):
     @property
     def dlpack_code(self) -> int:
         """With `bits`, how DLPack names it."""
-        return {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}[self.kind]
+        return 4 if self is DType.bfloat16 else {"signed": 0, "unsigned": 1, "float": 2, "bool": 6}[self.kind]
 
     @property
     def is_float(self) -> bool:
@@ -82,4 +96,4 @@ class DType(StrEnum):
     @property
     def stored(self) -> DType:
         """The type in which kernels load and store it."""
-        return DType.uint8 if self.kind == "bool" else self
+        return {DType.bool_: DType.uint8, DType.bfloat16: DType.uint16}.get(self, self)

@@ -262,7 +262,7 @@ def _signature(fields: dict[str, Any]) -> Signature:
 
 
 def _port(fields: dict[str, Any], dims: tuple[str, ...]) -> Port:
-    port = _record(Port, fields, dtype=DType(fields["dtype"]))
+    port = _record(Port, fields, dtype=DType(DType(fields["dtype"]).numpy.name))  # numpy then knows the name
     for size in (*port.shape, *(port.strides or ())):
         value = parsed(size, dims) if isinstance(size, str) else size
         is_known = is_open(value) and all(each.name in dims for each in dimensions_in(value))

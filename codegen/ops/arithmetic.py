@@ -31,7 +31,7 @@ SATURATING = 256.0  # a multiplier that takes every whole number but 0 to an end
 
 
 def widened(values: np.ndarray) -> np.ndarray:
-    return values.astype(np.float64) if values.dtype.kind == "f" else values
+    return values.astype(np.float64) if values.dtype.kind in "fV" else values  # bfloat16 is of no kind
 
 
 def with_factor(factor: float, formula: Callable[[Expr], Expr]) -> Expr:
@@ -178,6 +178,14 @@ class Cast(Elementwise, key="Cast(dtype)"):
         below = x < float(most + 1)  # a power of two, so exact
         return np.where(below, np.where(below, np.maximum(x, least), 0).astype(self.dtype), most)
 
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+        (x,) = node.inputs
+        if x.dtype == DType.bfloat16:
+            return graph.add(self, graph.add(_FromBfloat16(), x), like=node.output)
+        if self.dtype == DType.bfloat16:
+            return graph.add(_ToBfloat16(), graph.add(Cast("float32"), x), like=node.output)
+        return None
+
     def expression(self, x: Expr) -> Expr:
         source, target = DType.of(x), DType(self.dtype)
         if target.kind == "bool":  # past a cast, since TVM's "not equal" is false for NaN
@@ -191,6 +199,32 @@ class Cast(Elementwise, key="Cast(dtype)"):
             return tirx.Select(held > low, held, low).astype(target)
         held = tirx.Select(x < end, tirx.Select(x < low, low, x), low)
         return tirx.Select(x < end, held.astype(target), tirx.max_value(target))
+
+
+class _FromBfloat16(Elementwise, key="FromBfloat16"):
+    """Kernels see only its bits, which are the upper half of a float32's."""
+
+    dtype, is_exact = DType.float32, True
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def expression(self, bits: Expr) -> Expr:
+        return tirx.reinterpret("float32", bits.astype("uint32") << tirx.const(16, "uint32"))
+
+
+class _ToBfloat16(Elementwise, key="ToBfloat16"):
+    """Ties go to even, and NaN stays NaN."""
+
+    dtype, is_exact = DType.bfloat16, True
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return x
+
+    def expression(self, x: Expr) -> Expr:
+        size = (bits := tirx.reinterpret("int32", x)) & 0x7FFFFFFF
+        rounded = tirx.Select(size > 0x7F800000, 0x7FC0, tirx.min(size, 0x7F800000) + 0x7FFF + (size >> 16 & 1) >> 16)
+        return (rounded | bits >> 16 & 0x8000).astype("uint16")
 
 
 class Binary(Elementwise):

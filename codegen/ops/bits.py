@@ -63,4 +63,4 @@ class BitCast(Elementwise, key="BitCast(dtype)"):
         return x.view(self.dtype)
 
     def expression(self, x: Expr) -> Expr:
-        return tirx.reinterpret(self.dtype, x)
+        return tirx.reinterpret(DType(self.dtype).stored, x)

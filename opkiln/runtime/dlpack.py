@@ -18,7 +18,7 @@ from opkiln.schedules.dtypes import DType
 from opkiln.targets.runners.jobs import byte_span
 
 _CUDA_MEMORY = (2, 13)  # plain and managed
-_TYPES = {(dtype.dlpack_code, dtype.bits, 1): dtype.numpy for dtype in DType}  # with one lane
+_TYPES = {(dtype.dlpack_code, dtype.bits, 1): dtype for dtype in DType}  # with one lane
 
 
 class DLTensor(ctypes.Structure):
@@ -69,8 +69,9 @@ def _borrow(what: str, value: Any, stream: int) -> _Borrowed:
     except (BufferError, RuntimeError) as error:
         raise InvalidArgument(f"{what} cannot be shared through DLPack: {error}") from error
     tensor = tensor_in(capsule)
-    if (dtype := _TYPES.get((tensor.type_code, tensor.bits, tensor.lanes))) is None:
+    if (known := _TYPES.get((tensor.type_code, tensor.bits, tensor.lanes))) is None:
         raise InvalidArgument(f"{what} has the type {getattr(value, 'dtype', '?')}, which no module takes; convert it")
+    dtype = known.numpy
     shape, address = tensor.shape[: tensor.ndim], (tensor.data or 0) + tensor.byte_offset
     if not tensor.strides or 0 in shape:
         return _Borrowed(capsule, address, np.empty(shape, dtype))

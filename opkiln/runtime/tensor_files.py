@@ -42,6 +42,8 @@ def read_tensors(arguments: Sequence[str], ports: Sequence[Port], role: str = "i
     tensors: dict[str, np.ndarray] = {}
     for path, file_ports in place_files(arguments, ports, role):
         for name, array in _read(path, file_ports).items():
+            if array.dtype == "V2" and any(name in port.names and port.dtype == "bfloat16" for port in ports):
+                array = array.view("bfloat16")  # a .npy file has no name for it
             if tensors.setdefault(name, array) is not array:
                 raise InvalidArgument(f"the {role} {name!r} is given twice, the second time in {path}; give it once")
     return tensors

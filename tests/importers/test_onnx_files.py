@@ -211,7 +211,7 @@ def test_a_future_opset_is_read_with_a_notice():
 
 
 def test_an_unsupported_type_is_named():
-    assert "bfloat16" in blockers_of(model_of("(bfloat16[1] x) => (y) { y = Relu(x) }"))["x"].reason
+    assert "float8e5m2" in blockers_of(model_of("(float8e5m2[1] x) => (y) { y = Relu(x) }"))["x"].reason
 
 
 def test_an_open_batch_is_one_and_other_open_dimensions_need_the_flag():

@@ -79,10 +79,11 @@ class Case:
             got = outputs[name]
             if (got.shape, got.dtype) != (want.shape, want.dtype):
                 return f"{self.name}: {name} is {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+            rtol = self.rtol
+            if want.dtype.name == "bfloat16":  # as ONNX's own runner compares it
+                got, want, rtol = got.astype(np.float32), want.astype(np.float32), max(rtol, 2**-6)
             is_float = want.dtype.kind == "f"
-            if (
-                wrong := ~np.isclose(got, want, self.rtol, self.atol, equal_nan=True) if is_float else got != want
-            ).any():
+            if (wrong := ~np.isclose(got, want, rtol, self.atol, equal_nan=True) if is_float else got != want).any():
                 return f"{self.name}: {name} is {got[wrong][:8]}..., not {want[wrong][:8]}..."
         return None
 

@@ -25,7 +25,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 
 | Subject | Restriction |
 | --- | --- |
-| Types | float32, bool and integers of 8 to 64 bits. float16 is computed in float32. |
+| Types | float32, bool and integers of 8 to 64 bits. float16 and bfloat16 are computed in float32. |
 | float64 | Convolutions, means and most activations refuse it. |
 | Axes and scales | They must be constants, or follow from constants and fixed shapes. |
 | Shapes, pads, ends, steps and counts | They may also [depend on the data](models.md#sizes-that-depend-on-data). |
@@ -56,14 +56,14 @@ such inputs as 0.
 ONNX {version} has {total:,} node test cases, not counting those that repeat another with its definition written out.
 **{passed:,} pass, {refused} are refused by name, and none is wrong.**
 Another {random} fix numpy's own random numbers, and {disputed} store results that opkiln does not follow (see below).
-Each is checked with the numpy reference and compiled for the host, at the case's own tolerance. Inputs
+Each is checked with the numpy reference and compiled for the host, at the tolerance of ONNX's own runner. Inputs
 that shape the computation, such as axes and pads, are frozen as constants.
 
 ```sh
 pytest tests/importers/test_onnx_conformance.py
 ```
 
-Of the refused cases, {typed} have a type such as bfloat16, float8, int4 or string. The others:
+Of the refused cases, {typed} have a type such as float8, int4 or string. The others:
 
 | Operator | Cases that pass | Refused | First reason |
 | --- | ---: | ---: | --- |

@@ -35,6 +35,7 @@ class OnnxBuilder(GraphBuilder):
         super().__init__(model, dimensions)
         self.integers: dict[Tensor, Tensor] = {}  # the quantized constant that a float32 constant was folded from
         self.seed: Tensor | None = None  # an input that only a model with random numbers has
+        self.narrow_floats: set[DType] = set()  # the types that have been widened to float32
         self._streams = count()
 
     def new_stream(self) -> tuple[Tensor, int]:

@@ -119,7 +119,10 @@ class Scope:
 
     def _widened(self, x: Tensor) -> Tensor:
         """Half-precision models are computed in float32."""
-        return self.graph.add(Cast("float32"), x) if x.dtype.is_float and x.dtype.bits < 32 else x
+        if not (x.dtype.is_float and x.dtype.bits < 32):
+            return x
+        self.graph.narrow_floats.add(x.dtype)
+        return self.graph.add(Cast("float32"), x)
 
     def run(self, nodes: Sequence[NodeProto], wanted: Sequence[str]) -> list[Tensor]:
         ordered = files.running_order(nodes, self.values, wanted)
