@@ -13,7 +13,7 @@ from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Expr, Reader
+from opkiln.schedules.problems import Expr, Reader, named
 from opkiln.schedules.sizes import Shape, ceil_div, is_open
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0
@@ -34,6 +34,7 @@ def _indices_of(entries: np.ndarray) -> np.ndarray:
 
 
 def _if_present(present: Expr, value: Expr) -> Expr:
+    """The value must read no memory itself. TVM would drop a clamp that `present` implies, and still do the load."""
     return tirx.Select(present, value, tirx.min_value("int64"))
 
 
@@ -90,7 +91,7 @@ class Entries(Indexed, key="Entries(block)"):
         entry = (_FIRST - tirx.convert(column)).astype("int64")
         if DType.of(key) == "int32":
             entry |= key.astype("int64") * tirx.const(2**32, "int64")
-        return _if_present(column <= last, entry) if blocks else entry
+        return named(entry, lambda entry: _if_present(column <= last, entry)) if blocks else entry
 
 
 class EntryIndex(Elementwise, key="EntryIndex"):
@@ -126,16 +127,16 @@ class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
 
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         (entries, *keys), (row, column), length = operands, index, shapes[0][1]
-        named = (names := Names()).add
+        name = (names := Names()).add
         is_ragged = not isinstance(length, int) or length % (2 * self.run)
 
         def entry(position: Expr) -> Expr:
-            value = entries(row, tirx.min(tirx.max(position, 0), length - 1))
-            return named(_if_present(position < length, value) if is_ragged else value)
+            value = name(entries(row, tirx.min(tirx.max(position, 0), length - 1)))
+            return name(_if_present(position < length, value)) if is_ragged else value
 
         def key(entry: Expr) -> Expr:
-            found = keys[0](row, tirx.min(_index_of(entry), shapes[1][1] - 1))
-            return named(_if_present(entry > tirx.min_value("int64"), found))
+            found = name(keys[0](row, tirx.min(_index_of(entry), shapes[1][1] - 1)))
+            return name(_if_present(entry > tirx.min_value("int64"), found))
 
         def beats(a: Expr, b: Expr) -> Expr:
             if not keys:
@@ -144,13 +145,13 @@ class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
             return tirx.Or(of_a > of_b, tirx.And(tirx.EQ(of_a, of_b), a > b))
 
         # Of the `place` entries before this one, a binary search finds how many are `taken` from the first run.
-        place = named(tirx.truncmod(tirx.convert(column), self.kept))
-        first = named(tirx.truncdiv(tirx.convert(column), self.kept) * self.run * 2)
-        second = named(first + self.run + place)
-        taken, most = named(tirx.max(place - self.run, 0)), named(tirx.min(place, self.run))
+        place = name(tirx.truncmod(tirx.convert(column), self.kept))
+        first = name(tirx.truncdiv(tirx.convert(column), self.kept) * self.run * 2)
+        second = name(first + self.run + place)
+        taken, most = name(tirx.max(place - self.run, 0)), name(tirx.min(place, self.run))
         for step in reversed(range(min(self.run, self.kept - 1).bit_length())):
-            more = named(tirx.min(taken + 2**step, most))
-            taken = named(tirx.Select(beats(entry(first + more - 1), entry(second - more)), more, taken))
-        a = named(_if_present(taken < self.run, entry(first + taken)))
-        b = named(_if_present(place - taken < self.run, entry(second - taken)))
+            more = name(tirx.min(taken + 2**step, most))
+            taken = name(tirx.Select(beats(entry(first + more - 1), entry(second - more)), more, taken))
+        a = name(_if_present(taken < self.run, entry(first + taken)))
+        b = name(_if_present(place - taken < self.run, entry(second - taken)))
         return names.around(tirx.Select(beats(a, b), a, b))

@@ -16,6 +16,7 @@ from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.selection import TopIndices
+from opkiln.codegen.ops.sorting import Entries, MergeRuns
 from opkiln.targets.machines import X86_AVX2
 
 
@@ -97,3 +98,15 @@ def test_no_table_grows_and_the_workspace_is_linear(name):
     assert sum(call.kernel.workload.steps for call in function.calls) <= elements * (
         2 * math.log2(elements) if name == "sort" else 8
     )
+
+
+@pytest.mark.parametrize("target", ["host", "arm64-neon"])
+def test_a_short_last_run_or_block_is_not_read_past(target):
+    feeds = {"entries": np.arange(72, 0, -1)[None], "keys": np.arange(72, dtype=np.int32)[None]}
+    feeds["blocks"] = np.array([[2**31 - 5, 2**31 - 1]])  # the last and the first
+    graph = Graph([Tensor(name, x.shape, x.dtype.name) for name, x in feeds.items()])
+    entries, keys, blocks = graph.inputs
+    graph.outputs = {"merged": graph.add(MergeRuns(16, 32), entries), "listed": graph.add(Entries(16), keys, blocks)}
+    found = run_compiled(graph, feeds, target)
+    for name, wanted in graph.reference(feeds).items():
+        np.testing.assert_array_equal(found[name], wanted)
