@@ -1,6 +1,6 @@
 """A function as the emitted C sees it: arguments, constants, a planned workspace and a list of kernel calls."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.sizes import Limit, Shape, Size, is_open, parsed
+from opkiln.schedules.sizes import Dimension, Limit, Shape, Size, is_open, parsed
 
 WORKSPACE_ALIGNMENT = 64
 
@@ -24,6 +24,8 @@ class Port:
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
     aliases: tuple[str, ...] | None = None  # a signature's names for it
+    role: Literal["size", "state"] | None = None  # of an output that reports a dimension, or that is read too
+    default: int | None = None  # of an input that Python and commands may leave out: the seed
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -39,6 +41,15 @@ class Port:
         return replace(port, scale=quant.scales, zero_point=quant.zero_points)
 
 
+@dataclass(frozen=True)
+class StatePart:
+    """A tensor within the state buffer."""
+
+    input: Port
+    output: str  # the name of what takes its place
+    offset: int  # in bytes
+
+
 def _stated(sizes: Shape) -> tuple[int | str, ...]:
     return tuple(str(size) if is_open(size) else size for size in sizes)
 
@@ -51,12 +62,21 @@ def derived_sizes(ports: Iterable[Port], dims: Sequence[str]) -> dict[str, Size]
 
 def input_ports(graph: Graph) -> list[Port]:
     strides, aliases = graph.calling.strides, graph.calling.inputs
-    return [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in graph.inputs]
+    stated = (replace(x, shape=graph.calling.shapes.get(x.name, x.shape)) for x in graph.inputs)
+    ports = [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in stated]
+    return [replace(port, default=0) if port.name == graph.calling.seed else port for port in ports]
 
 
 def output_ports(graph: Graph) -> list[Port]:
     strides, aliases = graph.calling.strides, graph.calling.outputs
-    return [Port.of(y, name, strides.get(name), aliases.get(name, ())) for name, y in graph.outputs.items()]
+    ports = [Port.of(y, name, strides.get(name), aliases.get(name, ())) for name, y in graph.outputs.items()]
+    measured = {each.name for each in measured_dimensions(graph)}
+    return [replace(port, role="size") if port.name in measured else port for port in ports]
+
+
+def measured_dimensions(graph: Graph) -> list[Dimension]:
+    """Those that the call reports."""
+    return [each for node in graph.nodes if (each := node.op.defines) and each.name in graph.outputs]
 
 
 @dataclass(frozen=True)
@@ -92,6 +112,7 @@ class SetupCall:
     parameters: str
     body: str
     arguments: tuple[Pointer | Size, ...]
+    defines: str = ""  # the dimension that then takes the value of the int64 at its last pointer
 
 
 @dataclass(frozen=True)
@@ -112,7 +133,50 @@ class Bands:
     stages: tuple[Stage, ...]
 
 
-Step = Call | SetupCall | Bands
+@dataclass(frozen=True)
+class OpenStage:
+    """The fields after the call are those of `chain_stage` in open_bands.c."""
+
+    call: Call  # the index of a scratch pointer is the stage whose result it is
+    first_task: Size
+    tasks_in_row: Size
+    rows: Size
+    row_bytes: Size
+    stride: int
+    extent: int
+    above: Size
+
+
+@dataclass(frozen=True)
+class OpenBands:
+    """A chain whose bands each call works out: of about `budget` bytes, or none if all fits in `room`."""
+
+    stages: tuple[OpenStage, ...]
+    images: Size
+    budget: int
+    room: int
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Steps that run up to `count` times, while the byte at `flag`, if there is one, has the truth of `wanted`."""
+
+    layers: tuple[str, ...]
+    counter: str  # a dimension that counts the passes from 0, or empty for a branch
+    count: Size
+    flag: Pointer | None
+    wanted: bool
+    steps: tuple["Step", ...]
+
+
+Step = Call | SetupCall | Bands | OpenBands | Repeat
+
+
+def every_step(steps: Iterable[Step]) -> Iterator[Step]:
+    """In order, also those that are repeated."""
+    for step in steps:
+        yield step
+        yield from every_step(step.steps if isinstance(step, Repeat) else ())
 
 
 @dataclass
@@ -122,19 +186,30 @@ class Function:
     outputs: list[Port]
     steps: list[Step]
     constants: list[np.ndarray] = field(default_factory=list)  # each is emitted on a 64-byte boundary
-    workspace_bytes: int = 0  # shared by all workers; a multiple of the alignment
+    workspace_bytes: Size = 0  # shared by all workers; a multiple of the alignment
     scratch_bytes: int = 0  # for each worker, after the shared part; a multiple of the alignment
     dims: list[str] = field(default_factory=list)
     limits: Sequence[Limit] = ()  # checked before anything else
     blocks: list["Block"] = field(default_factory=list)
     alias: str | None = None  # the name of the signature that became NAME_run
+    definitions: dict[str, Size] = field(default_factory=dict)  # further dimensions, each worked out once a call
+    states: tuple[StatePart, ...] = ()
+    bounds: Sequence[Dimension] = ()  # of the dimensions that the ports name
+
+    @property
+    def inner_dims(self) -> list[str]:
+        """The dimensions that the function gives values itself."""
+        steps = [*every_step(self.steps)]
+        names = [step.defines for step in steps if isinstance(step, SetupCall)]
+        names += [s.counter for s in steps if isinstance(s, Repeat)]
+        return [*self.definitions, *dict.fromkeys(filter(None, names))]
 
     @property
     def calls(self) -> list[Call]:
         """Every kernel call in order, also those within bands."""
         calls = []
-        for step in self.steps:
-            if isinstance(step, Bands):
+        for step in every_step(self.steps):
+            if isinstance(step, Bands | OpenBands):
                 calls += [stage.call for stage in step.stages]
             elif isinstance(step, Call):
                 calls.append(step)

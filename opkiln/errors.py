@@ -12,6 +12,10 @@ class InvalidArgument(Error, ValueError):
     """A shape, type or value that an operator or a command does not accept."""
 
 
+class PluginError(Error):
+    """A mistake in a user's own operator, or in its use. The message starts with the user's file and line."""
+
+
 class MissingTool(Error):
     """A program that is needed is not installed."""
 
@@ -36,9 +40,10 @@ class Blocker:
 class UnsupportedModel(Error):
     """Every blocker of a model at once."""
 
-    def __init__(self, model: str, blockers: Sequence[Blocker]) -> None:
-        super().__init__(model, tuple(blockers))
-        self.model, self.blockers = model, tuple(blockers)
+    def __init__(self, model: str, blockers: Sequence[Blocker], advice: str = "") -> None:
+        super().__init__(model, tuple(blockers), advice)
+        self.model, self.blockers, self.advice = model, tuple(blockers), advice
 
     def __str__(self) -> str:
-        return "\n".join([f"cannot compile {self.model}:", *(f"  {blocker}" for blocker in self.blockers)])
+        lines = [f"cannot compile {self.model}:", *(f"  {blocker}" for blocker in self.blockers)]
+        return "\n".join([*lines, *self.advice.splitlines()])

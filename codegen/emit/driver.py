@@ -1,8 +1,9 @@
 """The C file of a CPU library: it checks the arguments, picks a variant and calls the kernels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+from opkiln.codegen.emit import weights
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.dispatch import dispatch_lines
 from opkiln.codegen.emit.header import header_text
@@ -10,7 +11,7 @@ from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, v
 from opkiln.codegen.emit.manifest import Manifest, Signature, Timer
 from opkiln.codegen.emit.steps import FunctionWriter, described
 from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs
-from opkiln.codegen.program import Bands, Call, Function, Pointer, Stage
+from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Stage
 from opkiln.codegen.status import Status
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Size, is_open, most
@@ -31,13 +32,20 @@ _STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, an
 class Driver:
     """`kernels` has each kernel's symbol. A driver that profiles times each call."""
 
-    def __init__(self, manifest: Manifest, variants: CpuVariants, kernels: Mapping[Kernel, str], profile: bool) -> None:
+    def __init__(
+        self,
+        manifest: Manifest,
+        variants: CpuVariants,
+        kernels: Mapping[Kernel, str],
+        profile: bool,
+        has_weights: bool = True,
+    ) -> None:
         self.manifest, self.variants, self.kernels = manifest, variants, kernels
         self.functions = [function for functions in variants.values() for function in functions]
-        self.pool = ConstantPool(manifest.name)
+        self.pool, self._has_weights = ConstantPool(manifest.name), has_weights  # or else its caller passes them
         self.timer_symbol = f"{manifest.name}_nanoseconds" if profile else None
         self.timers: list[Timer] = []
-        self.uses_threads = False
+        self.uses_threads = self.uses_open_bands = False
         self.text = self._text()
 
     @property
@@ -46,7 +54,7 @@ class Driver:
 
         def values(function: Function) -> int:
             widest = max((len(call.arguments) for call in function.calls), default=0)
-            return len(function.inputs) + len(function.outputs) + len(function.dims) + widest
+            return len(function.inputs) + len(function.outputs) + len(function.dims) + len(function.inner_dims) + widest
 
         return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * max(map(values, self.functions))
 
@@ -54,12 +62,15 @@ class Driver:
         """The objects of the driver and of the constants."""
         (work / f"{self.manifest.name}.h").write_text(header_text(self.manifest), encoding="ascii")
         (work / "driver.c").write_text(self.text, encoding="utf-8")
-        return [toolchain.compile(work / "driver.c", work / "driver.o", flags), self.pool.compile(toolchain, work)]
+        constants = [self.pool.compile(toolchain, work)] if self._has_weights else []
+        return [toolchain.compile(work / "driver.c", work / "driver.o", flags), *constants]
 
     def _text(self) -> str:
         name = self.manifest.name
         definitions = [self._definitions(*numbered) for numbered in enumerate(self.manifest.functions)]
         timing = [c_file("timer.c").rstrip(), "", f"int64_t {self.timer_symbol}[{max(len(self.timers), 1)}];"]
+        embedded = [f"extern {self.pool.declaration}"]
+        constants = embedded if self._has_weights else weights.definitions(self.manifest, self.pool)
         lines = paragraphs(
             [f"/* The driver of {name}. It is compiled for the baseline processor, without FMA contraction. */"],
             ["#define _POSIX_C_SOURCE 200809L"],
@@ -68,8 +79,9 @@ class Driver:
             dispatch_lines(list(self.variants)),
             [f"int32_t {self.manifest.supported_symbol}(void) {{ return variant() >= 0; }}"],
             [c_file("share.c").rstrip()] if self.uses_threads else [],
+            [c_file("open_bands.c").rstrip()] if self.uses_open_bands else [],
             timing if self.timer_symbol else [],
-            [f"extern {self.pool.declaration}", *self._kernel_declarations()],
+            [*constants, *self._kernel_declarations()],
             *definitions,
         )
         return "\n".join(lines) + "\n"
@@ -82,7 +94,10 @@ class Driver:
             versions += [[f"/* {signature.symbol} on {machine.name} */"], writer.lines()]
             cases.append(f"case {index}: {forwarded(signature, writer.label)}")
         switch = braced("switch (variant())", [*cases, f"default: return {Status.UNSUPPORTED_MACHINE.c_name};"])
-        return paragraphs(*versions, entry_points(signature, switch))
+        unset = [] if self._has_weights else [f"if (!{self.pool.symbol}) return {Status.NO_WEIGHTS.c_name};"]
+        return paragraphs(
+            *versions, entry_points(signature, [*unset, *switch], "return memset(state, 0, bytes), OPKILN_OK;")
+        )
 
     def _kernel_declarations(self) -> list[str]:
         declarations = {}
@@ -98,19 +113,28 @@ class _CpuWriter(FunctionWriter):
 
     def __init__(self, driver: Driver, machine: Cpu, signature: Signature, function: Function, label: str) -> None:
         super().__init__(signature, function, label, driver.pool)
-        self._driver, self._machine, self._has_frame = driver, machine, False
-        self._own_scratch = f"(char *)workspace + {function.workspace_bytes}"  # the calling thread is worker 0
+        self._driver, self._machine, self._shares = driver, machine, False
+        self._own_scratch = (
+            f"(char *)workspace + {self._size(function.workspace_bytes)}"  # the calling thread is worker 0
+        )
 
     def _prologue(self) -> list[str]:
-        if not self._has_frame:
+        if not ((inner := self._inner_variables) or self._shares):
             return []
-        members = (f"{member};" for member in parameters(self.signature))
+        members = (f"{member};" for member in (*parameters(self.signature), *map("int64_t {}".format, inner)))
         self._helpers.insert(0, braced("typedef struct", members, f"}} {self.label}_frame;"))
-        values, size = (f".{name} = {name}" for name in variables(self.signature)), self.function.scratch_bytes
-        return [
-            f"{self.label}_frame frame = {{{', '.join(values)}}};",
-            f"const team threads = {{&frame, context, {self._own_scratch if size else 0}, {size}}};",
-        ]
+        values, size = (
+            (f".{name} = {name}" for name in (*variables(self.signature), *inner)),
+            self.function.scratch_bytes,
+        )
+        team = f"const team threads = {{&frame, context, {self._own_scratch if size else 0}, {size}}};"
+        return [f"{self.label}_frame frame = {{{', '.join(values)}}};", *[team] * self._shares]
+
+    def _assignment(self, name: str, value: str) -> str:
+        return f"frame.dim{self._dims.index(name)} = {super()._assignment(name, value)}"
+
+    def _with_value(self, pointer: Pointer, c_type: str, statement: Callable[[str], str]) -> list[str]:
+        return [statement(f"*(const {c_type} *)({self._value(pointer)})")]
 
     def _setups(self, name: str, statements: Sequence[str]) -> list[str]:
         return ["{", *indent(["int32_t status = OPKILN_OK;", *statements, "if (status) return status;"]), "}"]
@@ -123,8 +147,10 @@ class _CpuWriter(FunctionWriter):
         self._step_function(name, [self._kernel_call(call, self._arguments(call, in_step=True), "begin", "end")])
         return [f"share(&threads, {name}, {tasks}, {call.grain}, {self._size(chunks)});"]
 
-    def _bands(self, name: str, bands: Bands) -> list[str]:
+    def _bands(self, name: str, bands: Bands | OpenBands) -> list[str]:
         """Bands are the tasks. A thread's first band computes all that it needs, and later ones reuse its last rows."""
+        if isinstance(bands, OpenBands):
+            return self._open_bands(name, bands)
         tables, carries, calls = [], [], []
         for number, stage in enumerate(bands.stages):
             row = f"stage{number}[band]"
@@ -149,10 +175,31 @@ class _CpuWriter(FunctionWriter):
             f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});",
         ]
 
-    def _step_function(self, name: str, body: list[str]) -> None:
-        self._has_frame = self._driver.uses_threads = True
+    def _open_bands(self, name: str, bands: OpenBands) -> list[str]:
+        self._driver.uses_open_bands, rows = True, []
+        for number, stage in enumerate(bands.stages):
+            call, *sizes = vars(stage).values()
+            arguments = [
+                f"c->results[{a.index}]" if isinstance(a, Pointer) and a.space == "scratch" else self._value(a, True)
+                for a in call.arguments
+            ]
+            body = [described(call), "const chain *c = frame;", self._kernel_call(call, arguments, "begin", "end")]
+            self._step_function(f"{name}_{number}", body, "((const chain *)frame)->frame")
+            values = (self._size(size, "f->") for size in (call.tasks, call.grain, _useful_chunks([call]), *sizes))
+            rows.append(f"{{{name}_{number}, {', '.join(values)}}},")
+        body = [
+            f"const {self.label}_frame *f = t->frame;",
+            *braced("const chain_stage stages[] =", rows, "};"),
+            f"run_chain(t, stages, {len(rows)}, {self._size(bands.images, 'f->')}, {bands.budget}, {bands.room});",
+        ]
+        self._helpers.append(braced(f"static __attribute__((noinline)) void {name}(const team *t)", body))
+        layers = dict.fromkeys(layer for stage in bands.stages for layer in stage.call.layers)
+        return [comment(f"in bands of rows, if the images are large: {', '.join(layers)}"), f"{name}(&threads);"]
+
+    def _step_function(self, name: str, body: list[str], frame: str = "frame") -> None:
+        self._shares = self._driver.uses_threads = True
         opening = f"static void {name}(const void *frame, char *scratch, int64_t begin, int64_t end)"
-        self._helpers.append(braced(opening, [f"const {self.label}_frame *f = frame;", *body]))
+        self._helpers.append(braced(opening, [f"const {self.label}_frame *f = {frame};", *body]))
 
     def _argument(self, argument: Pointer | Size) -> str:
         return f"(void *)({self._value(argument)})" if isinstance(argument, Pointer) else self._value(argument)

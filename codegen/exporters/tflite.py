@@ -1,6 +1,7 @@
 """Writing TFLite files, so that LiteRT can run an operator beside us."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import flatbuffers
@@ -26,8 +27,8 @@ def one_operator(
 
 
 def to_bytes(*models: FileModel) -> bytes:
-    """Each is a subgraph, and has a signature if it has a key."""
-    writer = _Writer()
+    """Each is a subgraph, and has a signature if it has a key. Their operators' bodies follow them."""
+    writer, models = _Writer(), _with_bodies(models)
     kinds = list(dict.fromkeys((op.kind, op.custom_options is not None) for model in models for op in model.operators))
     graphs = [writer.subgraph(model, kinds) for model in models]
     signatures = [writer.signature(model, place) for place, model in enumerate(models) if model.key]
@@ -41,6 +42,18 @@ def to_bytes(*models: FileModel) -> bytes:
     )
     writer.builder.Finish(root, b"TFL3")
     return bytes(writer.builder.Output())
+
+
+def _with_bodies(models: Sequence[FileModel]) -> tuple[FileModel, ...]:
+    listed = list(models)
+    for place, model in enumerate(listed):  # which grows meanwhile
+        operators = []
+        for operator in model.operators:
+            places = {option: len(listed) + number for number, option in enumerate(operator.bodies)}
+            operators.append(replace(operator, options={**operator.options, **places}))
+            listed += operator.bodies.values()
+        listed[place] = replace(model, operators=operators)
+    return tuple(listed)
 
 
 class _Writer:
@@ -109,11 +122,13 @@ class _Writer:
 
     def operator(self, operator: FileOperator, code_index: int) -> int:
         fields = {name: self.vector(v) if isinstance(v, tuple | list) else v for name, v in operator.options.items()}
+        fields |= {name: self.builder.CreateString(v) for name, v in fields.items() if isinstance(v, bytes)}
         return self.table(
             "Operator",
             OpcodeIndex=code_index,
             Inputs=self.vector(operator.inputs),
             Outputs=self.vector(operator.outputs),
+            Intermediates=self.vector(operator.intermediates) if operator.intermediates else None,
             BuiltinOptionsType=getattr(tflite.BuiltinOptions, operator.options_table or "NONE"),
             BuiltinOptions=self.table(operator.options_table, **fields) if operator.options_table else None,
             CustomOptions=self.builder.CreateByteVector(operator.custom_options) if operator.custom_options else None,

@@ -1,25 +1,43 @@
-"""What every importer needs: checks on the file, pinned input shapes, folded constants and a list of blockers."""
+"""What every importer needs: checks on the file, folded constants and sizes, and a list of blockers."""
 
-import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Quant, Tensor, folded, is_known
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, constant, folded, is_known
+from opkiln.codegen.importers.dimensions import Dimensions
+from opkiln.codegen.importers.input_shapes import identifiers
+from opkiln.codegen.importers.measuring import Measurer
+from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.importers.shape_tensors import MOST_SIZES, Computed, Tabulated, followed, is_size
 from opkiln.codegen.ops.arithmetic import Cast
-from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.base import Op, Unequal
+from opkiln.codegen.ops.control import Control, Restated, nested_nodes
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
+from opkiln.codegen.ops.run_time_sizes import size_tensor, with_reported_sizes
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.sizes import (
+    MAX_ELEMENTS,
+    Limit,
+    NeedsFixedSize,
+    Shape,
+    Size,
+    dimensions_in,
+    is_open,
+    most,
+    require_fixed,
+)
 
 MAX_FILE_BYTES = 2 * 2**30
 MAX_NODES = 100_000
-
-Notice = Callable[[str], None]
+CHECK_THE_SHAPES = "check the input shapes, or export the model again"  # for a layer that its inputs do not fit
 
 # What is most often saved in a model's place, by its first bytes.
 _LOOKALIKES = {
@@ -60,69 +78,6 @@ def check_node_count(model: str, count: int) -> None:
         raise Error(f"{model} has {count:,} nodes, and the limit is {MAX_NODES:,}; split it into smaller models")
 
 
-def pin_shapes(
-    declared: Mapping[str, Sequence[int | str | None] | None], shapes: Mapping[str, Shape], notice: Notice
-) -> dict[str, Shape]:
-    """Each input's shape, from the model's declaration and the user's `--shape` flags.
-
-    A dimension is a number, a symbol or None (unknown); a declaration of None has no known rank either. A symbol
-    that one flag pins is pinned for every input.
-    """
-    check_shape_names(shapes, declared)
-    symbols: dict[str, int] = {}
-    for name, shape in shapes.items():
-        _bind_symbols(name, declared[name], shape, symbols)
-    pinned, problems = {name: tuple(map(int, shape)) for name, shape in shapes.items()}, []
-    for name, dims in declared.items():
-        if name in pinned:
-            continue
-        if dims is None:
-            problems.append(f"input {name!r} has no shape; pass {_shape_flag(name, ['D0', 'D1', '...'])}")
-            continue
-        known = [symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
-        batch_is_open = bool(known) and not isinstance(known[0], int)
-        if batch_is_open:
-            known[0] = 1
-        if not all(isinstance(dim, int) for dim in known):
-            problems.append(f"input {name!r} has the open shape {_shape_text(dims)}; pass {_shape_flag(name, known)}")
-            continue
-        if batch_is_open:
-            other = _shape_flag(name, ["N", *known[1:]])
-            notice(f"input {name!r} has an open batch, which is taken as 1; pass {other} for another")
-        pinned[name] = tuple(dim for dim in known if isinstance(dim, int))
-    if problems:
-        raise InvalidArgument(", with a number for each name\n".join([*problems, ""]).rstrip())
-    return {name: pinned[name] for name in declared}
-
-
-def check_shape_names(shapes: Mapping[str, Shape], inputs: Collection[str]) -> None:
-    if unknown := [name for name in shapes if name not in inputs]:
-        known = ", ".join(map(repr, inputs)) or "none"
-        raise InvalidArgument(f"--shape names {unknown[0]!r}, which is no input of the model; its inputs are {known}")
-
-
-def _bind_symbols(name: str, dims: Sequence[int | str | None] | None, shape: Shape, symbols: dict[str, int]) -> None:
-    if dims is None:
-        return
-    if len(dims) != len(shape) or any(isinstance(d, int) and d != size for d, size in zip(dims, shape, strict=True)):
-        raise InvalidArgument(
-            f"{_shape_flag(name, shape)} does not fit input {name!r}, whose shape is {_shape_text(dims)}; "
-            "keep its rank and its fixed dimensions"
-        )
-    for dim, size in zip(dims, shape, strict=True):
-        if isinstance(dim, str):
-            symbols.setdefault(dim, int(size))
-
-
-def _shape_text(dims: Sequence[int | str | None]) -> str:
-    return f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
-
-
-def _shape_flag(name: str, dims: Sequence[int | str | None]) -> str:
-    sizes = "x".join(f"D{axis}" if dim is None else str(dim).upper() for axis, dim in enumerate(dims))
-    return f"--shape {shlex.quote(f'{name}={sizes}')}"
-
-
 class Unsupported(Exception):
     """Raised while one node is translated. It becomes that node's blocker."""
 
@@ -135,7 +90,7 @@ class AfterBlocker(Exception):
     """A node reads what a blocked node would have made. That is no blocker of its own."""
 
 
-@dataclass
+@dataclass(eq=False)
 class ImportedGraph(Graph):
     weight_only: tuple[str, ...] = ()  # the layers that multiply floats by weights that the file stores quantized
 
@@ -143,22 +98,127 @@ class ImportedGraph(Graph):
 class GraphBuilder(Graph):
     """The graph that an importer adds to. A node whose output is known already becomes a constant."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, dimensions: Dimensions) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.dimensions = model, dimensions
+        self.names = dimensions.names  # that no further dimension may have
         self.blockers: list[Blocker] = []
+        self.refused: set[Hashable] = set()  # what the main graph's layers with a blocker write, in the file's terms
+        self.enclosing: list[list[Node]] = []  # the nodes of each graph around the body that is being added to
+        self.passes: list[Size] = []  # the counter of each loop around it
         self._dequantized: dict[int, Tensor] = {}  # by the id of the data, which outlasts a tensor's renaming
 
+    @property
+    def request(self) -> SizeRequest:
+        return self.dimensions.request
+
     def add(self, op: Op, *inputs: Tensor, name: str = "", like: Tensor | None = None) -> Tensor:
-        output = super().add(op, *inputs, name=name, like=like)
+        try:
+            output = super().add(op, *inputs, name=name, like=like)
+        except Unequal as unequal:
+            return self.add(op, *self._matched(inputs, unequal), name=name, like=like)
+        self._require_limits(self.nodes[-1])
+        if not output.size and is_open(*output.shape):
+            return self.empty(self.nodes.pop().output)
         if not is_known(self.nodes[-1]):
-            return output
+            elements = followed(self.nodes[-1])
+            return output if elements is None else self._holding(elements)
         node = self.nodes.pop()
         check_folded_size(output.nbytes)
         output = folded(node)
         if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
             self._dequantized[id(output.data)] = output
         return output
+
+    def widened_weights(self, values: np.ndarray, name: str) -> Tensor:
+        """A float32 constant that the file stores quantized."""
+        weights = constant(values, "float32", name)
+        self._dequantized[id(weights.data)] = weights
+        return weights
+
+    def _matched(self, inputs: Sequence[Tensor], unequal: Unequal) -> list[Tensor]:
+        """With one expression for two sizes that must be equal."""
+        pair = unequal.wanted, unequal.found
+        held = [size for size in pair if is_open(size) and any(size in x.shape for x in inputs)]
+        if not held:
+            raise unequal
+        self.dimensions.equate(*pair, str(unequal))
+        old = max(reversed(held), key=lambda size: len(str(size)))
+        new = pair[old == pair[0]]
+        return [self.restated(x, tuple(new if extent == old else extent for extent in x.shape)) for x in inputs]
+
+    def empty(self, x: Tensor) -> Tensor:
+        """In place of a tensor that never has an element, so that nothing is computed for it."""
+        if not is_open(*x.shape):
+            return replace(x, data=np.zeros(x.shape, x.dtype))
+        return super().add(Broadcast(x.shape), constant(0, x.dtype, quant=x.quant), like=x)
+
+    def restated(self, x: Tensor, shape: Shape) -> Tensor:
+        """In a shape that is known to have the same values."""
+        return x if shape == x.shape else self.add(Restated(shape), x)
+
+    def _require_limits(self, node: Node) -> None:
+        y = node.output
+        if not is_open(*y.shape) and not any(is_open(*x.shape) for x in node.inputs):
+            return
+        check_bounded(y)
+        varying = [x for x in node.inputs if x.data is None]
+        if y.size and varying and not any(x.size for x in varying) and not isinstance(node.op, Control):
+            require_fixed("where a result is made from an empty tensor", *varying[0].shape)
+        for limit in (*node.op.limits(node), *(Limit("the length of an axis", size) for size in y.shape)):
+            self.require(limit)
+
+    def require(self, limit: Limit) -> None:
+        self.dimensions.require(replace(limit, what=f"{limit.what} in {self.layer!r}"))
+
+    def _holding(self, elements: np.ndarray) -> Tensor:
+        """The latest node's output with what is known of its elements. Sizes alone need none of its inputs."""
+        y = self.nodes[-1].output
+        if y.dtype.is_float and all(isinstance(each, int | float) for each in elements.flat):
+            return replace(self.nodes.pop().output, data=elements.astype(y.dtype))
+        if all(map(is_size, elements.flat)):
+            self.nodes.pop()
+            return self.shape_tensor(elements, y.dtype)
+        own = [Computed(y, index) if each is None else each for index, each in enumerate(elements.flat)]
+        if all(isinstance(each, Computed) and each.tensor is y for each in own):
+            return y
+        return self._annotated(np.array(own, object).reshape(y.shape))
+
+    def _annotated(self, elements: np.ndarray) -> Tensor:
+        node, sizes = self.nodes[-1], elements.copy()
+        y = replace(node.output, sizes=sizes)
+        for index, each in enumerate(elements.flat):
+            if isinstance(each, Computed) and each.tensor is node.output:
+                sizes.flat[index] = Computed(y, index)
+        self.nodes[-1] = replace(node, output=y)
+        return y
+
+    def shape_tensor(self, sizes: Size | Sequence[Size] | np.ndarray, dtype: str) -> Tensor:
+        """One size or several as a tensor, which shape arithmetic can look into."""
+        elements = np.asarray(sizes, object)
+        y = size_tensor(self, elements, dtype)
+        return y if y.data is not None else self._annotated(elements)
+
+    def sizes_in(self, x: Tensor, role: str) -> list[Any]:
+        """The elements of an input that gives sizes, such as a shape or a slice's ends, as numbers or open sizes."""
+        if x.data is not None or is_open(*x.shape) or x.size > MOST_SIZES:
+            return constant_value(x, role).ravel().tolist()
+        measurer = Measurer(self)
+        if x.dtype.is_float and any(measurer.known(x, index) is None for index in range(x.size)):
+            return constant_value(x, role).ravel().tolist()
+        return [measurer.size(x, index) for index in range(x.size)]
+
+    def data_limit(self, what: str) -> int:
+        if (limit := self.request.data_limit) is None:
+            raise Unsupported(f"{what} depends on the data, and has no bound", "give one with --data-limit N")
+        return limit
+
+    def new_name(self, text: str) -> str:
+        """An identifier that no other dimension, input or output has."""
+        word = identifiers([text])[text]
+        names = (f"{word}_{number}" if number > 1 else word for number in count(1))
+        self.names.add(name := next(each for each in names if each not in self.names))
+        return name
 
     def labelled(self, x: Tensor, quant: Quant | None) -> Tensor:
         """The same stored numbers with another scale and zero point, or with none."""
@@ -176,10 +236,22 @@ class GraphBuilder(Graph):
             yield
         except AfterBlocker:
             pass
-        except Unsupported as refusal:
+        except (Unsupported, NeedsFixedSize) as refusal:
             self.blockers.append(Blocker(op, node, refusal.reason, refusal.remedy))
         except InvalidArgument as error:
-            self.blockers.append(Blocker(op, node, str(error), "check the input shapes, or export the model again"))
+            self.blockers.append(Blocker(op, node, str(error), CHECK_THE_SHAPES))
+
+    @contextmanager
+    def inside(self, body: Graph) -> Iterator[None]:
+        """Nodes and measured sizes go to the body of a loop or branch."""
+        outer = self.nodes, self.outputs, self.layer
+        self.enclosing.append(self.nodes)
+        self.nodes, self.outputs = body.nodes, body.outputs
+        try:
+            yield
+        finally:
+            self.enclosing.pop()
+            self.nodes, self.outputs, self.layer = outer
 
     def named(self, first_node: int, results: Mapping[Tensor, str]) -> dict[Tensor, Tensor]:
         """Gives the model's own names, by which `verify` matches a peer's tensors, to what the latest nodes made.
@@ -195,14 +267,28 @@ class GraphBuilder(Graph):
         ]
         return new
 
-    def finished(self) -> ImportedGraph:
-        """The graph of what the outputs need, or `UnsupportedModel` with every blocker."""
+    def finished(self, advice: Callable[[], str] = str) -> ImportedGraph:
+        """The graph of what the outputs need, or `UnsupportedModel` with every blocker and the advice."""
+        for x in self.inputs:
+            with self.translating("input", x.name):
+                check_bounded(x)
         if self.blockers:
-            raise UnsupportedModel(self.model, self.blockers)
-        nodes = self.pruned().nodes
-        products = (node for node in nodes if isinstance(node.op, Product) and node.inputs[0].quant is None)
+            raise UnsupportedModel(self.model, self.blockers, advice())
+        pruned = self.pruned()
+        products = (
+            node for node in nested_nodes(pruned) if isinstance(node.op, Product) and node.inputs[0].quant is None
+        )
         weight_only = tuple(node.name for node in products if id(node.inputs[1].data) in self._dequantized)
-        return ImportedGraph(self.inputs, self.outputs, nodes, weight_only=weight_only)
+        return ImportedGraph(self.inputs, with_reported_sizes(self), pruned.nodes, weight_only=weight_only)
+
+
+def check_bounded(x: Tensor) -> None:
+    if most(x.size) > MAX_ELEMENTS:
+        names = " or ".join(repr(each.name) for each in dimensions_in(x.size))
+        raise Unsupported(
+            f"{x} has {most(x.size):,} elements at its bounds, and must have fewer than 2^31",
+            f"lower the bound of {names}",
+        )
 
 
 def check_folded_size(nbytes: int) -> None:
@@ -217,6 +303,9 @@ def check_folded_size(nbytes: int) -> None:
 def constant_value(tensor: Tensor, role: str) -> np.ndarray:
     """The value of an input that shapes the computation, such as axes or pads."""
     if tensor.data is None:
+        elements = () if tensor.sizes is None else tensor.sizes.flat
+        sizes = (each.size if isinstance(each, Tabulated) else each for each in elements)
+        require_fixed(f"for its {role}", *tensor.shape, *sizes)
         raise Unsupported(
             f"its {role} {tensor.name!r} is computed at run time, and shapes must not depend on data",
             f"export the model with a constant {role}",

@@ -5,19 +5,30 @@ from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.codegen.settings import Dump
+from opkiln.errors import InvalidArgument
 from opkiln.schedules.cpu.instructions import instructions_of
+from opkiln.schedules.sizes import NeedsFixedSize
 from opkiln.targets.machines import Cpu, Machine
+
+
+def _expansion(graph: Rewrite, node: Node) -> Tensor | None:
+    """Unlike other rules, it cannot be left out."""
+    try:
+        return node.op.expand(graph, node)
+    except NeedsFixedSize as error:
+        raise InvalidArgument(f"{node.op.label} {node.name!r}: {error}") from None
 
 
 def _expanded(graph: Graph) -> Graph:
     while True:
-        expanded = graph.rewritten(lambda new, node: node.op.expand(new, node))
+        expanded = graph.rewritten(_expansion)
         if [node.output for node in expanded.nodes] == [node.output for node in graph.nodes]:
             return expanded
         graph = expanded
@@ -56,6 +67,8 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "expand_composites": _expanded,
+        "choose_schedules": _in_turn(partial(choose_schedule, machine=machine)),
+        "lower_bodies": lambda graph: graph.with_bodies(lambda body: primitive_graph(body, machine)),
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),
         "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs else None,

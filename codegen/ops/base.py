@@ -5,19 +5,19 @@ made from: `Elementwise`, `View`, `Indexed`, `ScalarSetup`, or a concatenation, 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, dataclass_transform
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Quant, Tensor
+from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape, Size
+from opkiln.schedules.sizes import Dimension, Limit, Shape, Size
 
 Order = tuple[int, ...]  # of axes, as `np.transpose` takes it
 
@@ -46,11 +46,29 @@ def require(condition: object, message: str) -> None:
         raise InvalidArgument(message)
 
 
+class Unequal(InvalidArgument):
+    """Two sizes that a shape rule needs equal. If one is open, an importer may relate them."""
+
+    def __init__(self, message: str, wanted: Size = 0, found: Size = 0) -> None:
+        super().__init__(message)
+        self.wanted, self.found = wanted, found
+
+
+def require_equal(wanted: Sequence[Size], found: Sequence[Size], message: str) -> None:
+    require(len(wanted) == len(found), message)
+    for pair in zip(wanted, found, strict=True):
+        if pair[0] != pair[1]:
+            raise Unequal(message, *pair)
+
+
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    extents = [set(axis) - {1} for axis in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)]
-    if any(len(each) > 1 for each in extents):
-        raise InvalidArgument(f"shapes {' and '.join(map(str, shapes))} do not broadcast")
-    return tuple(each.pop() if each else 1 for each in reversed(extents))
+    result = []
+    for axis in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        extent, *others = dict.fromkeys(size for size in axis if size != 1) or [1]
+        if others:
+            raise Unequal(f"shapes {' and '.join(map(str, shapes))} do not broadcast", extent, others[0])
+        result.append(extent)
+    return tuple(reversed(result))
 
 
 def broadcast_shape(*tensors: Tensor) -> Shape:
@@ -84,6 +102,16 @@ class Op(Keyed, ABC):
     def label(self) -> str:
         return type(self).__name__
 
+    @property
+    def may_refuse(self) -> bool:
+        """Whether it can end a call with a status, so that it must run before any output is written."""
+        return False
+
+    @property
+    def defines(self) -> Dimension | None:
+        """The dimension that takes its output's value."""
+        return None
+
     @abstractmethod
     def infer(self, *inputs: Any) -> Type:
         """The output's type from the input tensors, or `InvalidArgument`."""
@@ -91,6 +119,14 @@ class Op(Keyed, ABC):
     @abstractmethod
     def reference(self, node: Node, *values: Any) -> np.ndarray:
         """The result in numpy, wider than any kernel computes it. It is cast to the output's type afterwards."""
+
+    def adjusted_reference(self, node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None) -> np.ndarray:
+        """The reference, with `adjust` applied to the nodes in its bodies."""
+        return self.reference(node, *values)
+
+    def limits(self, node: Node) -> Iterable[Limit]:
+        """What the shape rule needs of open sizes, where their bounds do not decide it."""
+        return ()
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         """Add simpler nodes that compute this one, and return their result. A primitive returns None."""
@@ -126,6 +162,9 @@ class Op(Keyed, ABC):
     def in_order(self, node: Node, order: Order) -> "Op | None":
         """The operator for `data_operands` and an output that are transposed by `order`, if there is one."""
         return self if self.is_pointwise(node) else None
+
+    def with_bodies(self, node: Node, change: Callable[[Graph], Graph]) -> Node:
+        return node
 
     def multiply_adds(self, node: Node) -> Size:
         return 0
@@ -200,6 +239,10 @@ class ScalarSetup(Op):
     """A few values worked out once a call, in written C. It may refuse them, so no output is written earlier."""
 
     is_exact, is_kernel = True, False
+
+    @property
+    def may_refuse(self) -> bool:
+        return True
 
     @property
     def sizes(self) -> Shape:

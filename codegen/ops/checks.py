@@ -13,6 +13,7 @@ from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Op, ScalarSetup, Strided, Type, View, require, same_elements
 from opkiln.codegen.ops.logic import Compare, Or
 from opkiln.codegen.ops.pooling import Reduce
+from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.status import Status
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.sizes import Shape
@@ -58,8 +59,8 @@ class CheckIndices(Check):
         return x
 
     def faults(self, graph: Graph, x: Tensor) -> Tensor:
-        below = graph.add(Compare("lt"), x, constant(self.lowest, x.dtype))
-        return graph.add(Or(), below, graph.add(Compare("ge"), x, constant(self.extent, x.dtype)))
+        below = graph.add(Compare("lt"), x, size_beside(graph, x, self.lowest, x.dtype))
+        return graph.add(Or(), below, graph.add(Compare("ge"), x, size_beside(graph, x, self.extent, x.dtype)))
 
 
 class CheckDivisor(Check):
@@ -106,3 +107,8 @@ class Approved(View):
 
     def view(self, source: Strided, shape: Shape) -> Strided:
         return source
+
+
+def unless(graph: Graph, x: Tensor, is_wrong: Tensor) -> Tensor:
+    """`x`, in a call that one true bool ends for a bad argument."""
+    return graph.add(Approved(), x, graph.add(Verdict(Status.BAD_ARGUMENT), graph.add(Cast("uint8"), is_wrong)))

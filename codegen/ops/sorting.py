@@ -13,11 +13,11 @@ from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Shape
+from opkiln.schedules.problems import Expr, Reader, named
+from opkiln.schedules.sizes import Shape, ceil_div, is_open
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0
-_NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry
+NO_ENTRY = -(2**63)  # fills up a block or a run, and loses to every entry
 
 
 def _wide_types(dtype: DType) -> tuple[DType, DType]:
@@ -34,6 +34,7 @@ def _indices_of(entries: np.ndarray) -> np.ndarray:
 
 
 def _if_present(present: Expr, value: Expr) -> Expr:
+    """The value must read no memory itself. TVM would drop a clamp that `present` implies, and still do the load."""
     return tirx.Select(present, value, tirx.min_value("int64"))
 
 
@@ -79,7 +80,7 @@ class Entries(Indexed, key="Entries(block)"):
         starts = np.indices(keys.shape)[1] if blocks is None else _indices_of(blocks) * self.block
         indices = (starts[..., None] + np.arange(self.block)).reshape(len(keys), -1)
         high = np.take_along_axis(keys, np.minimum(indices, keys.shape[1] - 1), 1).astype(np.int64) << 32
-        return np.where(indices < keys.shape[1], high * (keys.dtype == "int32") | _FIRST - indices, _NO_ENTRY)
+        return np.where(indices < keys.shape[1], high * (keys.dtype == "int32") | _FIRST - indices, NO_ENTRY)
 
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         (keys, *blocks), (row, column), last = operands, index, shapes[0][1] - 1
@@ -90,7 +91,7 @@ class Entries(Indexed, key="Entries(block)"):
         entry = (_FIRST - tirx.convert(column)).astype("int64")
         if DType.of(key) == "int32":
             entry |= key.astype("int64") * tirx.const(2**32, "int64")
-        return _if_present(column <= last, entry) if blocks else entry
+        return named(entry, lambda entry: _if_present(column <= last, entry)) if blocks else entry
 
 
 class EntryIndex(Elementwise, key="EntryIndex"):
@@ -108,28 +109,34 @@ class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
     kept: int
 
     def infer(self, entries: Tensor, keys: Tensor | None = None) -> Type:
-        pairs, rest = divmod(entries.shape[1], 2 * self.run)
-        return Type((entries.shape[0], pairs * self.kept + min(rest, self.kept)), "int64")
+        rows, length = entries.shape
+        if is_open(length) and self.kept < 2 * self.run:  # the last run is filled up, which keeps the size simple
+            return Type((rows, ceil_div(length, 2 * self.run) * self.kept), "int64")
+        pairs, rest = divmod(length, 2 * self.run)
+        return Type((rows, pairs * self.kept + (rest if is_open(rest) else min(rest, self.kept))), "int64")
 
     def reference(self, node: Node, entries: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
+        entries = np.pad(entries, ((0, 0), (0, -entries.shape[1] % (2 * self.run))), constant_values=NO_ENTRY)
         ranks = [~entries]
         if keys is not None:
             found = np.take_along_axis(keys, np.minimum(_indices_of(entries), keys.shape[1] - 1), 1)
-            ranks.append(~np.where(entries == _NO_ENTRY, _NO_ENTRY, found))
+            ranks.append(~np.where(entries == NO_ENTRY, NO_ENTRY, found))
         pair, place = np.divmod(np.indices(entries.shape)[1], 2 * self.run)
-        return np.take_along_axis(entries, np.lexsort([*ranks, pair]), 1)[:, place[0] < self.kept]
+        merged = np.take_along_axis(entries, np.lexsort([*ranks, pair]), 1)
+        return merged[:, place[0] < self.kept][:, : node.output.shape[1]]
 
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         (entries, *keys), (row, column), length = operands, index, shapes[0][1]
-        named = (names := Names()).add
+        name = (names := Names()).add
+        is_ragged = not isinstance(length, int) or length % (2 * self.run)
 
         def entry(position: Expr) -> Expr:
-            value = entries(row, tirx.min(tirx.max(position, 0), length - 1))
-            return named(_if_present(position < length, value) if length % (2 * self.run) else value)
+            value = name(entries(row, tirx.min(tirx.max(position, 0), length - 1)))
+            return name(_if_present(position < length, value)) if is_ragged else value
 
         def key(entry: Expr) -> Expr:
-            found = keys[0](row, tirx.min(_index_of(entry), shapes[1][1] - 1))
-            return named(_if_present(entry > tirx.min_value("int64"), found))
+            found = name(keys[0](row, tirx.min(_index_of(entry), shapes[1][1] - 1)))
+            return name(_if_present(entry > tirx.min_value("int64"), found))
 
         def beats(a: Expr, b: Expr) -> Expr:
             if not keys:
@@ -138,13 +145,13 @@ class MergeRuns(Indexed, key="MergeRuns(run, kept)"):
             return tirx.Or(of_a > of_b, tirx.And(tirx.EQ(of_a, of_b), a > b))
 
         # Of the `place` entries before this one, a binary search finds how many are `taken` from the first run.
-        place = named(tirx.truncmod(tirx.convert(column), self.kept))
-        first = named(tirx.truncdiv(tirx.convert(column), self.kept) * self.run * 2)
-        second = named(first + self.run + place)
-        taken, most = named(tirx.max(place - self.run, 0)), named(tirx.min(place, self.run))
+        place = name(tirx.truncmod(tirx.convert(column), self.kept))
+        first = name(tirx.truncdiv(tirx.convert(column), self.kept) * self.run * 2)
+        second = name(first + self.run + place)
+        taken, most = name(tirx.max(place - self.run, 0)), name(tirx.min(place, self.run))
         for step in reversed(range(min(self.run, self.kept - 1).bit_length())):
-            more = named(tirx.min(taken + 2**step, most))
-            taken = named(tirx.Select(beats(entry(first + more - 1), entry(second - more)), more, taken))
-        a = named(_if_present(taken < self.run, entry(first + taken)))
-        b = named(_if_present(place - taken < self.run, entry(second - taken)))
+            more = name(tirx.min(taken + 2**step, most))
+            taken = name(tirx.Select(beats(entry(first + more - 1), entry(second - more)), more, taken))
+        a = name(_if_present(taken < self.run, entry(first + taken)))
+        b = name(_if_present(place - taken < self.run, entry(second - taken)))
         return names.around(tirx.Select(beats(a, b), a, b))

@@ -8,17 +8,25 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from opkiln.checking import drift, peers, tflite_forms
 from opkiln.checking.differences import Allowance, Arrays, Finding, largest_distance, mismatch
 from opkiln.checking.peers import Peer
+from opkiln.checking.samples import without_variables
 from opkiln.checking.tolerances import Tolerance, UserTolerance, compare, conclusion
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Cast, Clamp
+from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Quantize
+from opkiln.codegen.ops.randomness import RandomBits
+from opkiln.schedules.sizes import is_open
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 _PEER_ROUNDING = 1e-4  # peers approximate exp, tanh and erf more loosely than the reference does
 # The shares of a quantized layer's values that a right engine may put a step away: those on a tie, and in TFLite also
@@ -53,23 +61,48 @@ def _is_tflite(path: Path) -> bool:
 def _has_integer_layers(graph: Graph) -> bool:
     """Dynamic quantization leaves no scale on any tensor."""
     return drift.is_quantized(graph) or any(
-        isinstance(node.op, Product) and node.output.dtype.is_integer for node in graph.nodes
+        isinstance(node.op, Product) and node.output.dtype.is_integer for node in nested_nodes(graph)
     )
 
 
 def _litert_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
     def started(model: bytes) -> tuple[list[Peer], list[str]]:
-        start = partial(peers.litert, model, feeds, 1)
+        start = partial(peers.litert, model, without_variables(graph, feeds), 1)
         return peers.available(*(partial(start, kernels, kernels != "XNNPACK") for kernels in peers.LITERT_KERNELS))
 
     engines, reasons = started(tflite_forms.for_litert(path, graph.calling.function))
     return (engines or started(tflite_forms.rewritten(path, graph.calling.function))[0]), reasons
 
 
+def with_our_random_numbers(path: Path, graph: Graph, feeds: Arrays) -> tuple["ModelProto", Arrays]:
+    """An ONNX model whose random nodes are constants of what the reference draws, and its feeds without the seed."""
+    import onnx
+
+    from opkiln.codegen.importers.onnx.randomness import TRANSLATORS
+
+    model = onnx.load(path, "protobuf")
+    if graph.calling.seed is None:
+        return model, feeds
+    values, results = graph.evaluate(feeds), _named_results(graph)
+    for node in (node for node in model.graph.node if node.op_type in TRANSLATORS and node.output[0] in results):
+        drawn = onnx.numpy_helper.from_array(values[results[node.output[0]]])
+        node.CopyFrom(onnx.helper.make_node("Constant", [], node.output, value=drawn))
+    return model, {name: array for name, array in feeds.items() if name != graph.calling.seed}
+
+
+def _draws_out_of_sight(graph: Graph, model: "ModelProto") -> bool:
+    """In a body or a function, where its numbers cannot be given to a peer."""
+    replaced = {node.output[0] for node in model.graph.node if node.op_type == "Constant"}
+    layers = {node.name for node in graph.nodes if node.output.name in replaced}
+    return any(isinstance(node.op, RandomBits) and node.name not in layers for node in nested_nodes(graph))
+
+
 def _onnx_peers(path: Path, graph: Graph, feeds: Arrays) -> tuple[list[Peer], list[str]]:
     import onnx
 
-    model = onnx.load(path, "protobuf")
+    model, feeds = with_our_random_numbers(path, graph, feeds)
+    if _draws_out_of_sight(graph, model):
+        return [], ["a peer would draw other random numbers within a loop, a branch or a function"]
     plain = model.SerializeToString()
     inner = {name for node in model.graph.node for name in node.output} - {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in _named_results(graph) if name in inner)
@@ -113,7 +146,7 @@ def _layer_faults(graph: Graph, feeds: Arrays, engine: Peer) -> Faults:
     results, faults = _named_results(graph), {}
 
     def take_the_peers(node: Node, values: np.ndarray) -> np.ndarray:
-        theirs = engine.tensors.get(node.output.name) if results[node.output.name] is node.output else None
+        theirs = engine.tensors.get(node.output.name) if results.get(node.output.name) is node.output else None
         if theirs is not None and theirs.dtype == np.float32 and node.output.quant:  # QDQ names the real value
             theirs = np.asarray(Quantize(node.output.dtype, node.output.quant).reference(node, theirs), values.dtype)
         if theirs is None or (theirs.shape, theirs.dtype) != (values.shape, values.dtype):
@@ -177,7 +210,8 @@ def check_outputs(
 
 
 def _is_scores(tensor: Tensor) -> bool:
-    return tensor.size > 1 and tensor.size in tensor.shape and (tensor.dtype.is_float or tensor.quant is not None)
+    is_vector = not is_open(tensor.size) and tensor.size > 1 and tensor.size in tensor.shape
+    return is_vector and (tensor.dtype.is_float or tensor.quant is not None)
 
 
 def _top_classes(ours: np.ndarray, theirs: Sequence[np.ndarray]) -> str:

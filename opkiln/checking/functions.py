@@ -5,7 +5,7 @@ be, and which other engines can run it.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,21 +15,24 @@ import numpy as np
 
 from opkiln.building import is_operator_list
 from opkiln.checking import drift, peers, tflite_forms
-from opkiln.checking.against_peers import check_against_peers, check_outputs
+from opkiln.checking.against_peers import check_against_peers, check_outputs, with_our_random_numbers
 from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import Dims, at_sizes, drawn_dims, extreme_dims
+from opkiln.checking.peer_models import PeerModel
 from opkiln.checking.peers import Peer
-from opkiln.checking.samples import model_inputs, read_inputs, telling_inputs
+from opkiln.checking.samples import model_inputs, telling_inputs, without_variables
 from opkiln.checking.testbed import Request
 from opkiln.checking.tolerances import Comparison, Tolerance, UserTolerance, compare, conclusion, first_fault
 from opkiln.codegen.emit.text import shape_text
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers import read_model, usual_layout
 from opkiln.codegen.importers.core import Operator, read_list
+from opkiln.codegen.importers.core.custom import ListedCustom
+from opkiln.codegen.importers.frames import with_frames
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.program import input_ports
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import Sizes, match_shape
-from opkiln.schedules.sizes import Shape
 
 Notice = Callable[[str], None]
 
@@ -75,8 +78,8 @@ class SourceFunction(ABC):
         """From tensor files, whose shapes give the dimensions, or else from the seed."""
         if not files:
             return self._drawn(drawn_dims(self.graph, np.random.default_rng(seed)), seed, must_tell=False)
-        feeds, sizes = read_inputs(files, ports := input_ports(self.graph)), Sizes()
-        for port in ports:
+        feeds, sizes = model_inputs(self.graph, files), Sizes()
+        for port in input_ports(self.graph):
             match_shape(f"input {port.name!r}", port, feeds[port.name].shape, sizes)
         return Sample(self, sizes, self._at(sizes), feeds)
 
@@ -122,9 +125,9 @@ class ModelFunction(SourceFunction):
 
     has_layers = True
 
-    def __init__(self, path: Path, graph: Graph, is_alone: bool = True) -> None:
+    def __init__(self, path: Path, graph: Graph, is_alone: bool = True, theirs: PeerModel | None = None) -> None:
         super().__init__(graph, path.name if is_alone else f"{path.name}, signature {graph.calling.function!r}")
-        self._path = path
+        self._path, self._theirs = path, theirs or PeerModel(path, graph, SizeRequest())
 
     def _inputs(self, graph: Graph, dims: Dims, seed: int, must_tell: bool) -> Arrays:
         return telling_inputs(graph, seed) if must_tell else model_inputs(graph, (), seed)
@@ -137,22 +140,28 @@ class ModelFunction(SourceFunction):
         return check_outputs(self._path, sample.graph, sample.feeds, actual, [expected], given)
 
     def check_peers(self, sample: Sample, actual: Arrays, given: UserTolerance | None) -> Iterator[Finding]:
-        return check_against_peers(self._path, sample.graph, sample.feeds, actual, given)
+        graph, feeds = self._theirs.graph_at(sample.dims), self._theirs.inputs(sample.feeds)
+        return check_against_peers(self._theirs.path, graph, feeds, actual, given)
 
     def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
+        model: Path | bytes = self._theirs.path
+        feeds = self._theirs.inputs(sample.feeds)
+        if self.graph.calling.seed:
+            replayed, feeds = with_our_random_numbers(self._theirs.path, self._theirs.graph_at(sample.dims), feeds)
+            model = replayed.SerializeToString()
         if self._path.suffix.lower() == ".tflite":
-            yield partial(self._litert, sample.feeds, threads)
+            yield partial(self._litert, without_variables(self.graph, feeds), threads)
         else:
-            yield partial(peers.onnx_runtime, self._path, sample.feeds, threads)
+            yield partial(peers.onnx_runtime, model, feeds, threads)
             if drift.is_quantized(self.graph):
-                yield partial(peers.onnx_runtime, self._path, sample.feeds, threads, exact=True)
-        yield partial(peers.openvino, self._path, sample.feeds, list(self.graph.outputs), threads)
+                yield partial(peers.onnx_runtime, model, feeds, threads, exact=True)
+        yield partial(peers.openvino, model, feeds, list(self.graph.outputs), threads)
 
     def _litert(self, feeds: Arrays, threads: int) -> Peer:
         try:
-            return peers.litert(tflite_forms.runnable(self._path, self.graph.calling.function), feeds, threads)
+            return peers.litert(tflite_forms.runnable(self._theirs.path, self.graph.calling.function), feeds, threads)
         except peers.Unavailable:
-            return peers.litert(tflite_forms.rewritten(self._path, self.graph.calling.function), feeds, threads)
+            return peers.litert(tflite_forms.rewritten(self._theirs.path, self.graph.calling.function), feeds, threads)
 
 
 class ListFunction(SourceFunction):
@@ -219,18 +228,39 @@ class ListFunction(SourceFunction):
         return f"{self.name}: {self._operator.op} of {self._operator.dtype} {shapes}"
 
 
+class CustomListFunction(ListFunction):
+    """A table with one of the user's own operators, which no other engine has. It is judged as a model is."""
+
+    def compare(self, sample: Sample, actual: Arrays, twin: Arrays | None, may_drift: bool) -> list[Comparison]:
+        return drift.against_reference(sample.graph, sample.feeds, actual, sample.reference)
+
+    def check_expected(self, sample: Sample, actual: Arrays, expected: Peer, given: UserTolerance | None) -> Finding:
+        if given:
+            return super().check_expected(sample, actual, expected, given)
+        comparisons = drift.against_reference(sample.graph, sample.feeds, actual, expected.tensors)
+        return conclusion(f"{self.name} against {expected.name}", comparisons)
+
+    def check_peers(self, sample: Sample, actual: Arrays, given: UserTolerance | None) -> Iterator[Finding]:
+        yield Finding("skip", self._operator.name, f"no other engine has {self._operator.op}")
+
+    def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:
+        yield lambda: Peer("numpy (the reference)", sample.reference, partial(sample.graph.reference, sample.feeds))
+
+
 def _onnx_bytes(graph: Graph) -> bytes:
     from opkiln.codegen.exporters.onnx import to_onnx  # onnx takes a while to load
 
     return to_onnx(graph).SerializeToString()
 
 
-def read_functions(path: Path, shapes: Mapping[str, Shape], notice: Notice) -> list[SourceFunction]:
+def read_functions(path: Path, request: SizeRequest, notice: Notice) -> list[SourceFunction]:
     """A model's main function comes first."""
     if is_operator_list(path):
-        return [*map(ListFunction, read_list(path, shapes))]
-    graphs = read_model(path, shapes, notice).functions
-    return [ModelFunction(path, graph, len(graphs) == 1) for graph in graphs]
+        tables = read_list(path, request.fixed_shapes("an operator list"))
+        return [(CustomListFunction if isinstance(each, ListedCustom) else ListFunction)(each) for each in tables]
+    plain = read_model(path, replace(request, frames={}), notice)
+    pairs = zip(with_frames(plain, request.frames, usual_layout(path)).functions, plain.functions, strict=True)
+    return [ModelFunction(path, ours, not plain.siblings, PeerModel(path, own, request)) for ours, own in pairs]
 
 
 def chosen(functions: list[SourceFunction], name: str | None, has_files: bool, notice: Notice) -> list[SourceFunction]:

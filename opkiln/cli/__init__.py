@@ -14,7 +14,7 @@ from opkiln.cli.interrupts import interruptible, signal_of
 from opkiln.errors import Error, WrongResult
 
 # Each is a file here, with `add_arguments(parser)` and `run(options)`. Its docstring is its help.
-COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "gpu-check", "targets", "rpc")
+COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "quantize", "gpu-check", "targets", "rpc")
 WRONG_RESULT, BAD_INPUT = 1, 2
 
 
@@ -40,13 +40,27 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _run(options: argparse.Namespace) -> int:
+    try:
+        if getattr(options, "plugin", None):
+            from opkiln.codegen.importers.plugins import load_plugins
+
+            options.plugin = load_plugins(options.plugin)
+        return options.command(options)
+    except ModuleNotFoundError:
+        from opkiln.runtime.install import require_compiler
+
+        require_compiler()
+        raise
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot spell
     try:
         options = make_parser().parse_args(arguments)
         with interruptible():
-            status = options.command(options)
+            status = _run(options)
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # as in `opkiln targets | head -1`; Python would flush again at exit

@@ -1,6 +1,9 @@
 """Flags that several commands share."""
 
 import argparse
+import dataclasses
+import json
+import math
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -13,23 +16,66 @@ from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
     from opkiln.checking.functions import SourceFunction
+    from opkiln.codegen.importers.request import SizeRequest
     from opkiln.tuning_file.choices import Tuning
 
 REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2>'
 
 
 def add_source(parser: argparse.ArgumentParser) -> None:
-    """SOURCE and --shape; read the latter with `shapes_of`."""
+    """SOURCE and the flags that say how to read it; read the flags with `request_of`."""
     parser.add_argument(
         "source", type=Path, metavar="SOURCE", help="a .onnx or .tflite model, or a .toml operator list"
     )
+    add_shape(parser)
+    parser.add_argument(
+        "--dim",
+        type=_named_bounds,
+        action="append",
+        default=[],
+        metavar="NAME=LEAST..MOST",
+        help="keep a named dimension open between these bounds",
+    )
+    parser.add_argument(
+        "--data-limit",
+        type=positive_integer,
+        metavar="N",
+        help="the bound of a size that depends on data, where the model gives none",
+    )
+    parser.add_argument(
+        "--state",
+        type=_tied_names,
+        action="append",
+        default=[],
+        metavar="INPUT=OUTPUT",
+        help="an output is the next call's input; one * may stand for the same text on both sides",
+    )
+    parser.add_argument(
+        "--plugin", type=Path, action="append", default=[], metavar="FILE.py", help="load your own operators"
+    )
+    for flag, dest, verb in (("--outputs", "cut_outputs", "end"), ("--inputs-at", "cut_inputs", "start")):
+        text = f"{verb} the model at these tensors"
+        parser.add_argument(flag, dest=dest, type=_names, action="extend", default=[], metavar="T,...", help=text)
+    parser.add_argument(
+        "--input",
+        dest="frames",
+        type=_named_frame,
+        action="append",
+        default=[],
+        metavar="NAME:uint8[:nhwc][:bgr][:mean=M,...][:std=S,...]",
+        help="take camera frames for this input, and give the model (byte - mean) / std",
+    )
+
+
+def add_shape(parser: argparse.ArgumentParser) -> None:
+    """--shape; read it with `shapes_of`."""
     parser.add_argument(
         "--shape",
         type=_named_shape,
         action="append",
         default=[],
         metavar="INPUT=1x3x224x224",
-        help="fix an input's shape; may be given once for each input",
+        help="fix an input's shape, or name its axes as in INPUT=batch,3,height,width; once for each input",
     )
 
 
@@ -76,13 +122,34 @@ def add_report(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--report", type=Path, metavar="FILE.html", help="write a page that shows where the time goes")
 
 
+def add_json(parser: argparse.ArgumentParser) -> None:
+    """--json; answer it with `print_json`."""
+    parser.add_argument("--json", action="store_true", help="print one JSON object in place of the text")
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(_plain(value), indent=2))
+
+
+def _plain(value: Any) -> Any:
+    """Records become objects. JSON has no infinity or NaN, so those become null."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    value = value.item() if hasattr(value, "item") else value  # numpy's scalars
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":
-    from opkiln.targets.table import resolve_target
+    from opkiln.targets.table import resolve_target, target_name
     from opkiln.tuning_file.choices import Tuning
 
     if options.tuning is None:
         return None
-    runs_here = options.target == "host" and not ("ssh" in options and device_of(options))
+    runs_here = target_name(options.target) == "host" and not ("ssh" in options and device_of(options))
     return Tuning(options.tuning, resolve_target(options.target, options.cpu), runs_here, warning)
 
 
@@ -118,18 +185,33 @@ def device_of(options: argparse.Namespace) -> dict[str, str]:
     return {name: value for name in ("ssh", "tracker", "key") if (value := getattr(options, name)) is not None}
 
 
-def shapes_of(options: argparse.Namespace) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for name, shape in options.shape:
-        if shapes.setdefault(name, shape) != shape:
-            raise InvalidArgument(f"--shape gives {name!r} two different shapes; keep one")
-    return shapes
+def request_of(options: argparse.Namespace) -> "SizeRequest":
+    from opkiln.codegen.importers.cuts import Cut
+    from opkiln.codegen.importers.frames import Frame
+    from opkiln.codegen.importers.request import SizeRequest
+
+    cut = Cut(tuple(options.cut_inputs), tuple(options.cut_outputs))
+    frames = _by_name([(name, Frame.parsed(text)) for name, text in options.frames], "--input", "descriptions")
+    shapes, dims = shapes_of(options), _by_name(options.dim, "--dim", "bounds")
+    return SizeRequest(shapes, dims, options.data_limit, _by_name(options.state, "--state", "outputs"), cut, frames)
+
+
+def shapes_of(options: argparse.Namespace) -> dict[str, Any]:
+    return _by_name(options.shape, "--shape", "shapes")
+
+
+def _by_name(pairs: Sequence[tuple[str, Any]], flag: str, what: str) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if values.setdefault(name, value) != value:
+            raise InvalidArgument(f"{flag} gives {name!r} two different {what}; keep one")
+    return values
 
 
 def functions_of(options: argparse.Namespace) -> "list[SourceFunction]":
     from opkiln.checking.functions import read_functions
 
-    return read_functions(options.source, shapes_of(options), notice)
+    return read_functions(options.source, request_of(options), notice)
 
 
 def number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable[[str], Any]:
@@ -147,8 +229,36 @@ def number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable
 positive_integer = number(int, lambda value: value >= 1, "a whole number of at least 1")
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+def _named_shape(text: str) -> tuple[str, tuple[int | str, ...]]:
     name, _, sizes = text.rpartition("=")  # a tensor's name may hold "=" too
-    if not name or not re.fullmatch(r"\s*(\d+\s*([xX,]\s*\d+\s*)*)?", sizes):
-        raise argparse.ArgumentTypeError(f"{text!r} is not of the form INPUT=1x3x224x224")
-    return name, tuple(int(size) for size in re.findall(r"\d+", sizes))
+    if name and re.fullmatch(r"\s*(\d+\s*([xX,]\s*\d+\s*)*)?", sizes):
+        return name, tuple(int(size) for size in re.findall(r"\d+", sizes))
+    parts = [part.strip() for part in sizes.split(",")]
+    if not name or not all(re.fullmatch(r"\d+|[A-Za-z_].*", part) for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form INPUT=1x3x224x224 or INPUT=batch,3,height,width")
+    return name, tuple(int(part) if part.isdecimal() else part for part in parts)
+
+
+def _named_bounds(text: str) -> tuple[str, tuple[int, int]]:
+    if not (match := re.fullmatch(r"(.+)=\s*(\d+)\s*\.\.\s*(\d+)\s*", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=LEAST..MOST, such as batch=1..32")
+    return match[1], (int(match[2]), int(match[3]))
+
+
+def _names(text: str) -> list[str]:
+    return text.split(",")
+
+
+def _named_frame(text: str) -> tuple[str, str]:
+    if not (match := re.fullmatch(r"(.+):(uint8(:.*)?)", text, re.DOTALL | re.IGNORECASE)):  # a name may hold ":" too
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not of the form NAME:uint8:nhwc:mean=127.5:std=127.5; tensor files go to --inputs"
+        )
+    return match[1], match[2]
+
+
+def _tied_names(text: str) -> tuple[str, str]:
+    name, _, output = text.partition("=")
+    if not (name and output):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form INPUT=OUTPUT, such as past.*=present.*")
+    return name, output

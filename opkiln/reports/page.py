@@ -7,12 +7,15 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
 from opkiln.reports import charts
+from opkiln.reports.columns import printable
 from opkiln.reports.markup import tag
 from opkiln.reports.profile import Profile
-from opkiln.reports.tables import Table, microseconds, peaks_line, printable, profile_table, total_line
+from opkiln.reports.tables import Table, microseconds, peaks_line, profile_table, total_line
 from opkiln.runtime.folders import replacing
 from opkiln.tuning.sites import Site
 from opkiln.tuning_file.records import Record
+
+_SLOWEST = 10
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ class Report:
         profile, colours = self.profile, charts.colours_of(self.profile)
         yield tag("h1", printable(self.title))
         yield from (_note(line) for line in (*self.summary, peaks_line(profile.peaks)))
+        yield _section("Slowest layers", f"{total_line(profile)}.", _table(profile_table(profile, _SLOWEST)))
         yield _section(
             "Roofline",
             "A circle is a kernel call, and grows with its time. A step is a multiply-add, or an element where there "
@@ -66,7 +70,7 @@ class Report:
         )
         yield _section(
             "Time per layer",
-            f"{total_line(profile)}.",
+            "In the order of the calls.",
             charts.legend(colours),
             charts.layer_times(profile),
             tag("details", tag("summary", "Every kernel call"), _table(profile_table(profile))),

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opkiln.reports.columns import in_columns
+from opkiln.reports.columns import in_columns, printable
 from opkiln.reports.peaks import Peaks
 from opkiln.reports.profile import Profile
 from opkiln.tuning.decision import Decision
@@ -23,11 +23,6 @@ class Table:
 
     def lines(self) -> Iterator[str]:
         return in_columns([self.headings, *self.rows], range(self.figures), indent="  ")
-
-
-def printable(text: str) -> str:
-    """Control characters in a name would move a terminal's cursor."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def layer_names(layers: Sequence[str]) -> str:
@@ -52,7 +47,8 @@ def peaks_line(peaks: Peaks) -> str:
     )
 
 
-def profile_table(profile: Profile) -> Table:
+def profile_table(profile: Profile, most: int | None = None) -> Table:
+    """The slowest calls first."""
     rows = [
         [
             microseconds(row.seconds),
@@ -61,12 +57,16 @@ def profile_table(profile: Profile) -> Table:
             f"{row.share_of_peak(profile.peaks):.0%}",
             f"{row.byte_rate / 1e9:,.1f}",
             f"{row.byte_rate / profile.peaks.cache_bytes:.0%}",
+            printable(row.operator),
+            printable("x".join(map(str, row.shape))),
             row.family,
             layer_names(row.layers),
         ]
-        for row in profile.rows
+        for row in profile.slowest_first[:most]
     ]
-    return Table(["us", "share", "Gsteps/s", "of peak", "GB/s", "of cache", "kernel", "layers"], rows, 6)
+    return Table(
+        ["us", "share", "Gsteps/s", "of peak", "GB/s", "of cache", "operator", "shape", "kernel", "layers"], rows, 6
+    )
 
 
 def profile_lines(profile: Profile) -> Iterator[str]:

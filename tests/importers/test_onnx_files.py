@@ -10,6 +10,7 @@ from support.onnx_models import model_of, weights
 
 from opkiln.cli.depfile import source_files
 from opkiln.codegen.importers import common, read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import Error, UnsupportedModel
 
 DENSE = "(float[2,30] x) => (float[2,40] y) { y = MatMul(x, w) }"
@@ -17,7 +18,7 @@ W, X = weights(30, 40), weights(2, 30)
 
 
 def read(source, shapes=None, notice=pytest.fail):
-    return read_model(source, shapes or {}, notice)
+    return read_model(source, SizeRequest(shapes or {}), notice)
 
 
 def blockers_of(model):
@@ -155,28 +156,27 @@ def test_a_malformed_graph_is_named(body, message):
 
 def test_all_blockers_come_at_once_and_only_where_they_matter():
     text = """(float[1,1,4,4] x, bool c, int64[2] s) => (a, b, picked, shaped, chosen) {
-        unused = Det(x)
-        sine = Asin(x)
-        a = Resize<coordinate_transformation_mode="tf_crop_and_resize">(sine, , scales)
-        b, where = MaxPool<kernel_shape=[2,2]>(sine)
+        unused = Barely(x)
+        region = MaxRoiPool<pooled_shape=[4,4]>(x, box)
+        a = Resize<coordinate_transformation_mode="tf_crop_and_resize">(region, , scales)
+        b, where = Dropout(region, half, training)
         picked = Cast<to=1>(where)
-        found = NonZero(x)  fine = Neg(found)  custom = local.Mine(fine)
-        shaped = Reshape(x, s)
+        found = MaxRoiPool<pooled_shape=[4,4]>(x, box)  fine = Neg(found)  custom = local.Mine(fine)
+        shaped = ConstantOfShape(s)
         branch = If(c) <then_branch = t () => (p) { p = Abs(x) }, else_branch = e () => (q) { q = Neg(x) }>
         chosen = Add(branch, custom) }"""
-    blockers = blockers_of(model_of(text, scales=np.ones(4, np.float32)))
+    constants = {"scales": np.ones(4, np.float32), "box": np.ones((1, 5), np.float32), "half": np.float32(0.5)}
+    blockers = blockers_of(model_of(text, training=True, **constants))
     assert {name: blocker.op for name, blocker in blockers.items()} == {
-        "sine": "Asin",
+        "region": "MaxRoiPool",
         "a": "Resize",
-        "b": "MaxPool",
-        "found": "NonZero",
+        "b": "Dropout",
+        "found": "MaxRoiPool",
         "custom": "local.Mine",
-        "shaped": "Reshape",
-        "branch": "If",
+        "shaped": "ConstantOfShape",
     }
-    assert "depends on the data" in blockers["found"].reason and "end the model at 'x'" in blockers["found"].remedy
-    assert "control flow" in blockers["branch"].reason
-    assert "computed at run time" in blockers["shaped"].reason
+    assert "not supported" in blockers["found"].reason and "supported operators" in blockers["found"].remedy
+    assert "depends on the data" in blockers["shaped"].reason and "--data-limit" in blockers["shaped"].remedy
 
 
 @pytest.mark.parametrize(
@@ -195,11 +195,9 @@ def test_limits_are_refused_by_name(body, shape, message):
 
 def test_too_many_nodes_are_refused(monkeypatch):
     monkeypatch.setattr(common, "MAX_NODES", 50)
-    unrolled = model_of("(float[99,1,2] x) => (y) { y = RNN<hidden_size=2>(x, w, w) }", w=weights(1, 2, 2))
     chain = model_of(f"(float[1] t0) => (t51) {{ {' '.join(f't{i + 1} = Identity(t{i})' for i in range(51))} }}")
-    for model in (unrolled, chain):
-        with pytest.raises(Error, match="nodes, and the limit is 50"):
-            read(model)
+    with pytest.raises(Error, match="nodes, and the limit is 50"):
+        read(chain)
 
 
 def test_an_operator_from_before_opset_6_is_refused():
@@ -213,7 +211,7 @@ def test_a_future_opset_is_read_with_a_notice():
 
 
 def test_an_unsupported_type_is_named():
-    assert "bfloat16" in blockers_of(model_of("(bfloat16[1] x) => (y) { y = Relu(x) }"))["x"].reason
+    assert "float8e5m2" in blockers_of(model_of("(float8e5m2[1] x) => (y) { y = Relu(x) }"))["x"].reason
 
 
 def test_an_open_batch_is_one_and_other_open_dimensions_need_the_flag():

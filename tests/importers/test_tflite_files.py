@@ -11,6 +11,7 @@ from support.tflite_files import TfliteFile, run_litert
 
 from opkiln.codegen.graph import Quant
 from opkiln.codegen.importers import common, read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.importers.tflite.records import OMITTED, FileOperator
 from opkiln.errors import Error, UnsupportedModel
 
@@ -20,7 +21,7 @@ def read(tmp_path):
     def read(content, shapes=None, notice=pytest.fail, name="model.tflite"):
         path = tmp_path / name
         path.write_bytes(content if isinstance(content, bytes) else content.bytes())
-        return read_model(path, shapes or {}, notice)
+        return read_model(path, SizeRequest(shapes or {}), notice)
 
     return read
 
@@ -156,25 +157,25 @@ def test_outputs_that_share_a_name_stay_apart(read):
 def test_every_blocker_is_reported_at_once(read):
     file = TfliteFile()
     x = file.input((1, 4), name="scores")
-    kept = file.add("WHERE", [x], dtype="int32", shape=(2,), name="kept")
+    kept = file.add("SEGMENT_SUM", [x], dtype="int32", shape=(2,), name="kept")
     file.add("RESHAPE", [x, kept], name="no blocker of its own")
     file.add("Detect", [file.add("RELU", [kept])], custom=b"", name="boxes")
     file.add("WHILE", [x], name="loop")
     file.add("RESHAPE", [x, file.input((2,), "int32", name="dims")], name="flat")
-    file.add("QUANTIZE", [x], dtype="int16", quant=(0.1, 0), name="wide")
+    file.add("QUANTIZE", [x], dtype="int16", quant=(0.1, 3), name="wide")
     file.add("ADD", [x, file.input((3,))], name="sum")
     file.add("UNIDIRECTIONAL_SEQUENCE_LSTM", [x], name="memory")
     with pytest.raises(UnsupportedModel) as refusal:
         read(file)
     reasons = {blocker.node: str(blocker) for blocker in refusal.value.blockers}
     expected = {
-        "kept": "depends on the data; end the model at 'scores'",
+        "kept": "depends on the data",
         "boxes": "Detect 'boxes': this custom operator",
-        "loop": "control flow",
-        "flat": "shape 'dims' is computed at run time",
+        "loop": "names no subgraph",
+        "flat": "--data-limit",
         "wide": "quantized to 16 bits",
         "sum": "do not broadcast",
-        "memory": "keeps state",
+        "memory": "do not fit its inputs",
     }
     assert list(reasons) == list(expected)
     assert all(expected[node] in reasons[node] for node in expected), reasons
@@ -249,7 +250,7 @@ def test_a_file_over_two_gibibytes_is_refused_unread(tmp_path):
     with (tmp_path / "big.tflite").open("wb") as sparse:
         sparse.truncate(2**31 + 1)
     with pytest.raises(Error, match="the limit for a model file is 2 GiB"):
-        read_model(tmp_path / "big.tflite", {}, pytest.fail)
+        read_model(tmp_path / "big.tflite", SizeRequest(), pytest.fail)
 
 
 @pytest.mark.parametrize(
@@ -271,7 +272,7 @@ def test_other_files_are_named_for_what_they_are(read, name, content, message):
 
 def test_a_missing_file_is_refused(tmp_path):
     with pytest.raises(Error, match="No such file"):
-        read_model(tmp_path / "absent.tflite", {}, pytest.fail)
+        read_model(tmp_path / "absent.tflite", SizeRequest(), pytest.fail)
 
 
 def test_a_truncated_file_is_refused(read):

@@ -10,8 +10,8 @@ import pytest
 
 from opkiln import ops
 from opkiln.codegen.importers.core import Split
-from opkiln.ops import cache as disk
 from opkiln.ops import direct
+from opkiln.runtime import cache as disk
 from opkiln.targets.table import resolve_target
 
 USE = """
@@ -57,8 +57,16 @@ def load(tmp_path, monkeypatch):
 def test_a_warm_cache_serves_other_sizes_and_scales_without_tvm(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["use", "2"])
     exec(USE, {})
-    done = subprocess.run([sys.executable, "-c", USE, "7"], capture_output=True, text=True, check=False)
-    assert done.stdout == "False\n", done.stderr
+    for seed in "12":  # they order sets differently
+        monkeypatch.setenv("PYTHONHASHSEED", seed)
+        done = subprocess.run([sys.executable, "-c", USE, "7"], capture_output=True, text=True, check=False)
+        assert done.stdout == "False\n", done.stderr
+
+
+def test_a_target_reads_the_same_in_every_process():
+    script = "from opkiln.targets.table import TARGETS; print(TARGETS)"
+    seeds = ({**os.environ, "PYTHONHASHSEED": str(seed)} for seed in range(4))
+    assert len({subprocess.check_output([sys.executable, "-c", script], env=env) for env in seeds}) == 1
 
 
 def test_a_target_reads_the_same_in_every_process():

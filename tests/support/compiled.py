@@ -1,6 +1,7 @@
 """Building graphs, and running modules between guard pages with poisoned outputs and workspace."""
 
 from opkiln.building import build_source
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.settings import Settings
 from opkiln.codegen.status import describe_status
 from opkiln.runtime.arguments import bind
@@ -18,7 +19,7 @@ def settings_for(target="host", name="net", **options):
 
 def compile_graph(graph, target="host", **options):
     """A module from the internal graph, or from any other source. `options` are fields of `Settings`."""
-    return build_source(graph, {}, settings_for(target, **options), print)
+    return build_source(graph, SizeRequest(), settings_for(target, **options), print)
 
 
 def run_all_fenced(module, calls, threads=1, runner=None, target=None):
@@ -31,10 +32,7 @@ def run_all_fenced(module, calls, threads=1, runner=None, target=None):
     results = run_guarded(runner or open_runner(toolchain), harness, jobs)
     for job, result in zip(jobs, results, strict=True):
         assert result.status == 0, f"{job.symbol} returned {describe_status(result.status)}"
-    return [
-        {port.name: output for port, output in zip(signature.outputs, result.outputs, strict=True)}
-        for signature, result in zip(signatures, results, strict=True)
-    ]
+    return [job.results(result.outputs) for job, result in zip(jobs, results, strict=True)]
 
 
 def run_fenced(module, feeds, function=None, **options):

@@ -10,11 +10,13 @@ from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
+from opkiln.codegen.importers.terms import Term
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Clip, HardSigmoid, HardSwish, Mul, Sub
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.checks import checked_divisor
 from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Where
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.schedules.dtypes import DType
 
 _EXACT_INTEGERS = 2**53  # beyond this, a float does not hold an int64 bound
@@ -113,11 +115,21 @@ def _dropout(layer: OnnxLayer) -> list[Tensor]:
     if training and any(layer.parameter("ratio", 1) or [0.5]):
         raise Unsupported("it drops values at random", "export the model in evaluation mode")
     x = layer.input()
-    return [x, constant(np.broadcast_to(np.ones((), "bool" if layer.opset >= 10 else x.dtype), x.shape))]
+    kept = constant(1, "bool" if layer.opset >= 10 else x.dtype)
+    return [x, layer.add(Broadcast(x.shape), kept)] if layer.has_extra_outputs else [x]
 
 
 def _fused_gelu(approximate: bool, layer: OnnxLayer) -> Tensor:
     return layer.add(functions.Gelu(approximate), _variadic(Add(), layer))
+
+
+def _gated_gelu(layer: OnnxLayer) -> Tensor:
+    """The gate keeps its digits far below 0, since the other input may magnify it."""
+    gate, value = layer.inputs
+    x = Term(layer.graph, gate)
+    if layer.choice("approximate", ("none", "tanh")) == "none":
+        return (x * 0.5 * (x * -(0.5**0.5)).then(functions.FromLibrary("erfc")) * value).tensor
+    return (x / ((x * (x * x * 0.044715 + 1) * -((8 / np.pi) ** 0.5)).then(functions.Exp()) + 1) * value).tensor
 
 
 def _quick_gelu(layer: OnnxLayer) -> Tensor:
@@ -127,6 +139,7 @@ def _quick_gelu(layer: OnnxLayer) -> Tensor:
 
 _elu = _direct(functions.Elu, "alpha")
 _SAME_NAME = "Abs Ceil Cos Erf Exp Floor Log Log1p Neg Reciprocal Round Sigmoid Sign Sin Softplus Sqrt Tanh"
+_FROM_LIBRARY = "Acos Acosh Asin Asinh Atan Atanh Cosh Expm1 Sinh"
 _BINARY: dict[str, Op] = {
     "Add": Add(),
     "And": logic.And(),
@@ -144,6 +157,7 @@ _BINARY: dict[str, Op] = {
 
 TRANSLATORS: dict[str, Translator] = {
     **{name: _direct(getattr(functions, name)) for name in _SAME_NAME.split()},
+    **{name: _direct(partial(functions.FromLibrary, name.lower())) for name in _FROM_LIBRARY.split()},
     **{name: partial(_binary, op) for name, op in _BINARY.items()},
     "Cast": lambda layer: layer.cast(layer.input(), dtype_for(layer.get("to"))),
     "CastLike": lambda layer: layer.cast(layer.input(0), layer.input(1).dtype),
@@ -151,6 +165,7 @@ TRANSLATORS: dict[str, Translator] = {
     "Clip": _clip,
     "Dropout": _dropout,
     "Elu": _elu,
+    "GeGLU": _gated_gelu,
     "Gelu": lambda layer: _fused_gelu(layer.choice("approximate", ("none", "tanh"), "none") == "tanh", layer),
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _hard_swish,
@@ -163,6 +178,8 @@ TRANSLATORS: dict[str, Translator] = {
     "Min": partial(_variadic, Minimum()),
     "Mod": lambda layer: _binary(logic.Mod(bool(layer.get("fmod"))), layer),
     "Not": _direct(logic.Not),
+    "OptionalGetElement": OnnxLayer.input,  # only tensors exist, and they are never absent
+    "OptionalHasElement": lambda layer: constant(bool(layer.inputs)),
     "Pow": _power,
     "PRelu": _prelu,
     "Relu": lambda layer: layer.add(Clamp(0), layer.input()),

@@ -15,15 +15,20 @@ from opkiln.errors import Error
 from opkiln.schedules.dtypes import DType
 
 DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
+_NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
 
 
 def load_model(path: Path) -> onnx.ModelProto:
+    return parse_model(read_model_file(path), str(path))
+
+
+def parse_model(content: bytes, title: str) -> onnx.ModelProto:
     try:
-        model = onnx.load_model_from_string(read_model_file(path))
+        model = onnx.load_model_from_string(content)
     except DecodeError:
-        raise Error(f"{path} is truncated or is no ONNX model; export or download it again") from None
+        raise Error(f"{title} is truncated or is no ONNX model; export or download it again") from None
     if any(isinstance(name, bytes) for name in _names(model.graph)):  # protobuf's answer to text that is not UTF-8
-        raise Error(f"{path} is damaged: a name in it is not valid text; export or download it again")
+        raise Error(f"{title} is damaged: a name in it is not valid text; export or download it again")
     return model
 
 
@@ -32,6 +37,13 @@ def _names(graph: onnx.GraphProto) -> Iterator[str | bytes]:
         yield from (node.op_type, node.domain, node.name, *node.input, *node.output)
         yield from (attribute.name for attribute in node.attribute)
     yield from (value.name for value in (*graph.input, *graph.output))
+
+
+def model_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Older exporters list the weights as inputs too."""
+    weights = {tensor.name for tensor in model.graph.initializer}
+    weights |= {sparse.values.name for sparse in model.graph.sparse_initializer}
+    return [value for value in model.graph.input if value.name not in weights]
 
 
 def dtype_for(code: int) -> DType:
@@ -59,6 +71,32 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
     if isinstance(tensor, onnx.SparseTensorProto):
         return _densified(tensor, folder)
     dtype_for(tensor.data_type)
+    return _values(tensor, folder)
+
+
+def initializers(graph: onnx.GraphProto, folder: Path | None) -> Iterator[TensorProto]:
+    """4-bit ones that only one kind of dequantizing node reads come as bytes, which hold the same numbers."""
+    readers: dict[str, set[str]] = {value.name: {"output"} for value in graph.output}
+    for node in graph.node:
+        for name in names_read(node):
+            readers.setdefault(name, set()).add(node.op_type)
+    for tensor in graph.initializer:
+        kinds = readers.get(tensor.name, set())
+        if tensor.data_type in _NIBBLES and kinds in ({"DequantizeLinear"}, {"GatherBlockQuantized"}):
+            # To GatherBlockQuantized, a uint8 is several packed values.
+            dtype = _NIBBLES[tensor.data_type] if "DequantizeLinear" in kinds else "int8"
+            tensor = numpy_helper.from_array(_values(tensor, folder).astype(dtype), tensor.name)
+        yield tensor
+
+
+def with_external_data(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:
+    """The same model, which now holds all of its tensors itself."""
+    for tensor in list(filter(external_data_helper.uses_external_data, _tensors_in(model))):
+        tensor.CopyFrom(numpy_helper.from_array(_values(tensor, folder), tensor.name))
+    return model
+
+
+def _values(tensor: TensorProto, folder: Path | None) -> np.ndarray:
     source, remedy = "the model", "export or download the model again"
     if is_external := external_data_helper.uses_external_data(tensor):
         location = _location(tensor)

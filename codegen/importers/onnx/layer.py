@@ -13,7 +13,6 @@ from opkiln.codegen.importers.layer import Axes, Layer, checked_axis
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
 from opkiln.codegen.ops.arithmetic import Add
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
@@ -81,11 +80,19 @@ class OnnxLayer(Layer):
         require(values is not None, f"it has no {name}")
         return values or []
 
+    def sizes(self, name: str, index: int) -> list[Any] | None:
+        """A `parameter` that may also hold open sizes."""
+        operand = None if name in self.attributes else self.optional(index)
+        return self.parameter(name, index) if operand is None else self.graph.sizes_in(operand, name)
+
+    def required_sizes(self, name: str, index: int) -> list[Any]:
+        return self.sizes(name, index) or self.required(name, index)
+
     def axis(self, x: Tensor, default: int = 0) -> int:
         return checked_axis(self.get("axis", default), x.rank)
 
     def checked(self, indices: Tensor, extent: Size) -> Tensor:
-        return self.from_start(self.add(CheckIndices(extent, from_end=True), indices), extent)
+        return self.from_start(self.in_range(indices, extent, from_end=True), extent)
 
     def from_start(self, indices: Tensor, extent: Size) -> Tensor:
         """ONNX counts negative indices from the end."""

@@ -1,20 +1,23 @@
-"""ONNX's recurrent layers, unrolled over the sequence. Every step has the same shapes, so all share their kernels."""
+"""ONNX's recurrent layers, as loops. The products with the inputs do not wait for earlier steps, so they are one."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from opkiln.codegen.graph import Tensor, constant
-from opkiln.codegen.importers.common import Unsupported, check_node_count
+from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
+from opkiln.codegen.importers.loops import backwards, repeated, row_of
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Clamp, HardSigmoid, Mul, Sub
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.functions import Abs, Elu, LeakyRelu, Sigmoid, Softplus, Tanh
 from opkiln.codegen.ops.logic import Compare, Div, Where
+from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.products import MatMul
+from opkiln.schedules.sizes import Size, is_open, most
 
 
 def _scaled_tanh(layer: OnnxLayer, x: Tensor, alpha: float, beta: float) -> Tensor:
@@ -62,7 +65,7 @@ class _Cell:
     peepholes: Tensor | None
 
     def gate(self, values: Tensor, index: int, count: int = 1) -> Tensor:
-        return self.layer.slice(values, values.rank - 1, index * self.hidden, count * self.hidden)
+        return self.layer.stretch(values, values.rank - 1, index * self.hidden, count * self.hidden)
 
     def activate(self, index: int, values: Tensor) -> Tensor:
         if limit := self.layer.get("clip"):
@@ -135,48 +138,66 @@ def _one_direction(layer: OnnxLayer, kind: _CellType, direction: int, backward: 
     """Every step's output, then each last state, all as [steps or 1, batch, hidden]."""
 
     def own(index: int) -> Tensor:
-        return layer.without_axes(layer.slice(layer.input(index), 0, direction, 1), [0])
+        return layer.without_axes(layer.stretch(layer.input(index), 0, direction, 1), [0])
 
     x, lengths = layer.input(0), layer.optional(4)
     (steps, batch, _), (width, hidden) = x.shape, own(2).shape
     biases = own(3) if layer.optional(3) else constant(np.zeros(2 * width), x.dtype)
     weights = layer.transpose(own(2), (1, 0))
     spans = [(first * hidden, count * hidden) for first, count in kind.blocks]
-    blocks = [(layer.slice(weights, 1, start, n), layer.slice(biases, 0, width + start, n)) for start, n in spans]
+    blocks = [(layer.stretch(weights, 1, start, n), layer.stretch(biases, 0, width + start, n)) for start, n in spans]
     require(layer.get("hidden_size", hidden) == hidden, f"its hidden_size is not the {hidden} of its weights")
     activations = _activations(layer, kind, layer.input(1).shape[0])[direction * len(kind.activations) :]
     cell = _Cell(layer, hidden, activations, blocks, own(7) if layer.optional(7) else None)
-    projected = layer.add(MatMul(), x, layer.transpose(own(1), (1, 0)), layer.slice(biases, 0, 0, width))
-    zeros = constant(np.zeros((1, batch, hidden)), x.dtype)
-    states = [layer.reshape(own(5 + i), zeros.shape) if layer.optional(5 + i) else zeros for i in range(kind.states)]
+    projected = layer.add(MatMul(), x, layer.transpose(own(1), (1, 0)), layer.stretch(biases, 0, 0, width))
+    zeros = layer.add(Broadcast((batch, hidden)), constant(0, x.dtype))
+    initial = [layer.reshape(own(5 + i), zeros.shape) if layer.optional(5 + i) else zeros for i in range(kind.states)]
     if lengths and lengths.data is not None:
-        require(np.all((lengths.data >= 0) & (lengths.data <= steps)), f"a sequence's length is outside 0 to {steps}")
-    outputs = [zeros] * steps
-    for time in range(steps)[:: -1 if backward else 1]:
-        check_node_count(f"{layer.graph.model}, unrolled,", len(layer.graph.nodes))
-        updated = kind.step(cell, layer.slice(projected, 0, time, 1), *states)
-        outputs[time] = updated[0]
-        if lengths and (lengths.data is None or np.any(lengths.data <= time)):
-            running = layer.add(Compare("gt"), layer.reshape(lengths, (batch, 1)), time)
-            outputs[time] = layer.add(Where(), running, updated[0], 0)
-            updated = [layer.add(Where(), running, new, old) for new, old in zip(updated, states, strict=True)]
-        states = updated
-    return [layer.concat(outputs, 0), *states]
+        inside = np.all((lengths.data >= 0) & (lengths.data <= most(steps)))
+        require(inside, f"a sequence's length is outside 0 to {steps}")
+    if lengths and lengths.data is not None and set(lengths.data.tolist()) == {steps}:
+        lengths = None
+
+    def step(number: Size, states: Sequence[Tensor]) -> list[Tensor]:
+        time = steps - 1 - number if backward else number
+        updated = kind.step(cell, row_of(layer, projected, time), *states)
+        if lengths is None:
+            return [*updated, updated[0]]
+        now = layer.graph.shape_tensor(time, lengths.dtype)
+        running = layer.add(Compare("gt"), layer.reshape(lengths, (batch, 1)), now)
+        kept = (layer.add(Where(), running, new, old) for new, old in zip(updated, states, strict=True))
+        return [*kept, layer.add(Where(), running, updated[0], 0)]
+
+    first = []
+    if not is_open(steps) and steps > 1 and all(state.data is not None for state in initial):
+        *initial, output = step(0, initial)  # apart, since its product folds away
+        first = [layer.with_axis(output, 0)]
+    *states, rest = repeated(layer, steps - len(first), initial, lambda number, now: step(number + len(first), now))
+    outputs = layer.concat([backwards(layer, rest), *first] if backward else [*first, rest], 0)
+    return [outputs, *(layer.with_axis(state, 0) for state in states)]
 
 
 def _recurrence(kind: _CellType, layer: OnnxLayer) -> list[Tensor]:
     directions = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    backwards, swap = directions[layer.choice("direction", directions)], (1, 0, 2) if layer.get("layout") else (0, 1, 2)
+    order, swap = directions[layer.choice("direction", directions)], (1, 0, 2) if layer.get("layout") else (0, 1, 2)
     operands = [layer.optional(index) for index in range(len(layer.operands))]
     layer = layer.on(*(layer.transpose(x, swap) if x and i in (0, 5, 6) else x for i, x in enumerate(operands)))
-    outputs, *states = zip(*(_one_direction(layer, kind, *each) for each in enumerate(backwards)), strict=True)
+    outputs, *states = zip(*(_one_direction(layer, kind, *each) for each in enumerate(order)), strict=True)
     y = layer.concat([layer.with_axis(output, 1) for output in outputs], 1)
     y = layer.transpose(y, (2, 0, 1, 3)) if layer.get("layout") else y
     return [y, *(layer.transpose(layer.concat(state, 0), swap) for state in states)]
 
 
+_LSTM = _CellType(_lstm_step, ("sigmoid", "tanh", "tanh"), ((0, 4),), states=2)
+
+
+def lstm_reading(read: Callable[[Tensor], Tensor], layer: OnnxLayer) -> list[Tensor]:
+    """An LSTM whose product takes the previous step's output through this function."""
+    return _recurrence(replace(_LSTM, step=lambda cell, x, h, c: _lstm_step(cell, x, read(h), c)), layer)
+
+
 TRANSLATORS: dict[str, Translator] = {
     "GRU": partial(_recurrence, _CellType(_gru_step, ("sigmoid", "tanh"), ((0, 2), (2, 1)))),
-    "LSTM": partial(_recurrence, _CellType(_lstm_step, ("sigmoid", "tanh", "tanh"), ((0, 4),), states=2)),
+    "LSTM": partial(_recurrence, _LSTM),
     "RNN": partial(_recurrence, _CellType(_rnn_step, ("tanh",), ((0, 1),))),
 }

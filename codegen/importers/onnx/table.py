@@ -3,46 +3,80 @@
 from opkiln.codegen.importers.common import Unsupported
 from opkiln.codegen.importers.layer import Translator
 from opkiln.codegen.importers.onnx import (
+    bits,
+    block_weights,
+    control,
     elementwise,
+    finding,
+    fused_attention,
+    fused_normalization,
+    fused_products,
     indexing,
     products,
     quantized,
+    randomness,
     recurrent,
     reductions,
     resize,
+    sampling,
     shapes,
+    signals,
     windows,
 )
 
 OLDEST_OPSET = 6
 
+# What ONNX Runtime's optimizers and quantizers write.
+RUNTIME_OPERATORS = {
+    **block_weights.TRANSLATORS,
+    **fused_attention.TRANSLATORS,
+    **fused_normalization.TRANSLATORS,
+    **fused_products.TRANSLATORS,
+}
 GROUPS: dict[str, dict[str, Translator]] = {
     "Elementwise": elementwise.TRANSLATORS,
+    "Bits": bits.TRANSLATORS,
     "Convolution and pooling": windows.TRANSLATORS,
     "Matrix products": products.TRANSLATORS,
     "Reduction and normalisation": reductions.TRANSLATORS,
     "Shapes and movement": shapes.TRANSLATORS,
     "Indexing": indexing.TRANSLATORS,
+    "Sizes that depend on data": finding.TRANSLATORS,
+    "Random numbers": randomness.TRANSLATORS,
     "Resizing": resize.TRANSLATORS,
+    "Sampling": sampling.TRANSLATORS,
+    "Signals": signals.TRANSLATORS,
     "Recurrent": recurrent.TRANSLATORS,
+    "Loops and branches": control.TRANSLATORS,
     "Quantized": quantized.TRANSLATORS,
+    "ONNX Runtime's own": RUNTIME_OPERATORS,
 }
 TRANSLATORS = {name: translate for group in GROUPS.values() for name, translate in group.items()}
 
 # The standard defines these by other operators, and that definition is what gets translated.
 BY_DEFINITION = (
+    "AffineGrid",
     "Attention",
     "BlackmanWindow",
+    "CausalConvWithState",
     "CenterCropPad",
+    "GroupedMatMul",
     "HammingWindow",
     "HannWindow",
+    "LinearAttention",
     "MeanVarianceNormalization",
     "Mish",
+    "NegativeLogLikelihoodLoss",
+    "Pack",
     "RMSNormalization",
     "RotaryEmbedding",
+    "SoftmaxCrossEntropyLoss",
     "Softsign",
+    "SwiGLU",
     "Swish",
     "ThresholdedRelu",
+    "Unpack",
+    "ai.onnx.preview.FlexAttention",
 )
 
 # A node is refused if it states an attribute or input that its translator did not read, except for these.
@@ -55,9 +89,9 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     "Dropout": ("seed", "ratio", 1),
     # The bias must fit the result in any case.
     "Gemm": ("broadcast",),
-    # Only for the indices, which are refused.
+    # Only for the indices.
     "MaxPool": ("storage_order",),
-    # Each is for one mode, in which it is read; the region of interest is for tf_crop_and_resize, which is refused.
+    # Each is for one mode, in which it is read.
     "Resize": (
         *("antialias", "cubic_coeff_a", "exclude_outside", "keep_aspect_ratio_policy", "nearest_mode"),
         *("extrapolation_value", 1),
@@ -67,16 +101,14 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     # Any order is right where none is asked for, and so is a whole output where it is optional.
     "TopK": ("sorted",),
     **dict.fromkeys(["GRU", "LSTM", "RNN"], ("output_sequence",)),
+    # Only for do_rotary, which is refused.
+    "com.microsoft.Attention": ("rotary_embedding_dim",),
+    # Only for the weights that normalise queries and keys, which are refused.
+    "com.microsoft.GroupQueryAttention": ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
+    # It allows less precision than float32, and does not ask for it.
+    "com.microsoft.MatMulNBits": ("accuracy_level",),
 }
 
-_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap")
-_DATA_DEPENDENT = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
-
-def refusal(operator: str, inputs: list[str]) -> Unsupported:
-    cut = f"end the model at {inputs[0]!r} (onnx.utils.extract_model does that)" if inputs else "remove the layer"
-    if operator in _CONTROL_FLOW:
-        return Unsupported("control flow is not supported", "export by tracing with fixed shapes, which unrolls it")
-    if operator in _DATA_DEPENDENT:
-        return Unsupported("its output shape depends on the data", f"{cut}, and do this step in the application")
-    return Unsupported("this operator is not supported", f"express it with supported operators, or {cut}")
+def refusal() -> Unsupported:
+    return Unsupported("this operator is not supported", "express it with supported operators")

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper, numpy_helper
 from onnx.defs import OpSchema
@@ -15,11 +14,16 @@ from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, check_node_count
 from opkiln.codegen.importers.onnx import files
 from opkiln.codegen.importers.onnx.builder import OnnxBuilder
+from opkiln.codegen.importers.onnx.control import Subgraph
 from opkiln.codegen.importers.onnx.files import names_read, node_name
 from opkiln.codegen.importers.onnx.layer import BLOCKED, OnnxLayer
 from opkiln.codegen.importers.onnx.table import BY_DEFINITION, HARMLESS, OLDEST_OPSET, TRANSLATORS, refusal
+from opkiln.codegen.importers.plugins import BY_ONNX_NAME, undefined
 from opkiln.codegen.ops.arithmetic import Cast
+from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.custom.definition import Definition
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.sizes import is_open, most, require_fixed
 
 _DEEPEST_CALL = 64
 _LARGEST_PARAMETER = 64  # elements of a constant that may decide a shape
@@ -35,12 +39,15 @@ def _operator(node: NodeProto) -> str:
 
 def _schema(node: NodeProto, opset: int) -> OpSchema | None:
     with suppress(onnx.defs.SchemaError):
+        if node.domain == "ai.onnx.preview":
+            return onnx.defs.get_schema(node.op_type, node.domain)
         return onnx.defs.get_schema(_operator(node), opset)
     return None
 
 
 def _type_of(x: Tensor) -> onnx.TypeProto:
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), x.shape)
+    shape = [str(size) if is_open(size) else size for size in x.shape]
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype.numpy), shape)
 
 
 def _definition(schema: OpSchema, node: NodeProto, opset: int, operands: Sequence[Tensor | None]) -> FunctionProto:
@@ -54,6 +61,7 @@ def _definition(schema: OpSchema, node: NodeProto, opset: int, operands: Sequenc
     types = [(_type_of(x) if x else onnx.TypeProto()).SerializeToString() for x in operands]
     body = members.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     if not body:
+        require_fixed("for the standard's definition", *(extent for x in operands if x for extent in x.shape))
         raise Unsupported("the standard does not define it for these inputs and attributes")
     return FunctionProto.FromString(body)
 
@@ -88,7 +96,7 @@ def _refuse_unread(node: NodeProto, defaults: Mapping[str, AttributeProto], laye
 
 @dataclass
 class Scope:
-    """The main graph, or one call of a function."""
+    """The main graph, a body, or one call of a function."""
 
     graph: OnnxBuilder
     model: onnx.ModelProto
@@ -107,22 +115,27 @@ class Scope:
     def enter(self, x: Tensor) -> None:
         """An input of the model. Whatever is computed from an empty one is known already."""
         self.graph.inputs.append(x)
-        self.values[x.name] = self._widened(x if x.size else replace(x, data=np.zeros(x.shape, x.dtype)))
+        self.values[x.name] = self._widened(x if x.size else self.graph.empty(x))
 
     def _widened(self, x: Tensor) -> Tensor:
         """Half-precision models are computed in float32."""
-        return self.graph.add(Cast("float32"), x) if x.dtype.is_float and x.dtype.bits < 32 else x
+        if not (x.dtype.is_float and x.dtype.bits < 32):
+            return x
+        self.graph.narrow_floats.add(x.dtype)
+        return self.graph.add(Cast("float32"), x)
 
     def run(self, nodes: Sequence[NodeProto], wanted: Sequence[str]) -> list[Tensor]:
         ordered = files.running_order(nodes, self.values, wanted)
         used = {*wanted, *(name for node in ordered for name in names_read(node))}
         for node in ordered:
-            first_node, results = len(self.graph.nodes), {}
+            first_node, blockers, results = len(self.graph.nodes), len(self.graph.blockers), {}
             with self.graph.translating(_operator(node), "/".join([*self.callers, node_name(node)])):
                 made = dict(zip(node.output, self._translate(node), strict=False))
                 if lacking := [name for name in node.output if name in used and name not in made]:
                     raise Unsupported(f"its extra output {lacking[0]!r} is not supported", "export it without")
                 results = {name: x for name, x in made.items() if name in used}
+            if len(self.graph.blockers) > blockers and not self.callers:
+                self.graph.refused.update(node.output)
             named = self.graph.named(first_node, {x: name for name, x in results.items()})
             self.values |= {name: named[x] for name, x in results.items()} or self._stand_ins(node)
             check_node_count(self.graph.model, len(self.graph.nodes))
@@ -130,12 +143,13 @@ class Scope:
 
     def _translate(self, node: NodeProto) -> Sequence[Tensor]:
         operator, schema = _operator(node), _schema(node, self.opset)
-        if operator == "If" and (branch := self._known_branch(node)) is not None:
-            return self._by_branch(node, branch)
         key = (node.domain, node.op_type, node.overload)
         function = next((f for f in self.model.functions if (f.domain, f.name, f.overload) == key), None)
-        if not (function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
-            raise refusal(operator, list(node.input))
+        custom = BY_ONNX_NAME.get(f"{node.domain}::{node.op_type}")
+        if not (custom or function or operator in TRANSLATORS or (schema and operator in BY_DEFINITION)):
+            if node.domain not in ("", "ai.onnx"):
+                raise undefined("onnx", f"{node.domain}::{node.op_type}", refusal())
+            raise refusal()
         if self.opset < OLDEST_OPSET and (later := _schema(node, OLDEST_OPSET)) and later.since_version > self.opset:
             reason = f"its form in opset {self.opset} is older than opset {OLDEST_OPSET}"
             raise Unsupported(reason, "upgrade the model with onnx.version_converter")
@@ -148,8 +162,10 @@ class Scope:
         attributes = defaults | {attribute.name: attribute for attribute in node.attribute}
         if schema and not schema.deprecated:
             self._check(node)
+        if custom:
+            return self._custom(custom, node, attributes, operands)
         if operator in TRANSLATORS:
-            values = {name: self._value(attribute) for name, attribute in attributes.items()}
+            values = {name: self._value(node, attribute) for name, attribute in attributes.items()}
             layer = OnnxLayer(self.graph, values, self.opset, operands, len(node.output), any(node.output[1:]))
             results = layer.translated(TRANSLATORS[operator])
             _refuse_unread(node, defaults, layer)
@@ -161,23 +177,43 @@ class Scope:
         assert function is not None
         return self._by_body(function, node, attributes, operands)
 
-    def _known_branch(self, node: NodeProto) -> onnx.GraphProto | None:
-        """Tracing leaves an If wherever code looks at a shape, as `squeeze` does. Fixed shapes decide it."""
-        condition = self.values.get(node.input[0], BLOCKED) if node.input else BLOCKED
-        if condition is BLOCKED or condition.data is None or condition.size != 1:
-            return None
-        name = "then_branch" if condition.data.item() else "else_branch"
-        return next((attribute.g for attribute in node.attribute if attribute.name == name), None)
+    def _custom(
+        self,
+        custom: Definition,
+        node: NodeProto,
+        attributes: Mapping[str, AttributeProto],
+        operands: Sequence[Tensor | None],
+    ) -> Sequence[Tensor]:
+        if any(x is BLOCKED for x in operands):
+            raise AfterBlocker
+        inputs = [self.graph.labelled(x, None) for x in operands if x]
+        require(all(operands[: len(inputs)]), "it leaves out an input before its last")
+        return custom.add_to(self.graph, inputs, {name: self._value(node, each) for name, each in attributes.items()})
 
-    def _by_branch(self, node: NodeProto, branch: onnx.GraphProto) -> Sequence[Tensor]:
-        visible = {name: self.values[name] for name in names_read(node)}
-        inner = replace(self, values=visible, callers=(*self.callers, node_name(node)))
-        for tensor in branch.initializer:
-            inner.store(tensor.name, tensor)
-        return inner.run(branch.node, [value.name for value in branch.output])
+    def _subgraph(self, node: NodeProto, attribute: AttributeProto) -> Subgraph:
+        def run(*inputs: Tensor) -> list[Tensor]:
+            body, name = attribute.g, node_name(node)
+            require(len(inputs) == len(body.input), f"its {attribute.name} has {len(body.input)} inputs")
+            values = {read: self.values[read] for read in names_read(node)}
+            inner = replace(self, values=values, refused=dict(self.refused), callers=(*self.callers, name))
+            for tensor in body.initializer:
+                inner.store(tensor.name, tensor)
+            for sparse in body.sparse_initializer:
+                inner.store(sparse.values.name, sparse)
+            values |= {value.name: x for value, x in zip(body.input, inputs, strict=True)}
+            for output in inner.refused.keys() & {value.name for value in body.output}:
+                raise inner.refused[output]
+            results = inner.run(body.node, [value.name for value in body.output])
+            if any(y is BLOCKED for y in results):
+                raise AfterBlocker
+            return results
+
+        return Subgraph(attribute.g, run)
 
     def _check(self, node: NodeProto) -> None:
         if node.domain or node.op_type == "Constant":  # the checker would look for external data in the wrong folder
+            return
+        if any(attribute.HasField("g") for attribute in node.attribute):  # and would miss the names around a body
             return
         context = onnx.checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self.opset}
@@ -187,11 +223,13 @@ class Scope:
             reason = f"it is not valid in opset {self.opset} ({str(error).splitlines()[0]})"
             raise Unsupported(reason, "export the model again") from None
 
-    def _value(self, attribute: AttributeProto) -> Any:
+    def _value(self, node: NodeProto, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
                 return files.tensor_values(value, self.folder)
+            case AttributeProto.GRAPH:
+                return self._subgraph(node, attribute)
             case AttributeProto.STRING:
                 return value.decode(errors="replace")
             case AttributeProto.STRINGS:
@@ -220,7 +258,7 @@ class Scope:
         types = {value.name: value.type for value in self.model.graph.value_info if value.name in node.output}
         operands = {name: self.values.get(name, BLOCKED) for name in node.input if name}
         if (schema := _schema(node, self.opset)) and all(x is not BLOCKED for x in operands.values()):
-            known = {name: x.data for name, x in operands.items() if x.size <= _LARGEST_PARAMETER}
+            known = {name: x.data for name, x in operands.items() if most(x.size) <= _LARGEST_PARAMETER}
             data = {name: numpy_helper.from_array(values) for name, values in known.items() if values is not None}
             with suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError):
                 given = {name: _type_of(x) for name, x in operands.items()}

@@ -1,6 +1,6 @@
 """One TFLite operator as its translator sees it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,18 +10,28 @@ from tflite import ActivationFunctionType as Activation
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.common import AfterBlocker, Unsupported, constant_value
 from opkiln.codegen.importers.layer import Layer, checked_axis
+from opkiln.codegen.importers.tflite.records import FileModel, FileTensor
+from opkiln.codegen.importers.tflite.variables import Variables
 from opkiln.codegen.ops.arithmetic import Clamp
 from opkiln.codegen.ops.base import Op, require
 from opkiln.codegen.ops.quantized import Dequantize, Quantize, Requantize
+from opkiln.schedules.sizes import Shape
 
 _CLAMPS = {Activation.RELU: Clamp(0), Activation.RELU_N1_TO_1: Clamp(-1, 1), Activation.RELU6: Clamp(0, 6)}
 
 _IDLE_OPTIONS = {
     # These repeat what the tensors' shapes, types and number say.
     *("DepthMultiplier", "InDataType", "OutDataType", "OutType", "OutputType", "Num", "NumSplits", "ValuesCount"),
+    "IdxOutType",
     # These choose among LiteRT's approximations of the same real result.
     *("AsymmetricQuantizeInputs", "PotScaleInt16", "QuantizedBiasType"),
 }
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    model: FileModel
+    run: Callable[..., list[Tensor]]  # translates it for these inputs
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,10 @@ class TfliteLayer(Layer):
     outputs: Sequence[Tensor]  # as the file declares them; their shapes may be stale
     custom_options: bytes
     follows_blocker: bool  # some input stands in for the result of a node that could not be translated
+    stored_inputs: Sequence[FileTensor | None]
+    intermediates: Sequence[FileTensor]
+    bodies: Mapping[str, Subgraph]
+    variables: Variables
 
     @property
     def output(self) -> Tensor:
@@ -55,6 +69,12 @@ class TfliteLayer(Layer):
     def integers(self, tensor: Tensor, role: str) -> tuple[int, ...]:
         require(tensor.dtype in ("int32", "int64"), f"its {role} is {tensor.dtype}, not an integer")
         return tuple(self.value(tensor, role).ravel().tolist())
+
+    def sizes(self, tensor: Tensor, role: str) -> Shape:
+        """As `integers`, where they may be open."""
+        if tensor.data is not None or self.follows_blocker or tensor.dtype not in ("int32", "int64"):
+            return self.integers(tensor, role)
+        return tuple(self.graph.sizes_in(tensor, role))
 
     def integer(self, tensor: Tensor, role: str) -> int:
         require(tensor.size == 1, f"its {role} has {tensor.size} values, not one")

@@ -9,15 +9,19 @@ from tflite import MirrorPadMode
 from opkiln.codegen.graph import Tensor, constant
 from opkiln.codegen.importers.common import Unsupported, check_folded_size
 from opkiln.codegen.importers.layer import Translator, checked_axis
+from opkiln.codegen.importers.picking import distinct, nonzero, scattered
 from opkiln.codegen.importers.tflite.layer import TfliteLayer, require_image
-from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.arithmetic import Sub
+from opkiln.codegen.ops.base import broadcast_shapes, require
+from opkiln.codegen.ops.logic import And, Compare, Maximum, Minimum, Where
 from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
+from opkiln.schedules.sizes import Limit, minimum
 
 
 def _reshape(layer: TfliteLayer, x: Tensor, shape: Tensor | None = None) -> Tensor:
     extents = layer.get("NewShape", ())
     if shape is not None and shape.rank == 1:
-        extents = layer.integers(shape, "shape")
+        extents = layer.sizes(shape, "shape")
     elif extents == (0,):  # the legacy converter keeps it in the options, and writes a scalar's shape so
         extents = ()
     return layer.reshape(x, extents)
@@ -47,15 +51,15 @@ def _split(layer: TfliteLayer, axis_tensor: Tensor, x: Tensor) -> list[Tensor]:
 
 
 def _split_v(layer: TfliteLayer, x: Tensor, size_tensor: Tensor, axis_tensor: Tensor) -> list[Tensor]:
-    axis, sizes = layer.axis(axis_tensor, x), layer.integers(size_tensor, "list of sizes")
+    axis, sizes = layer.axis(axis_tensor, x), layer.sizes(size_tensor, "list of sizes")
     rest = x.shape[axis] - sum(size for size in sizes if size != -1)
     return layer.split(x, axis, [rest if size == -1 else size for size in sizes])
 
 
 def _slice(layer: TfliteLayer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
-    spans = zip(layer.integers(begin, "start"), layer.integers(size, "size"), x.shape, strict=True)
+    spans = zip(layer.sizes(begin, "start"), layer.sizes(size, "size"), x.shape, strict=True)
     for axis, (start, count, extent) in enumerate(spans):
-        x = layer.slice(x, axis, start, extent - start if count == -1 else count)
+        x = layer.stretch(x, axis, start, extent - start if count == -1 else count)
     return x
 
 
@@ -66,7 +70,7 @@ def _strided_slice(layer: TfliteLayer, x: Tensor, begin: Tensor, end: Tensor, st
     def masked(mask: str, entry: int) -> bool:
         return bool(masks[mask] >> entry & 1)
 
-    bounds = (layer.integers(begin, "start"), layer.integers(end, "end"), layer.integers(strides, "stride"))
+    bounds = (layer.sizes(begin, "start"), layer.sizes(end, "end"), layer.integers(strides, "stride"))
     entries, axis = list(zip(*bounds, strict=True)), 0
     shape: list[int] = []
     for entry, (start, stop, step) in enumerate(entries):
@@ -77,16 +81,18 @@ def _strided_slice(layer: TfliteLayer, x: Tensor, begin: Tensor, end: Tensor, st
         elif masked("NewAxis", entry):
             shape.append(1)
         else:
-            whole, given = range(x.shape[axis]), None if masked("Begin", entry) else start
-            origin = whole[given::step].start if ends_are_lengths else 0  # where the slice really starts
-            indices = whole[given : None if masked("End", entry) else origin + stop : step]
+            extent, given = x.shape[axis], None if masked("Begin", entry) else start
+            origin = layer.span(extent, given, None, step)[0] if ends_are_lengths else 0  # where it really starts
+            first, count = layer.span(extent, given, None if masked("End", entry) else origin + stop, step)
             if masked("ShrinkAxis", entry):
-                indices = whole[given:][:1]
+                first, count = layer.span(extent, given, None, 1)
+                count = minimum(count, 1)
             else:
-                fits = not ends_are_lengths or len(indices) == -(-stop // step)  # LiteRT's shape, whatever it reads
-                require(fits, f"length {stop} from {start} in steps of {step} does not fit an axis of {len(whole)}")
-                shape.append(len(indices))
-            x = layer.slice(x, axis, indices.start, len(indices), step)
+                if ends_are_lengths:  # LiteRT's shape, whatever it reads
+                    problem = f"length {stop} from {start} in steps of {step} does not fit an axis of {extent}"
+                    layer.equate(count, -(-stop // step), problem)
+                shape.append(count)
+            x = layer.slice(x, axis, first, count, step)
             axis += 1
     return layer.reshape(x, (*shape, *x.shape[axis:]))
 
@@ -98,7 +104,7 @@ def _reverse(layer: TfliteLayer, x: Tensor, axes: Tensor) -> Tensor:
 
 
 def _pairs(layer: TfliteLayer, tensor: Tensor, role: str) -> tuple[tuple[int, int], ...]:
-    numbers = layer.integers(tensor, role)
+    numbers = layer.sizes(tensor, role)
     return tuple(zip(numbers[::2], numbers[1::2], strict=True))
 
 
@@ -122,9 +128,38 @@ def _gather(layer: TfliteLayer, x: Tensor, indices: Tensor) -> Tensor:
     if not batch_dims:
         return layer.add(Gather(axis), x, layer.checked(indices, x.shape[axis]))
     batches, own = indices.shape[:batch_dims], indices.shape[batch_dims:]
-    require(batch_dims <= axis and x.shape[:batch_dims] == batches, "its inputs' batch dimensions differ")
+    require(batch_dims <= min(axis, indices.rank), problem := "its inputs' batch dimensions differ")
+    for pair in zip(x.shape, batches, strict=False):
+        layer.equate(*pair, problem)
     spread = layer.reshape(indices, (*batches, *[1] * (axis - batch_dims), *own))
     return layer.picked(x, [*layer.positions(x.shape[:axis], spread.rank, indices.dtype), spread])
+
+
+def _dynamic_update_slice(layer: TfliteLayer, x: Tensor, update: Tensor, starts: Tensor) -> Tensor:
+    """A start that would put the update outside is moved back. Converters fill a loop's lists with it."""
+    require(update.rank == x.rank and starts.shape == (x.rank,), f"{update} and {starts} do not fit {x}")
+    add, inside, update = layer.add, constant(True), layer.declared(update, x)
+    for axis, (extent, count) in enumerate(zip(x.shape, update.shape, strict=True)):
+        if extent == count:
+            continue
+        layer.graph.require(Limit("the room around the update", extent - count))
+        last, length = (layer.graph.shape_tensor(size, starts.dtype) for size in (extent - count, count))
+        start = add(Minimum(), add(Maximum(), layer.slice(starts, 0, axis, 1), 0), last)
+        places = add(Sub(), layer.counting(extent, starts.dtype), start)
+        hits = add(And(), add(Compare("ge"), places, 0), add(Compare("lt"), places, length))
+        inside = add(And(), inside, layer.along(hits, axis, x.rank))
+        update = update if count == 1 else add(Gather(axis), update, places)
+    return add(Where(), inside, update, x)
+
+
+def _scatter_nd(layer: TfliteLayer, indices: Tensor, updates: Tensor, shape_tensor: Tensor) -> Tensor:
+    """Updates for one place add up."""
+    shape, depth, count = layer.sizes(shape_tensor, "shape"), indices.shape[-1], math.prod(indices.shape[:-1])
+    targets = layer.reshape(layer.row_numbers(shape, layer.unstack(indices, indices.rank - 1)), (count,))
+    rows = layer.reshape(layer.graph.labelled(updates, None), (count, math.prod(shape[depth:])))
+    zeros = layer.add(Broadcast((math.prod(shape[:depth]), rows.shape[1])), constant(0, rows.dtype.stored))
+    sums = scattered(layer, zeros, targets, layer.cast(rows, zeros.dtype), "max" if rows.dtype == "bool" else "sum")
+    return layer.reshape(layer.cast(sums, rows.dtype), shape)
 
 
 def _depth_to_space(layer: TfliteLayer, x: Tensor) -> Tensor:
@@ -165,17 +200,22 @@ def _batch_to_space(layer: TfliteLayer, x: Tensor, block_shape: Tensor, crops: T
     image = [extent * block for extent, block in zip(x.shape[1:-1], blocks, strict=True)]
     x = layer.regrouped(x, (*blocks, batch, *x.shape[1:]), perm, (batch, *image, x.shape[-1]))
     for axis, (before, after) in enumerate(_pairs(layer, crops, "cropping"), 1):
-        x = layer.slice(x, axis, before, x.shape[axis] - before - after)
+        x = layer.stretch(x, axis, before, x.shape[axis] - before - after)
     return x
 
 
 def _broadcast_args(layer: TfliteLayer, a: Tensor, b: Tensor) -> Tensor:
-    return constant(np.broadcast_shapes(layer.integers(a, "shape"), layer.integers(b, "shape")), layer.output.dtype)
+    return layer.graph.shape_tensor(
+        broadcast_shapes(layer.sizes(a, "shape"), layer.sizes(b, "shape")), layer.output.dtype
+    )
 
 
 def _range(layer: TfliteLayer, start: Tensor, limit: Tensor, step: Tensor) -> Tensor:
     """Counted and added up in its own type, as LiteRT does: float32's rounding decides how many values there are."""
     require(start.dtype in ("float32", "int32", "int64") and not start.quant, f"it cannot count in {start.dtype}")
+    if not layer.follows_blocker and any(tensor.data is None for tensor in (start, limit, step)):
+        (first,), (end,), (delta,) = (layer.graph.sizes_in(tensor, "bound or step") for tensor in (start, limit, step))
+        return layer.open_range(first, end, delta, layer.output.dtype)
     first, end, delta = (layer.value(tensor, "bound or step").reshape(())[()] for tensor in (start, limit, step))
     with np.errstate(all="ignore"):
         steps = (end - first) / delta if start.dtype == "float32" else Fraction(int(end) - int(first), int(delta))
@@ -186,16 +226,23 @@ def _range(layer: TfliteLayer, start: Tensor, limit: Tensor, step: Tensor) -> Te
         return constant(terms.cumsum(dtype=start.dtype), layer.output.dtype)
 
 
+def _unique(layer: TfliteLayer, x: Tensor) -> list[Tensor]:
+    require(x.rank == 1, f"{x.shape} is no vector")
+    found = distinct(layer, x, 0, is_sorted=False)
+    return [found.values, layer.cast(found.inverse, layer.outputs[-1].dtype)]
+
+
 TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(["PAD", "PADV2"], _pad),
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "BROADCAST_ARGS": _broadcast_args,
-    "BROADCAST_TO": lambda layer, x, shape: layer.add(Broadcast(layer.integers(shape, "shape")), x),
+    "BROADCAST_TO": lambda layer, x, shape: layer.add(Broadcast(layer.sizes(shape, "shape")), x),
     "CONCATENATION": _concatenation,
     "DENSIFY": lambda layer, x: x,  # sparse constants are unpacked as the file is decoded
     "DEPTH_TO_SPACE": _depth_to_space,
+    "DYNAMIC_UPDATE_SLICE": _dynamic_update_slice,
     "EXPAND_DIMS": lambda layer, x, axis: layer.with_axis(x, layer.integer(axis, "axis")),
-    "FILL": lambda layer, shape, value: layer.add(Broadcast(layer.integers(shape, "shape")), value),
+    "FILL": lambda layer, shape, value: layer.add(Broadcast(layer.sizes(shape, "shape")), value),
     "GATHER": _gather,
     "GATHER_ND": lambda layer, x, indices: layer.gather_nd(x, indices),
     "MIRROR_PAD": _mirror_pad,
@@ -204,7 +251,8 @@ TRANSLATORS: dict[str, Translator] = {
     "RANK": lambda layer, x: constant(x.rank, layer.output.dtype),
     "RESHAPE": _reshape,
     "REVERSE_V2": _reverse,
-    "SHAPE": lambda layer, x: constant(x.shape, layer.output.dtype),
+    "SCATTER_ND": _scatter_nd,
+    "SHAPE": lambda layer, x: layer.graph.shape_tensor(x.shape, layer.output.dtype),
     "SLICE": _slice,
     "SPACE_TO_BATCH_ND": _space_to_batch,
     "SPACE_TO_DEPTH": _space_to_depth,
@@ -212,8 +260,10 @@ TRANSLATORS: dict[str, Translator] = {
     "SPLIT_V": _split_v,
     "SQUEEZE": lambda layer, x: layer.squeeze(x, layer.get("SqueezeDims", ())),
     "STRIDED_SLICE": _strided_slice,
-    "TILE": lambda layer, x, multiples: layer.tile(x, layer.integers(multiples, "list of multiples")),
+    "TILE": lambda layer, x, multiples: layer.tile(x, layer.sizes(multiples, "list of multiples")),
     "TRANSPOSE": _transpose,
+    "UNIQUE": _unique,
     "UNPACK": _unpack,
+    "WHERE": lambda layer, x: layer.cast(layer.transpose(nonzero(layer, x), (1, 0)), layer.output.dtype),
     "ZEROS_LIKE": lambda layer, x: layer.add(Broadcast(x.shape), constant(_zero(layer.output), x.dtype)),
 }

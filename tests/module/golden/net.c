@@ -206,7 +206,7 @@ static int32_t function1_variant0(const uint8_t *input0, float *output0, int64_t
   const team threads = {&frame, context, 0, 0};
 
   /* vectors[1000, 16]: add */
-  share(&threads, function1_variant0_step0, dim0, 1, dim0*10000/65536);
+  share(&threads, function1_variant0_step0, dim0, 1, dim0*625/4096);
 
   return OPKILN_OK;
 }
@@ -217,8 +217,8 @@ size_t net_rows_workspace_bytes(int64_t dim0, int32_t threads) {
 
 int32_t net_rows_run(const uint8_t *input0, float *output0, int64_t dim0, void *workspace, const opkiln_context *context) {
   if (dim0 < 0) return OPKILN_BAD_DIMENSION;
-  if (!input0 && dim0) return OPKILN_NULL_POINTER;
-  if (!output0 && dim0) return OPKILN_NULL_POINTER;
+  if (!input0 && dim0 > 0) return OPKILN_NULL_POINTER;
+  if (!output0 && dim0 > 0) return OPKILN_NULL_POINTER;
   switch (variant()) {
     case 0: return function1_variant0(input0, output0, dim0, workspace, context);
     default: return OPKILN_UNSUPPORTED_MACHINE;
