@@ -418,13 +418,17 @@ def with_sizes(record: Any, replacement: Callable[[Size], Any]) -> Any:
     """Nested tuples and dataclasses with each open size replaced."""
     if isinstance(record, Open):
         return replacement(record)
-    if hasattr(record, "with_sizes") and not isinstance(record, type):
-        return record.with_sizes(replacement)
+    if isinstance(record, int | str | type):
+        return record
     if type(record) is tuple:
-        return tuple(with_sizes(each, replacement) for each in record)
-    if is_dataclass(record) and not isinstance(record, type):
-        values = {field.name: with_sizes(getattr(record, field.name), replacement) for field in fields(record)}
-        return replace(record, **values)
+        parts = [with_sizes(each, replacement) for each in record]
+        return record if all(map(operator.is_, parts, record)) else tuple(parts)
+    if hasattr(record, "with_sizes"):
+        return record.with_sizes(replacement)
+    if is_dataclass(record):
+        old = {field.name: getattr(record, field.name) for field in fields(record)}
+        changes = {name: new for name, value in old.items() if (new := with_sizes(value, replacement)) is not value}
+        return replace(record, **changes) if changes else record
     return record
 
 

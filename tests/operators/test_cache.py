@@ -69,12 +69,6 @@ def test_a_target_reads_the_same_in_every_process():
     assert len({subprocess.check_output([sys.executable, "-c", script], env=env) for env in seeds}) == 1
 
 
-def test_a_target_reads_the_same_in_every_process():
-    script = "from opkiln.targets.table import TARGETS; print(TARGETS)"
-    seeds = ({**os.environ, "PYTHONHASHSEED": str(seed)} for seed in range(4))
-    assert len({subprocess.check_output([sys.executable, "-c", script], env=env) for env in seeds}) == 1
-
-
 def test_the_key_and_the_compilers_code_choose_the_entry(load, monkeypatch):
     for key in ("a", "a", "b"):
         load(key)

@@ -6,7 +6,7 @@ from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.ops import functions, logic
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub
 from opkiln.codegen.ops.base import Op
-from opkiln.codegen.ops.custom.primitives import Bitwise
+from opkiln.codegen.ops.bits import Bitwise, Shift
 from opkiln.codegen.ops.custom.stages import Step
 from opkiln.codegen.ops.logic import Compare, Div, Mod, Where
 
@@ -15,9 +15,9 @@ _PLAIN: dict[str, Op] = {
     **{"FloorMod": Mod(), "Mod": Mod(truncated=True), "fmod": Mod(truncated=True), "pow": logic.Pow()},
     **{"EQ": Compare("eq"), "NE": Compare("ne"), "LT": Compare("lt"), "LE": Compare("le")},
     **{"GT": Compare("gt"), "GE": Compare("ge"), "Select": Where()},
-    **{"And": logic.And(), "Or": logic.Or(), "Not": logic.Not(), "LShift": Bitwise("lshift")},
+    **{"And": logic.And(), "Or": logic.Or(), "Not": logic.Not(), "LShift": Shift(left=True)},
     **{"BitwiseAnd": Bitwise("and_"), "BitwiseOr": Bitwise("or_"), "BitwiseXor": Bitwise("xor")},
-    **{"RShift": Bitwise("rshift"), "fabs": functions.Abs(), "nearbyint": functions.Round()},
+    **{"RShift": Shift(left=False), "fabs": functions.Abs(), "nearbyint": functions.Round()},
     **{name: getattr(functions, name.title())() for name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh")},
     **{name: getattr(functions, name.title())() for name in ("sigmoid", "erf", "floor", "ceil", "round")},
     "log1p": functions.Log1p(),

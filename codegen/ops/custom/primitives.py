@@ -1,14 +1,12 @@
 """The primitives that stages need beside the elementwise operators."""
 
 import math
-import operator
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from opkiln.codegen.graph import Node, Tensor, evaluate_node
-from opkiln.codegen.ops.arithmetic import Binary
 from opkiln.codegen.ops.base import Elementwise, Indexed, Op, Order, Strided, Type, View, permuted, same_elements
 from opkiln.codegen.ops.custom.evaluation import combined, element_or_zero
 from opkiln.codegen.ops.custom.indices import Line
@@ -16,7 +14,7 @@ from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Combiner, Expr, Reader, TileSchedule, named
+from opkiln.schedules.problems import Combiner, Expr, Reader, TileSchedule
 from opkiln.schedules.sizes import Shape, Size
 
 Lines = tuple[Line, ...]  # one for each axis of a tensor that is read
@@ -85,23 +83,6 @@ class Pick(Indexed, key="Pick(shape, axes)"):
             inside.append(tirx.EQ(held[-1].astype(DType.of(wanted)), wanted))
         value = operands[0](*held)
         return names.around(tirx.Select(tirx.all(*inside), value, tirx.const(0, DType.of(value))))
-
-
-class Bitwise(Binary, key="Bitwise(name)"):
-    """`name` is that of a function in Python's `operator`. A shift by a negative count counts as a very long one."""
-
-    name: str
-
-    def reference(self, node: Node, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return getattr(operator, self.name)(a, b)
-
-    def expression(self, a: Expr, b: Expr) -> Expr:
-        dtype, function = DType.of(a), getattr(operator, self.name)
-        if not self.name.endswith("shift"):
-            return function(a, b)
-        zero, last = tirx.const(0, dtype), tirx.const(dtype.bits - 1, dtype)
-        beyond = a >> last if self.name == "rshift" and dtype.kind == "signed" else zero
-        return named(b & last, lambda count: tirx.Select(tirx.EQ(count, b), function(a, count), beyond))
 
 
 class Contract(Op):
