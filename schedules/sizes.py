@@ -418,14 +418,14 @@ def with_sizes(record: Any, replacement: Callable[[Size], Any]) -> Any:
     """Nested tuples and dataclasses with each open size replaced."""
     if isinstance(record, Open):
         return replacement(record)
-    if isinstance(record, int | str | type):
+    if isinstance(record, int | str):
         return record
     if type(record) is tuple:
         parts = [with_sizes(each, replacement) for each in record]
         return record if all(map(operator.is_, parts, record)) else tuple(parts)
-    if hasattr(record, "with_sizes"):
+    if hasattr(type(record), "with_sizes"):
         return record.with_sizes(replacement)
-    if is_dataclass(record):
+    if is_dataclass(record) and not isinstance(record, type):
         old = {field.name: getattr(record, field.name) for field in fields(record)}
         changes = {name: new for name, value in old.items() if (new := with_sizes(value, replacement)) is not value}
         return replace(record, **changes) if changes else record
