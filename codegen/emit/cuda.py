@@ -19,6 +19,7 @@ from opkiln.targets.toolchain import Toolchain
 _NOTES = """\
 /* Tensors and the workspace are device memory, also those of rank 0. The context gives only the stream.
    A run function enqueues its kernels on the current device, returns, and may be captured in a CUDA graph.
+   One that branches on data, or takes sizes from the data or the state, waits for those values and cannot be captured.
    The first one in each CUDA context also copies the constants to the device, and waits for that copy alone.
    With the static library, also link cudart_static, dl, pthread and rt. Built for {architectures} and newer. */
 
