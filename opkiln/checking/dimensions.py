@@ -3,13 +3,12 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Node, Tensor
+from opkiln.codegen.graph import Graph
 from opkiln.errors import InvalidArgument
-from opkiln.schedules.sizes import MAX_ELEMENTS, ceil_div, dimension, least, most, open_sizes, pinned, with_sizes
+from opkiln.schedules.sizes import MAX_ELEMENTS, ceil_div, dimension, least, most, open_sizes, pinned
 
 Dims = Mapping[str, int]
 
@@ -20,18 +19,9 @@ def at_sizes(graph: Graph, dims: Dims) -> Graph:
     """The same nodes in the same order, with fixed sizes. Values that the function would refuse raise."""
     if not dims:
         return graph
-    fixed = partial(with_sizes, replacement=lambda size: pinned(size, dims))
     for limit in graph.calling.limits:
-        fixed(limit).check()
-
-    @cache
-    def tensor(x: Tensor) -> Tensor:
-        return replace(x, shape=fixed(x.shape))
-
-    nodes = [Node(n.name, fixed(n.op), tuple(map(tensor, n.inputs)), tensor(n.output)) for n in graph.nodes]
-    outputs = {name: tensor(y) for name, y in graph.outputs.items()}
-    calling = replace(graph.calling, dims=(), limits=(), strides={})
-    return replace(graph, inputs=[*map(tensor, graph.inputs)], outputs=outputs, nodes=nodes, calling=calling)
+        replace(limit, size=pinned(limit.size, dims)).check()
+    return replace(graph.pinned(dims), calling=replace(graph.calling, dims=(), limits=(), strides={}))
 
 
 def drawn_dims(graph: Graph, rng: np.random.Generator, odd: bool = False) -> Dims:
