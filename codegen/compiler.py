@@ -67,6 +67,8 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
             write_tvm_ffi_library(manifest, toolchain, Path(work), folder)
     for unwanted in {manifest.archive_name, manifest.library_name} - {*settings.libraries}:
         (folder / unwanted).unlink(missing_ok=True)
+    if any(machine.precision != "f32" for machine in machines):
+        manifest = replace(manifest, precision=settings.target.precision)
     manifest = replace(manifest, files={path.name: file_digest(path) for path in sorted(folder.iterdir())})
     (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii")
     return manifest

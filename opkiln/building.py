@@ -49,6 +49,7 @@ def build(
     frames: Mapping[str, str] | None = None,
     weights: str = "embedded",
     library: str = "both",
+    precision: str = "f32",
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -63,6 +64,7 @@ def build(
     compiler's command line, `tuning` a file from `opkiln tune`, and `dump` a folder for each stage's text.
     `outputs` and `inputs_at` cut a model at named tensors, and `frames` describes camera frames for inputs.
     `weights="external"` puts the weights in a file, and `library` may be "static" or "shared" for one library alone.
+    `precision` may be "tf32", "bf16" or "f16", which allows narrower float products where the target has them.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
@@ -73,13 +75,12 @@ def build(
     request = replace(request, cut=cut, frames=_checked_frames(frames or {}))
     require_compiler()
     # Naming a core imports TVM, which an answer from the cache does without.
-    plain = Settings(
-        name, resolve_target(target, None, arch), cc, dump_folder=dump_folder, weights=weights, library=library
-    )
+    any_core = resolve_target(target, None, arch, precision)
+    plain = Settings(name, any_core, cc, dump_folder=dump_folder, weights=weights, library=library)
 
     def compiled(warn: Callable[[str], None]) -> Module:
         with BUILD_LOCK:
-            settings = replace(plain, target=resolve_target(target, cpu, arch))
+            settings = replace(plain, target=resolve_target(target, cpu, arch, precision))
             choices = tuning_file and Tuning(tuning_file, settings.target, target == "host", warn)
             settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
             module = build_source(source, request, settings, warn)
@@ -105,6 +106,8 @@ def build_source(source: Any, request: SizeRequest, settings: Settings, notice: 
     if settings.dump_folder is not None:
         check_destination(settings.dump_folder)
         settings.check_dump(settings.name + (".c" if settings.target.cpus else ".cu"))
+    if text := settings.target.precision_notice:
+        notice(text)
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
         return build_program(graph_program(_graphs_of(source, request, notice), settings), settings)

@@ -180,7 +180,7 @@ class Scheduled(Problem, key="Scheduled(terms, tile, steps)"):
 
 
 @dataclass(frozen=True)
-class Product(Problem, key="Product(x, depth, w, w_dtype, small)"):
+class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision)"):
     """A matrix product or a convolution over padded input. The kernel's shape is (groups, *rows, columns).
 
     Integer `x` lies in the workspace, so a kernel may read up to 64 bytes past it and multiply those by zero.
@@ -191,6 +191,7 @@ class Product(Problem, key="Product(x, depth, w, w_dtype, small)"):
     w: Access | None  # over (groups, *depth, columns); None for constant weights, which the family packs
     w_dtype: DType
     small: bool = False  # integers so small that any x plus any w fits int16
+    precision: str = "f32"  # float operands may be rounded to this, and are summed in float32
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
         weights = (shape[0], *self.depth, shape[-1])

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+# For each --precision, the forms to which it lets a float product round its operands, the narrowest first.
+PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f16", "tf32")}
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -48,6 +51,8 @@ class Cpu:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 256 << 10
     one_integer_multiplier: bool = False  # for vectors, beside several adders
+    narrow_floats: tuple[str, ...] = ()  # the precisions that it has products for
+    precision: str = "f32"  # the one among them that a build may use
 
     @property
     def lanes(self) -> int:
@@ -61,6 +66,8 @@ class Gpu:
 
     name: str = "cuda"
     architectures: tuple[str, ...] = ("sm_80", "sm_90")
+    narrow_floats: tuple[str, ...] = ()  # as a `Cpu` has them
+    precision: str = "f32"
 
 
 Machine = Cpu | Gpu

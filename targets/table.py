@@ -16,6 +16,7 @@ class Target:
 
     name: str
     variants: tuple[Machine, ...]
+    precision: str = "f32"  # what was allowed; each variant has what it can make of that
 
     @property
     def cpus(self) -> tuple[Cpu, ...]:
@@ -26,6 +27,14 @@ class Target:
     def architecture(self) -> Architecture:
         """The processor that calls the library. A GPU is driven by this machine's."""
         return self.cpus[0].architecture if self.cpus else host.host_processor().architecture
+
+    @property
+    def precision_notice(self) -> str | None:
+        """What to tell a user whose --precision changes nothing on some variants."""
+        idle = [machine.name for machine in self.variants if machine.precision == "f32"]
+        if self.precision == "f32" or not idle:
+            return None
+        return f"--precision {self.precision} has no instructions on {', '.join(idle)}, where products stay float32"
 
     @property
     def is_emulated(self) -> bool:
@@ -64,7 +73,9 @@ def target_name(spelling: str) -> str:
     return name if name in TARGET_NAMES else spelling
 
 
-def resolve_target(name: str, cpu: str | None = None, arch: str | Sequence[str] | None = None) -> Target:
+def resolve_target(
+    name: str, cpu: str | None = None, arch: str | Sequence[str] | None = None, precision: str = "f32"
+) -> Target:
     """The target of that name, for the core `cpu` or the GPUs `arch`. `host` is this processor's best named target."""
     if (name := target_name(name)) not in TARGET_NAMES:
         raise InvalidArgument(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
@@ -73,7 +84,18 @@ def resolve_target(name: str, cpu: str | None = None, arch: str | Sequence[str] 
         if target.cpus:
             raise InvalidArgument(f"--arch names GPU architectures, and the target {name} has none; add --target cuda")
         target = replace(target, variants=(Gpu(architectures=parse_architectures(arch)),))
-    return target if cpu is None else _scheduled_for(target, cpu)
+    return _with_precision(target if cpu is None else _scheduled_for(target, cpu), precision)
+
+
+def _with_precision(target: Target, precision: str) -> Target:
+    if not isinstance(precision, str) or precision not in machines.PRECISIONS:
+        raise InvalidArgument(f"--precision is {precision!r}; choose one of {', '.join(machines.PRECISIONS)}")
+
+    def narrowed(machine: Machine) -> Machine:
+        usable = (each for each in machines.PRECISIONS[precision] if each in machine.narrow_floats)
+        return replace(machine, precision=next(usable, "f32"))
+
+    return replace(target, variants=tuple(map(narrowed, target.variants)), precision=precision)
 
 
 def best_target(processor: host.Processor) -> Target:

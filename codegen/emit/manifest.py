@@ -160,6 +160,7 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)  # every other file of the module, with its SHA-256
     timers: tuple[Timer, ...] | None = None
     weights_bytes: int | None = None  # of the file that holds the weights, where the library does not
+    precision: str | None = None  # what --precision allowed, where a variant has narrower products than float32
 
     @classmethod
     def of(cls, name: str, target: str, triple: str, variants: Mapping[Any, Sequence[Function]]) -> "Manifest":

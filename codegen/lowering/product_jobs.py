@@ -15,7 +15,7 @@ from opkiln.codegen.lowering.placer import (
     has_unit_stride,
 )
 from opkiln.codegen.lowering.places import Place
-from opkiln.codegen.ops.products import Conv
+from opkiln.codegen.ops.products import Conv, Product
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.problems import Access
@@ -134,6 +134,7 @@ def _product(
         None if known else Access(w.dtype, (by_group[1], *w_depth[0], 1)),
         w.dtype,
         x.dtype == "int16" and node.inputs[0] not in placer.large,
+        node.op.precision if isinstance(node.op, Product) else "f32",
     )
     ends = [(g, *by_row, steps[-1]) for g, by_row, steps in zip(by_group[2:], end_rows, strides, strict=True)]
     job = epilogue.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))

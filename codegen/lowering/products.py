@@ -37,6 +37,8 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     in_floats = isinstance(op, MatMul) and sums_integers_as_floats(machine) and _are_centered_activations(graph, x, w)
     if in_floats and (not is_open(x.shape[-1]) or _exact_parts(x.shape[-1]) <= _MOST_OPEN_PARTS):
         return _product_in_floats(graph, x, w)
+    if x.dtype.is_float and x.data is None:  # a constant on the left is a Fourier transform's, which needs all digits
+        op = replace(op, precision=machine.precision)
     zero_point = 0
     if as_bytes := _as_bytes(graph, x, w, machine):
         x, zero_point = as_bytes

@@ -7,6 +7,7 @@ Quantized sums that might outgrow int32 are taken in parts, and added to each ot
 import math
 from abc import abstractmethod
 from collections.abc import Iterator
+from dataclasses import field
 from functools import partial, reduce
 
 import numpy as np
@@ -30,6 +31,7 @@ class Product(Op):
     no quantization give the exact sums, which wrap around if that is too narrow.
     """
 
+    precision: str = field(default="f32", kw_only=True)  # to which lowering lets kernels round float operands
     outputs_axis, inputs_axis = 0, -1  # of the weights
 
     @abstractmethod

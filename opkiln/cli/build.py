@@ -32,11 +32,10 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.codegen.settings import Settings
     from opkiln.runtime.folders import POOL_FILES, check_destination, check_module_place, module_marks, write_module
     from opkiln.runtime.module import files_of, manifest_of
-    from opkiln.targets.table import resolve_target
 
     name = source_name(options.source) if options.name is None else options.name
     folder = options.output or Path("build", name)
-    target = resolve_target(options.target, options.cpu, options.arch)
+    target = flags.target_of(options)
     check_module_name(name)
     check_destination(folder)
     names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]

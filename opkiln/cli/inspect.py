@@ -2,13 +2,14 @@
 
 import argparse
 
-from opkiln.cli.options import add_json, add_source, functions_of, print_json
+from opkiln.cli.options import add_json, add_precision, add_source, functions_of, print_json
 from opkiln.errors import UnsupportedModel
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("--target", default="host", metavar="T", help="whose packing and workspace to count")
+    add_precision(parser)
     add_json(parser)
 
 
@@ -16,7 +17,7 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.reports.inspection import describe, inspected
     from opkiln.targets.table import resolve_target
 
-    machine = resolve_target(options.target).variants[0]
+    machine = resolve_target(options.target, precision=options.precision).variants[0]
     try:
         functions = functions_of(options)
     except UnsupportedModel as error:

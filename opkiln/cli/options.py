@@ -17,6 +17,7 @@ from opkiln.errors import InvalidArgument
 if TYPE_CHECKING:
     from opkiln.checking.functions import SourceFunction
     from opkiln.codegen.importers.request import SizeRequest
+    from opkiln.targets.table import Target
     from opkiln.tuning_file.choices import Tuning
 
 REPORT_MARK = r'(?s)\A<!doctype html>\n<html lang="en"><head>.*?<h2>Roofline</h2>'
@@ -80,11 +81,17 @@ def add_shape(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    """--target, --cpu, --arch and --cc."""
+    """--target, --cpu, --precision, --arch and --cc; read them with `target_of`."""
     parser.add_argument("--target", default="host", metavar="T", help="one of `opkiln targets` (default: host)")
     parser.add_argument("--cpu", metavar="CORE", help="the core to order instructions for, such as cortex-a55")
+    add_precision(parser)
     add_architectures(parser)
     add_compiler(parser)
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    text = "allow narrower float products where the target has them (default: f32)"
+    parser.add_argument("--precision", default="f32", metavar="f32|tf32|bf16|f16", help=text)
 
 
 def add_architectures(parser: argparse.ArgumentParser) -> None:
@@ -143,14 +150,20 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def target_of(options: argparse.Namespace) -> "Target":
+    from opkiln.targets.table import resolve_target
+
+    return resolve_target(options.target, options.cpu, options.arch, options.precision)
+
+
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":
-    from opkiln.targets.table import resolve_target, target_name
+    from opkiln.targets.table import target_name
     from opkiln.tuning_file.choices import Tuning
 
     if options.tuning is None:
         return None
     runs_here = target_name(options.target) == "host" and not ("ssh" in options and device_of(options))
-    return Tuning(options.tuning, resolve_target(options.target, options.cpu), runs_here, warning)
+    return Tuning(options.tuning, target_of(options), runs_here, warning)
 
 
 def check_writable(inputs: Sequence[Path | None], outputs: Sequence[Path | None], mark: str | None = None) -> None:

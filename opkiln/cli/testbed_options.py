@@ -46,9 +46,10 @@ def open_testbed(options: argparse.Namespace, tuning: Tuning | None) -> Iterator
     from opkiln.building import source_name
     from opkiln.checking.testbed import Testbed
     from opkiln.codegen.settings import Settings
-    from opkiln.targets.table import resolve_target
 
-    target = resolve_target(options.target, options.cpu, options.arch)
+    target = flags.target_of(options)
+    if text := target.precision_notice:
+        notice(text)
     with terminal_progress() as progress:
         knobs_for = tuning.knobs_for if tuning else None
         settings = Settings(source_name(options.source), target, options.cc, knobs_for, progress=progress)

@@ -50,10 +50,9 @@ def _tune(options: argparse.Namespace, started: float) -> None:
     from opkiln.cli.deadline import cut_off_at
     from opkiln.cli.display import Display
     from opkiln.codegen.settings import Settings
-    from opkiln.targets.table import resolve_target
     from opkiln.tuning_file.records import append_records, read_records
 
-    path, target = options.output, resolve_target(options.target, options.cpu)
+    path, target = options.output, flags.target_of(options)
     if not target.cpus:
         raise InvalidArgument(f"tune measures CPU targets only; a build for {target.name} uses its default knobs")
     flags.check_writable([options.source], [path])

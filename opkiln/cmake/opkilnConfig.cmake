@@ -76,15 +76,16 @@ endfunction()
 # opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...]
 #                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]
 #                   [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <input>:uint8:<description>...]
-#                   [WEIGHTS external] [PLUGIN <file>...])
+#                   [WEIGHTS external] [PRECISION <precision>] [PLUGIN <file>...])
 #
 # Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
 function(opkiln_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS"
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS;PRECISION"
     "PLUGIN;SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
   set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...]")
   string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]")
-  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...] [WEIGHTS external] [PLUGIN <file>...])")
+  string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...] [WEIGHTS external]")
+  string(APPEND usage " [PRECISION <precision>] [PLUGIN <file>...])")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
   elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
@@ -114,7 +115,7 @@ function(opkiln_add_module name)
     list(APPEND inputs "${plugin}")
     list(APPEND options "--plugin=${plugin}")
   endforeach()
-  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT WEIGHTS)
+  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT WEIGHTS PRECISION)
     string(TOLOWER "${keyword}" flag)
     string(REPLACE "_" "-" flag "${flag}")
     foreach(value IN LISTS arg_${keyword})
