@@ -67,6 +67,8 @@ def contraction(placer: Placer, node: Node, op: Contract, epilogue: PlacedEpilog
     outer, across = _best_last(range(rank), space, operands)
     inner, along = _best_last(range(rank, len(space)), space, operands)
     is_row = 2 * along < across and any(x.strides[inner[-1]] == 1 for x in operands)  # lanes are folded at its end
+    if is_row:  # no lanes run along the results, so those that reread the same lines come last
+        outer.sort(key=lambda axis: -sum(most(abs(x.strides[axis])) for x in operands))
     operands = [_in_order(x, (*outer, *(inner if is_row else sorted(inner)))) for x in operands]
     epilogue = replace(epilogue, places=tuple(_in_order(place, outer) for place in epilogue.places))
     extents, steps = coalesced(operands[0].shape[rank:], *(x.strides[rank:] for x in operands))

@@ -25,6 +25,18 @@ class Stored(View):
         return source
 
 
+class OtherSign(Elementwise, key="OtherSign(dtype)"):
+    """uint8 less 128 as int8, or int8 plus 128 as uint8."""
+
+    dtype: str
+
+    def reference(self, node: Node, q: np.ndarray) -> np.ndarray:
+        return q.astype(np.int16) + (128 if self.dtype == "uint8" else -128)
+
+    def expression(self, q: Expr) -> Expr:
+        return (q.astype("uint8") ^ tirx.const(128, "uint8")).astype(self.dtype)
+
+
 class Depthwise(Op):
     """(x, weights of [height, width, channels]): each channel is convolved alone, in the accumulator's type."""
 

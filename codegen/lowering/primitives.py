@@ -5,6 +5,7 @@ from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.progressions import compute_progressions
@@ -62,7 +63,7 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 
 
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
-    wide = products.dot_input_type(machine) is None
+    byte_type = products.dot_input_type(machine)
     has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
@@ -74,11 +75,12 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs else None,
         "hardswish_in_floats": _in_turn(float_hardswish.hardswish_in_floats) if isinstance(machine, Cpu) else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
+        "multiply_bytes": partial(multiply_bytes, dtype=byte_type) if byte_type else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": winograd.use_where_it_pays if isinstance(machine, Cpu) else None,
         "spread_taps": _in_turn(partial(spread_taps, lanes=machine.lanes)) if isinstance(machine, Cpu) else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
-        "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * wide),
+        "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * (byte_type is None)),
         "narrow_before_reshaping": _in_turn(integers.narrow_before_reshaping),
         "share_conversions": _share_conversions,
         "store_once": integers.store_once,

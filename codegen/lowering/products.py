@@ -20,8 +20,8 @@ _EXACT_IN_FLOAT = 2**24
 _MOST_OPEN_PARTS = 8  # of a depth; each is a kernel that runs even when it is empty
 
 
-def dot_input_type(machine: Machine) -> str | None:
-    return instructions_of(machine).byte_input_type if isinstance(machine, Cpu) else "int8"
+def dot_input_type(machine: Machine) -> DType | None:
+    return instructions_of(machine).byte_input_type if isinstance(machine, Cpu) else DType.int8
 
 
 def sums_integers_as_floats(machine: Machine) -> bool:
@@ -39,20 +39,11 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
         return _product_in_floats(graph, x, w)
     if x.dtype.is_float and x.data is None:  # a constant on the left is a Fourier transform's, which needs all digits
         op = replace(op, precision=machine.precision)
-    zero_point = 0
-    if as_bytes := _as_bytes(graph, x, w, machine):
-        x, zero_point = as_bytes
-    if w.data is not None and w.dtype == "int16" and _fits_int8(w.data):
+    if w.data is not None and w.dtype == "int16" and fits_int8(w.data):
         w = constant(w.data, "int8", w.name)
     if isinstance(op, Conv):
-        x = _padded(graph, x, op, zero_point)
-        op = replace(op, sliding=replace(op.sliding, pads=((0, 0), (0, 0))))
-    total = graph.add(op, x, w, name=node.output.name)
-    if not zero_point:
-        return total
-    assert w.data is not None
-    sums = w.data.sum((1, 2, 3), np.int64) if isinstance(op, Conv) else w.data.sum(-2, np.int64, keepdims=True)
-    return graph.add(Add(), total, constant((-zero_point * sums).astype(np.int32)))
+        x, op = padded(graph, x, op, 0), without_pads(op)
+    return graph.add(op, x, w, name=node.output.name)
 
 
 def _are_centered_activations(graph: Rewrite, *tensors: Tensor) -> bool:
@@ -74,25 +65,15 @@ def _product_in_floats(graph: Rewrite, x: Tensor, w: Tensor) -> Tensor:
     return reduce(lambda total, part: graph.add(Add(), total, part), totals)
 
 
-def _fits_int8(values: np.ndarray) -> bool:
+def fits_int8(values: np.ndarray) -> bool:
     return bool(values.min() >= -128 and values.max() <= 127)
 
 
-def _as_bytes(graph: Rewrite, x: Tensor, w: Tensor, machine: Machine) -> tuple[Tensor, int] | None:
-    """The activations as the bytes that the machine's dot instruction takes, and their zero point."""
-    dtype, source = dot_input_type(machine), graph.producer(x, Center)
-    if not (dtype and source and w.data is not None and _fits_int8(w.data)):
-        return None
-    q, zero_points = source.inputs
-    if zero_points.data is None or zero_points.size != 1:
-        return None
-    zero_point = zero_points.data.item() + DType(dtype).limits[0] - q.dtype.limits[0]
-    if q.dtype == dtype:
-        return graph.add(Stored(), q), zero_point
-    return graph.add(Uncenter(dtype), x, constant(zero_point, "int16")), zero_point
+def without_pads(op: Conv) -> Conv:
+    return replace(op, sliding=replace(op.sliding, pads=((0, 0), (0, 0))))
 
 
-def _padded(graph: Rewrite, x: Tensor, op: Conv, value: int) -> Tensor:
+def padded(graph: Rewrite, x: Tensor, op: Conv, value: int) -> Tensor:
     """A dense convolution does so much with each pixel that a border around its input is the cheapest padding."""
     pads = ((0, 0), *op.sliding.pads, (0, 0))
     return graph.add(Pad(pads, value), x) if any(map(any, pads)) else x

@@ -14,11 +14,11 @@ from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import require
-from opkiln.codegen.ops.functions import Neg, Round
-from opkiln.codegen.ops.logic import Compare, Div, Maximum, Minimum, Where
+from opkiln.codegen.ops.functions import Round
+from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.movement import Broadcast
-from opkiln.codegen.ops.pooling import Reduce
-from opkiln.codegen.ops.quantized import Dequantize, Quantize
+from opkiln.codegen.ops.own_range import QuantizeBy, Reach
+from opkiln.codegen.ops.quantized import Center, Dequantize, Quantize
 from opkiln.schedules.sizes import require_fixed
 
 
@@ -65,6 +65,9 @@ def _quantized(layer: OnnxLayer, x: Tensor, scale: Tensor, zero_point: Tensor, a
     x, quant = layer.cast(x, "float32"), _fixed(layer, x, scale, zero_point, axis)
     if quant and zero_point.dtype.is_byte:
         return layer.add(Quantize(zero_point.dtype, quant), x)
+    if zero_point.dtype.is_byte:
+        spread = _spread(layer, scale, x, axis), _spread(layer, zero_point, x, axis, "int16")
+        return layer.add(QuantizeBy(zero_point.dtype), x, *spread)
     steps = layer.add(Round(), layer.add(Div(), x, _spread(layer, scale, x, axis)))
     steps = layer.add(Where(), layer.add(Compare("eq"), steps, steps), steps, 0)
     level = layer.add(Add(), steps, _spread(layer, zero_point, x, axis))
@@ -91,11 +94,11 @@ def _quantize_linear(layer: OnnxLayer) -> Tensor:
 
 def _dynamic_quantize_linear(layer: OnnxLayer) -> list[Tensor]:
     x = layer.input()
-    low, high = (layer.reshape(layer.add(Reduce(end, tuple(range(x.rank))), x), ()) for end in ("min", "max"))
-    low, high = layer.add(Minimum(), low, 0), layer.add(Maximum(), high, 0)
-    scale = layer.add(Div(), layer.add(Sub(), high, low), 255)
+    reach = layer.add(Reach(), x)
+    above, below = (layer.reshape(layer.slice(reach, 0, end, 1), ()) for end in (0, 1))
+    scale = layer.add(Div(), layer.add(Add(), above, below), 255)
     scale = layer.add(Where(), layer.add(Compare("eq"), scale, 0), 1, scale)
-    zero_point = _quantized(layer, layer.add(Neg(), low), scale, constant(0, "uint8"))
+    zero_point = _quantized(layer, below, scale, constant(0, "uint8"))
     return [_quantized(layer, x, scale, zero_point), scale, zero_point]
 
 
@@ -125,8 +128,11 @@ def _integer_product(translate: Callable[[OnnxLayer], Tensor], axes: tuple[int, 
     """ConvInteger and MatMulInteger, whose zero points are often known only at run time."""
     operands = []
     for index, axis in enumerate(axes):
-        x, zero_point = layer.cast(layer.input(index), "int16"), layer.optional(2 + index)
-        operands.append(layer.add(Sub(), x, _spread(layer, zero_point, x, axis, "int16")) if zero_point else x)
+        q = layer.input(index)
+        require(q.dtype.is_byte, f"it takes int8 or uint8, not {q.dtype}")
+        zero_point = layer.optional(2 + index) or constant(0, q.dtype)
+        require(zero_point.dtype == q.dtype, f"{q.dtype} has a zero point of {zero_point.dtype}")
+        operands.append(layer.add(Center(), q, _spread(layer, zero_point, q, axis, "int16")))
     return translate(layer.on(*operands))
 
 
