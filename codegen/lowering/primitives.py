@@ -8,6 +8,7 @@ from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, produ
 from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
+from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
 from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
@@ -65,6 +66,7 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
     byte_type = products.dot_input_type(machine)
     has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
+    has_fma = isinstance(machine, Cpu) and instructions_of(machine).has_fma
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "expand_composites": _expanded,
@@ -74,6 +76,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "compose_tables": _in_turn(integers.compose_tables),
         "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs else None,
         "hardswish_in_floats": _in_turn(float_hardswish.hardswish_in_floats) if isinstance(machine, Cpu) else None,
+        "divide_by_reciprocals": _in_turn(divide_by_reciprocals) if has_fma else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "multiply_bytes": partial(multiply_bytes, dtype=byte_type) if byte_type else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),

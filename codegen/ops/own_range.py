@@ -1,6 +1,7 @@
 """Dynamic quantization: finding a tensor's range, and quantizing by a scale and zero point that only a call knows."""
 
 import math
+from abc import abstractmethod
 
 import numpy as np
 
@@ -12,14 +13,15 @@ from opkiln.codegen.ops.custom.primitives import Contract
 from opkiln.codegen.ops.logic import Maximum
 from opkiln.codegen.ops.movement import Reshape, Transpose
 from opkiln.codegen.ops.pooling import Reduce
+from opkiln.codegen.ops.positions import Names
 from opkiln.codegen.ops.quantized import clamped, narrowed, round_to_int
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import typical
 
 _LONG_ROW = 256  # elements, beside which folding a row's lanes costs little
-_BEYOND_BYTES = 256.0  # steps from any zero point
+BEYOND_BYTES = 256.0  # steps from any zero point
 
 
 class Reach(Op):
@@ -57,7 +59,7 @@ class Reach(Op):
         return graph.add(Reshape((2,)), ends, like=node.output)
 
 
-class QuantizeBy(Elementwise, key="QuantizeBy(dtype)"):
+class ByteQuantizer(Elementwise):
     """(x, scale, int16 zero point) -> bytes, by a true division. A quotient that is NaN gives the zero point."""
 
     dtype: str
@@ -66,9 +68,17 @@ class QuantizeBy(Elementwise, key="QuantizeBy(dtype)"):
     def reference(self, node: Node, x: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
         return np.clip(np.rint(np.nan_to_num(x / scale)).astype(np.float64) + zero_point, *DType(self.dtype).limits)
 
+    @abstractmethod
+    def quotient(self, x: Expr, scale: Expr, names: Names) -> Expr:
+        """Clamped to `BEYOND_BYTES`."""
+
     def expression(self, x: Expr, scale: Expr, zero_point: Expr) -> Expr:
-        zero, low, high = (tirx.const(each, "float32") for each in (0, -_BEYOND_BYTES, _BEYOND_BYTES))
-        number = named(x / scale, lambda quotient: tirx.Select(tirx.isnan(quotient), zero, quotient))
-        steps = named(number, lambda quotient: narrowed(round_to_int(clamped(quotient, low, high))))
+        quotient = (names := Names()).add(self.quotient(x, scale, names))
+        steps = round_to_int(tirx.Select(tirx.isnan(quotient), tirx.const(0, "float32"), quotient))
         limits = (tirx.const(limit, "int16") for limit in DType(self.dtype).limits)
-        return clamped(steps + zero_point, *limits).astype(self.dtype)
+        return names.around(clamped(names.add(narrowed(steps)) + zero_point, *limits).astype(self.dtype))
+
+
+class QuantizeBy(ByteQuantizer, key="QuantizeBy(dtype)"):
+    def quotient(self, x: Expr, scale: Expr, names: Names) -> Expr:
+        return clamped(names.add(x / scale), *(tirx.const(end, "float32") for end in (-BEYOND_BYTES, BEYOND_BYTES)))

@@ -20,6 +20,7 @@ class Instructions:
     plain_dot = Dot
     packed_dots: tuple[type[Dot], ...] = ()  # for constant weights, the best first
     sums_integers_as_floats = False  # where they stay below 2^24, which keeps them exact
+    has_fma = False  # a float multiply-add that rounds once
     has_byte_pairs = False  # one instruction adds two products of bytes, saturating to 16 bits
     most_window_sums = 16
 

@@ -10,6 +10,7 @@ _BYTE_DOTS = {None: (), "sdot": (ByteDot,), "smmla": (MatrixDot, ByteDot)}
 
 
 class Arm64(Neon):
+    has_fma = True
     narrowings = ("aarch64.neon.sqxtn", "aarch64.neon.sqxtun")
     lookups, lookup_lanes = ("aarch64.neon.tbl4", "aarch64.neon.tbx4"), 16
 

@@ -27,9 +27,10 @@ class X86(Instructions):
 
     def __init__(self, machine: Cpu) -> None:
         super().__init__(machine)
-        self.plain_dot = FusedDot if "fma" in machine.features else UnfusedDot
+        self.has_fma = "fma" in machine.features
+        self.plain_dot = FusedDot if self.has_fma else UnfusedDot
         self.packed_dots = (QuadDot, PairDot) if machine.byte_dot else (PairDot,)
-        self.sums_integers_as_floats = "fma" in machine.features  # there is no widening multiply-add across lanes
+        self.sums_integers_as_floats = self.has_fma  # there is no widening multiply-add across lanes
         self.has_byte_pairs = "avx2" in machine.features
 
     def epilogue_cycles(self, sums: int) -> int:

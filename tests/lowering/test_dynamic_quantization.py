@@ -97,3 +97,20 @@ def test_the_range_is_found_wherever_its_ends_lie(target):
         np.testing.assert_equal(found, graph.reference(feeds))
         if 1e-30 < np.ptp(feeds["x"]) < np.inf:
             np.testing.assert_equal(found, in_onnx_runtime(model, feeds))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_any_run_time_scale_divides_exactly(target):
+    model = model_of("(float[4100] x, float s, int8 z) => (y) { y = QuantizeLinear(x, s, z) }", 19)
+    graph, rng, samples = read_onnx(model, SizeRequest(), print), np.random.default_rng(2), []
+    all_ones = np.nextafter(np.float32(2), np.float32(1))  # whose reciprocal is the hardest to round
+    scales = [0.0, -0.0, np.inf, -np.inf, np.nan, 1e-45, -3e-42, 1.2e-38, 3.4e38, -1e36, all_ones, 1]
+    for scale in np.float32([*scales, *np.exp(rng.uniform(-20, 20, 40))]):
+        with np.errstate(all="ignore"):
+            halves = ((np.arange(584) - 292.5) * scale).astype(np.float32)
+        beside = (halves.view(np.int32)[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32)
+        odd = np.float32([0, -0.0, np.inf, -np.inf, np.nan, 3e38, -3e38, 1e-45, -1e-45, 1, -1, 1e-30])
+        samples.append({"x": np.concatenate([odd, beside.ravel()]), "s": scale, "z": rng.integers(-128, 128, (), "i1")})
+    results = run_all_fenced(compile_graph(graph, target), [(None, feeds) for feeds in samples])
+    for feeds, found in zip(samples, results, strict=True):
+        np.testing.assert_array_equal(found["y"], graph.reference(feeds)["y"], f"at the scale {feeds['s']}")
