@@ -16,6 +16,7 @@ from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Dump, Settings
 from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Gpu, Machine
+from opkiln.targets.systems import ANDROID, LINUX
 from opkiln.targets.toolchain import Toolchain
 
 Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lowered for one of its target's variants
@@ -50,6 +51,10 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
     if settings.tvm_ffi and not settings.target.cpus:
         raise InvalidArgument(f"--export tvm-ffi needs a CPU target; call a {settings.target.name} module from C")
     toolchain = Toolchain.find(settings.target, settings.cc)
+    if settings.library == "shared" and not toolchain.system.shared_library:
+        raise InvalidArgument(f"the target {settings.target.name} has no shared library; leave --library shared out")
+    if settings.tvm_ffi and toolchain.system not in (LINUX, ANDROID):
+        raise InvalidArgument(f"--export tvm-ffi is for Linux and Android, not {toolchain.system.title}; leave it out")
     machines = toolchain.target.variants
     with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as work:
         variants = {}
@@ -65,10 +70,8 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
             manifest = write_cpu_libraries(cpu_variants, toolchain, settings, Path(work), folder)
         if settings.tvm_ffi:
             write_tvm_ffi_library(manifest, toolchain, Path(work), folder)
-    for unwanted in {manifest.archive_name, manifest.library_name} - {*settings.libraries}:
-        (folder / unwanted).unlink(missing_ok=True)
-    if any(machine.precision != "f32" for machine in machines):
-        manifest = replace(manifest, precision=settings.target.precision)
+    if settings.library == "shared":
+        (folder / manifest.archive_name).unlink()
     manifest = replace(manifest, files={path.name: file_digest(path) for path in sorted(folder.iterdir())})
     (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii")
     return manifest

@@ -24,9 +24,11 @@ _KERNELS_PER_WORKER = 3  # with fewer, starting a worker costs more than it save
 Job = tuple[Kernel, str, bool]  # the arguments of `compile_kernel`
 
 
-def compile_kernels(symbols: Mapping[Kernel, str], settings: Settings) -> dict[Kernel, "Compiled"]:
-    """Each kernel's object, which defines the given symbol."""
-    jobs = [(kernel, symbol, settings.dump_folder is not None) for kernel, symbol in symbols.items()]
+def compile_kernels(
+    symbols: Mapping[Kernel, str], settings: Settings, listings: bool = False
+) -> dict[Kernel, "Compiled"]:
+    """Each kernel's object, which defines the given symbol. Its listings take a third more time."""
+    jobs = [(kernel, symbol, listings or settings.dump_folder is not None) for kernel, symbol in symbols.items()]
     compiled: dict[Kernel, Compiled] = {}
     settings.progress("Compiling kernels", 0, len(jobs))
     with closing(_results(jobs)) as results:

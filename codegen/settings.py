@@ -14,7 +14,7 @@ Dump = Callable[[str, str], None]  # is given the name of a stage, and the graph
 Progress = Callable[[str, int, int], None]  # what is being done, how much of it is over, and out of how much
 
 WEIGHTS = ("embedded", "external")
-LIBRARIES = {"both": (".a", ".so"), "static": (".a",), "shared": (".so",)}
+LIBRARIES = ("both", "static", "shared")
 
 _DUMP_MARKS = {
     ".txt": r"(?ms)^output .*? = ",
@@ -43,7 +43,7 @@ class Settings:
     library: str = "both"
 
     def __post_init__(self) -> None:
-        for flag, value, choices in (("weights", self.weights, WEIGHTS), ("library", self.library, (*LIBRARIES,))):
+        for flag, value, choices in (("weights", self.weights, WEIGHTS), ("library", self.library, LIBRARIES)):
             if value not in choices:
                 raise InvalidArgument(f"--{flag} is {value!r}; give {' or '.join(choices)}")
         if self.weights == "external" and (self.tvm_ffi or not self.target.cpus):
@@ -51,10 +51,6 @@ class Settings:
             raise InvalidArgument(f"--weights external does not go with {other}; leave it out")
         if self.library == "static" and not self.target.cpus:
             raise InvalidArgument(f"a {self.target.name} module needs its shared library; leave --library static out")
-
-    @property
-    def libraries(self) -> list[str]:
-        return [f"lib{self.name}{suffix}" for suffix in LIBRARIES[self.library]]
 
     def check_dump(self, file_name: str) -> None:
         if self.dump_folder is not None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from opkiln.errors import Error
 from opkiln.targets.machines import ARCHITECTURES, Architecture, Cpu
+from opkiln.targets.systems import LINUX, System
 
 CPUINFO = Path("/proc/cpuinfo")
 
@@ -43,6 +44,10 @@ def read_processor(machine: str, cpuinfo: str) -> Processor:
     features = frozenset(set.intersection(*per_core) if per_core else ())
     early_zen = "AuthenticAMD" in values("vendor_id") and "23" in values("cpu family")
     return Processor(architecture, name, features, early_zen)
+
+
+def host_system() -> System:
+    return LINUX
 
 
 @cache

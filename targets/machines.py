@@ -1,7 +1,9 @@
-"""Facts about architectures, instruction sets and systems, and no decisions. A new machine is a new row."""
+"""Facts about architectures and instruction sets, and no decisions. A new machine is a new row."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+
+from opkiln.targets.systems import ANDROID, LINUX, System
 
 # For each --precision, the forms to which it lets a float product round its operands, the narrowest first.
 PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f16", "tf32")}
@@ -13,10 +15,10 @@ class Architecture:
 
     name: str
     macros: frozenset[str]  # what a C compiler for it predefines
-    cross_compiler: str
+    cross_compiler: str  # for the first of its systems; empty if only zig is looked for
     packages: str  # Debian's, for that compiler
     emulator: str
-    stack_reservations: tuple[str, ...]  # patterns of objdump's lines that take a number of `bytes`, or of `pages`
+    stack_reservations: tuple[str, ...]  # patterns of assembly lines that take a number of `bytes`, or of `pages`
     core_feature: str  # tells its cores from the others that LLVM lists, such as 32-bit ones and microcontrollers
     instructions: str = "opkiln.schedules.cpu.instructions:Instructions"  # these leave every choice to LLVM
     feature_check: str | None = None  # a file in features/. With none, every processor has every feature.
@@ -28,6 +30,11 @@ class Architecture:
     unames: tuple[str, ...] = ()  # what Linux calls it
     cpuinfo_names: Mapping[str, str] = field(default_factory=dict, hash=False)  # of features, where LLVM's differ
     also_runs: tuple["Architecture", ...] = ()
+    systems: tuple[System, ...] = (LINUX, ANDROID)  # that it can be built for, the usual one first
+    compiler_flags: tuple[str, ...] = ()  # for the cross compiler
+    zig_name: str | None = None  # if zig calls it otherwise
+    zig_abi: str = ""
+    zig_flags: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.name
@@ -51,6 +58,7 @@ class Cpu:
     l1_bytes: int = 32 << 10
     l2_bytes: int = 256 << 10
     one_integer_multiplier: bool = False  # for vectors, beside several adders
+    system: System = LINUX  # the C compiler's replaces it
     narrow_floats: tuple[str, ...] = ()  # the precisions that it has products for
     precision: str = "f32"  # the one among them that a build may use
 
@@ -72,19 +80,6 @@ class Gpu:
 
 Machine = Cpu | Gpu
 
-
-@dataclass(frozen=True)
-class System:
-    name: str
-    macro: str  # what a C compiler for it predefines
-    shared_library_flags: tuple[str, ...]  # {} is the library's file name
-
-
-_ELF = ("-shared", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", "{}")
-SYSTEMS = (  # the last whose macro is defined counts
-    System("Linux", "__linux__", _ELF),
-    System("Android", "__ANDROID__", (*_ELF, "-Wl,-z,max-page-size=16384")),  # older NDKs assume pages of 4 KiB
-)
 
 _BYTES = r"(?P<bytes>0x[0-9a-f]+|\d+)\b"
 
@@ -125,6 +120,9 @@ ARM = Architecture(
     hard_float_macro="__ARM_PCS_VFP",
     unames=("armv7l", "armv8l"),
     cpuinfo_names={"asimd": "neon"},
+    systems=(LINUX,),  # Android's calling convention is soft-float
+    zig_abi="eabihf",
+    zig_flags=("-mcpu=generic+v7a+vfp3d16-neon-d32",),  # the driver must be able to say that NEON is missing
 )
 ARMV7_NEON = Cpu("armv7-neon", ARM, "armv7a-linux-gnueabihf", ("neon",), 16, 16)
 

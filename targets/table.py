@@ -8,6 +8,7 @@ from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host, llvm, machines
 from opkiln.targets.cuda import parse_architectures
 from opkiln.targets.machines import Architecture, Cpu, Gpu, Machine
+from opkiln.targets.systems import System
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Target:
     name: str
     variants: tuple[Machine, ...]
     precision: str = "f32"  # what was allowed; each variant has what it can make of that
+    system: System | None = None  # with none, the C compiler decides
 
     @property
     def cpus(self) -> tuple[Cpu, ...]:
@@ -35,6 +37,12 @@ class Target:
         if self.precision == "f32" or not idle:
             return None
         return f"--precision {self.precision} has no instructions on {', '.join(idle)}, where products stay float32"
+
+    @property
+    def usual_system(self) -> System:
+        """If neither --system nor a compiler is named: this machine's, where the architecture has it."""
+        systems = self.architecture.systems
+        return host.host_system() if host.host_system() in systems else systems[0]
 
     @property
     def is_emulated(self) -> bool:

@@ -1,52 +1,71 @@
 """The C compiler and binary tools for a target."""
 
-import os
 import shlex
 import shutil
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from opkiln.errors import Error, InvalidArgument
-from opkiln.targets import host
-from opkiln.targets.machines import ARCHITECTURES, SYSTEMS, Architecture, Cpu, System
+from opkiln.targets import compilers
+from opkiln.targets.compilers import Command
+from opkiln.targets.systems import System
 from opkiln.targets.table import Target
-from opkiln.targets.tools import find_tool, run_tool
+from opkiln.targets.tools import run_tool
 
 # These follow the user's flags, which must not change a result, hide the interface or fail on a warning.
-_OWN_FLAGS = ("-O2", "-fPIC", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=default", "-Wno-error")
+_OWN_FLAGS = ("-O2", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=default", "-Wno-error")
+_ZIG_FLAGS = ("-g0", "-fno-sanitize=undefined", "-fno-stack-protector")  # as other compilers are unasked
 
 
 @dataclass(frozen=True)
 class Toolchain:
-    """A C compiler that is known to build for `target`, whose machines carry the compiler's system in `triple`."""
+    """A C compiler that is known to build for `target`, whose machines carry the compiler's system and triple."""
 
     target: Target
-    command: tuple[str, ...]
-    triple: str  # as the compiler states it
+    command: Command
+    triple: str
     system: System
+    is_bundled: bool = False  # it is the `cross` extra's zig, whose target opkiln chooses
 
     @classmethod
     def find(cls, target: Target, cc: str | None = None) -> "Toolchain":
-        """Use the command line `cc`, else $CC if that builds for the target, else the usual compiler."""
-        command = _split(cc, "--cc") if cc is not None else _default_compiler(target.architecture)
-        triple = _triple(command)
+        """Use the command line `cc`, else $CC if that builds for the target, else the usual compiler, else zig."""
+        architecture, system = target.architecture, target.system or target.usual_system
+        if cc is not None:
+            command: Command | None = compilers.split_command(cc, "--cc")
+        else:
+            command = compilers.environment_compiler(architecture, target.system)
+            command = command or compilers.installed_compiler(architecture, system)
+        if command is None:
+            fitted = _on_system(target, system, system.triple)
+            triple = fitted.cpus[0].triple if fitted.cpus else f"{architecture}-{system}"
+            return cls(fitted, compilers.zig_compiler(architecture, system), triple, system, is_bundled=True)
+        system, triple = _checked_system(command, target), compilers.triple_of(command)
+        return cls(_on_system(target, system, triple.partition("-")[2]), command, triple, system)
 
-        def for_system(cpu: Cpu) -> Cpu:
-            return replace(cpu, triple=f"{cpu.triple.partition('-')[0]}-{triple.partition('-')[2]}")
+    @property
+    def for_programs(self) -> "Toolchain":
+        """zig's glibc is only the stubs of a shared library, so its static programs take musl."""
+        if not self.is_bundled:
+            return self
+        return replace(self, command=compilers.zig_compiler(self.target.architecture, self.system, for_programs=True))
 
-        variants = tuple(map(for_system, target.cpus)) or target.variants
-        return cls(replace(target, variants=variants), command, triple, _system(command, target))
+    @property
+    def has_binutils(self) -> bool:
+        """Without them nothing is disassembled, and an archive's inner symbols are hidden rather than local."""
+        return bool(self.system.format.combine_flags) and not compilers.is_zig(self.command)
 
     def identity(self) -> list[str]:
         """The command, the programs that it starts and its version: what else than the source decides a library."""
-        names = ("as", "ld", "objcopy", "ar")
+        names = () if compilers.is_zig(self.command) else ("as", "ld", "objcopy", "ar")
         helpers = [run_tool([*self.command, f"-print-prog-name={name}"]).strip() for name in names]
-        return [*self.command, *helpers, run_tool([*self.command, "-dM", "-E", "-x", "c", os.devnull])]
+        return [*self.command, *helpers, compilers.definitions_of(self.command)]
 
     def compile(self, source: Path, output: Path, flags: Sequence[str] = ()) -> Path:
-        """Compile C (.c) or assembly (.s, .S) to a position-independent object.
+        """Compile C (.c) or assembly (.s, .S) to an object, which is position-independent where that can matter.
 
         The compiler runs in the source's folder: `.incbin` finds files there, and the object records no path.
         """
@@ -54,38 +73,48 @@ class Toolchain:
         self._run([*options, *flags, "-c", f"./{source.name}", "-o", output.absolute()], source.parent)
         return output
 
-    def combine(self, objects: Sequence[Path], output: Path, exported: Sequence[str]) -> Path:
-        """Link objects into one that holds only what the exported symbols need, and in which all others are local."""
-        keep = ["-Wl,--gc-sections", *(f"-Wl,-u,{symbol}" for symbol in exported)]
-        self._run(["-r", "-nostdlib", "-no-pie", "-Wl,--build-id=none", *keep, *objects, "-o", output])
+    def combine(self, objects: Sequence[Path], output: Path, exported: Sequence[str]) -> list[Path]:
+        """The objects as a library should hold them: if they can be, as one that has only what `exported` needs."""
+        if not self.has_binutils:
+            return list(objects)
+        keep = (f"-Wl,-u,{symbol}" for symbol in exported)
+        self._run([*self.system.format.combine_flags, *keep, *objects, "-o", output])
         globals_ = [f"--keep-global-symbol={symbol}" for symbol in exported]
-        run_tool([_binary_tool(self.command, "objcopy"), "--strip-debug", *globals_, output])
-        return output
+        run_tool([*_binary_tool(self.command, "objcopy"), "--strip-debug", *globals_, output])
+        return [output]
 
     def disassemble(self, objects: Sequence[Path]) -> str:
-        return (
-            run_tool([_binary_tool(self.command, "objdump"), "-d", "--no-show-raw-insn", *objects]) if objects else ""
-        )
+        """Only if it `has_binutils`."""
+        command = [*_binary_tool(self.command, "objdump"), "-d", "--no-show-raw-insn"]
+        return run_tool([*command, *objects]) if objects else ""
 
     def archive(self, objects: Sequence[Path], output: Path) -> Path:
         """Write a static library that holds no dates, owners or modes."""
         output.unlink(missing_ok=True)  # ar would add to it
-        run_tool([_binary_tool(self.command, "ar"), "rcsD", output, *objects])
+        run_tool([*_binary_tool(self.command, "ar"), "rcsD", output, *objects])
         return output
 
     def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects or C sources into a shared library."""
         options = [flag.format(output.name) for flag in self.system.shared_library_flags]
-        self._run([*options, *inputs, *flags, "-lm", "-o", output])
+        self._run([*options, *inputs, *flags, *self.system.libraries, "-o", output])
         return output
 
     def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
-        """Link objects, archives or C sources into a static program, which runs whatever a device's C library is."""
-        self._run(["-static", "-pthread", *inputs, *flags, "-lm", "-o", output])
+        """Link objects, archives or C sources into a program that needs nothing installed. It may get a suffix."""
+        output = output.with_name(self.system.program.format(output.name))
+        self.for_programs._run([*self.system.program_flags, *inputs, *flags, *self.system.libraries, "-o", output])
         return output
 
     def _run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> None:
-        run_tool([*self.command, *_OWN_FLAGS, *arguments], folder)
+        command = [*self.command, *_OWN_FLAGS, *self.system.compile_flags]
+        if not compilers.is_zig(self.command):
+            run_tool([*command, *arguments], folder)
+            return
+        # zig's global cache keeps the C libraries that it compiles on first use. This one would keep every model's
+        # weights, and does not see that a file behind `.incbin` has changed.
+        with tempfile.TemporaryDirectory(prefix="opkiln-") as own_cache:
+            run_tool([*command, *_ZIG_FLAGS, *arguments], folder, {"ZIG_LOCAL_CACHE_DIR": own_cache})
 
 
 def ffi_include_flags() -> list[str]:
@@ -95,72 +124,46 @@ def ffi_include_flags() -> list[str]:
     return ["-isystem", libinfo.find_include_path(), "-isystem", libinfo.find_dlpack_include_path()]
 
 
-def _split(text: str, origin: str) -> tuple[str, ...]:
-    """A compiler's command line as words. The program's path is made absolute, as it runs in other folders."""
-    try:
-        words = [text] if shutil.which(text) else shlex.split(text)
-    except ValueError as error:
-        raise InvalidArgument(f"{origin} {text!r} is no command line: {error}") from error
-    program = shutil.which(os.path.expanduser(words[0])) if words else None
-    if program is None:
-        packages = {each.cross_compiler: each.packages for each in ARCHITECTURES}
-        packages |= {"gcc": "gcc", "clang": "clang lld", "musl-gcc": "musl-tools"}
-        package = packages.get(words[0]) if words else None
-        remedy = (
-            f"on Debian or Ubuntu: apt install {package}" if package else "name a C compiler on PATH or by its path"
+def _on_system(target: Target, system: System, rest_of_triple: str | None) -> Target:
+    variants = [
+        replace(
+            cpu,
+            system=system,
+            triple=f"{cpu.triple.partition('-')[0]}-{rest_of_triple}" if rest_of_triple else cpu.triple,
         )
-        raise InvalidArgument(f"the compiler in {origin} {text!r} was not found; {remedy}")
-    return (os.path.abspath(program), *words[1:])
+        for cpu in target.cpus
+    ]
+    return replace(target, variants=tuple(variants) or target.variants)
 
 
-def _default_compiler(architecture: Architecture) -> tuple[str, ...]:
-    # $CC is often set for one architecture and then forgotten, so it must not block the others.
-    if text := os.environ.get("CC", "").strip():
-        command = _split(text, "$CC")
-        if architecture.macros <= _macros(command):
-            return command
-    if architecture == host.host_processor().architecture:
-        return (find_tool(["cc", "gcc", "clang"], "gcc libc6-dev", "to link the library"),)
-    purpose = f"to build for {architecture} (unless --cc names another compiler)"
-    return (find_tool([architecture.cross_compiler], architecture.packages, purpose),)
-
-
-def _system(command: tuple[str, ...], target: Target) -> System:
+def _checked_system(command: Command, target: Target) -> System:
     """The compiler's system, once the compiler is known to fit the target."""
-    macros, architecture = _macros(command), target.architecture
-    systems = [system for system in SYSTEMS if system.macro in macros]
+    macros, architecture = compilers.macros_of(command), target.architecture
+    system, wanted = compilers.system_of(command, architecture), target.system
     if not architecture.macros <= macros:
         problem = f"does not build {architecture} code, which the target {target.name} needs"
-    elif not systems:
-        problem = f"does not build for {' or '.join(each.name for each in SYSTEMS)}, the systems that opkiln supports"
+    elif system is None or wanted not in (None, system):
+        problem = f"does not build for {' or '.join(s.title for s in ([wanted] if wanted else architecture.systems))}"
     elif architecture.hard_float_macro and architecture.hard_float_macro not in macros:
         problem = f"uses the soft-float calling convention, and the target {target.name} needs hard float"
     else:
-        return systems[-1]
+        return system
+    usual = architecture.cross_compiler and wanted in (None, architecture.systems[0])
+    example = f", such as {architecture.cross_compiler} (apt install {architecture.packages})" if usual else ""
     raise InvalidArgument(
-        f"the compiler {shlex.join(command)} ({_triple(command)}) {problem}; "
-        f"pass --cc with one that does, such as {architecture.cross_compiler} (apt install {architecture.packages})"
+        f"the compiler {shlex.join(command)} ({compilers.triple_of(command)}) {problem}; "
+        f"pass --cc with one that does{example}, or leave it out and run {compilers.GET_ZIG}"
     )
 
 
 @cache
-def _triple(command: tuple[str, ...]) -> str:
-    return run_tool([*command, "-dumpmachine"]).strip()
-
-
-@cache
-def _macros(command: tuple[str, ...]) -> frozenset[str]:
-    """The predefined macros. Unlike the triple, they follow flags such as -m32 and -mfloat-abi."""
-    lines = run_tool([*command, "-dM", "-E", "-x", "c", os.devnull]).splitlines()
-    return frozenset(line.split()[1] for line in lines if line.startswith("#define "))
-
-
-@cache
-def _binary_tool(command: tuple[str, ...], name: str) -> str:
+def _binary_tool(command: Command, name: str) -> Command:
     """The binary tool that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
-    clang = "__clang__" in _macros(command)
+    if compilers.is_zig(command):
+        return (command[0], name)
+    clang = "__clang__" in compilers.macros_of(command)
     for candidate in (f"llvm-{name}", name) if clang else (name,):
         if path := shutil.which(run_tool([*command, f"-print-prog-name={candidate}"]).strip()):
-            return path
+            return (path,)
     package = "llvm" if clang else "binutils"
     raise Error(f"found no {name} to go with {command[0]}; on Debian or Ubuntu: apt install {package}")

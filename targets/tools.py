@@ -1,10 +1,11 @@
 """Running the programs that opkiln relies on, with errors that say what to install."""
 
+import os
 import shlex
 import shutil
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from opkiln.errors import Error, MissingTool
@@ -18,13 +19,20 @@ def find_tool(names: Sequence[str], package: str, purpose: str) -> str:
     raise MissingTool(f"{names[0]} is needed {purpose} but was not found; on Debian or Ubuntu: apt install {package}")
 
 
-def run_tool(command: Sequence[str | Path], cwd: Path | None = None) -> str:
-    """Run a program to its end, and return what it printed."""
+def run_tool(command: Sequence[str | Path], cwd: Path | None = None, variables: Mapping[str, str] | None = None) -> str:
+    """Run a program to its end, with more `variables` in its environment, and return what it printed."""
     words = [str(word) for word in command]
-    pipe = subprocess.PIPE
+    pipe, environment = subprocess.PIPE, {**os.environ, **(variables or {})}
     try:
         tool = subprocess.Popen(
-            words, cwd=cwd, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, encoding="utf-8", errors="replace"
+            words,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=pipe,
+            stderr=pipe,
+            encoding="utf-8",
+            errors="replace",
         )
     except OSError as error:
         kind = MissingTool if isinstance(error, FileNotFoundError) else Error

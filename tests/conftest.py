@@ -7,6 +7,8 @@ from support.needs import lacks_of, parameters_of
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it must be set before onnxruntime is imported
 os.environ["OPKILN_CACHE_MB"] = "0"  # a fault that a test plants in the compiler must not meet a cached module
+# zig takes seconds to compile each C library, so its cache outlasts the tests' own.
+os.environ.setdefault("ZIG_GLOBAL_CACHE_DIR", os.path.expanduser("~/.cache/zig"))
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -49,17 +49,8 @@ class ConstantPool:
 def included_file(path: Path, symbol: str, toolchain: Toolchain) -> Path:
     """An object beside the file that defines `symbol` as its bytes."""
     size = path.stat().st_size
-    directives = [
-        '.section .rodata.opkiln_constants,"a",%progbits',
-        f".balign {ALIGNMENT}",
-        f".globl {symbol}",
-        f".hidden {symbol}",
-        f".type {symbol}, %object",
-        f"{symbol}:",
-        *([f'.incbin "{path.name}"'] if size else []),
-        f".size {symbol}, {size}",
-        '.section .note.GNU-stack,"",%progbits',
-    ]
+    content = f'.incbin "{path.name}"' if size else ""
+    text = "\n".join([*toolchain.system.format.data, ""])
     source = path.with_name("constants.s")
-    source.write_text("\n".join(directives) + "\n", encoding="ascii")
+    source.write_text(text.format(symbol=symbol, size=size, content=content, alignment=ALIGNMENT), encoding="ascii")
     return toolchain.compile(source, source.with_suffix(".o"))

@@ -27,25 +27,21 @@ def write_cpu_libraries(
     variants: CpuVariants, toolchain: Toolchain, settings: Settings, work: Path, folder: Path
 ) -> Manifest:
     """Write all of the module but its manifest into `folder`, and what comes between into `work`."""
-    name, manifest = settings.name, Manifest.of(settings.name, settings.target.name, toolchain.triple, variants)
+    name = settings.name
+    manifest = Manifest.of(name, settings.target.name, toolchain.triple, variants, toolchain.system.name)
     calls = (call for functions in variants.values() for function in functions for call in function.calls)
     kernels = dict.fromkeys(call.kernel for call in calls)
     symbols = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(kernels)}
-    compiled = compile_kernels(symbols, settings)
-    # Each object has weak copies of TVM's float16 helpers, in its own variant's instructions. The linker keeps the
-    # first, so the least variant leads.
-    best_first = [machine.name for machine in variants]
-    least_first = sorted(kernels, key=lambda kernel: -best_first.index(kernel.machine.name))
-    kernel_objects = _write_objects([compiled[kernel] for kernel in least_first], work)
+    compiled = list(compile_kernels(symbols, settings, listings=not toolchain.has_binutils).values())
+    kernel_objects = _write_objects(compiled, work)
 
     driver = Driver(manifest, variants, symbols, settings.profile, settings.weights == "embedded")
     if settings.weights == "external":
         manifest = replace(manifest, weights_bytes=weights.file_bytes(driver.pool))
         weights.write_weights(driver.pool, folder / manifest.weights_name)
     settings.dump(f"{name}.c", driver.text)
-    stack_bytes = driver.stack_bytes + deepest_frame(
-        toolchain.disassemble(kernel_objects), toolchain.target.architecture
-    )
+    listings = [toolchain.disassemble(kernel_objects)] if toolchain.has_binutils else (k.assembly for k in compiled)
+    stack_bytes = driver.stack_bytes + deepest_frame("\n".join(listings), toolchain.target.architecture)
     timers = [_TIMERS_NOTE, f"extern int64_t {driver.timer_symbol}[];"] if driver.timer_symbol else []
     extra = paragraphs(weights.declarations(manifest) if manifest.weights_bytes else [], timers)
     (folder / f"{name}.h").write_text(header_text(manifest, stack_bytes, extra), encoding="ascii")
@@ -57,8 +53,9 @@ def write_cpu_libraries(
     exported += [manifest.weights_symbol] if manifest.weights_bytes else []
     # As one object, the library can keep every symbol but its interface to itself, and pays for one object's tables.
     combined = toolchain.combine(objects, work / f"lib{name}.o", exported)
-    toolchain.archive([combined], folder / f"lib{name}.a")
-    toolchain.link_shared([combined], folder / f"lib{name}.so", ["-Wl,-z,now"])  # lazy binding takes stack
+    toolchain.archive(combined, folder / manifest.archive_name)
+    if toolchain.system.shared_library and settings.library != "static":
+        toolchain.link_shared(combined, folder / manifest.library_name, toolchain.system.module_flags)
     write_pool(folder)
     return replace(manifest, timers=tuple(driver.timers) if settings.profile else None)
 

@@ -26,6 +26,7 @@ from opkiln.schedules.sizes import (
     parsed,
     pinned,
 )
+from opkiln.targets.systems import SYSTEMS
 
 FORMAT = 1
 
@@ -160,14 +161,17 @@ class Manifest:
     files: dict[str, str] = field(default_factory=dict)  # every other file of the module, with its SHA-256
     timers: tuple[Timer, ...] | None = None
     weights_bytes: int | None = None  # of the file that holds the weights, where the library does not
+    system: str = "linux"
     precision: str | None = None  # what --precision allowed, where a variant has narrower products than float32
 
     @classmethod
-    def of(cls, name: str, target: str, triple: str, variants: Mapping[Any, Sequence[Function]]) -> "Manifest":
+    def of(
+        cls, name: str, target: str, triple: str, variants: Mapping[Any, Sequence[Function]], system: str = "linux"
+    ) -> "Manifest":
         """`variants` has the same functions, lowered for each machine."""
         prefixes, versions = Identifiers(), zip(*variants.values(), strict=True)
         functions = tuple(Signature.of(prefixes.claim(name, each[0].name), each) for each in versions)
-        return cls(name, target, tuple(machine.name for machine in variants), triple, functions)
+        return cls(name, target, tuple(machine.name for machine in variants), triple, functions, system=system)
 
     @property
     def supported_symbol(self) -> str:
@@ -183,7 +187,13 @@ class Manifest:
 
     @property
     def library_name(self) -> str:
-        return f"lib{self.name}.so"
+        """Of the shared library. It is empty on a system that has none."""
+        return (SYSTEMS[self.system].shared_library or "").format(self.name)
+
+    @property
+    def libraries(self) -> list[str]:
+        """Those that were built, the archive first."""
+        return [name for name in (self.archive_name, self.library_name) if name in self.files]
 
     @property
     def is_static(self) -> bool:
@@ -244,6 +254,8 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     check_symbol_prefix(fields["name"])
     if any(Path(name).name != name for name in fields["files"]):
         raise ValueError("it lists a file outside its folder")
+    if fields.get("system", "linux") not in SYSTEMS:
+        raise ValueError(f"this opkiln does not know its system {fields['system']!r}")
     if not fields["functions"]:
         raise ValueError("it lists no function")
     timers = None if fields.get("timers") is None else tuple(_record(Timer, timer) for timer in fields["timers"])

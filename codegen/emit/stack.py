@@ -5,11 +5,12 @@ import re
 from opkiln.targets.machines import Architecture
 
 _SAVED_BYTES = 512  # callee-saved registers, realignment, the return address and x86's red zone
+_FUNCTION = re.compile(r"^[0-9a-f]+ <[^$].*>:$|^\s*\.globl\s", re.MULTILINE)  # $ starts Arm's section marks
 
 
-def deepest_frame(disassembly: str, architecture: Architecture) -> int:
-    """A bound on any one function's frame in objdump's listing of LLVM's code, where all frames have fixed sizes."""
-    functions = re.split(r"^[0-9a-f]+ <[^$].*>:$", disassembly, flags=re.MULTILINE)  # $ starts Arm's section marks
+def deepest_frame(listing: str, architecture: Architecture) -> int:
+    """A bound on any one function's frame in objdump's or LLVM's listing, where all frames have fixed sizes."""
+    functions = _FUNCTION.split(listing)
     return _SAVED_BYTES + max(_reserved(function, architecture) for function in functions)
 
 

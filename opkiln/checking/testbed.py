@@ -18,7 +18,6 @@ from opkiln.targets.cuda_driver import open_device
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import Machine
 from opkiln.targets.runners.remote import RemoteRunner
-from opkiln.targets.table import Target
 from opkiln.targets.toolchain import Toolchain
 
 _CALLS_AT_ONCE = 16  # all their buffers are in memory together, on what may be a small board
@@ -82,7 +81,9 @@ class Testbed:
 
     def build(self, program: Program, variant: Machine | None = None) -> Module:
         """For the whole target, or for only one of its variants."""
-        target = self.settings.target if variant is None else Target(variant.name, (variant,))
+        target = self.settings.target
+        if variant is not None:
+            target = replace(target, name=variant.name, variants=(variant,))
         return build_program(program, replace(self.settings, target=target))
 
     def build_graphs(self, graphs: Sequence[Graph]) -> Module:

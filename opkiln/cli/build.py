@@ -60,17 +60,17 @@ def run(options: argparse.Namespace) -> int:
         )
         module = build_source(options.source, flags.request_of(options), settings, notice)
 
-    others = {}
+    others, libraries = {}, manifest_of(module).libraries
     if options.depfile:
         check_replaceable(options.depfile, DEPFILE_MARK)  # --dump may have written there meanwhile
-        products = [folder / file for file in (*settings.libraries, f"{name}.h", f"{name}.json")]
+        products = [folder / file for file in (*libraries, f"{name}.h", f"{name}.json")]
         sources = [*source_files(options.source), *options.plugin, *filter(None, [options.tuning])]
         others[options.depfile] = os.fsencode(depfile_text(products, sources))
     write_module(folder, name, files_of(module), others)
     if tuning:
         tuning.warn_of_unused()
         print(tuning.summary())
-    size = (folder / settings.libraries[0]).stat().st_size
+    size = (folder / libraries[0]).stat().st_size
     weights = f", weights {external:,} bytes" if (external := manifest_of(module).weights_bytes) else ""
     workspace = max(function.workspace_bytes for function in module.functions)
     sizes = f"library {size:,} bytes{weights}, workspace {workspace:,} bytes"

@@ -82,5 +82,5 @@ def link_functions(
         return runners.link_harness(toolchain, code, entries, folder, timers=timers)
     texts = map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c"))
     context = "\n".join([f"#define MOST_THREADS {MOST_THREADS}", *texts])
-    pool = toolchain.compile(write_pool(folder), folder / "opkiln_pool.o")
+    pool = toolchain.for_programs.compile(write_pool(folder), folder / "opkiln_pool.o")
     return runners.link_harness(toolchain, [*code, pool], entries, folder, context, timers)

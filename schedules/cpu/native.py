@@ -9,6 +9,7 @@ import tvm
 from tvm import tirx
 
 from opkiln.schedules.cpu.instructions import instructions_of
+from opkiln.schedules.cpu.linkage import linkable
 from opkiln.schedules.cpu.rewrites import (
     keep_nan,
     skip_empty_terms,
@@ -60,6 +61,8 @@ def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compi
     function = _lowered(scheduled.with_attr(attributes), kernel, machine)
     built = tvm.get_global_func("target.build.llvm")(tvm.IRModule({symbol: function}), target)
     with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "kernel.ll")).write_bytes(linkable(built.inspect_source("ll"), machine).encode())
+        built = tvm.get_global_func("ffi.Module.load_from_file.ll")(str(source), "ll")
         built.write_to_file(str(path := Path(folder, "kernel.o")))
         code = path.read_bytes()
     return Compiled(code, scheduled.script(), built.inspect_source("asm")) if listings else Compiled(code)

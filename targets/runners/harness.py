@@ -61,7 +61,7 @@ def link_harness(
 
     To run on several threads, `context_source` defines harness.h's `harness_context`, and a library holds the pool.
     """
-    own = Path(tempfile.mkdtemp(prefix="harness-", dir=folder))
+    own, toolchain = Path(tempfile.mkdtemp(prefix="harness-", dir=folder)), toolchain.for_programs
     (own / "harness.o").write_bytes(_harness_object(toolchain))
     (own / "table.c").write_text(_table(entries) + _timer_table(timers) + context_source + "\n", encoding="utf-8")
     inputs = [own / "harness.o", own / "table.c", *libraries]

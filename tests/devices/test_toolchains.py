@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +119,9 @@ def test_an_unfit_compiler_is_refused(target, cc, message):
 
 def test_a_missing_cross_compiler_names_its_package(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    with pytest.raises(Error, match=re.escape('pip install "opkiln[cross]"')):
+        Toolchain.find(resolve_target("host"))
     for cc in (None, "arm-linux-gnueabihf-gcc"):
         with pytest.raises(Error, match="apt install gcc-arm-linux-gnueabihf"):
             Toolchain.find(resolve_target("armv7-neon"), cc)

@@ -21,5 +21,7 @@ def test_the_bound_is_just_above_what_llvm_itself_reports(target, tmp_path):
         flags = ["-fstack-usage", f"-DBYTES={size}", f"-DALIGNMENT={alignment}"]
         code = llvm.compile(tmp_path / "frames.c", tmp_path / "frames.o", flags)
         reported = max(int(line.split("\t")[1]) for line in (tmp_path / "frames.su").read_text().splitlines())
-        for toolchain in (gnu, llvm):
-            assert reported <= deepest_frame(toolchain.disassemble([code]), gnu.target.architecture) < reported + 5200
+        listings = [toolchain.disassemble([code]) for toolchain in (gnu, llvm)]
+        listings.append(llvm.compile(tmp_path / "frames.c", tmp_path / "frames.s", [*flags, "-S"]).read_text())
+        for listing in listings:
+            assert reported <= deepest_frame(listing, gnu.target.architecture) < reported + 5200

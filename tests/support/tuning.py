@@ -81,8 +81,7 @@ def tamper(monkeypatch, folder, statements):
         call = f"{symbol}_inner({', '.join(names)}, y, begin, end);"
         source.write_text(f"void {symbol}_inner({parameters});\nvoid {symbol}({parameters}) {{ {call} {after} }}\n")
         objects = [toolchain.compile(source, source.with_suffix(".o")), inner]
-        return replace(
-            compiled, object=toolchain.combine(objects, Path(folder, f"{symbol}_both.o"), [symbol]).read_bytes()
-        )
+        (both,) = toolchain.combine(objects, Path(folder, f"{symbol}_both.o"), [symbol])
+        return replace(compiled, object=both.read_bytes())
 
     monkeypatch.setattr(native, "compile_kernel", compile_tampered)

@@ -1,0 +1,102 @@
+"""Finding a C compiler's command line, and asking it what it builds for."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+from functools import cache
+from pathlib import Path
+
+from opkiln.errors import InvalidArgument, MissingTool
+from opkiln.targets import host
+from opkiln.targets.machines import ARCHITECTURES, Architecture
+from opkiln.targets.systems import System
+from opkiln.targets.tools import run_tool
+
+Command = tuple[str, ...]
+
+GET_ZIG = 'pip install "opkiln[cross]"'
+
+
+def split_command(text: str, origin: str) -> Command:
+    """A compiler's command line as words. The program's path is made absolute, as it runs in other folders."""
+    try:
+        words = [text] if shutil.which(text) else shlex.split(text)
+    except ValueError as error:
+        raise InvalidArgument(f"{origin} {text!r} is no command line: {error}") from error
+    program = shutil.which(os.path.expanduser(words[0])) if words else None
+    if program is None:
+        packages = {each.cross_compiler: each.packages for each in ARCHITECTURES}
+        packages |= {"gcc": "gcc", "clang": "clang lld", "musl-gcc": "musl-tools"}
+        package = packages.get(words[0]) if words else None
+        remedy = (
+            f"on Debian or Ubuntu: apt install {package}" if package else "name a C compiler on PATH or by its path"
+        )
+        raise InvalidArgument(f"the compiler in {origin} {text!r} was not found; {remedy}")
+    return (os.path.abspath(program), *words[1:])
+
+
+def environment_compiler(architecture: Architecture, system: System | None) -> Command | None:
+    """$CC is often set for one architecture and then forgotten, so it must not block the others."""
+    if not (text := os.environ.get("CC", "").strip()):
+        return None
+    command = split_command(text, "$CC")
+    fits = architecture.macros <= macros_of(command) and system in (None, system_of(command, architecture))
+    return command if fits else None
+
+
+def installed_compiler(architecture: Architecture, system: System) -> Command | None:
+    """The usual one, if it is on PATH."""
+    for name in _usual_names(architecture, system):
+        if path := shutil.which(name):
+            return (path, *architecture.compiler_flags)
+    return None
+
+
+def _usual_names(architecture: Architecture, system: System) -> tuple[str, ...]:
+    if (architecture, system) == (host.host_processor().architecture, host.host_system()):
+        return ("cc", "gcc", "clang")
+    return (architecture.cross_compiler,) if system == architecture.systems[0] and architecture.cross_compiler else ()
+
+
+def zig_compiler(architecture: Architecture, system: System, for_programs: bool = False) -> Command:
+    """The ziglang package's, which has clang, lld and C libraries for every target."""
+    package = importlib.util.find_spec("ziglang")
+    zig = shutil.which("zig", path=Path(package.origin).parent) if package and package.origin else None
+    if zig is None:
+        raise _no_compiler(architecture, system)
+    rest = (for_programs and system.zig_programs) or system.zig
+    target = f"{architecture.zig_name or architecture.name}-{rest.format(abi=architecture.zig_abi)}"
+    return (zig, "cc", "-target", target, *architecture.zig_flags)
+
+
+def _no_compiler(architecture: Architecture, system: System) -> MissingTool:
+    message = f"no C compiler for {architecture} on {system.title} was found; run {GET_ZIG}, or name one with --cc"
+    if (names := _usual_names(architecture, system)) and host.host_system().name == "linux":
+        packages = "gcc libc6-dev" if "cc" in names else architecture.packages
+        message += f", or on Debian or Ubuntu: apt install {packages}"
+    return MissingTool(message)
+
+
+def is_zig(command: Command) -> bool:
+    return Path(command[0]).stem == "zig"
+
+
+def system_of(command: Command, architecture: Architecture) -> System | None:
+    """Android also defines Linux's macro, so the last that fits counts."""
+    return next((each for each in reversed(architecture.systems) if each.macro in macros_of(command)), None)
+
+
+@cache
+def triple_of(command: Command) -> str:
+    return run_tool([*command, "-dumpmachine"]).strip()
+
+
+def definitions_of(command: Command) -> str:
+    return run_tool([*command, "-dM", "-E", "-x", "c", "-"])
+
+
+@cache
+def macros_of(command: Command) -> frozenset[str]:
+    """The predefined macros. Unlike the triple, they follow flags such as -m32 and -mfloat-abi."""
+    return frozenset(line.split()[1] for line in definitions_of(command).splitlines() if line.startswith("#define "))
