@@ -90,9 +90,8 @@ class _CutAtTheCall(Banded):
         pointers = {buffer: Pointer("scratch", i) for i, buffer in enumerate(self.between)}
 
         def stage(number: int, launch: Launch) -> OpenStage:
-            tasks, reach = launch.kernel.tasks, launch.job.reach or RowReach()
+            reach, first = launch.job.reach or RowReach(), _first_task(launch)
             rows = (_tasks_in_row(launch), launch.job.rows[1], self._row_bytes(number))
-            first = tasks.count if tasks.for_bands else 0
             return OpenStage(call(launch, pointers), first, *rows, reach.stride, reach.extent, reach.above)
 
         stages = tuple(starmap(stage, enumerate(self.launches)))
@@ -120,7 +119,7 @@ class _Tabled(Banded):
 
     def _stage(self, stage: int, call: Call, offset: int) -> Stage:
         launch, bands = self.launches[stage], self.rows[stage]
-        tasks = _tasks_in_row(launch)
+        first, tasks = _first_task(launch), _tasks_in_row(launch)
         sources = [self.between.index(p.buffer) if p.buffer in self.between else None for p in launch.places]
 
         def shifts(band: int) -> tuple[int, ...]:
@@ -135,11 +134,16 @@ class _Tabled(Banded):
 
         return Stage(
             call,
-            tuple((band.begin * tasks, band.end * tasks) for band in bands),
-            tuple(band.resume * tasks for band in bands),
+            tuple((first + band.begin * tasks, first + band.end * tasks) for band in bands),
+            tuple(first + band.resume * tasks for band in bands),
             tuple(map(shifts, range(len(bands)))),
             ((0, 0, 0), *(carry(before, band) for before, band in pairwise(bands))),
         )
+
+
+def _first_task(launch: Launch) -> Size:
+    """Of those that follow the rows."""
+    return launch.kernel.tasks.count if launch.kernel.tasks.for_bands else 0
 
 
 def _tasks_in_row(launch: Launch) -> Size:

@@ -25,6 +25,7 @@ from opkiln.schedules.problems import Access, Expr, Reader, Workload
 from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, dense_strides, is_open, least, most, typical
 
 PASS_MARK = "opkiln_pass"
+Locator = Callable[[Access, Expr, Expr], Expr]  # the place of a tile's row and column in any operand
 
 _LINE_BYTES = 64
 _LONG_EXTENT = 64
@@ -210,9 +211,7 @@ class Nest:
 
         return Store(te.compute(shape, result, name), lambda *index: locate(self._epilogue.output, *index))
 
-    def store_rows(
-        self, rows: int, width: int, vector_bytes: int, sums: Tensor, locate: Callable[[Access, Expr, Expr], Expr]
-    ) -> list[Store]:
+    def store_rows(self, rows: int, width: int, vector_bytes: int, sums: Tensor, locate: Locator) -> list[Store]:
         """Store the first `width` columns of a tile of sums, in vectors that fill registers of the output's type."""
         lanes = vector_bytes // 4
         widest = max(lanes, vector_bytes // self._epilogue.output.dtype.bytes)
@@ -261,21 +260,37 @@ class Nest:
 
         If only a call knows its length, there are fetches enough for the `longest`, which draw closer together.
         """
-        loops, dtype = marked_loops(tile), DType(str(operand.dtype))
-        extents = [int(loop.extent) for loop in loops]
-        each, gap = ceil_div(length, math.prod(extents)), _LINE_BYTES // dtype.bytes
-        count = ceil_div(ceil_div(longest or length, math.prod(extents)), gap)
+        now, passes = _passes(tile)
+        each, gap = ceil_div(length, passes), _LINE_BYTES // DType(str(operand.dtype)).bytes
+        count = ceil_div(ceil_div(longest or length, passes), gap)
         if longest:
             gap = tirx.truncdiv(each + (count - 1), count)
-        first = start + offset([loop.loop_var for loop in loops], dense_strides(extents)) * each
-        declaration, buffer = self.view(operand, dtype)
-        fetches = [prefetch(load_at(buffer, first + i * gap), cache) for i in range(count)]
+        # Memory serves several streams faster than one. What goes to the first cache is needed soon, so in order.
+        steps = (now * each + i * gap if cache == 1 else (now + i * passes) * gap for i in range(count))
+        return self._fetching(tile, operand, [start + step for step in steps], cache)
+
+    def prefetching_results(self, tile: Stmt, rows: int, width: int, locate: Locator) -> Stmt:
+        """Fetch the lines that a long tile's epilogue will write and read, one of each tensor in each pass."""
+        now, passes = _passes(tile)
+        accesses, turns = (*self._epilogue.operands, self._epilogue.output), 1 << (rows - 1).bit_length()
+        for tensor, access in zip(self._tensors[len(self.operands) :], accesses, strict=True):
+            gap = _LINE_BYTES // access.dtype.bytes
+            rounds = passes // turns // ceil_div(width, gap)  # for each line of a row
+            if rounds and access.strides[-1] == 1 and access.strides[-2] != 0:
+                line = now >> ((turns * rounds).bit_length() - 1)
+                place = locate(access, tirx.min(now & (turns - 1), rows - 1), tirx.min(line * gap, width - 1))
+                tile = self._fetching(tile, tensor, [place], cache=1)
+        return tile
+
+    def _fetching(self, tile: Stmt, operand: Tensor, places: Sequence[Expr], cache: int) -> Stmt:
+        declaration, buffer = self.view(operand, str(operand.dtype))
+        fetches = [prefetch(load_at(buffer, place), cache) for place in places]
 
         def with_fetches(loop: Stmt) -> Stmt:
             body = tirx.SeqStmt([*fetches, loop.body])
             return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=loop.annotations)
 
-        return tirx.SeqStmt([declaration, replace_loop(tile, loops[-1], with_fetches)])
+        return tirx.SeqStmt([declaration, replace_loop(tile, marked_loops(tile)[-1], with_fetches)])
 
     def function(self, body: Stmt) -> PrimFunc:
         return tirx.PrimFunc([*self._pointers.values(), *self._scalars], body)
@@ -284,6 +299,13 @@ class Nest:
 def marked_loops(tile: Stmt) -> list[Stmt]:
     """The loops that carry `PASS_MARK`, outermost first."""
     return [loop for loop in nodes_of(tile, tirx.For, order="pre") if PASS_MARK in loop.annotations]
+
+
+def _passes(tile: Stmt) -> tuple[Expr, int]:
+    """The number of the current pass through all marked loops, and how many there are."""
+    loops = marked_loops(tile)
+    extents = [int(loop.extent) for loop in loops]
+    return offset([loop.loop_var for loop in loops], dense_strides(extents)), math.prod(extents)
 
 
 def replace_loop(body: Stmt, loop: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:

@@ -22,7 +22,8 @@ from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024
-_SECOND_CACHE_BYTES_A_CYCLE = 20
+_ROWS_PAST_A_DEEP_PANEL = 512
+_SECOND_CACHE_BYTES_A_CYCLE = 18
 _DIVISION_CYCLES = 12  # by a number that only a call knows
 _AMPLE_COLUMNS = 192  # open ones get a tile for as many, since the ladder serves fewer
 
@@ -80,6 +81,9 @@ class ProductTiles(Family):
         # Weights that fit the first cache are swept for each tile of rows. Larger ones are read once for each
         # block of rows that fits the second.
         block = max(1, machine.l2_bytes // 2 // tile_bytes)
+        if weight_bytes * vectors * layout.lanes // columns > machine.l2_bytes // 3:
+            # Two such panels leave no room for rows. One stays, while many rows stream past it.
+            block = _ROWS_PAST_A_DEEP_PANEL // rows
         if most(sizes[1] * sizes[2]) * layout.dot.weight_type.bytes <= machine.l1_bytes // 2:
             # Finding the tiles of an open block takes as long as a small tile. A few share that, or many of one panel.
             few = max(1, machine.l1_bytes // 2 // (tile_bytes + rows * columns * 4))
@@ -92,12 +96,17 @@ class ProductTiles(Family):
         else:
             unroll = last if last <= longest and len(layout.steps) > 1 else min(2, longest) if last % 2 == 0 else 1
         narrow = layout.problem.w_dtype != layout.dot.weight_type and is_bound_by_weights(layout.rows, depth * columns)
-        # Weights come from far memory on first use. With many rows that wait is too small a part to matter.
+        # Weights come from far memory on first use. With many rows that wait is too small a part to matter,
+        # unless each block has to fetch them again.
         prefetch = (
             layout.problem.w is None
             and groups * weight_bytes > machine.l1_bytes
-            and least(layout.rows) <= _MOST_ROWS_TO_PREFETCH_FOR
-            and (layout.rows != rows or streams_to_a_lone_tile(machine))
+            and (least(layout.rows) <= _MOST_ROWS_TO_PREFETCH_FOR or weight_bytes > machine.l2_bytes // 2)
+            and (
+                layout.rows != rows
+                or streams_to_a_lone_tile(machine)
+                or (rows > 1 and weight_bytes > machine.l2_bytes // 2)
+            )
         )
         if prefetch and groups > 1:  # all groups' weights do not fit the first cache, though one group's do
             block = max(block, min(16, machine.l2_bytes // 4 // groups // (tile_bytes + rows * columns * 4)))
@@ -137,7 +146,7 @@ class ProductTiles(Family):
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> Tasks:
         layout = self.layout(workload, machine)
-        if layout.is_open:
+        if layout.is_in_parts(knobs):
             grain = 1 if knobs.by_line else rungs(knobs.rows, layout.rows)[-1]
             return Tasks(SHARES, for_bands=Tasks(layout.row_tasks(knobs), grain, in_row_order=True))
         if layout.split_by_columns(knobs):

@@ -10,17 +10,20 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, offset, with_variables
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.nests import PASS_MARK, Nest, rungs, sequence
+from opkiln.schedules.cpu.nests import PASS_MARK, Nest, first_that_holds, rungs, sequence
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.problems import Access, Expr, Product, Workload
-from opkiln.schedules.sizes import Size, ceil_div, dense_strides, is_open, least, most
+from opkiln.schedules.sizes import Size, ceil_div, dense_strides, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
 
 _STREAM_AHEAD = 1024  # weights, for a lone tile that meets each only once
-SHARES = 1024  # the tasks of a product of open shape, which each call spreads over its groups, rows or columns
-_ENOUGH_TO_SHARE = 32  # parts, for threads to get about as many each
+SHARES = 1024  # the tasks of a product in parts, which each call spreads over its groups, rows and columns
+_FEW_WEIGHT_BYTES = 256 << 10  # every thread can read them all
+_ENOUGH_TO_SHARE = 32  # groups, for threads to get about as many each
+_FEW_TILES = 3  # for each panel
+_FEW_PARTS = 16  # of rows, which would leave some threads none
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class ProductLayout:
     # LLVM would keep what they share, and spill.
     run_first: bool
     most_rows_in_block: int = 1 << 30
+    prepares_rows: bool = False  # once for all panels, which threads therefore do not share out
 
     @property
     def rows(self) -> Size:
@@ -83,6 +87,17 @@ class ProductLayout:
     def split_by_columns(self, knobs: ProductKnobs) -> bool:
         return self.rows < 2 * knobs.rows and not knobs.by_line
 
+    def most_rows_by_panels(self, knobs: ProductKnobs) -> int:
+        """Up to here the weights outweigh inputs and results, so that no two threads should read the same ones."""
+        depth, columns = typical(math.prod(self.problem.depth)), typical(self.columns)
+        weight_bytes = depth * columns * self.weight_type(knobs).bytes
+        if self.prepares_rows or weight_bytes < _FEW_WEIGHT_BYTES:
+            return 0
+        return weight_bytes // ((depth + columns) * self.problem.x.dtype.bytes)
+
+    def is_in_parts(self, knobs: ProductKnobs) -> bool:
+        return self.is_open or (not self.split_by_columns(knobs) and self.rows <= self.most_rows_by_panels(knobs))
+
 
 Range = tuple[Expr, Expr]
 
@@ -98,13 +113,21 @@ class Rows(NamedTuple):
 
 
 class ProductBuilder:
-    """Blocks are ranges of rows, or of lines. Where the shape is open they are ranges of parts instead.
+    """Blocks are ranges of rows, or of lines. Where the shape is open or the rows are few, they are ranges of parts.
 
     A part is a whole tile, but a line's last also has the rows that are left over. So no tile leaves its part.
     """
 
     def __init__(self, layout: ProductLayout, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
-        self.machine, self.knobs, self.by_parts = machine, knobs, layout.is_open
+        self.machine, self.knobs, self.by_parts = machine, knobs, layout.is_in_parts(knobs)
+        self.most_rows_by_panels = layout.most_rows_by_panels(knobs)
+        self.has_far_weights = least(layout.rows) < _FEW_TILES * knobs.rows <= self.most_rows_by_panels
+        # Only a step of whole cache lines lasts long enough to hide the addresses, and those of evenly spaced rows.
+        self.fetches_results = (
+            not streams_to_a_lone_tile(machine)
+            and (knobs.by_line or len(layout.row_shape) == 1)
+            and most(math.prod(workload.shape)) * workload.epilogue.output.dtype.bytes > machine.l2_bytes // 2
+        )
         self.heights, self.widths = rungs(knobs.rows, layout.line(knobs.by_line)), _widths(layout, knobs)
         workload, sizes = with_variables(workload)
         (groups, *rows, columns), problem = workload.shape, workload.problem_of(Product)
@@ -142,23 +165,33 @@ class ProductBuilder:
     def _shares(self, origin: Expr, extent: Expr, begin: Expr, end: Expr) -> Stmt:
         """A range of the shares of `extent` lines, or rows, from `origin` on.
 
-        They share out groups, rows or panels: the first of these that has parts enough, or else the most.
+        They share out groups if there are enough. Otherwise they follow the parts of rows, with all panels for each
+        or, where the rows are few, one panel after the other.
         """
         nest, layout, width = self.nest, self.layout, self.widths[0]
+        rows = extent * self.line if self.knobs.by_line else extent
         if not self.knobs.by_line:
             self.origin, self.line, origin, extent = origin, extent, 0, 1
         panels = ceil_div(layout.columns, width) if isinstance(layout.columns, int) else _parts(layout.columns, width)
-        counts = [int32(count) for count in (layout.groups, extent * self.parts_in_line, panels)]
-        by_groups, by_rows, by_panels = (tirx.min(count, _ENOUGH_TO_SHARE) for count in counts)
-        axis = tirx.Select(by_groups >= tirx.max(by_rows, by_panels), 0, tirx.Select(by_rows >= by_panels, 1, 2))
+        groups, parts, panels = (int32(count) for count in (layout.groups, extent * self.parts_in_line, panels))
+        by_groups = groups >= tirx.min(tirx.max(parts, panels), _ENOUGH_TO_SHARE)
+        has_few_rows = tirx.any(parts < tirx.min(panels, _FEW_PARTS), rows <= self.most_rows_by_panels)
+        by_panels = tirx.all(end - begin < SHARES, tirx.Not(by_groups), has_few_rows, not layout.prepares_rows)
 
-        def start(number: int, task: Expr, otherwise: Expr) -> Expr:
-            nearest = tirx.truncdiv(counts[number].astype("int64") * task + SHARES // 2, SHARES)
-            return tirx.Select(tirx.EQ(axis, number), nearest.astype("int32"), int32(otherwise))
+        def ends(count: Expr, is_shared: Expr) -> list[Expr]:
+            nearest = (tirx.truncdiv(count.astype("int64") * task + SHARES // 2, SHARES) for task in (begin, end))
+            pairs = zip(nearest, (int32(0), count), strict=True)
+            return [tirx.Select(is_shared, shared.astype("int32"), whole) for shared, whole in pairs]
 
-        ends = [start(i, *each) for i, count in enumerate(counts) for each in ((begin, 0), (end, count))]
-        ends[2:4] = [origin * self.parts_in_line + part for part in ends[2:4]]
-        return nest.lets(ends, lambda *ends: self._blocks(ends[:2], ends[2:4], ends[4:]))
+        def sweeps(parts: Expr, each: Expr, first: Expr, last: Expr, *of_groups: Expr) -> Stmt:
+            def sweep(number: Expr, *of_parts: Expr) -> Stmt:
+                start, stop = (origin * self.parts_in_line + part for part in of_parts)
+                return self._blocks(of_groups, (start, stop), (number * each, (number + 1) * each))
+
+            return tirx.IfThenElse(first < last, nest.lines(first, last, parts, sweep), None)
+
+        tiles = ends(tirx.Select(by_panels, parts * panels, parts), tirx.Not(by_groups))
+        return nest.lets([parts, tirx.Select(by_panels, int32(1), panels), *tiles, *ends(groups, by_groups)], sweeps)
 
     def _blocks(self, groups: Range, rows: Range, panels: Range | None) -> Stmt:
         nest, size, (first, last) = self.nest, self.block_size, rows
@@ -271,16 +304,18 @@ class ProductBuilder:
             for loop in (*outer, passes):
                 sch.annotate(loop, PASS_MARK, 1)
 
+        def locate(access: Access, i: Expr, j: Expr) -> Expr:
+            return self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1]
+
         sums = te.compute((rows.height, width), total, "sums")
-        stores = self.nest.store_rows(
-            rows.height,
-            columns,
-            self.machine.vector_bytes,
-            sums,
-            lambda access, i, j: self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1],
+        tile = self.nest.tile(
+            self.nest.store_rows(rows.height, columns, self.machine.vector_bytes, sums, locate), order
         )
-        tile = self.nest.tile(stores, order)
-        return self._prefetching(tile, rows, panel, panel_depth * width) if knobs.prefetch else tile
+        if not knobs.prefetch:
+            return tile
+        if self.fetches_results and rows.height == knobs.rows:
+            tile = self.nest.prefetching_results(tile, rows.height, columns, locate)
+        return self._prefetching(tile, rows, panel, panel_depth * width)
 
     def _prefetching(self, tile: Stmt, rows: Rows, panel: Expr, size: int) -> Stmt:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
@@ -289,17 +324,26 @@ class ProductBuilder:
         is_single_row, streams = height == 1 < knobs.rows, streams_to_a_lone_tile(self.machine)
         if is_single_row and not streams:
             return tile
-        # A lone tile needs them at once, and on Intel a stop in the second cache costs more than it saves.
-        if in_block == 1 or is_single_row:
+        if streams and (in_block == 1 or is_single_row):  # it needs them at once
             return nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
         if self.by_parts:
 
             def by_rows(ahead: Expr, each: Expr) -> Stmt:
-                return nest.prefetching(tile, self.w, panel + ahead + rows.before * each, height * each, 2, size // 2)
+                def fetching(longest: int) -> Stmt:
+                    return nest.prefetching(tile, self.w, panel + ahead + rows.before * each, height * each, 2, longest)
 
-            is_lone, each = rows.in_block <= knobs.rows, tirx.truncdiv(int32(size), rows.in_block)
-            ahead = tirx.Select(is_lone, min(size, _STREAM_AHEAD), size)
-            return nest.lets([ahead, each if streams else tirx.Select(is_lone, 0, each)], by_rows)
+                # Spare fetches slow a tile down, but a few tiles that fetch too little wait for memory.
+                if not self.has_far_weights:
+                    return fetching(size // _FEW_TILES)
+                if height < knobs.rows:
+                    return fetching(size)
+                are_few = rows.in_block < _FEW_TILES * knobs.rows
+                return first_that_holds(
+                    [(are_few, lambda: fetching(size)), (True, lambda: fetching(size // _FEW_TILES))]
+                )
+
+            ahead = tirx.Select(rows.in_block <= knobs.rows, min(size, _STREAM_AHEAD), size) if streams else size
+            return nest.lets([ahead, tirx.truncdiv(int32(size), rows.in_block)], by_rows)
         first_row = row if line is None else line * layout.row_shape[-1] + row
         turn = tirx.truncmod(tirx.truncdiv(first_row + (knobs.rows - 1), knobs.rows), in_block)
         share = ceil_div(size, in_block)

@@ -89,7 +89,8 @@ class CrossedTiles(ProductTiles):
 
     def layout(self, workload: Workload, machine: Cpu) -> ProductLayout:
         layout = super().layout(workload, machine)
-        return replace(layout, dot=CrossedDot(layout.problem, machine), most_rows_in_block=_MOST_ROWS_IN_BLOCK)
+        dot = CrossedDot(layout.problem, machine)
+        return replace(layout, dot=dot, most_rows_in_block=_MOST_ROWS_IN_BLOCK, prepares_rows=True)
 
     def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
         """The panels, followed by minus each column's term as int32."""

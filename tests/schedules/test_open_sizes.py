@@ -69,6 +69,9 @@ def same_padding(rng, channels, size, numbers):
 def cases(rng, machine, numbers):
     lanes, image, pairs = machine.lanes, (HEIGHT, WIDTH), {"rows": [1, 9, 0, 4, 17, 2, 7, 1], "length": LENGTHS}
     yield Case("product", matrix_product(rng, ROWS, 130, 5 * lanes + 1, numbers), {"rows": LENGTHS}, {"prefetch": True})
+    for rows in (ROWS, 29) if lanes > 4 else ():  # so many weights that threads take panels, and fetch ahead
+        sizes = {"rows": [1, 3, 12, 29, 300] if rows is ROWS else [rows]}
+        yield Case("product", matrix_product(rng, rows, 640, 420, numbers), sizes)
     for scores in (True, False):
         yield Case("product", attention(numbers, scores), {"batch": IMAGES["batch"], **pairs})
     for by_line in (True, False):
