@@ -310,7 +310,10 @@ class Rewrite(Graph):
 
     def is_shared(self, tensor: Tensor) -> bool:
         """Whether more than one node or output of the old graph reads it."""
-        return self._readers[tensor] > 1
+        return self.reader_count(tensor) > 1
+
+    def reader_count(self, tensor: Tensor) -> int:
+        return self._readers[tensor]
 
     def first_answer(self, node: Node, rules: Sequence[Rule]) -> Tensor | None:
         for rule in rules:

@@ -10,7 +10,7 @@ from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.schedules.cpu.winograd import TileTransforms
 from opkiln.schedules.kernel import Family, Kernel
-from opkiln.schedules.problems import Workload
+from opkiln.schedules.problems import Problem, Workload
 from opkiln.schedules.sizes import open_sizes
 from opkiln.targets.machines import Gpu, Machine
 
@@ -23,6 +23,11 @@ def families_of(machine: Machine) -> Sequence[type[Family]]:
 
         return FAMILIES
     return (*instructions_of(machine).families, *_SHARED_BY_CPUS)
+
+
+def has_family(kind: type[Problem], machine: Machine) -> bool:
+    """One of its own, as a problem without a plain expression needs."""
+    return any(family.solves is kind for family in families_of(machine))
 
 
 def kernel_for(workload: Workload, machine: Machine) -> Kernel:

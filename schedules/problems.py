@@ -9,7 +9,7 @@ strides change no family.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
@@ -94,6 +94,9 @@ class Problem(Keyed):
     def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
         """At an index of the kernel's shape, and a step within the combination's extents."""
         return None
+
+    def work(self, shape: Shape) -> Size:
+        return math.prod((*shape, *(self.combination.extents if self.combination else ())))
 
 
 @dataclass(frozen=True)
@@ -273,6 +276,38 @@ class TileTransform(Problem, key="TileTransform(forward, size, x, image)"):
     source: Source | None = None
 
 
+@dataclass(frozen=True)
+class Attention(Problem, key="Attention(q, k, v, sides, keys, depth, scoring, zeroes_nan, flagged)"):
+    """softmax(scoring(q @ k.T, *sides)) @ v. The kernel's shape is (*batch, queries, width), with some batch axis.
+
+    Its plain form is three workloads, into which it is spelled out for a machine that has no family for it.
+
+    A row whose scores hold NaN or +infinity, or are all -infinity, has shares that are all NaN, or all 0 with
+    `zeroes_nan`. A share of 0 still meets its value, which may be NaN. With no keys, the result is 0.
+    """
+
+    MOST_FEATURES: ClassVar[int] = 256  # in the depth and the width, which are fixed
+
+    q: Access  # over (*batch, queries, depth)
+    k: Access  # over (*batch, keys, depth); like v, it stays put along an axis of heads that share it
+    v: Access  # over (*batch, keys, width)
+    sides: tuple[Access, ...]  # over (*batch, queries, keys)
+    keys: Size
+    depth: int
+    scoring: Formula  # for any values of the sides, it only rises or only falls with the product
+    zeroes_nan: bool
+    flagged: bool  # `zeroes_nan` holds only in rows for which the last side, the same for all keys, is not 0
+
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        *batch, queries, width = shape
+        matrices = [(queries, self.depth), (self.keys, self.depth), (self.keys, width)]
+        matrices += [(queries, self.keys)] * len(self.sides)
+        return [(x, (*batch, *each)) for x, each in zip((self.q, self.k, self.v, *self.sides), matrices, strict=True)]
+
+    def work(self, shape: Shape) -> Size:
+        return math.prod((*shape[:-1], self.keys, self.depth + shape[-1]))
+
+
 Kind = TypeVar("Kind", bound=Problem)
 
 
@@ -292,5 +327,4 @@ class Workload(Keyed, key="Workload(shape, problem, epilogue)"):
     @property
     def steps(self) -> Size:
         """Multiply-adds, or elements visited."""
-        combination = self.problem.combination
-        return math.prod((*self.shape, *(combination.extents if combination else ())))
+        return self.problem.work(self.shape)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
+from opkiln.codegen.lowering.attention import attention
 from opkiln.codegen.lowering.contractions import contraction
 from opkiln.codegen.lowering.control import add_control
 from opkiln.codegen.lowering.forms import Depthwise
@@ -20,6 +21,7 @@ from opkiln.codegen.lowering.placer import (
 from opkiln.codegen.lowering.places import Place, borders, parts
 from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
 from opkiln.codegen.ops.control import Control, Result
 from opkiln.codegen.ops.custom.primitives import Contract
@@ -96,6 +98,8 @@ class _Planner(Placer):
             return self._window(node, op, epilogue)
         if isinstance(op, ToTiles | FromTiles):
             return self._tile_transform(node, op, epilogue)
+        if isinstance(op, Attention):
+            return attention(self, node, op, epilogue)
         if isinstance(op, Contract):
             return contraction(self, node, op, epilogue)
         if isinstance(op, Reduce):

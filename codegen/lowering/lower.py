@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering import memory
+from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.fusion import fuse
 from opkiln.codegen.lowering.jobs import jobs_of
@@ -39,7 +40,7 @@ def lower(graph: Graph, machine: Machine, knobs_for: KnobsFor | None = None, dum
     if not graph.calling.states:
         primitives = replace(primitive_graph(graph, machine, dump), calling=graph.calling)
         return _function(jobs_of(primitives), graph, machine, knobs_for)
-    layout = StateLayout(graph)
+    layout = StateLayout(spell_out_attention(graph, machine))
     function = _function(layout.jobs(primitive_graph(layout.graph, machine, dump)), layout.graph, machine, knobs_for)
     return replace(function, inputs=layout.inputs, outputs=layout.outputs, states=layout.parts)
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
@@ -69,6 +70,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
     has_fma = isinstance(machine, Cpu) and instructions_of(machine).has_fma
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
+        "spell_out_attention": partial(spell_out_attention, machine=machine),
         "expand_composites": _expanded,
         "choose_schedules": _in_turn(partial(choose_schedule, machine=machine)),
         "lower_bodies": lambda graph: graph.with_bodies(lambda body: primitive_graph(body, machine)),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.passes import (
+    attention,
     channels,
     cleanup,
     concats,
@@ -24,6 +25,7 @@ PASSES: tuple[Pass, ...] = (
     cleanup.drop_identities,
     views.merge_views,
     cleanup.merge_duplicates,
+    attention.find_attention,
     operands.scale_smaller_operands,
     operands.share_repeated_operands,
     # Layout comes first, since a Transpose between two nodes hides them from every rule below.

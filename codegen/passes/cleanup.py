@@ -9,7 +9,7 @@ from opkiln.codegen.ops.arithmetic import Additive, Cast, Clamp, Mul, Sub
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup, View, broadcast_shape
 from opkiln.codegen.ops.checks import CheckIndices
 from opkiln.codegen.ops.custom.definition import Custom
-from opkiln.codegen.ops.logic import Div
+from opkiln.codegen.ops.logic import Div, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat
 from opkiln.codegen.ops.quantized import Requantize
 from opkiln.codegen.ops.selection import Search
@@ -99,6 +99,8 @@ def drop_identities(graph: Rewrite, node: Node) -> Tensor | None:
             return graph.add(node.op, *(part for part in node.inputs if part.size), like=y)
         case op if op.is_idle_on_same_type and same:
             return same[0]
+        case Where() if (flags := node.inputs[0].data) is not None and flags.size and flags.all() == flags.any():
+            return chosen if (chosen := node.inputs[1 if flags.all() else 2]) in same else None
         case CheckIndices(extent) if _are_positions(graph, same[0], extent):
             return same[0]
         case Additive() | Mul() | Div() if same:

@@ -12,6 +12,10 @@ from opkiln.schedules.sizes import is_open, most
 _LEAST_FACTOR = 1 / 16  # up to 1, a factor overflows nothing, and only the tiniest values lose digits to it
 
 
+def is_mild_factor(x: Tensor) -> bool:
+    return _LEAST_FACTOR <= abs(scalar(x) or 0) <= 1
+
+
 def _is_plain_product(node: Node) -> bool:
     return isinstance(node.op, MatMul) and len(node.inputs) == 2 and node.inputs[1].data is None
 
@@ -28,7 +32,7 @@ def scale_smaller_operands(graph: Graph) -> Graph:
         if not scaling or most(w.size) <= most(x.size):
             return None
         for source, factor in (scaling.inputs, scaling.inputs[::-1]):
-            if source.shape == w.shape and factor.rank <= x.rank and _LEAST_FACTOR <= abs(scalar(factor) or 0) <= 1:
+            if source.shape == w.shape and factor.rank <= x.rank and is_mild_factor(factor):
                 return new.add(node.op, new.add(Mul(), x, factor), source)
         return None
 

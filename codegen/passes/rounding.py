@@ -4,6 +4,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Additive, Mul
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.logic import Where
 from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import Product
@@ -33,6 +34,8 @@ def ahead_of_steps(graph: Graph, quantizers: bool = True) -> set[Tensor]:
         decides = quantizers if op.rounds_to_nearest else op.jumps or (passes_on and node.output in found)
         if decides:
             found.update(node.inputs)
+        elif isinstance(op, Attention) and any(step.jumps for step, _ in op.steps):
+            found.update(node.inputs[3:])
     return found
 
 
@@ -41,7 +44,9 @@ def rounded_away(graph: Graph) -> set[Tensor]:
     readers, outputs, steps = graph.consumers(), set(graph.outputs.values()), ahead_of_steps(graph)
     found: set[Tensor] = set()
 
-    def absorbs(reader: Node) -> bool:
+    def absorbs(reader: Node, x: Tensor) -> bool:
+        if isinstance(reader.op, Attention):  # its masks may be compared
+            return x not in reader.inputs[3:] and reader.output not in steps
         if isinstance(reader.op, Additive | Where):  # an attention mask; any other sum may cancel the leading digits
             return reader.output in found and all(isinstance(r.op, Softmax) for r in readers[reader.output])
         if isinstance(reader.op, Product | Softmax):
@@ -49,6 +54,6 @@ def rounded_away(graph: Graph) -> set[Tensor]:
         return (isinstance(reader.op, Mul) or reader.op.moves) and reader.output in found
 
     for node in reversed(graph.nodes):
-        if node.output not in outputs and all(map(absorbs, readers[node.output])):
+        if node.output not in outputs and all(absorbs(reader, node.output) for reader in readers[node.output]):
             found.add(node.output)
     return found

@@ -1,4 +1,4 @@
-"""Attention with grouped heads reads its keys and values where they lie."""
+"""Attention that stays spelled out, since its shares are wanted too, reads its keys and values where they lie."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from opkiln.codegen.passes import optimize
 def attention(scale, axis):
     """Axis 2 repeats each head, and axis 1 all heads in turn."""
     return model_of(
-        """(float[2, 6, 2, 8] q, float[2, 2, 7, 8] k, float[2, 2, 7, 8] v) => (float[2, 6, 2, 8] y) {
+        """(float[2, 6, 2, 8] q, float[2, 2, 7, 8] k, float[2, 2, 7, 8] v) => (float[] y, float[] shares) {
             k1 = Unsqueeze(k, axis)  k2 = Expand(k1, wide)  k3 = Reshape(k2, merged)
             v1 = Unsqueeze(v, axis)  v2 = Expand(v1, wide)  v3 = Reshape(v2, merged)
             kt = Transpose<perm = [0, 1, 3, 2]>(k3)

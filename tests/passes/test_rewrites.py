@@ -8,6 +8,7 @@ from support.random_graphs import Sketch, assert_same_outputs
 
 from opkiln.codegen.graph import Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSigmoid, HardSwish, Mul, Sub
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.functions import Erf, Floor, Gelu, Rsqrt, Sigmoid, Sqrt, Tanh
 from opkiln.codegen.ops.logic import Div, Maximum, Minimum, Pow
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
@@ -167,7 +168,7 @@ def test_an_attention_block_keeps_its_layout():
     merged = s.add(Reshape((2, 5, 12)), s.add(Transpose((0, 2, 1, 3)), heads))
     found = ops(s, s.add(Normalize((2,), 1e-5), s.add(Add(), x, merged)))
     assert [op.label for op in found].count("Transpose") == 4
-    assert {Softmax(3), Normalize((2,), 1e-5)} <= set(found)
+    assert {Attention(), Normalize((2,), 1e-5)} <= set(found)
     assert not {Div(), Mul()} & set(found)
 
 
