@@ -80,9 +80,12 @@ def bind(
     sizes, held = dict(dims or {}), [part.input for part in signature.states or () if state is None]
     inputs = by_own_names("input", inputs, [*signature.inputs, *held], all_needed=True)
     out = by_own_names("output", {} if out is None else out, signature.results, all_needed=False)
-    arrays = {port: _input_array(port, inputs[port.name]) for port in (*signature.inputs, *held)}
-    for port, array in arrays.items():
-        match_shape(f"input {port.name!r}", port, array.shape, sizes)
+    arrays, matched = {}, set()  # a decoder has scores of inputs of one shape
+    for port in (*signature.inputs, *held):
+        array = arrays[port.name] = _input_array(port, inputs[port.name])
+        if (shapes := (port.shape, array.shape)) not in matched:
+            match_shape(f"input {port.name!r}", port, array.shape, sizes)
+            matched.add(shapes)
     if signature.bounds:
         _check_sizes(signature, sizes, {} if state is None else stored_sizes(signature, state))
     for text, size in signature.derived_sizes.items():
@@ -91,7 +94,7 @@ def bind(
     for port in signature.results:
         if port.name in out:
             _check_out(port, out[port.name], sizes, signature)
-    laid_out = [_laid_out(port, arrays[port], sizes) for port in signature.inputs]
+    laid_out = [_laid_out(port, arrays[port.name], sizes) for port in signature.inputs]
     outputs = [
         out[port.name] if port.name in out else _new_output(port, sizes, signature)
         for port in signature.outputs
@@ -100,7 +103,7 @@ def bind(
     if out:
         _check_overlap(signature, out, laid_out)
     if signature.states:
-        outputs.append(holding(signature, {p.name: arrays[p] for p in held}, sizes) if state is None else state)
+        outputs.append(holding(signature, {p.name: arrays[p.name] for p in held}, sizes) if state is None else state)
     return Arguments(signature, laid_out, outputs, sizes, _known(signature.dims, sizes))
 
 
@@ -153,6 +156,8 @@ def by_own_names(role: str, given: object, ports: Sequence[Port], all_needed: bo
     """What a caller gave, with its names checked."""
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"{role}s come as a dict by name ({listed(ports)}), not as a {type(given).__name__}")
+    if given.keys() == {port.name for port in ports} or not (given or all_needed):
+        return dict(given)
     known, values, problems = own_names(ports), {}, []
     for name, value in given.items():
         if name not in known:
@@ -184,9 +189,11 @@ def match_shape(what: str, port: Port, shape: Sequence[int], sizes: Sizes) -> No
 def new_array(port: Port, sizes: Sizes) -> np.ndarray:
     """An unset array in the port's layout. A stride that is still open becomes the dense one."""
     shape, item = _known(port.shape, sizes), DType(port.dtype).bytes
+    if port.strides is None:
+        return np.ndarray(shape, port.dtype, aligned_bytes(math.prod(shape) * item))
     strides, span = [0] * len(shape), 1
     for axis in reversed(range(len(shape))):
-        wanted = span if port.strides is None else port.strides[axis]
+        wanted = port.strides[axis]
         strides[axis] = sizes.setdefault(wanted, span) if isinstance(wanted, str) else wanted
         span = strides[axis] * max(shape[axis], 1)
     reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
@@ -202,6 +209,8 @@ def _known(values: Iterable[int | str], sizes: Sizes) -> list[int]:
 
 def _input_array(port: Port, value: Any) -> np.ndarray:
     """Arrays must have the port's type. Python's numbers and lists have none, and take it if they fit."""
+    if type(value) is np.ndarray and value.dtype == port.dtype:
+        return value
     if isinstance(value, np.ndarray) and not value.shape and value.dtype in (float, int):
         value = value.item()  # as np.savez stores a Python number
     fitting = "biuf" if DType(port.dtype).is_float else "biu"
