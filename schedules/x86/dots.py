@@ -1,14 +1,21 @@
 """The multiply-adds of x86."""
 
+from itertools import product
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.cpu.dot import Dot, StepOperands
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, store, vector_load
 from opkiln.schedules.problems import Expr, Product
+from opkiln.schedules.sizes import Size, ceil_div, is_open
 from opkiln.targets.machines import Cpu
+
+_WORD = 4  # bytes
+_LONGEST_SLIDING_RUN = 96  # bytes, which are unrolled. Layers with more channels have outputs enough for wide tiles.
+_MOST_TAPS = 5  # whose weights all stay in registers
 
 
 def pair_products(a: Expr, b: Expr) -> Expr:
@@ -29,13 +36,17 @@ class UnfusedDot(Dot):
 class WordDot(Dot):
     """x86 multiplies the integers within each 32-bit word, and adds the products into that word."""
 
+    def words(self, rows: int) -> list[tuple[int, int]]:
+        """The row of each word of a step, and its place within the depth."""
+        return list(product(range(rows), range(0, self.depth, _WORD // self.x_type.bytes)))
+
     def instructions(self, step: StepOperands) -> list[Any]:
-        lanes, statements = self.machine.lanes, []
-        for row in range(step.rows):
-            word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, 0), self.depth)), lanes)
+        lanes, each, statements = self.machine.lanes, _WORD // self.x_type.bytes, []
+        for row, within in self.words(step.rows):
+            word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, within), each)), lanes)
             for column in range(0, step.columns, lanes):
                 sums = vector_load(step.sums(row, column), lanes)
-                weights = vector_load(step.w(column, 0), lanes * self.depth)
+                weights = vector_load(step.w(column, within), lanes * each)
                 statements.append(store(sums, self.add_products(sums, word, weights)))
         return statements
 
@@ -70,3 +81,45 @@ class QuadDot(WordDot, FusedDot):
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
         unsigned = tirx.reinterpret("uint8x64", word)
         return intrinsic("x86.avx512.vpdpbusd.512", "int32x16", sums, unsigned, weights)
+
+
+class SlidingQuadDot(QuadDot):
+    """A step is one line of a window over few channels. Each word is broadcast once for all the pixels that read it.
+
+    Ice Lake broadcasts one word a cycle and multiplies two, so a tile of one or two vectors is bound by its loads.
+    """
+
+    most_unrolled = 1
+
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        super().__init__(problem, machine)
+        self.depth, self.pixel = problem.depth[-1], _pixel_stride(problem)
+        self.taps = ceil_div(self.depth, self.pixel)
+
+    @classmethod
+    def takes(cls, problem: Product) -> bool:
+        run, pixel = problem.depth[-1], _pixel_stride(problem)
+        overlaps = not is_open(run, pixel) and 0 < pixel < run <= min(_LONGEST_SLIDING_RUN, _MOST_TAPS * pixel)
+        return super().takes(problem) and overlaps and run % _WORD == pixel % _WORD == 0
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return (rows + self.taps) * vectors + 2
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        words = self.depth // _WORD
+        loads = words * (vectors + 1) + (rows - 1) * self.pixel // _WORD
+        return max(words * max(rows * vectors / 2, 5), loads) + loads / 16
+
+    def arrange(self, panel: np.ndarray) -> np.ndarray:
+        return panel.reshape(*panel.shape[:2], -1, _WORD, panel.shape[-1]).swapaxes(3, 4)
+
+    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
+        return (within // _WORD * columns + column) * _WORD + within % _WORD
+
+    def words(self, rows: int) -> list[tuple[int, int]]:
+        """Those at one address follow each other, and LLVM keeps one load of them."""
+        return sorted(super().words(rows), key=lambda word: (word[1] % self.pixel, word[0] * self.pixel + word[1]))
+
+
+def _pixel_stride(problem: Product) -> Size:
+    return problem.x.strides[-1 - len(problem.depth)]

@@ -13,7 +13,7 @@ from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, named
 from opkiln.schedules.x86.byte_pairs import use_pair_sums
 from opkiln.schedules.x86.crossed import CrossedTiles
-from opkiln.schedules.x86.dots import FusedDot, PairDot, QuadDot, UnfusedDot
+from opkiln.schedules.x86.dots import FusedDot, PairDot, QuadDot, SlidingQuadDot, UnfusedDot
 from opkiln.targets.machines import Cpu
 
 _MOST_SUMS_FINISHED_IN_SHADOW = 18  # a longer epilogue no longer overlaps the next tile's products
@@ -29,7 +29,7 @@ class X86(Instructions):
         super().__init__(machine)
         self.has_fma = "fma" in machine.features
         self.plain_dot = FusedDot if self.has_fma else UnfusedDot
-        self.packed_dots = (QuadDot, PairDot) if machine.byte_dot else (PairDot,)
+        self.packed_dots = (SlidingQuadDot, QuadDot, PairDot) if machine.byte_dot else (PairDot,)
         self.sums_integers_as_floats = self.has_fma  # there is no widening multiply-add across lanes
         self.has_byte_pairs = "avx2" in machine.features
 
