@@ -226,6 +226,25 @@ class Nest:
 
         return [part(*run) for run in runs(width, widest, lanes)]
 
+    def store_joined_rows(self, rows: int, width: int, widest: int, sums: Tensor, locate: Locator) -> list[Store]:
+        """For short rows that follow each other in memory: several to a vector, of up to `widest` elements.
+
+        Each operand of the epilogue lies as the output does, or is the same for every row.
+        """
+
+        def part(start: int, count: int, length: int) -> Store:
+            def place(access: Access, run: Expr, lane: Expr) -> Expr:
+                if access.strides[-2]:
+                    return locate(access, (start + run * length) // width, lane)
+                return locate(access, 0, lane % width)
+
+            def value(run: Expr, lane: Expr) -> Expr:
+                return sums((start + run * length + lane) // width, lane % width)
+
+            return self.store(f"y{start}", (count, length), value, place)
+
+        return [part(*run) for run in runs(rows * width, widest, width)]
+
     def tile(self, stores: Sequence[Store], schedule: Callable[[Schedule], None] | None = None) -> Stmt:
         """Schedule a tile: `schedule` orders its inner stages, and the stores become unrolled vector code."""
         *inputs, output = self._tensors

@@ -128,6 +128,7 @@ class ProductBuilder:
             and (knobs.by_line or len(layout.row_shape) == 1)
             and most(math.prod(workload.shape)) * workload.epilogue.output.dtype.bytes > machine.l2_bytes // 2
         )
+        self.joined_width = _joined_width(layout, workload, machine, knobs)
         self.heights, self.widths = rungs(knobs.rows, layout.line(knobs.by_line)), _widths(layout, knobs)
         workload, sizes = with_variables(workload)
         (groups, *rows, columns), problem = workload.shape, workload.problem_of(Product)
@@ -308,9 +309,11 @@ class ProductBuilder:
             return self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1]
 
         sums = te.compute((rows.height, width), total, "sums")
-        tile = self.nest.tile(
-            self.nest.store_rows(rows.height, columns, self.machine.vector_bytes, sums, locate), order
-        )
+        if self.joined_width:
+            stores = self.nest.store_joined_rows(rows.height, columns, self.joined_width, sums, locate)
+        else:
+            stores = self.nest.store_rows(rows.height, columns, self.machine.vector_bytes, sums, locate)
+        tile = self.nest.tile(stores, order)
         if not knobs.prefetch:
             return tile
         if self.fetches_results and rows.height == knobs.rows:
@@ -353,6 +356,16 @@ class ProductBuilder:
 def streams_to_a_lone_tile(machine: Cpu) -> bool:
     """A tile that loads whole cache lines would double its loads, for a stream that the core foresees."""
     return machine.vector_bytes < 64
+
+
+def _joined_width(layout: ProductLayout, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> int:
+    """The results that fill a register, if they are of several whole rows. Narrowing them together halves the work."""
+    epilogue, columns = workload.epilogue, layout.columns
+    widest = machine.vector_bytes // epilogue.output.dtype.bytes
+    is_even = layout.groups == 1 and (knobs.by_line or len(layout.row_shape) == 1)
+    is_short = columns == knobs.vectors * machine.lanes and columns < widest and widest % columns == 0
+    sides_fit = all(side.strides[-2:] in ((0, 0), (0, 1), (columns, 1)) for side in epilogue.operands)
+    return widest if is_even and is_short and sides_fit and epilogue.output.strides[-2:] == (columns, 1) else 0
 
 
 def _widths(layout: ProductLayout, knobs: ProductKnobs) -> list[int]:

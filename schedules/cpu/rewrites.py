@@ -11,6 +11,7 @@ from opkiln.schedules.cpu.instructions import Instructions
 from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import (
+    constant_of,
     is_call,
     lanes_of,
     load_at,
@@ -108,6 +109,18 @@ def _table_lookup(load: Expr, instructions: Instructions) -> Expr:
     return load if found is None else tirx.reinterpret(dtype_of(load), found)
 
 
+def _repeated_load(load: Expr) -> Expr | None:
+    """A load at `start + lane % period`, as a short one that is repeated."""
+    start, index = 0, load.indices[0]
+    if isinstance(index, tirx.Add) and isinstance(index.a, tirx.Broadcast):
+        start, index = index.a.value, index.b
+    if not (isinstance(index, tirx.FloorMod) and isinstance(index.a, tirx.Ramp) and (period := constant_of(index.b))):
+        return None
+    if (constant_of(index.a.base), constant_of(index.a.stride)) != (0, 1) or not 1 < period <= lanes_of(load):
+        return None
+    return shuffle([load_at(load.source, start, int(period))], [lane % int(period) for lane in range(lanes_of(load))])
+
+
 def use_vector_instructions(body: Stmt, instructions: Instructions) -> Stmt:
     machine, registers = instructions.machine, {allocation.buffer for allocation in nodes_of(body, tirx.AllocBuffer)}
 
@@ -117,7 +130,8 @@ def use_vector_instructions(body: Stmt, instructions: Instructions) -> Stmt:
     def load(node: Expr) -> Expr:
         index, lanes = node.indices[0], lanes_of(node)
         if not isinstance(index, tirx.Ramp):
-            return _table_lookup(node, instructions)
+            repeated = _repeated_load(node)
+            return _table_lookup(node, instructions) if repeated is None else repeated
         stride = int(index.stride) if isinstance(index.stride, tirx.IntImm) else 0
         if node.source in registers and stride == 1 and lanes > machine.lanes and DType.of(node).bits == 32:
             # Read sums as they were written, or LLVM keeps them in memory.

@@ -70,6 +70,12 @@ def products(rng, machine):
     yield Case(matrix_product(rng, 3, 5, lanes - 1, BYTES, known=False))
     yield Case(convolution(rng, (9, 11), 3, lanes + 1, BYTES, size=3, stride=2))
     yield Case(convolution(rng, (5, 7), 12, 6 * lanes, FLOATS, size=3, dilation=2, groups=2))
+    # Windows that share their words with the next pixel, and rows so short that several are narrowed together.
+    for channels, outputs, stride, rows in [(8, lanes, 1, 7), (4, 2 * lanes, 2, 3)]:
+        graph = convolution(rng, (3, 17), channels, outputs, BYTES, size=3, stride=stride)
+        graph.inputs.append(other := activations((y := graph.outputs["y"]).shape, BYTES, "other"))
+        graph.outputs["y"] = graph.add(Add(), y, other, like=y)
+        yield Case(graph, {"rows": rows, "vectors": outputs // lanes, "by_line": True})
 
 
 def crossed_products(rng, machine):
