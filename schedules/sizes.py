@@ -351,16 +351,16 @@ def covering(size: Size, known: Collection[str]) -> Size:
     return bound if _grows(size) or least(bound - size) >= 0 else most(size)
 
 
-def spelled(size: Size, name_of: Callable[[str], str] = str, largest: str = "max") -> str:
+def spelled(size: Size, name_of: Callable[[str], str] = str, largest: str = "max", quotient: str = "{}/{}") -> str:
     """As C and manifests write it, such as "pixels*1024" or "(length + 1)/2". `largest` names a function of two."""
 
     def factor_text(factor: _Factor, is_first: bool) -> str:
         if isinstance(factor, Dimension):
             return name_of(factor.name)
-        parts = [spelled(part, name_of, largest) for part in _parts(factor)]
+        parts = [spelled(part, name_of, largest, quotient) for part in _parts(factor)]
         if isinstance(factor, _Largest):
             return reduce(lambda a, b: f"{largest}({a}, {b})", parts)
-        text = f"({parts[0]})/{factor.divisor}" if len(_terms(factor.size)) > 1 else f"{parts[0]}/{factor.divisor}"
+        text = quotient.format(f"({parts[0]})" if len(_terms(factor.size)) > 1 else parts[0], factor.divisor)
         return text if is_first else f"({text})"
 
     def term_text(factors: _Factors, number: int) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from opkiln.targets.systems import ANDROID, LINUX, System
+from opkiln.targets.systems import ANDROID, EMSCRIPTEN, LINUX, WASI, System
 
 # For each --precision, the forms to which it lets a float product round its operands, the narrowest first.
 PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f16", "tf32")}
@@ -35,6 +35,7 @@ class Architecture:
     zig_name: str | None = None  # if zig calls it otherwise
     zig_abi: str = ""
     zig_flags: tuple[str, ...] = ()
+    runs_in_javascript: bool = False  # whose engines refuse a whole binary for one instruction that they lack
 
     def __str__(self) -> str:
         return self.name
@@ -147,8 +148,32 @@ ARM64_NEON = Cpu("arm64-neon", AARCH64, "aarch64-linux-gnu", ("neon",), 16, 32)
 ARM64_DOTPROD = replace(ARM64_NEON, name="arm64-dotprod", features=("neon", "dotprod"), byte_dot="sdot")
 ARM64_I8MM = replace(ARM64_NEON, name="arm64-i8mm", features=("neon", "dotprod", "i8mm"), byte_dot="smmla")
 
+WASM32 = Architecture(
+    "wasm32",
+    macros=frozenset({"__wasm32__"}),
+    cross_compiler="",
+    packages="",
+    emulator="node",
+    stack_reservations=(rf"__stack_pointer\s+(?:local\.tee\s+\d+\s+)?i32\.const\s+{_BYTES}\s+i32\.sub",),
+    core_feature="",  # the engine schedules for the core beneath it
+    instructions="opkiln.schedules.wasm.instructions:Wasm",
+    address_bits=32,
+    llvm_attributes=("+bulk-memory", "+nontrapping-fptoint", "+sign-ext"),  # every engine with SIMD has these
+    systems=(WASI, EMSCRIPTEN),
+    zig_flags=("-mcpu=mvp+bulk_memory+nontrapping_fptoint+sign_ext",),
+    runs_in_javascript=True,
+)
+# V8 has 15 registers on x86, and spills a sum in some loops that need them all.
+WASM32_SIMD128 = Cpu("wasm32-simd128", WASM32, "wasm32-unknown-wasi", ("simd128",), 16, 14, "mvp", system=WASI)
+WASM32_RELAXED = replace(WASM32_SIMD128, name="wasm32-relaxed", features=("simd128", "relaxed-simd"))
+
 # Within an architecture, the poorest comes first.
-CPUS = (X86_SSE2, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, ARM64_NEON, ARM64_DOTPROD, ARM64_I8MM, ARMV7_NEON)
+CPUS = (
+    *(X86_SSE2, X86_AVX2, X86_AVX512, X86_AVX512_VNNI),
+    *(ARM64_NEON, ARM64_DOTPROD, ARM64_I8MM),
+    ARMV7_NEON,
+    *(WASM32_SIMD128, WASM32_RELAXED),
+)
 ARCHITECTURES = tuple(dict.fromkeys(cpu.architecture for cpu in CPUS))
-CHOSEN_AT_RUN_TIME = {"x86-64": X86_64, "arm64": AARCH64}  # targets that hold all of an architecture's rows
+CHOSEN_AT_RUN_TIME = {"x86-64": X86_64, "arm64": AARCH64, "wasm32": WASM32}  # each holds all of its rows
 CORES_WITH_ONE_INTEGER_MULTIPLIER = ("znver1", "znver2")

@@ -47,6 +47,7 @@ class System:
     shared_library: str | None = None  # its file's name, where {} is the module's. Not every system has them.
     shared_library_flags: tuple[str, ...] = ()  # {} is the library's file name
     module_flags: tuple[str, ...] = ()  # more of those, for a module's own library
+    stack_flag: str = ""  # where a library brings its own stack, of {} bytes
     program: str = "{}"
     program_flags: tuple[str, ...] = ()
 
@@ -74,9 +75,27 @@ ANDROID = replace(
     macro="__ANDROID__",
     shared_library_flags=(*LINUX.shared_library_flags, "-Wl,-z,max-page-size=16384"),  # older NDKs assume 4 KiB
 )
-WASI = System("wasi", "WebAssembly", "__wasm__", WASM, zig="wasi", program="{}.wasm")
+WASI = System(
+    "wasi",
+    "WebAssembly",
+    "__wasi__",
+    WASM,
+    zig="wasi",
+    shared_library="{}.wasm",
+    shared_library_flags=("-mexec-model=reactor", "-s"),
+    stack_flag="-Wl,-z,stack-size={}",
+    program="{}.wasm",
+)
+EMSCRIPTEN = replace(
+    WASI,
+    name="emscripten",
+    title="Emscripten",
+    macro="__EMSCRIPTEN__",
+    shared_library_flags=("--no-entry", "-sSTANDALONE_WASM", "-sALLOW_MEMORY_GROWTH", "-sMAXIMUM_MEMORY=4GB"),
+    stack_flag="-sTOTAL_STACK={}",
+)
 BARE_METAL = System(
     "none", "bare metal", "__ELF__", ELF, zig="freestanding-{abi}", compile_flags=("-ffunction-sections",), libraries=()
 )
 
-SYSTEMS = {system.name: system for system in (LINUX, ANDROID, WASI, BARE_METAL)}
+SYSTEMS = {system.name: system for system in (LINUX, ANDROID, WASI, EMSCRIPTEN, BARE_METAL)}

@@ -70,6 +70,7 @@ _OTHER_NAMES = {
     "arm64": ("aarch64", "arm64-v8a", "armv8"),
     "armv7-neon": ("armeabi-v7a", "armhf", "armv7", "armv7l"),
     "host": ("native",),
+    "wasm32": ("wasm", "webassembly"),
     "x86-64": ("amd64", "x64"),
 }
 
@@ -116,7 +117,7 @@ def best_target(processor: host.Processor) -> Target:
 
 
 def _scheduled_for(target: Target, core: str) -> Target:
-    if not target.cpus:
+    if not (target.cpus and target.architecture.core_feature):
         raise InvalidArgument(f"--cpu names a processor core, and the target {target.name} has none; leave it out")
     known = llvm.core_names(target.cpus[0])
     if core not in known:

@@ -1,11 +1,13 @@
 """A module's constants as one block of bytes, which the assembler includes as it is."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from opkiln.codegen.program import Function
+from opkiln.targets.machines import Cpu
 from opkiln.targets.toolchain import Toolchain
 
 ALIGNMENT = 64
@@ -19,6 +21,13 @@ class ConstantPool:
         self.size = 0
         self._offsets: dict[bytes, int] = {}
         self._arrays: list[np.ndarray] = []
+
+    @classmethod
+    def of(cls, module: str, variants: Mapping[Cpu, Sequence[Function]]) -> "ConstantPool":
+        pool = cls(module)
+        for array in (array for functions in variants.values() for each in functions for array in each.constants):
+            pool.offset_of(array)
+        return pool
 
     def offset_of(self, array: np.ndarray) -> int:
         """Where the array lies in the block. It is added if it is new."""

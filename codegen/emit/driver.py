@@ -30,7 +30,10 @@ _STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, an
 
 
 class Driver:
-    """`kernels` has each kernel's symbol. A driver that profiles times each call."""
+    """`kernels` has each kernel's symbol. A driver that profiles times each call.
+
+    With an `external` pool, which has all the constants already, the library's caller passes the weights.
+    """
 
     def __init__(
         self,
@@ -38,15 +41,19 @@ class Driver:
         variants: CpuVariants,
         kernels: Mapping[Kernel, str],
         profile: bool,
-        has_weights: bool = True,
+        external: ConstantPool | None = None,
     ) -> None:
         self.manifest, self.variants, self.kernels = manifest, variants, kernels
         self.functions = [function for functions in variants.values() for function in functions]
-        self.pool, self._has_weights = ConstantPool(manifest.name), has_weights  # or else its caller passes them
+        self.pool, self._has_weights = external or ConstantPool(manifest.name), external is None
         self.timer_symbol = f"{manifest.name}_nanoseconds" if profile else None
         self.timers: list[Timer] = []
         self.uses_threads = self.uses_open_bands = False
         self.text = self._text()
+
+    @property
+    def used_kernels(self) -> list[Kernel]:
+        return [*dict.fromkeys(call.kernel for function in self.functions for call in function.calls)]
 
     @property
     def stack_bytes(self) -> int:

@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkiln.codegen.emit import weights
+from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.driver import CpuVariants, Driver
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest
 from opkiln.codegen.emit.stack import deepest_frame
 from opkiln.codegen.emit.text import c_file, paragraphs
+from opkiln.codegen.emit.web import write_web_module
 from opkiln.codegen.kernels import compile_kernels
 from opkiln.codegen.settings import Settings
 from opkiln.targets.toolchain import Toolchain
@@ -33,12 +35,17 @@ def write_cpu_libraries(
     kernels = dict.fromkeys(call.kernel for call in calls)
     symbols = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(kernels)}
     compiled = list(compile_kernels(symbols, settings, listings=not toolchain.has_binutils).values())
-    kernel_objects = _write_objects(compiled, work)
+    paths = dict(zip(kernels, _write_objects(compiled, work), strict=True))
 
-    driver = Driver(manifest, variants, symbols, settings.profile, settings.weights == "embedded")
-    if settings.weights == "external":
-        manifest = replace(manifest, weights_bytes=weights.file_bytes(driver.pool))
-        weights.write_weights(driver.pool, folder / manifest.weights_name)
+    # An archive with a richer variant would keep the whole program that links it from loading on some engines.
+    is_for_web = toolchain.target.architecture.runs_in_javascript
+    archived = dict([*variants.items()][-1:]) if is_for_web else variants
+    external = ConstantPool.of(name, variants) if settings.weights == "external" else None
+    driver = Driver(manifest, archived, symbols, settings.profile, external)
+    kernel_objects = [paths[kernel] for kernel in driver.used_kernels]
+    if external:
+        manifest = replace(manifest, weights_bytes=weights.file_bytes(external))
+        weights.write_weights(external, folder / manifest.weights_name)
     settings.dump(f"{name}.c", driver.text)
     listings = [toolchain.disassemble(kernel_objects)] if toolchain.has_binutils else (k.assembly for k in compiled)
     stack_bytes = driver.stack_bytes + deepest_frame("\n".join(listings), toolchain.target.architecture)
@@ -54,7 +61,9 @@ def write_cpu_libraries(
     # As one object, the library can keep every symbol but its interface to itself, and pays for one object's tables.
     combined = toolchain.combine(objects, work / f"lib{name}.o", exported)
     toolchain.archive(combined, folder / manifest.archive_name)
-    if toolchain.system.shared_library and settings.library != "static":
+    if is_for_web and settings.library != "static":
+        write_web_module(manifest, variants, symbols, paths, toolchain, stack_bytes, work, folder)
+    elif toolchain.system.shared_library and settings.library != "static":
         toolchain.link_shared(combined, folder / manifest.library_name, toolchain.system.module_flags)
     write_pool(folder)
     return replace(manifest, timers=tuple(driver.timers) if settings.profile else None)

@@ -26,9 +26,13 @@ def file_bytes(pool: ConstantPool) -> int:
     return _HEADER.size + pool.size
 
 
+def file_parts(pool: ConstantPool) -> list[bytes | memoryview]:
+    return [_header(pool), *pool.parts()]
+
+
 def write_weights(pool: ConstantPool, path: Path) -> None:
     with path.open("wb") as file:
-        file.writelines([_header(pool), *pool.parts()])
+        file.writelines(file_parts(pool))
 
 
 def _prototype(manifest: Manifest) -> str:

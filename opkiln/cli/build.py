@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from opkiln.building import build_source, source_name
     from opkiln.cli.depfile import DEPFILE_MARK, depfile_text, source_files
+    from opkiln.codegen.emit.javascript import web_marks
     from opkiln.codegen.emit.text import check_module_name
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
@@ -40,6 +41,7 @@ def run(options: argparse.Namespace) -> int:
     check_destination(folder)
     names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]
     names = [file for file in names if options.weights == "external" or file != f"{name}.weights"]
+    names = [file for file in names if target.architecture.runs_in_javascript or file not in web_marks(name)]
     names += POOL_FILES if target.cpus else ()
     flags.check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
     flags.check_writable([], [options.depfile], DEPFILE_MARK)

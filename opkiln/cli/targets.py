@@ -22,6 +22,8 @@ def run(options: argparse.Namespace) -> int:
 def _how_it_runs(target: Target) -> str:
     if not target.cpus:
         return "on a GPU"
+    if target.architecture.runs_in_javascript:
+        return "under Node"
     if host_processor().runs(target.cpus[-1]):
         return "natively"
     can_emulate = target.architecture.emulator_lacks.isdisjoint(target.cpus[-1].features)

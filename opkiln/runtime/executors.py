@@ -15,7 +15,7 @@ from opkiln.runtime.cuda import GpuLibrary
 from opkiln.runtime.native import NativeLibrary
 from opkiln.targets import runners
 from opkiln.targets.host import host_processor
-from opkiln.targets.table import TARGETS
+from opkiln.targets.table import TARGETS, Target
 from opkiln.targets.toolchain import Toolchain
 
 MOST_THREADS = 1024
@@ -32,6 +32,8 @@ def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Devi
         library = NativeLibrary(manifest, folder)
         if library.supported or not target.is_emulated:
             return library
+    if not device and not manifest.is_static and target.architecture.runs_in_javascript:  # which needs no compiler
+        return HarnessExecutor(runners.NodeRunner(), _web_harness(manifest, folder, target))
     toolchain = Toolchain.find(target, cc)
     return HarnessExecutor(runners.open_runner(toolchain, **device), link_module(manifest, folder, toolchain))
 
@@ -59,6 +61,8 @@ def harness_call(signature: Signature, arguments: Arguments, threads: int = 1) -
 
 def link_module(manifest: Manifest, folder: Path, toolchain: Toolchain) -> runners.Harness:
     """A static program, under `folder`, that holds the module which is there and the thread pool."""
+    if toolchain.target.architecture.runs_in_javascript and not manifest.is_static:
+        return _web_harness(manifest, folder, toolchain.target)
     archive = folder / manifest.archive_name
     if not archive.exists():
         raise Error(f"the module's folder lacks {archive.name}, from which its program is linked; build it with that")
@@ -74,13 +78,23 @@ def link_functions(
     timers: runners.Timers | None = None,
     with_pool: bool = True,
 ) -> runners.Harness:
-    entries = [
-        runners.Entry(f.symbol, f.workspace_symbol, manifest.supported_symbol, len(f.ports), len(f.dims))
-        for f in manifest.functions
-    ]
-    if not with_pool:
+    entries = _entries(manifest)
+    if not with_pool or toolchain.target.architecture.runs_in_javascript:
         return runners.link_harness(toolchain, code, entries, folder, timers=timers)
     texts = map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c"))
     context = "\n".join([f"#define MOST_THREADS {MOST_THREADS}", *texts])
     pool = toolchain.for_programs.compile(write_pool(folder), folder / "opkiln_pool.o")
     return runners.link_harness(toolchain, [*code, pool], entries, folder, context, timers)
+
+
+def _web_harness(manifest: Manifest, folder: Path, target: Target) -> runners.Harness:
+    """The binary that a browser would load."""
+    weights = folder / manifest.weights_name if manifest.weights_bytes else None
+    return runners.web_harness(target, folder / manifest.library_name, _entries(manifest), folder, weights)
+
+
+def _entries(manifest: Manifest) -> list[runners.Entry]:
+    return [
+        runners.Entry(f.symbol, f.workspace_symbol, manifest.supported_symbol, len(f.ports), len(f.dims))
+        for f in manifest.functions
+    ]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from opkiln.codegen.emit.javascript import web_marks
 from opkiln.codegen.emit.manifest import Manifest, file_digest, read_manifest
 from opkiln.codegen.emit.text import c_file
 from opkiln.codegen.emit.weights import MAGIC
@@ -93,6 +94,7 @@ def module_marks(name: str) -> dict[str, str]:
         f"lib{name}.a": rf"(?s)\A!<arch>.*?\0{name}_\w*workspace_bytes\0",
         f"lib{name}.so": rf"(?s)\A.ELF.*?\0{name}_\w*workspace_bytes\0",
         f"lib{name}_tvm_ffi.so": rf"(?s)\A.ELF.*?\0__tvm_ffi_{name}_\w*run\0",
+        **web_marks(name),
         f"{name}.weights": rf"\A{MAGIC}",
         f"{name}.json": r'(?s)\A(?=.*?"format":)(?=.*?"variants":)(?=.*?"triple":)',
     }

@@ -66,6 +66,10 @@ class Instructions:
     def rewrite_last(self, body: Stmt) -> Stmt:
         return body
 
+    def rewrite_unrolled(self, body: Stmt) -> Stmt:
+        """The code as LLVM will get it."""
+        return body
+
 
 @cache
 def instructions_of(machine: Cpu) -> Instructions:

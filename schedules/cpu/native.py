@@ -49,7 +49,8 @@ def _lowered(function: PrimFunc, kernel: Kernel, machine: Cpu) -> PrimFunc:
     if machine.architecture.address_bits == 64:
         body = widen_addresses(body)
     function = function.with_body(names_to_variables(body, _VECTORS_IN_FLIGHT * machine.vector_bytes))
-    return _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
+    function = _apply(function, tirx.transform.LowerIntrin(), tirx.transform.UnrollLoop(), tirx.transform.ConvertSSA())
+    return function.with_body(instructions.rewrite_unrolled(function.body))
 
 
 def compile_kernel(kernel: Kernel, symbol: str, listings: bool = False) -> Compiled:

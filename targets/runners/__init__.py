@@ -1,4 +1,4 @@
-"""Running built code in a process of its own: here, under QEMU, over ssh or on TVM RPC devices.
+"""Running built code in a process of its own: here, under QEMU or Node, over ssh or on TVM RPC devices.
 
 harness = link_harness(toolchain, [archive], entries, folder)
 with open_runner(toolchain, ssh="board") as runner:
@@ -9,9 +9,10 @@ from opkiln.errors import InvalidArgument
 from opkiln.targets.runners.addresses import Address
 from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
 from opkiln.targets.runners.guarded import run_guarded
-from opkiln.targets.runners.harness import Entry, Harness, Timers, link_harness
+from opkiln.targets.runners.harness import Entry, Harness, Timers, link_harness, web_harness
 from opkiln.targets.runners.jobs import Invocation, Placement, Result, Timing
 from opkiln.targets.runners.local import NativeRunner, QemuRunner
+from opkiln.targets.runners.node import NodeRunner
 from opkiln.targets.runners.ssh import SshRunner
 from opkiln.targets.toolchain import Toolchain
 
@@ -23,6 +24,7 @@ __all__ = [
     "Harness",
     "Invocation",
     "NativeRunner",
+    "NodeRunner",
     "Placement",
     "QemuRunner",
     "Result",
@@ -33,6 +35,7 @@ __all__ = [
     "link_harness",
     "open_runner",
     "run_guarded",
+    "web_harness",
 ]
 
 
@@ -46,6 +49,10 @@ def open_runner(
         raise InvalidArgument("--ssh and --tracker each name a device; give one of them")
     if not toolchain.target.cpus:
         raise InvalidArgument(f"the target {toolchain.target.name} runs only on this machine's GPU, not on a device")
+    if toolchain.target.architecture.runs_in_javascript:
+        if ssh is not None or tracker is not None:
+            raise InvalidArgument(f"the target {toolchain.target.name} runs only under this machine's Node")
+        return NodeRunner()
     if ssh is not None:
         return SshRunner(ssh)
     if tracker is not None and key is not None:

@@ -62,6 +62,10 @@ class Runner(AbstractContextManager["Runner"]):
         """Raise unless times measured here mean something."""
         return
 
+    def require_threads(self, threads: int) -> None:
+        """Raise unless a call can have that many here."""
+        return
+
     def run(
         self,
         harness: Harness,
@@ -72,6 +76,7 @@ class Runner(AbstractContextManager["Runner"]):
         """Make each call once in one process, and then time them if asked. The limit is for the whole job."""
         if timing:
             self.require_timing()
+        self.require_threads(max((call.threads for call in calls), default=1))
         ended = self._execute(harness, encode_job(calls, harness.symbols, timing, time_limit), time_limit)
         results = decode_answer(ended.output, calls, timing, harness.timer_count) if ended.status == 0 else None
         if results is None:

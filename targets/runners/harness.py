@@ -1,15 +1,18 @@
 """Linking libraries with harness.c into one static program."""
 
+import json
 import re
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 
 from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Architecture
+from opkiln.targets.table import Target
 from opkiln.targets.toolchain import Toolchain
+from opkiln.targets.webassembly import link_binary
 
 _HERE = Path(__file__).parent
 
@@ -62,6 +65,11 @@ def link_harness(
     To run on several threads, `context_source` defines harness.h's `harness_context`, and a library holds the pool.
     """
     own, toolchain = Path(tempfile.mkdtemp(prefix="harness-", dir=folder)), toolchain.for_programs
+    if toolchain.target.architecture.runs_in_javascript:
+        exported = [symbol for entry in entries for symbol in (entry.symbol, entry.workspace_symbol)]
+        exported += [timers.symbol] if timers else []
+        binary = link_binary(toolchain, libraries, exported, own / "harness.wasm")
+        return web_harness(toolchain.target, binary, entries, own, timers=timers)
     (own / "harness.o").write_bytes(_harness_object(toolchain))
     (own / "table.c").write_text(_table(entries) + _timer_table(timers) + context_source + "\n", encoding="utf-8")
     inputs = [own / "harness.o", own / "table.c", *libraries]
@@ -69,6 +77,22 @@ def link_harness(
     target = toolchain.target
     symbols = tuple(entry.symbol for entry in entries)
     return Harness(program.absolute(), target.name, target.architecture, symbols, timers.count if timers else 0)
+
+
+def web_harness(
+    target: Target,
+    binary: Path,
+    entries: Sequence[Entry],
+    folder: Path,
+    weights: Path | None = None,
+    timers: Timers | None = None,
+) -> Harness:
+    """harness.mjs calls a binary's functions itself. Its program is a file in `folder` that says which."""
+    files = {"binary": str(binary.absolute()), "weights": weights and str(weights.absolute())}
+    with tempfile.NamedTemporaryFile("w", dir=folder, prefix="harness-", delete=False) as program:
+        json.dump(files | {"entries": [*map(asdict, entries)], "timers": timers and asdict(timers)}, program)
+    symbols, count = tuple(entry.symbol for entry in entries), timers.count if timers else 0
+    return Harness(Path(program.name).absolute(), target.name, target.architecture, symbols, count)
 
 
 @cache

@@ -20,7 +20,7 @@ class NativeRunner(Runner):
         return host.host_processor().name
 
     def _execute(self, harness: Harness, job: bytes, time_limit: float) -> ProcessExit:
-        return _start([str(harness.path)], job, time_limit)
+        return run_process([str(harness.path)], job, time_limit)
 
 
 class QemuRunner(Runner):
@@ -43,10 +43,10 @@ class QemuRunner(Runner):
     def _execute(self, harness: Harness, job: bytes, time_limit: float) -> ProcessExit:
         name = harness.architecture.emulator
         qemu = find_tool([name, f"{name}-static"], "qemu-user", f"to run {harness.target} code on this machine")
-        return _start([qemu, "-cpu", self.model, str(harness.path)], job, time_limit)
+        return run_process([qemu, "-cpu", self.model, str(harness.path)], job, time_limit)
 
 
-def _start(command: Sequence[str], job: bytes, time_limit: float) -> ProcessExit:
+def run_process(command: Sequence[str], job: bytes, time_limit: float) -> ProcessExit:
     try:
         done = subprocess.run(command, input=job, capture_output=True, timeout=time_limit + GRACE_SECONDS)
     except subprocess.TimeoutExpired:

@@ -6,6 +6,7 @@ from support.exact_arithmetic import CASES, wrong_outputs
 
 _FLOATS = ("nan_in_every_place", "float_identities")
 _OTHER_TARGETS = [(target, name) for target in ("arm64-neon", "armv7-neon") for name in _FLOATS]
+_OTHER_TARGETS += [("wasm32-relaxed", name) for name in CASES]
 
 
 @pytest.mark.parametrize(("target", "name"), [*(("host", name) for name in CASES), *_OTHER_TARGETS])

@@ -109,7 +109,8 @@ def hot_loops(assembly, pattern):
 
 
 def test_every_machine_is_listed():
-    assert set(INTENDED) == {cpu.name for cpu in CPUS}
+    """WebAssembly has no registers, and a file of its own."""
+    assert set(INTENDED) == {cpu.name for cpu in CPUS if not cpu.architecture.runs_in_javascript}
 
 
 @pytest.mark.parametrize("target", INTENDED)

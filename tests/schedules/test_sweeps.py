@@ -47,12 +47,12 @@ class Trial:
     feeds: dict
     function: Function
     kernels: list  # of the family that is swept
-    outputs: list = None
+    outputs: dict = None  # by the number of threads
 
     def faults(self):
         expected = self.graph.evaluate(self.feeds)[self.graph.outputs["y"]]
         shapes = ", ".join(str(tensor) for tensor in self.graph.nodes[-1].inputs)
-        for threads, outputs in zip(THREADS, self.outputs, strict=True):
+        for threads, outputs in self.outputs.items():
             if len(wrong := np.argwhere(outputs["y"] != expected)):
                 at = tuple(wrong[0].tolist())
                 yield (
@@ -107,10 +107,11 @@ def trials(request):
             patch.setattr(tirx, "call_llvm_pure_intrin", described_call)
         module = build_program(lambda _: [trial.function for trial in trials], settings_for(target))
     calls = [(trial.function.name, trial.feeds) for trial in trials]
-    runner = None if HOST.runs(machine) else QemuRunner()
-    runs = [run_all_fenced(module, calls, threads, runner, target) for threads in THREADS]
+    is_for_web = machine.architecture.runs_in_javascript
+    runner, counts = (None, [1]) if is_for_web else (None if HOST.runs(machine) else QemuRunner(), THREADS)
+    runs = [run_all_fenced(module, calls, threads, runner, target) for threads in counts]
     for trial, *outputs in zip(trials, *runs, strict=True):
-        trial.outputs = outputs
+        trial.outputs = dict(zip(counts, outputs, strict=True))
     return trials
 
 

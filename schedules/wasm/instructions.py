@@ -1,0 +1,149 @@
+"""What WebAssembly does by instructions of its own. Their costs are those of what V8 makes of them on x86."""
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from opkiln.schedules.cpu.instructions import Instructions
+from opkiln.schedules.cpu.nests import sequence
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import (
+    ROUNDING_SHIFT,
+    constant_of,
+    intrinsic,
+    is_call,
+    lanes_of,
+    saturated,
+    shuffle,
+    splat,
+    with_element,
+)
+from opkiln.schedules.kernel import Stmt
+from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.wasm.barriers import held, in_turn, with_definitions
+from opkiln.schedules.wasm.dots import FloatDot, PairDot
+from opkiln.schedules.wasm.offsets import with_offsets
+
+_REGISTER_BYTES = 16
+_NARROWINGS = (("int32", "int16"), ("int16", "int8"), ("int16", "uint8"))
+_SHIFT_BITS = 0x4B400000  # of ROUNDING_SHIFT
+
+
+class Wasm(Instructions):
+    plain_dot = FloatDot
+    packed_dots = (PairDot,)
+    sums_integers_as_floats = True  # a widening multiplication takes three instructions
+
+    def rounded(self, value: Expr) -> Expr:
+        """The conversion that is the same on every engine only truncates, and takes seven instructions."""
+        lanes = lanes_of(value)
+        # The name keeps the shift from being fused with a multiplication before it.
+        shifted = named(value, lambda name: name + splat(ROUNDING_SHIFT, "float32", lanes))
+        bits = tirx.reinterpret(with_element(value, "int32"), shifted)
+        is_clamped = isinstance(value, tirx.Select)
+        return (bits if is_clamped else tirx.Max(bits, splat(0, "int32", lanes))) - splat(_SHIFT_BITS, "int32", lanes)
+
+    def rewrite_last(self, body: Stmt) -> Stmt:
+        rules = [(tirx.Select, _choice), ((tirx.Max, tirx.Min), _extreme), (tirx.Cast, _narrowing)]
+        body = tvm_ffi.structural_map(body, [*rules, (tirx.Evaluate, _unless_prefetch)])
+        return _with_held_constants(tvm_ffi.structural_map(body, (tirx.BufferStore, _sum_in_turn)))
+
+    def rewrite_unrolled(self, body: Stmt) -> Stmt:
+        return with_definitions(with_offsets(body))
+
+
+def _registers(vector: Expr) -> list[Expr]:
+    """The last is filled up with copies of the last lane."""
+    count, each = lanes_of(vector), _REGISTER_BYTES // DType.of(vector).bytes
+    if count == each:
+        return [vector]
+    return [shuffle([vector], [min(start + i, count - 1) for i in range(each)]) for start in range(0, count, each)]
+
+
+def _joined(registers: list[Expr], lanes: int) -> Expr:
+    return registers[0] if lanes_of(registers[0]) == lanes else shuffle(registers, range(lanes))
+
+
+def _pseudo(name: str, first: Expr, second: Expr) -> Expr:
+    """`pmin` or `pmax`, which give the first unless the second is beyond it.
+
+    LLVM would take the relaxed forms, which differ between engines where there is a NaN.
+    """
+
+    def of(a: Expr, b: Expr) -> Expr:
+        pairs = zip(_registers(a), _registers(b), strict=True)
+        return _joined([intrinsic(f"wasm.{name}", dtype_of(x), x, y) for x, y in pairs], lanes_of(a))
+
+    return named(first, lambda a: named(second, lambda b: of(a, b)))
+
+
+def _is_float_vector(node: Expr) -> bool:
+    return DType.of(node) in (DType.float32, DType.float64) and lanes_of(node) > 1
+
+
+def _choice(node: Expr) -> Expr:
+    if not (_is_float_vector(node) and isinstance(test := node.condition, tirx.LT | tirx.GT)):
+        return node
+    less, more = (test.a, test.b) if isinstance(test, tirx.LT) else (test.b, test.a)
+    for name, operands in (("pmax", (less, more)), ("pmin", (more, less))):
+        if all(map(tvm_ffi.structural_equal, operands, (node.false_value, node.true_value))):
+            return _pseudo(name, *operands)
+    return node
+
+
+def _extreme(node: Expr) -> Expr:
+    name = "pmax" if isinstance(node, tirx.Max) else "pmin"
+    return _pseudo(name, node.b, node.a) if _is_float_vector(node) else node
+
+
+def _narrowing(cast: Expr) -> Expr:
+    """LLVM finds a saturating cast only of whole pairs of registers."""
+    dtype, lanes = DType.of(cast), lanes_of(cast)
+    if lanes == 1 or (DType.of(cast.value), dtype) not in _NARROWINGS or (wide := saturated(cast)) is None:
+        return cast
+
+    def narrowed(name: Expr) -> Expr:
+        parts, narrow = _registers(name), f"{dtype}x{_REGISTER_BYTES // dtype.bytes}"
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        return _joined([intrinsic(f"wasm.narrow.{dtype.kind}", narrow, *pair) for pair in pairs], lanes)
+
+    return named(wide, narrowed)
+
+
+def _sum_in_turn(update: Stmt) -> Stmt:
+    """Steps of a sum stay in the schedule's order, which is the one that fits the registers."""
+    value = update.value
+    is_step = (
+        isinstance(value, tirx.Add) and isinstance(value.a, tvm.ir.TensorLoad) and value.a.source.same_as(update.buffer)
+    )
+    if not (is_step and DType.of(value).bytes * lanes_of(value) == _REGISTER_BYTES):
+        return update
+    return tirx.BufferStore(update.buffer, in_turn(value), update.indices)
+
+
+def _unless_prefetch(statement: Stmt) -> Stmt:
+    """There is no such instruction."""
+    return tirx.Evaluate(0) if is_call(statement.value, "call_llvm_intrin") else statement
+
+
+def _with_held_constants(body: Stmt) -> Stmt:
+    """Integers are held only where LLVM has nothing to gain from knowing them."""
+    names: dict[tuple[DType, float], tuple[Expr, Expr]] = {}
+
+    def hold(vector: Expr) -> Expr:
+        dtype, value = DType.of(vector), constant_of(vector)
+        if lanes_of(vector) == 1 or not value or dtype.bits != 32:
+            return vector
+        name, _ = names.setdefault(
+            (dtype, value), (tirx.Var("constant", f"{dtype}x4"), tirx.Broadcast(vector.value, 4))
+        )
+        return shuffle([name], [lane % 4 for lane in range(lanes_of(vector))])
+
+    def operands(node: Expr) -> Expr:
+        return type(node)(hold(node.a), hold(node.b)) if lanes_of(node) > 1 else node
+
+    def of_floats(vector: Expr) -> Expr:
+        return hold(vector) if DType.of(vector).is_float else vector
+
+    body = tvm_ffi.structural_map(body, [(tirx.Broadcast, of_floats), ((tirx.Add, tirx.Sub), operands)])
+    return sequence([*(tirx.Bind(name, held(value)) for name, value in names.values()), body])
