@@ -23,11 +23,11 @@ lint: $(INSTALLED)
 	"$(BIN)/mypy"
 	"$(BIN)/lint-imports"
 
-# OpenVINO's only dependency that opkiln lacks is its telemetry.
+# OpenVINO's only dependency that opkiln lacks is its telemetry. Of CUTLASS, tests read only headers and layouts.
 $(INSTALLED): pyproject.toml
 	$(PYTHON) -m venv "$(VENV)"
 	"$(BIN)/pip" install --quiet --disable-pip-version-check --editable ".[dev,peers,rpc]"
-	"$(BIN)/pip" install --quiet --disable-pip-version-check --no-deps openvino
+	"$(BIN)/pip" install --quiet --disable-pip-version-check --no-deps openvino nvidia-cutlass==4.2.0.0
 	touch "$@"
 
 clean:

@@ -75,8 +75,16 @@ class Gpu:
 
     name: str = "cuda"
     architectures: tuple[str, ...] = ("sm_80", "sm_90")
-    narrow_floats: tuple[str, ...] = ()  # as a `Cpu` has them
     precision: str = "f32"
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """With asynchronous copies, in every architecture."""
+        return all(int(name.removeprefix("sm_")) >= 80 for name in self.architectures)
+
+    @property
+    def narrow_floats(self) -> tuple[str, ...]:
+        return ("tf32", "f16", "bf16") if self.has_tensor_cores else ()
 
 
 Machine = Cpu | Gpu

@@ -20,7 +20,7 @@ _NOTES = """\
 /* Tensors and the workspace are device memory, also those of rank 0. The context gives only the stream.
    A run function enqueues its kernels on the current device, returns, and may be captured in a CUDA graph.
    One that branches on data, or takes sizes from the data or the state, waits for those values and cannot be captured.
-   The first one in each CUDA context also copies the constants to the device, and waits for that copy alone.
+   The first one in each CUDA context also loads every kernel and copies the constants, and waits for that alone.
    With the static library, also link cudart_static, dl, pthread and rt. Built for {architectures} and newer. */
 
 /* Why the calling thread last got OPKILN_UNSUPPORTED_MACHINE or OPKILN_DEVICE_ERROR. */

@@ -8,7 +8,7 @@ from opkiln.codegen.emit.text import comment
 from opkiln.codegen.program import Call, Pointer
 from opkiln.codegen.settings import Settings
 from opkiln.schedules.cuda import GpuFamily
-from opkiln.schedules.cuda.source import kernel_source
+from opkiln.schedules.cuda.source import KernelText, kernel_source
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Limit, Size, is_open, least, most
 
@@ -20,6 +20,7 @@ class Choice:
     symbol: str
     blocks: Size
     threads: int
+    shared_bytes: int
     limits: list[Limit]
     alignments: list[tuple[Pointer, int]]
 
@@ -30,8 +31,9 @@ class KernelSet:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._source = cache(partial(kernel_source, listing=settings.dump_folder is not None))
-        self._symbols: dict[tuple[str, str, tuple[int, int], bool], str] = {}
+        self._symbols: dict[tuple[KernelText, bool], str] = {}
         self.definitions: list[list[str]] = []
+        self.shared_bytes: dict[str, int] = {}  # that each kernel's launch provides
 
     def choices(self, call: Call, gated: bool) -> list[Choice]:
         """The best first; the last is certain. A gated kernel does nothing once a set-up has refused its values."""
@@ -47,7 +49,8 @@ class KernelSet:
                 kernel = replace(kernel, knobs=family.halved(kernel.knobs))
             needs = self._alignments(kernel, pointers)
             open_ = [(p, size) for p, size in needs if p.space in ("input", "output") or is_open(p.offset)]
-            choices.append(Choice(self._symbol(kernel, gated), kernel.tasks.count, knobs.threads, limits, open_))
+            symbol = self._symbol(kernel, gated)
+            choices.append(Choice(symbol, kernel.tasks.count, knobs.threads, self.shared_bytes[symbol], limits, open_))
             if not (limits or open_):
                 return choices
         raise AssertionError(f"{family.name} has no kernel for every size and alignment")
@@ -57,10 +60,10 @@ class KernelSet:
 
     def _symbol(self, kernel: Kernel, gated: bool) -> str:
         source = self._source(kernel)
-        key = (source.parameters, source.body, source.bounds, gated)
+        key = (replace(source, alignments=(), tir=""), gated)
         if key not in self._symbols:
             symbol = f"{kernel.family.name.removeprefix('cuda-').replace('-', '_')}_{len(self._symbols)}"
-            self._symbols[key] = symbol
+            self._symbols[key], self.shared_bytes[symbol] = symbol, source.shared_bytes
             self._settings.dump(f"{symbol}.tir", f"# {kernel.knobs}\n{source.tir}")
             parameters = source.parameters + (", const int32_t *__restrict__ verdict" if gated else "")
             opening = f"static __global__ void __launch_bounds__{source.bounds} {symbol}({parameters}) {{"

@@ -31,23 +31,26 @@ def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: Const
         for number, (signature, function) in enumerate(zip(manifest.functions, functions, strict=True))
     ]
     launchers = [writer.lines() for writer in writers]
-    has_half = any("half" in line for definition in kernels.definitions for line in definition)
-    headers = [*_HEADERS, *(["cuda_fp16.h"] if has_half else [])]
+    text = "".join(line for definition in kernels.definitions for line in definition)
+    headers = [*_HEADERS, *(["cuda_fp16.h"] if "half" in text else [])]
     constants = [
         f"#define CONSTANT_BYTES {pool.size}",
         f"#define HOST_CONSTANTS {pool.symbol}",
-        c_file("cuda_constants.h").rstrip(),
+        c_file("cuda_context.h").rstrip(),
     ]
+    loads = [f"TRY(load({symbol}, {size}));" for symbol, size in kernels.shared_bytes.items()]
     lines = paragraphs(
         [f"/* The kernels and launcher of {manifest.name}. It is compiled without FMA contraction. */"],
         [f'#include "{HEADER_NAME}"', *(f"#include <{header}>" for header in headers)],
         [f'extern "C" {pool.declaration}'],
         [f"namespace {space} {{"],
         [c_file("cuda_device.h").rstrip()],
+        [c_file("cuda_matrix.h").rstrip()] if "multiply_" in text else [],
         *kernels.definitions,
         [c_file("cuda_launch.h").rstrip()],
-        constants if pool.size else [],
+        constants,
         *launchers,
+        braced("static int32_t load_kernels()", [*loads, "return OPKILN_OK;"]),
         ["}"],
         [f"int32_t {manifest.supported_symbol}(void) {{ return {space}::is_supported(); }}"],
         [f"{LAST_ERROR.format(manifest.name)} {{ return {space}::last_error; }}"],
@@ -75,8 +78,8 @@ class _CudaWriter(FunctionWriter):
         return paragraphs(run, braced(WAIT.format(self.signature.prefix), wait))
 
     def _prologue(self) -> list[str]:
-        finding = ["TRY(find_constants(&constants));"] if any(array.nbytes for array in self.function.constants) else []
-        return ["const cudaStream_t stream = stream_of(context);", "void *constants = NULL;", *finding]
+        stream = "const cudaStream_t stream = stream_of(context);"
+        return [stream, "void *constants = NULL;", "TRY(find_constants(&constants));"]
 
     def _setups(self, name: str, statements: Sequence[str]) -> list[str]:
         """One thread runs them, until one refuses its values or an earlier one has."""
@@ -84,9 +87,9 @@ class _CudaWriter(FunctionWriter):
         opening = f"static __global__ void {name}({', '.join(declared)}, const void *constants)"
         start = f"int32_t status = {'*(int32_t *)workspace' if self._gated else 'OPKILN_OK'};"
         self._helpers.append(braced(opening, [start, *statements, "*(int32_t *)workspace = status;"]))
-        self._gated = True
+        self._gated, self._kernels.shared_bytes[name] = True, 0
         values = [*variables(self.signature), *self._inner_variables]
-        return [f"TRY(launch({name}, 1, 1, stream, {', '.join(values)}, constants));"]
+        return [f"TRY(launch({name}, 1, 1, 0, stream, {', '.join(values)}, constants));"]
 
     def _repeat(self, repeat: Repeat) -> list[str]:
         """A body may run any number of times, so the verdict must be in place before it."""
@@ -113,9 +116,8 @@ class _CudaWriter(FunctionWriter):
             tests = list(map(self._test, choice.limits))
             tests += [f"is_aligned({self._argument(pointer)}, {size})" for pointer, size in choice.alignments]
             opening = f"{'else ' if number else ''}if ({' && '.join(tests)})" if tests else "else" if number else ""
-            launch = (
-                f"TRY(launch({choice.symbol}, {self._size(choice.blocks)}, {choice.threads}, stream, {arguments}));"
-            )
+            extents = f"{self._size(choice.blocks)}, {choice.threads}, {choice.shared_bytes}"
+            launch = f"TRY(launch({choice.symbol}, {extents}, stream, {arguments}));"
             lines += [opening, *indent([launch])] if opening else [launch]
         return lines
 

@@ -4,6 +4,7 @@ from opkiln.schedules.cuda.family import GpuFamily
 from opkiln.schedules.cuda.product import SharedTiles
 from opkiln.schedules.cuda.reduction import ColumnSlices, RowTeams
 from opkiln.schedules.cuda.streams import Streams
+from opkiln.schedules.cuda.tensor_cores import TensorCores
 from opkiln.schedules.cuda.window import Patches
 
-FAMILIES: tuple[type[GpuFamily], ...] = (SharedTiles, Patches, RowTeams, ColumnSlices, Streams)
+FAMILIES: tuple[type[GpuFamily], ...] = (TensorCores, SharedTiles, Patches, RowTeams, ColumnSlices, Streams)

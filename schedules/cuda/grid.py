@@ -3,6 +3,8 @@
 A family states each stage as one thread sees it. The stage's tensor gets leading axes for the block, the open loops and
 the thread. The schedule binds those axes, joins the stages' loops and gives each tensor its memory. TVM then shrinks
 each tensor to one thread's or one block's share, and adds the barriers.
+
+Pipelines and matrix instructions are `written` as statements instead, over arrays that later stages read.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +16,10 @@ from typing import Any, Literal
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
+from opkiln.schedules.cuda.statements import Statements
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import substituted
-from opkiln.schedules.kernel import PrimFunc
+from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.names import tensor_function
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape, ceil_div
@@ -24,15 +27,16 @@ from opkiln.schedules.sizes import Shape, ceil_div
 # Defaults are sized for an H100.
 MULTIPROCESSORS = 132
 FULL_DEVICE = MULTIPROCESSORS * 2048  # threads that can be resident at once
+SHARED_BYTES = 220 << 10  # for all the blocks on a multiprocessor
 
 VECTOR_BYTES = 16  # the widest load or store
 WARP = 32
 DOT4 = "dot4"  # marks a loop over four int8 products
-_RESIDENT_THREADS = 512  # leaves each up to 128 registers
+MOST_SHARED_BYTES = 99 << 10  # for a block, on every GPU since sm_80
 _ANY_LENGTH = 2**31 - 1
 
 Element = Callable[..., Expr]
-_Kind = Literal["registers", "tile", "exchange", "sum", "store"]
+_Kind = Literal["registers", "tile", "exchange", "sum", "store", "written"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +54,7 @@ class _Stage:
     width: int = 1  # elements of the last axis that move at once
     pitch: tuple[int, int] | None = None  # a row's stride modulo the first is the second
     dot4: bool = False
-    target: Any = None  # a store's pointer
+    target: Any = None  # a store's pointer, or what is written
 
 
 class Grid:
@@ -65,11 +69,34 @@ class Grid:
         self._pointers: list[Any] = []
         self._sizes = sizes
         self._alignments: dict[str, int] = {}
+        self._arrays: dict[Any, str] = {}  # with their declarations
+        self._shared_bytes = 0
+        self.resident_threads = 512  # on a multiprocessor, which leaves each up to 128 registers
 
     def pointer(self, name: str, dtype: DType) -> Any:
         """The next pointer parameter, as a flat tensor."""
         self._pointers.append(te.placeholder((_ANY_LENGTH,), dtype.stored, name))
         return self._pointers[-1]
+
+    def array(self, name: str, dtype: str, size: int) -> Any:
+        """Registers of each thread's own, for statements to write."""
+        return self._array(name, dtype, f"alignas({VECTOR_BYTES}) {{}} {name}_[{size}];")
+
+    def shared_array(self, name: str, dtype: str, size: int, start: int = 0) -> Any:
+        """Shared memory from a byte on, for statements to write. Arrays that take turns may overlap."""
+        self._shared_bytes = max(self._shared_bytes, start + size * DType(dtype).bytes)
+        return self._array(name, dtype, f"{{}} *const {name}_ = shared_at({start});")
+
+    def _array(self, name: str, dtype: str, declaration: str) -> Any:
+        self._arrays[array := te.placeholder((_ANY_LENGTH,), dtype, name)] = declaration
+        return array
+
+    @contextmanager
+    def written(self) -> Iterator[Statements]:
+        """A stage that each thread runs as it is built."""
+        yield (statements := Statements())
+        place = tirx.call_extern("int32", "written", self.thread, *(loop.variable for loop in self._loops))
+        self._add("written", f"written{len(self._stages)}", (), lambda: place, target=statements)
 
     def rely_on(self, pointer: Any, width: int) -> None:
         """Record that `width` elements of it move at once, so that the launcher checks its alignment."""
@@ -151,23 +178,35 @@ class Grid:
         return partial(tensor, *leading, self.thread) if thread_axis == 0 else partial(tensor, *leading)
 
     def function(self) -> PrimFunc:
-        """The scheduled kernel. Its attributes have its launch `bounds`, and the pointers' `alignments` in bytes."""
-        stores = [stage for stage in self._stages if stage.kind == "store"]
-        sch = s_tir.Schedule(tensor_function([*self._pointers, *self._sizes, *(s.tensor for s in stores)]))
+        """The scheduled kernel. Its attributes have its launch `bounds`, and the pointers' `alignments` in bytes.
+
+        Its last parameters are the arrays, which `declarations` turn into variables, and which take `shared_bytes`.
+        """
+        ends = [stage for stage in self._stages if stage.kind in ("store", "written")]
+        arguments = [*self._pointers, *self._sizes, *self._arrays]
+        sch = s_tir.Schedule(tensor_function([*arguments, *(stage.tensor for stage in ends)]))
         self._schedule(sch)
         function = sch.mod["main"]
-        count = len(self._pointers) + len(self._sizes)
-        parameters, body = list(function.params[:count]), function.body
-        by_name = {pointer.name: buffer for pointer, buffer in zip(self._pointers, parameters, strict=False)}
-        for stage, buffer in zip(stores, function.params[count:], strict=True):
-            body = _redirected(body, buffer, by_name[stage.target.name])
-        alignments = [self._alignments.get(pointer.name, 1) for pointer in self._pointers]
-        placed = tirx.PrimFunc(parameters, body, attrs=function.attrs)
-        return placed.with_attr("alignments", alignments).with_attr("bounds", [self.threads, self._resident_blocks()])
+        parameters, body = list(function.params[: len(arguments)]), function.body
+        by_name = {argument.name: parameter for argument, parameter in zip(arguments, parameters, strict=True)}
+        for stage, buffer in zip(ends, function.params[len(arguments) :], strict=True):
+            if stage.kind == "store":
+                body = _redirected(body, buffer, memory := by_name[stage.target.name], partial(_stored, memory))
+            else:
+                variables = [self.thread, *(loop.variable for loop in stage.loops)]
+                body = _redirected(body, buffer, parameters[-1], partial(_run, stage.target.body(by_name), variables))
+        attributes = {
+            "alignments": [self._alignments.get(pointer.name, 1) for pointer in self._pointers],
+            "bounds": [self.threads, self._resident_blocks()],
+            "declarations": list(self._arrays.values()),
+            "shared_bytes": self._shared_bytes,
+        }
+        return tirx.PrimFunc(parameters, body, attrs=function.attrs).with_attr(attributes)
 
     def _resident_blocks(self) -> int:
         """Left to itself, ptxas saves registers by waiting for each load in turn. This says how many it may take."""
-        blocks, most = self._loops[0].extent, max(_RESIDENT_THREADS // self.threads, 1)
+        fitting = min(self.resident_threads // self.threads, SHARED_BYTES // max(self._shared_bytes, 1))
+        blocks, most = self._loops[0].extent, max(fitting, 1)
         return min(ceil_div(blocks, MULTIPROCESSORS), most) if isinstance(blocks, int) else most
 
     def _schedule(self, sch: Any) -> None:
@@ -189,7 +228,7 @@ class Grid:
         """Schedule one stage alone, and return its handles of the loops that it shares with others."""
         block, depth = sch.get_sblock(stage.tensor.name), len(stage.loops)
         loops = list(sch.get_loops(block))
-        if stage.kind != "store":
+        if stage.kind not in ("store", "written"):
             sch.set_scope(block, 0, "shared" if stage.kind in ("tile", "exchange") else "local")
         if stage.pitch:
             sch.storage_align(block, 0, len(loops) - 2, *stage.pitch)
@@ -216,14 +255,19 @@ class Grid:
         return shared
 
 
-def _redirected(body: Any, results: Any, memory: Any) -> Any:
-    """A tensor expression can only write at its own index, so its store is moved to the real address afterwards."""
+def _stored(memory: Any, value: Expr, offset: Expr, inside: Expr) -> Stmt:
+    return tirx.IfThenElse(inside, tirx.BufferStore(memory, value, [offset]), None)
+
+
+def _run(statements: Stmt, variables: Sequence[Expr], *values: Expr) -> Stmt:
+    return substituted(statements, dict(zip(variables, values, strict=True)))
+
+
+def _redirected(body: Stmt, results: Any, memory: Any, statement: Callable[..., Stmt]) -> Stmt:
+    """A tensor expression can only write at its own index. So it stores a call, whose arguments make the statement."""
 
     def store(node: Any) -> Any:
-        if not node.buffer.same_as(results):
-            return node
-        _, value, offset, inside = node.value.args
-        return tirx.IfThenElse(inside, tirx.BufferStore(memory, value, [offset]), None)
+        return statement(*node.value.args[1:]) if node.buffer.same_as(results) else node
 
     def region(node: Any) -> Any:
         return tirx.BufferRegion(memory, [ir.Range(0, _ANY_LENGTH)]) if node.source.same_as(results) else node

@@ -4,28 +4,22 @@ The depth is one flat axis, padded with zeros to whole steps. int8 is multiplied
 """
 
 import math
-from collections.abc import Iterator
+from dataclasses import astuple
 
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.addressing import flat_offset, unravel
+from opkiln.schedules.addressing import unravel
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cuda.family import GpuFamily
-from opkiln.schedules.cuda.operands import (
-    Index,
-    WorkloadGrid,
-    below,
-    masked,
-)
-from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, ProductSize, TileKnobs, ranked_tiles
+from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below, masked
+from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, TileKnobs, WordCounts, ranked_tiles
+from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Expr, Product, Reader, Workload
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, typical
 from opkiln.targets.machines import Gpu
 
-_CANDIDATES = 24
+_PACKED_COLUMNS = 8  # a row of packed weights is whole sectors of 32 bytes
 
 
 def _word(problem: Product) -> int:
@@ -33,42 +27,29 @@ def _word(problem: Product) -> int:
     return 4 if problem.x.dtype == problem.w_dtype == DType.int8 else 1
 
 
-def _x_width(workload: Workload) -> int:
-    """A vector of x is aligned, and lies within one contiguous run of the depth and within one chunk."""
-    problem = workload.problem_of(Product)
-    *others, last = zip((*workload.shape[:-1], *problem.depth), problem.x.strides, strict=True)
-    strides = (stride for extent, stride in others if extent > 1)
-    return math.gcd(WORDS * _word(problem), last[0], *strides) if last[1] == 1 else 1
+def _x_width(workload: Workload, lanes: int) -> int:
+    """A vector of x also lies within one chunk."""
+    return x_lanes(workload, min(lanes, WORDS * _word(workload.problem_of(Product))))
 
 
-def _sizes(workload: Workload) -> ProductSize:
-    problem, (groups, *rows, columns) = workload.problem_of(Product), workload.shape
-    words = ceil_div(math.prod(problem.depth), _word(problem))
-    loads_per_chunk = WORDS * _word(problem) // _x_width(workload)
-    return ProductSize(groups, math.prod(rows), columns, words, loads_per_chunk, problem.w is None)
+def _packed_row(columns: int) -> int:
+    return ceil_div(columns, _PACKED_COLUMNS) * _PACKED_COLUMNS
 
 
-class SharedTiles(GpuFamily):
+class SharedTiles(TiledProduct):
     name = "cuda-shared-tiles"
-    solves = Product
 
-    def default_knobs(self, workload: Workload, machine: Gpu) -> TileKnobs:
-        return ranked_tiles(_sizes(workload))[0]
-
-    def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[TileKnobs]:
-        yield from ranked_tiles(_sizes(workload))[:_CANDIDATES]
-
-    def tasks(self, workload: Workload, machine: Gpu, knobs: TileKnobs) -> Tasks:
-        return Tasks(_sizes(workload).blocks(knobs))
+    def ranked(self, workload: Workload, size: ProductSize) -> list[TileKnobs]:
+        word = _word(problem := workload.problem_of(Product))
+        words = max(ceil_div(typical(math.prod(problem.depth)), word), 1)
+        return ranked_tiles(WordCounts(*astuple(size), words, WORDS * word // _x_width(workload, size.lanes)))
 
     def pack(self, workload: Workload, machine: Gpu, knobs: TileKnobs, weights: np.ndarray) -> np.ndarray:
-        """As [group, tile of columns, word of the depth, column, element of the word]: a step reads one run."""
-        problem, sizes = workload.problem_of(Product), _sizes(workload)
-        word, tiles = _word(problem), ceil_div(sizes.columns, knobs.width)
-        matrices = weights.reshape(sizes.groups, -1, sizes.columns)
-        padded = np.zeros((sizes.groups, sizes.steps(knobs) * knobs.words * word, tiles * knobs.width), problem.w_dtype)
-        padded[:, : matrices.shape[1], : sizes.columns] = matrices
-        return np.ascontiguousarray(padded.reshape(sizes.groups, -1, word, tiles, knobs.width).transpose(0, 3, 1, 4, 2))
+        """As [group, word of the depth, column, element of the word]."""
+        word, columns = _word(workload.problem_of(Product)), workload.shape[-1]
+        matrices = weights.reshape(len(weights), -1, columns)
+        padded = np.pad(matrices, ((0, 0), (0, -matrices.shape[1] % word), (0, _packed_row(columns) - columns)))
+        return np.ascontiguousarray(padded.reshape(len(weights), -1, word, padded.shape[2]).swapaxes(2, 3))
 
     def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
         _ProductBlock(grid, workload, knobs).add_stages()
@@ -79,15 +60,15 @@ class _ProductBlock:
 
     def __init__(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
         self.grid, self.workload, self.knobs = grid, workload, knobs
-        self.problem, self.sizes = workload.problem_of(Product), _sizes(workload)
-        self.word, self.steps = _word(self.problem), self.sizes.steps(knobs)
-        self.tiles = (ceil_div(self.sizes.rows, knobs.height), ceil_div(self.sizes.columns, knobs.width))
-        self.group, self.row_tile, self.column_tile = unravel(self.grid.block, (self.sizes.groups, *self.tiles))
+        self.tile = ResultTile(grid, knobs.height, knobs.width)
+        self.problem, self.word = self.tile.problem, _word(self.tile.problem)
+        self.words = ceil_div(self.tile.depth, self.word)
+        self.steps = ceil_div(self.words, knobs.words)
 
     def add_stages(self) -> None:
         """The sums pass through shared memory, where the slices are added and the results dealt out for coalescing."""
-        grid, knobs, (_, *rows, columns) = self.grid, self.knobs, self.workload.shape
-        lanes = math.gcd(knobs.lanes, COLUMNS, columns, max(knobs.height * knobs.width // knobs.threads, 1))
+        grid, knobs = self.grid, self.knobs
+        lanes = math.gcd(result_lanes(self.workload, knobs.lanes), max(knobs.height * knobs.width // knobs.threads, 1))
         items = ceil_div(knobs.height * knobs.width // lanes, knobs.threads)
         number = grid.spread(knobs.height * knobs.width // lanes, items)
 
@@ -96,10 +77,8 @@ class _ProductBlock:
 
         def place(item: Expr) -> tuple[Index, Expr]:
             row, column = within_tile(item)
-            row, column = self.row_tile * knobs.height + row, self.column_tile * knobs.width + column
-            inside = tirx.all(number(item)[1], row < self.sizes.rows, column < columns)
-            index = unravel(tirx.min(row, self.sizes.rows - 1), rows)
-            return [self.group, *index, tirx.min(column, columns - lanes)], inside
+            index, inside = self.tile.place(row, column, lanes)
+            return index, tirx.all(number(item)[1], inside)
 
         def term(item: Expr, lane: Expr, part: Expr) -> Expr:
             row, column = within_tile(item)
@@ -117,11 +96,11 @@ class _ProductBlock:
         with grid.loop("step", self.steps) as step:
             x, x_width = self._rows(step)
             w, w_width = self._weights(step)
-            if self.sizes.stages_x(knobs):
+            if knobs.stages_x:
                 # An odd number of chunks for each row puts neighbouring rows in different banks.
                 x = grid.tile("x_tile", (knobs.height, knobs.words * word), x, x_width, (2 * chunk_size, chunk_size))
                 x_width = chunk_size
-            if self.sizes.stages_w(knobs):
+            if knobs.stages_w(packed=self.problem.w is None):
                 w = grid.tile("w_tile", (knobs.words, knobs.width * word), w, w_width)
                 w_width = COLUMNS * word
             with grid.loop("chunk", knobs.chunks, unrolled=True) as chunk:
@@ -144,35 +123,37 @@ class _ProductBlock:
                 return grid.reduce("sums", (knobs.rows, COLUMNS), inner, term, reducer("sum"), dot4=word > 1)
 
     def _in_depth(self, k: Expr) -> Expr:
-        return below(k, math.prod(self.problem.depth), self.steps * self.knobs.words * self.word)
+        return below(k, self.tile.depth, self.steps * self.knobs.words * self.word)
 
     def _rows(self, step: Expr) -> tuple[Reader, int]:
         """x by (row of the tile, element of the step), and how many elements one read moves."""
-        strides, depth, rows = self.problem.x.strides, self.problem.depth, self.workload.shape[1:-1]
-        x, width = self.grid.sources[0].pointer, min(_x_width(self.workload), self.knobs.lanes)
+        x, width = self.grid.sources[0].pointer, _x_width(self.workload, self.knobs.lanes)
         self.grid.rely_on(x, width)
 
         def read(row: Expr, element: Expr) -> Expr:
-            row = tirx.min(self.row_tile * self.knobs.height + row, self.sizes.rows - 1)
             k = step * self.knobs.words * self.word + element
-            start = self.group * strides[0] + flat_offset(row, rows, strides[1 : 1 + len(rows)])
-            return masked(self._in_depth(k), x(start + flat_offset(k, depth, strides[1 + len(rows) :])))
+            return masked(self._in_depth(k), x(self.tile.row_start(row) + self.tile.along_row(k)))
 
         return read, width
 
     def _weights(self, step: Expr) -> tuple[Reader, int]:
         """w by (word of the step, column of the tile and element of the word), and how many elements one read moves."""
-        knobs, word, w = self.knobs, self.word, self.grid.sources[1]
-        if self.sizes.packed:
-            first = ((self.group * self.tiles[1] + self.column_tile) * self.steps + step) * knobs.words
+        knobs, word, w, tile = self.knobs, self.word, self.grid.sources[1], self.tile
+        if self.problem.w is None:
             self.grid.rely_on(w.pointer, COLUMNS * word)
-            return lambda k, n: w.pointer((first + k) * (knobs.width * word) + n), COLUMNS * word
-        width = w.width(math.gcd(knobs.lanes, COLUMNS, self.sizes.columns)) if word == 1 else 1
+            return lambda k, n: self._packed(step * knobs.words + k, tile.left * word + n), COLUMNS * word
+        width = w.width(result_lanes(self.workload, knobs.lanes)) if word == 1 else 1
         self.grid.rely_on(w.pointer, width)
 
         def read(k: Expr, n: Expr) -> Expr:
-            k, n = (step * knobs.words + k) * word + n % word, self.column_tile * knobs.width + n // word
-            inside = tirx.all(self._in_depth(k), n < self.sizes.columns)
-            return masked(inside, w(self.group, *unravel(k, self.problem.depth), n))
+            k, n = (step * knobs.words + k) * word + n % word, n // word
+            inside = tirx.all(self._in_depth(k), tile.has_column(n))
+            return masked(inside, w(tile.group, *unravel(k, self.problem.depth), tile.left + n))
 
         return read, width
+
+    def _packed(self, k: Expr, n: Expr) -> Expr:
+        row, covered = _packed_row(self.tile.columns), ceil_div(self.tile.columns, self.knobs.width) * self.knobs.width
+        in_depth = below(k, self.words, self.steps * self.knobs.words)
+        inside = tirx.all(in_depth, below(n, row * self.word, covered * self.word))
+        return masked(inside, self.grid.sources[1].pointer((self.tile.group * self.words + k) * (row * self.word) + n))

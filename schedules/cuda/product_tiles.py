@@ -8,17 +8,16 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from opkiln.schedules.cuda.grid import MULTIPROCESSORS
+from opkiln.schedules.cuda.grid import MULTIPROCESSORS, SHARED_BYTES
+from opkiln.schedules.cuda.tiled_products import L2_BYTES_PER_CYCLE, L2_CYCLES, ProductSize
 from opkiln.schedules.sizes import ceil_div
 
 COLUMNS = 4  # for each thread: one 128-bit read of weights
 WORDS = 4  # in a chunk of the depth: one 128-bit read of a row
-_SHARED_BYTES = 48 << 10  # the most that a block gets without asking
+_STATIC_BYTES = 48 << 10  # the most that a block gets without asking
 _MOST_COPIES = 24  # loads that a thread has in flight while it fills the tiles
 
 # Rough figures of an H100 multiprocessor. They rank tiles; they are not measurements.
-_L2_CYCLES = 500
-_L2_BYTES_PER_CYCLE = 32
 _ISSUE_SLOTS = 4
 _CYCLES_PER_DEPENDENT_INSTRUCTION = 2
 
@@ -49,39 +48,33 @@ class TileKnobs:
         """The depth of one step."""
         return WORDS * self.chunks * self.slices
 
+    @property
+    def stages_x(self) -> bool:
+        """A single row is so small that the L1 cache serves as well as shared memory, and needs no barrier."""
+        return self.height > 1
+
+    def stages_w(self, packed: bool) -> bool:
+        return self.row_threads > 1 or not packed
+
 
 @dataclass(frozen=True)
-class ProductSize:
-    """A product counted in words, each of which one instruction multiplies: four int8, or one wider element."""
+class WordCounts(ProductSize):
+    """Its depth is counted in words, each of which one instruction multiplies: four int8, or one wider element."""
 
-    groups: int
-    rows: int
-    columns: int
     words: int
     loads_per_chunk: int  # of x, which depends on its alignment
-    packed: bool
-
-    def blocks(self, knobs: TileKnobs) -> int:
-        return self.groups * ceil_div(self.rows, knobs.height) * ceil_div(self.columns, knobs.width)
 
     def steps(self, knobs: TileKnobs) -> int:
         return ceil_div(self.words, knobs.words)
 
-    def stages_x(self, knobs: TileKnobs) -> bool:
-        """A single row is so small that the L1 cache serves as well as shared memory, and needs no barrier."""
-        return knobs.height > 1
-
-    def stages_w(self, knobs: TileKnobs) -> bool:
-        return knobs.row_threads > 1 or not self.packed
-
     def shared_bytes(self, knobs: TileKnobs) -> int:
-        x = self.stages_x(knobs) * knobs.height * (knobs.words + 2 * WORDS)
-        w = self.stages_w(knobs) * knobs.words * knobs.width
+        x = knobs.stages_x * knobs.height * (knobs.words + 2 * WORDS)
+        w = knobs.stages_w(self.packed) * knobs.words * knobs.width
         return 4 * (x + w + knobs.threads * knobs.rows * COLUMNS)
 
     def copies(self, knobs: TileKnobs) -> int:
         """Loads from global memory for each thread and step."""
-        x_sharers = knobs.threads if self.stages_x(knobs) else knobs.slices
+        x_sharers = knobs.threads if knobs.stages_x else knobs.slices
         x = ceil_div(knobs.height * knobs.words // WORDS * self.loads_per_chunk, x_sharers)
         return x + ceil_div(knobs.words * knobs.column_threads, knobs.threads)
 
@@ -92,15 +85,15 @@ class ProductSize:
         finishing = ceil_div(knobs.height * knobs.width, knobs.threads) * (2 * knobs.slices + 16)
         instructions = steps * (multiplying + 10 * self.copies(knobs)) + finishing + 60
         registers = 40 + 8 * knobs.rows + 4 * self.copies(knobs)
-        resident = min((220 << 10) // self.shared_bytes(knobs), 65536 // (registers * knobs.threads), 16)
-        waiting = (steps + 1) * _L2_CYCLES + instructions * _CYCLES_PER_DEPENDENT_INSTRUCTION
+        resident = min(SHARED_BYTES // self.shared_bytes(knobs), 65536 // (registers * knobs.threads), 16)
+        waiting = (steps + 1) * L2_CYCLES + instructions * _CYCLES_PER_DEPENDENT_INSTRUCTION
         issuing = instructions * knobs.threads / 32 / _ISSUE_SLOTS
-        fetching = 4 * self.words * (knobs.height + knobs.width) / _L2_BYTES_PER_CYCLE
+        fetching = 4 * self.words * (knobs.height + knobs.width) / L2_BYTES_PER_CYCLE
         return math.hypot(ceil_div(load, resident) * waiting, load * (issuing + fetching))
 
 
 @cache
-def ranked_tiles(sizes: ProductSize) -> list[TileKnobs]:
+def ranked_tiles(sizes: WordCounts) -> list[TileKnobs]:
     """Every tile that fits a block, the cheapest first."""
     tiles: dict[TileKnobs, None] = {}
     chunks, powers = ceil_div(sizes.words, WORDS), (1, 2, 4, 8, 16, 32, 64)
@@ -108,6 +101,6 @@ def ranked_tiles(sizes: ProductSize) -> list[TileKnobs]:
         if 32 <= row_threads * column_threads * slices <= 256:
             for most in (1, 2, 4, 8):
                 per_step = ceil_div(chunks, slices * ceil_div(chunks, slices * most))
-                tiles[TileKnobs(16, rows, row_threads, column_threads, slices, per_step)] = None
-    fitting = (t for t in tiles if sizes.shared_bytes(t) <= _SHARED_BYTES - 256 and sizes.copies(t) <= _MOST_COPIES)
+                tiles[TileKnobs(sizes.lanes, rows, row_threads, column_threads, slices, per_step)] = None
+    fitting = (t for t in tiles if sizes.shared_bytes(t) <= _STATIC_BYTES - 256 and sizes.copies(t) <= _MOST_COPIES)
     return sorted(fitting, key=sizes.cycles)

@@ -10,7 +10,7 @@ from tvm import tirx
 
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.combining import combine, reducer
-from opkiln.schedules.cuda.family import GpuFamily, whole_vectors
+from opkiln.schedules.cuda.family import GpuFamily, multiples, whole_part, whole_vectors
 from opkiln.schedules.cuda.grid import FULL_DEVICE, WARP, Element, Grid
 from opkiln.schedules.cuda.operands import (
     Index,
@@ -24,7 +24,7 @@ from opkiln.schedules.cuda.operands import (
 )
 from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Combiner, Contraction, Expr, Reader, Reduction, Workload, dtype_of, identity
-from opkiln.schedules.sizes import Limit, ceil_div, is_open, open_sizes
+from opkiln.schedules.sizes import Limit, ceil_div, is_open, most, open_sizes, typical
 from opkiln.targets.machines import Gpu
 
 LOADS_IN_FLIGHT = 8  # for each thread
@@ -34,9 +34,9 @@ def _is_sequential(problem: Reduction) -> bool:
     return problem.ordered and problem.accumulator.is_float
 
 
-def _even_share(count: int, most: int) -> int:
-    """The size of the fewest equal parts of `count` that have `most` or less."""
-    return ceil_div(count, ceil_div(count, most))
+def _even_share(count: int, limit: int) -> int:
+    """The size of the fewest equal parts of `count` that have `limit` or less."""
+    return ceil_div(count, ceil_div(count, limit))
 
 
 def _power_of_two(count: int) -> int:
@@ -108,33 +108,39 @@ class RowTeams(GpuFamily):
 
     name = "cuda-row-teams"
     solves = Reduction
+    takes_open_sizes = True
 
     def why_not(self, workload: Workload, machine: Gpu) -> str | None:
         if _is_sequential(problem := workload.problem_of(Reduction)):
             return "its floats are added in order"
-        if problem.x.strides[-1] != 1 or math.prod(problem.extents) < 8:
+        if problem.x.strides[-1] != 1 or most(math.prod(problem.extents)) < 8:
             return "it does not reduce a contiguous run"
         return None
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> TeamKnobs:
         problem = workload.problem_of(Reduction)
-        lanes = math.gcd(vector_lanes(problem.x.dtype), problem.extents[-1])
-        vectors = math.prod(problem.extents) // lanes
-        to_fill_device = _power_of_two(FULL_DEVICE // math.prod(workload.shape))
+        lanes = whole_part(vector_lanes(problem.x.dtype), problem.extents[-1:])
+        vectors = typical(math.prod(problem.extents)) // lanes
+        to_fill_device = _power_of_two(FULL_DEVICE // max(typical(math.prod(workload.shape)), 1))
         return TeamKnobs(lanes, min(_power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), 512))
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[TeamKnobs]:
         yield (default := self.default_knobs(workload, machine))
         yield from (TeamKnobs(default.lanes, 1 << power) for power in range(2, 10))
 
+    def choices(self, workload: Workload, knobs: TeamKnobs) -> list[tuple[TeamKnobs, list[Limit]]]:
+        problem = workload.problem_of(Reduction)
+        strides = (stride for access, _ in problem.sources(workload.shape) for stride in access.strides)
+        return [(knobs, multiples(knobs.lanes, [problem.extents[-1], *strides])), (self.narrowed(knobs, 1), [])]
+
     def tasks(self, workload: Workload, machine: Gpu, knobs: TeamKnobs) -> Tasks:
         return Tasks(ceil_div(math.prod(workload.shape), knobs.threads // knobs.team))
 
     def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: TeamKnobs) -> None:
-        problem, team, lanes = workload.problem_of(Reduction), knobs.team, knobs.lanes
-        count, member = math.prod(workload.shape), grid.thread % team
+        problem, team, lanes = cast(Reduction, grid.problem), knobs.team, knobs.lanes
+        count, member = math.prod(grid.shape), grid.thread % team
         wanted = grid.block * (knobs.threads // team) + grid.thread // team
-        index = unravel(tirx.min(wanted, count - 1), workload.shape)
+        index = unravel(tirx.min(wanted, count - 1), grid.shape)
         finish = grid.epilogue(1, 1, lambda _: (index, tirx.all(wanted < count, member == 0)))
 
         def at(vector: Expr, lane: Expr) -> Index:
@@ -174,8 +180,8 @@ class ColumnSlices(GpuFamily):
             return ColumnKnobs(1, 1, WARP)  # only more threads on more multiprocessors can hide the latency
         lanes = min(lanes, 4)
         rows = math.prod(problem.extents)
-        most = 128 if rows > 1024 else 64  # one thread adds up the slices
-        slices = min(_power_of_two(ceil_div(rows, 4)), _power_of_two(FULL_DEVICE * lanes // count), most)
+        limit = 128 if rows > 1024 else 64  # one thread adds up the slices
+        slices = min(_power_of_two(ceil_div(rows, 4)), _power_of_two(FULL_DEVICE * lanes // count), limit)
         return ColumnKnobs(lanes, slices, 256 if slices > 8 else 128)
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[ColumnKnobs]:

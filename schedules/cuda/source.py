@@ -1,4 +1,4 @@
-"""From a scheduled kernel to CUDA C. The functions that it calls are in codegen/emit/c/cuda_device.h."""
+"""From a scheduled kernel to CUDA C. The functions that it calls are in cuda_device.h and cuda_matrix.h."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +66,7 @@ class KernelText:
     body: str  # what stands between the function's braces
     bounds: tuple[int, int]  # threads in a block, and blocks that must fit a multiprocessor
     alignments: tuple[int, ...]  # in bytes, for each pointer; 1 where its element's own is enough
+    shared_bytes: int  # that the launch provides
     tir: str = ""
 
 
@@ -80,8 +81,14 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> KernelText:
     built = tvm.get_global_func("target.build.cuda")(_TO_C(tvm.IRModule({"kernel": function})), target)
     parameters, _, body = built.inspect_source("cuda").rpartition(" kernel(")[2].partition(") {\n")
     (threads, resident), alignments = (tuple(map(int, scheduled.attrs[key])) for key in ("bounds", "alignments"))
-    tir = scheduled.script() if listing else ""
-    return KernelText(parameters, body.rstrip().removesuffix("}").rstrip(), (threads, resident), alignments, tir)
+    declarations, declared = [str(each) for each in scheduled.attrs["declarations"]], parameters.split(", ")
+    count = len(declared) - len(declarations)
+    arrays = [
+        f"  {each.format(array.partition('*')[0])}" for each, array in zip(declarations, declared[count:], strict=True)
+    ]
+    body = "\n".join([*arrays, body.rstrip().removesuffix("}").rstrip()])
+    shared_bytes, tir = int(scheduled.attrs["shared_bytes"]), scheduled.script() if listing else ""
+    return KernelText(", ".join(declared[:count]), body, (threads, resident), alignments, shared_bytes, tir)
 
 
 def _opaque(let: Expr) -> Expr:

@@ -7,11 +7,12 @@ neighbouring channels. The general schedule would load scalars, each behind a br
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 from tvm import tirx
 
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cuda.family import GpuFamily
+from opkiln.schedules.cuda.family import GpuFamily, whole_part
 from opkiln.schedules.cuda.grid import FULL_DEVICE
 from opkiln.schedules.cuda.operands import (
     Index,
@@ -22,7 +23,7 @@ from opkiln.schedules.cuda.operands import (
 )
 from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Expr, Reader, Window, Workload, identity
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import Shape, ceil_div, is_open, typical
 from opkiln.targets.machines import Gpu
 
 _LONGEST_UNROLLED_SIDE = 7
@@ -40,18 +41,23 @@ def _shares_columns(problem: Window) -> bool:
     return problem.dilations[1] == 1 and problem.strides[1] < problem.size[1] <= _LONGEST_UNROLLED_SIDE
 
 
-def _patches(workload: Workload, knobs: PatchKnobs) -> tuple[int, ...]:
-    batch, height, width, channels = workload.shape
+def _patches(shape: Shape, knobs: PatchKnobs) -> Shape:
+    batch, height, width, channels = shape
     return batch, height, ceil_div(width, knobs.pixels), channels
 
 
 class Patches(GpuFamily):
     name = "cuda-patches"
     solves = Window
+    takes_open_sizes = True
+
+    def why_not(self, workload: Workload, machine: Gpu) -> str | None:
+        problem = workload.problem_of(Window)
+        return "the window itself is open" if is_open(*problem.size, *problem.strides, *problem.dilations) else None
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> PatchKnobs:
-        lanes = math.gcd(4, workload.shape[3])
-        vectors = math.prod(workload.shape) // lanes
+        lanes = whole_part(4, workload.shape[3:])
+        vectors = typical(math.prod(workload.shape)) // lanes
         # More pixels save loads, but only once there are threads enough to hide the wait for them.
         pixels = 4 if vectors >= FULL_DEVICE else 2 if vectors >= FULL_DEVICE // 4 else 1
         return PatchKnobs(
@@ -64,10 +70,10 @@ class Patches(GpuFamily):
             yield from (PatchKnobs(default.lanes, pixels, threads) for threads in (64, 128, 256))
 
     def tasks(self, workload: Workload, machine: Gpu, knobs: PatchKnobs) -> Tasks:
-        return Tasks(ceil_div(math.prod(_patches(workload, knobs)) // knobs.lanes, knobs.threads))
+        return Tasks(ceil_div(math.prod(_patches(workload.shape, knobs)) // knobs.lanes, knobs.threads))
 
     def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: PatchKnobs) -> None:
-        patches, width = _patches(workload, knobs), workload.shape[2]
+        patches, width = _patches(grid.shape, knobs), grid.shape[2]
         vector, dealt = grid.spread(math.prod(patches) // knobs.lanes, 1, grid.block * knobs.threads)(0)
         image, row, patch, channel = vector_at(vector, patches, knobs.lanes)
 
@@ -77,7 +83,7 @@ class Patches(GpuFamily):
             return [image, row, tirx.min(column, width - 1), channel], inside
 
         finish = grid.epilogue(knobs.pixels, knobs.lanes, place)
-        finish(_combined_taps(grid, workload.problem_of(Window), knobs, [image, row, patch * knobs.pixels, channel]))
+        finish(_combined_taps(grid, cast(Window, grid.problem), knobs, [image, row, patch * knobs.pixels, channel]))
 
 
 def _combined_taps(grid: WorkloadGrid, problem: Window, knobs: PatchKnobs, at: Index) -> Reader:

@@ -43,6 +43,18 @@ def test_only_the_first_call_in_a_context_waits(shim, module):
     np.testing.assert_array_equal(y, TABLE.pinned({"n": 999}).reference(feeds)["y"])
 
 
+def test_the_first_call_loads_the_kernels_of_every_function_and_size(shim, module):
+    shim.reset_device()
+    module(X, function="clamp")
+    for function, x in (("clamp", X[:3]), ("table", X.astype(np.int8))):
+        with library_of(module).stream() as stream:
+            call, _ = staged(module, stream, function, {"x": x})
+            before = shim.blocking_calls
+            call.enqueue()
+            assert shim.blocking_calls == before
+            call.finish()
+
+
 def test_the_first_call_after_a_reset_can_be_captured(shim, module):
     module(X, function="clamp")
     shim.reset_device()
@@ -81,6 +93,10 @@ def test_an_invalid_range_is_reported_and_no_output_is_written(module):
     ("layer", "edit", "fault"),
     [
         ("residual_float32", "0,/__syncthreads();/s///", "shared memory"),
+        ("deep_int8", "/^ *await_copies<[0-9]>();/d", "before its copy has been waited for"),
+        ("deep_int8", "s/await_copies<[0-9]>/await_copies<7>/", "before its copy has been waited for"),
+        ("deep_int8", "/await_copies<[0-9]>();/{n;d}", "shared memory"),
+        ("deep_int8", r"s/most, shared_bytes/most, 16/", "outside the device's limits"),
         ("softmax_float32", "s/__syncthreads();//", "shared memory"),
         ("softmax_float32", "s/__syncthreads();/if (threadIdx.x == 5) return; &/", "same barrier"),
         ("tail_float32", r"s/threadIdx.x) < 3)/threadIdx.x) < 4)/", "outside every buffer"),

@@ -26,7 +26,15 @@ from opkiln.targets.tools import run_tool
 pytestmark = pytest.mark.needs("nvcc")
 
 RELU = Clamp(name="relu", shape=("n",), min=0.0)
-LAYERS = ["residual_float32", "residual_int8", "depthwise_int8", "softmax_int8", "mean_int8", "other_types"]
+LAYERS = [
+    "residual_float32",
+    "residual_int8",
+    "few_columns_int8",
+    "depthwise_int8",
+    "softmax_int8",
+    "mean_int8",
+    "other_types",
+]
 
 
 def build_relu(name, arch=None):
@@ -73,7 +81,7 @@ def test_the_instructions_that_speed_rests_on(entries):
 
     assert has("relu", r"ld\.global\.nc\.v4") and has("relu", r"st\.global\.v4")
     assert has("residual_float32", r"fma\.rn") and has("residual_float32", r"ld\.shared\.v4")
-    assert has("residual_int8", "dp4a") and has("softmax_int8", r"shfl\.sync\.bfly")
+    assert has("few_columns_int8", "dp4a") and has("softmax_int8", r"shfl\.sync\.bfly")
 
 
 def test_quantized_kernels_round_as_the_cpu_does(entries):

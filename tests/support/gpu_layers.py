@@ -23,6 +23,7 @@ _LAYERS = {
     "residual": (("float32", "int8"), _residual),
     "deep": (("float32", "int8", "uint8"), lambda s: s.conv(s.input(1, 3, 4, 136), 21, size=3, pad=1)),
     "grouped": (("int8",), lambda s: s.conv(s.input(2, 5, 5, 18), 24, groups=3)),
+    "few_columns": (("int8",), lambda s: s.conv(s.input(1, 5, 6, 44), 6, size=2)),
     "sliced": (("float32", "int8"), lambda s: s.conv(s.add(Slice(3, 2, 16), s.conv(s.input(1, 3, 5, 4), 32)), 8)),
     "one_row": (("float32", "int8"), lambda s: s.dense(s.input(1, 530), 37)),
     "two_inputs": (("float32", "uint8"), lambda s: s.compute(MatMul(), s.input(2, 9, 22), s.input(2, 22, 12))),

@@ -104,3 +104,7 @@ struct Address {
 };
 
 static __host__ __device__ __forceinline__ Address at(const void *bytes) { return Address{(char *)bytes}; }
+
+/* The shared memory that the launch provides. */
+extern __shared__ __align__(128) char launch_memory[];
+static __device__ __forceinline__ Address shared_at(int start) { return Address{launch_memory + start}; }

@@ -47,13 +47,24 @@ static inline cudaStream_t stream_of(const opkiln_context *context) {
 static inline bool is_aligned(Address address, uintptr_t bytes) { return (uintptr_t)address.bytes % bytes == 0; }
 
 template <typename Kernel, typename... Arguments>
-static inline int32_t launch(Kernel kernel, int64_t blocks, int threads, cudaStream_t stream, Arguments... arguments) {
+static inline int32_t launch(Kernel kernel, int64_t blocks, int threads, int shared_bytes, cudaStream_t stream,
+                             Arguments... arguments) {
   if (blocks == 0) return OPKILN_OK;
   cudaLaunchConfig_t config = {};
   config.gridDim = dim3((unsigned)blocks);
   config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
   config.stream = stream;
   return status_of(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+/* The driver would otherwise load a kernel at its first launch, and may then wait for the whole device. */
+template <typename Kernel>
+static inline int32_t load(Kernel kernel, int shared_bytes) {
+  cudaFuncAttributes attributes;
+  TRY(status_of(cudaFuncGetAttributes(&attributes, (const void *)kernel)));
+  const cudaFuncAttribute most = cudaFuncAttributeMaxDynamicSharedMemorySize;
+  return shared_bytes ? status_of(cudaFuncSetAttribute((const void *)kernel, most, shared_bytes)) : OPKILN_OK;
 }
 
 /* It waits, since a stream of the caller's need not wait for the default one. */

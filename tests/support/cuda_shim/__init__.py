@@ -23,14 +23,19 @@ def _cuda_headers():
     return [f"-I{path}" for path in dict.fromkeys(re.findall(r'"(?:-I)?([^"]+/include(?:/cccl)?)"', steps))]
 
 
+class _Element(ctypes.Structure):
+    _fields_ = (("outer", ctypes.c_int), ("inner", ctypes.c_int))
+
+
 class Shim:
     def __init__(self, folder):
         self.folder, self.library, self.nvcc = folder, folder / "libshim.so", folder / "nvcc"
         headers = [*_cuda_headers(), f"-I{_SOURCES}"]
-        options = ["-std=c++17", "-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-Wl,-Bsymbolic"]
+        options = ["-std=c++17", "-O1", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-Wl,-Bsymbolic"]
         run_tool(["g++", *options, *headers, *sorted(_SOURCES.glob("*.cpp")), "-o", self.library])
         (folder / "libcuda.so.1").symlink_to(self.library)
         shutil.copy(_SOURCES / "nvcc.sh", self.nvcc)
+        shutil.copy(_SOURCES / "inline_ptx.pl", folder)
         flags = [*_KERNEL_FLAGS.split(), *headers]
         run_tool(["g++", *flags, "-x", "c++-header", _SOURCES / "kernel_side.h", "-o", folder / "kernel_side.h.gch"])
         (folder / "flags").write_text(shlex.join([*flags, "-include", str(folder / "kernel_side.h")]), encoding="utf-8")
@@ -50,6 +55,21 @@ class Shim:
     def wide_accesses(self):
         """How many 128-bit loads and stores have reached global memory."""
         return self._hooks.shim_wide_accesses()
+
+    def bank_conflicts(self, run):
+        """The cycles that `run` loses in the shared memory that launches provide."""
+        self._hooks.shim_count_conflicts(True)
+        try:
+            run()
+        finally:
+            lost = self._hooks.shim_count_conflicts(False)
+        return lost
+
+    def layout(self, function, *arguments):
+        """Where its matrix instructions take an element to be."""
+        (hook := self._hooks[f"shim_{function}"]).restype = _Element
+        element = hook(*arguments)
+        return element.outer, element.inner
 
     def reset_device(self):
         self._hooks.shim_reset_device()

@@ -32,6 +32,7 @@ struct CUevent_st {
 struct CUctx_st {
   unsigned long long id = 1;
   std::map<const void *, char *> symbols;
+  std::map<const void *, size_t> loaded;  // kernels, with the shared memory that a launch may provide
 };
 
 static CUctx_st primary;
@@ -84,14 +85,20 @@ static int copy(void *to, const void *from, size_t size, bool to_device, bool fr
     return has_device() ? (runtime_has_context = true, (cudaError_t)(__VA_ARGS__)) : cudaErrorNoDevice; \
   }
 
-static int launch(const cudaLaunchConfig_t &config, void (*call)(void *), std::string closure, char *shared,
-                  char *end) {
+// A kernel is loaded when it is first named, which may wait for the device.
+static size_t &loaded(const void *kernel) {
+  blocking_calls += !primary.loaded.count(kernel);
+  return primary.loaded.emplace(kernel, 48 << 10).first->second;
+}
+
+static int launch(const cudaLaunchConfig_t &config, const void *kernel, void (*call)(void *), std::string closure,
+                  char *shared, char *end) {
   const dim3 grid = config.gridDim, block = config.blockDim;
   if (grid.x - 1 >= 0x7FFFFFFF || block.x - 1 >= 1024 || grid.y * grid.z * block.y * block.z != 1 ||
-      closure.size() > 4096)
+      closure.size() > 4096 || config.dynamicSmemBytes > loaded(kernel))
     return fail("a launch is outside the device's limits");
   return push(config.stream, [=] {
-    shim::begin_grid(shared, end);
+    shim::begin_grid(shared, end, config.dynamicSmemBytes);
     shim::run_grid(grid.x, block.x, call, closure.data(), closure.size());
   });
 }
@@ -101,15 +108,19 @@ static char *symbol_copy(const void *symbol, size_t size) {
   return address ? address : address = shim::allocate(size);
 }
 
-RUNTIME(shim::enqueue(const cudaLaunchConfig_t &config, void (*call)(void *), const void *closure, size_t size,
-                      char *shared, char *end),
-        launch(config, call, {(const char *)closure, size}, shared, end))
+RUNTIME(shim::enqueue(const cudaLaunchConfig_t &config, const void *kernel, void (*call)(void *), const void *closure,
+                      size_t size, char *shared, char *end),
+        launch(config, kernel, call, {(const char *)closure, size}, shared, end))
 RUNTIME(shim::symbol_address(void **address, const void *symbol, size_t size), *address = symbol_copy(symbol, size),
         blocking())
 
 #undef cuEventElapsedTime  // opkiln calls the version that every driver has
 extern "C" {
-RUNTIME(cudaFuncGetAttributes(cudaFuncAttributes *, const void *), 0)
+RUNTIME(cudaFuncGetAttributes(cudaFuncAttributes *, const void *kernel), loaded(kernel), 0)
+RUNTIME(cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int bytes),
+        attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && (size_t)bytes <= shim::MOST_SHARED_BYTES
+        ? loaded(kernel) = bytes,
+        0 : fail("an attribute is outside the device's limits"))
 RUNTIME(cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned), *stream = new CUstream_st, blocking())
 RUNTIME(cudaStreamDestroy(cudaStream_t stream), delete stream, 0)
 RUNTIME(cudaStreamSynchronize(cudaStream_t stream), drain(stream))
@@ -172,5 +183,5 @@ DRIVER(cuEventDestroy(CUevent event), delete event, 0)
 // For tests.
 unsigned long long shim_blocking_calls() { return blocking_calls; }
 unsigned long long shim_wide_accesses() { return shim::wide_accesses; }
-void shim_reset_device() { ++primary.id, primary.symbols.clear(); }
+void shim_reset_device() { ++primary.id, primary.symbols.clear(), primary.loaded.clear(); }
 }

@@ -1,5 +1,5 @@
-// One fiber for each thread of a block. A fiber parks at barriers and shuffles, and goes on when all its peers are
-// there.
+// One fiber for each thread of a block. A fiber parks at barriers and at instructions of the whole warp, and goes on
+// when all its peers are there.
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -11,17 +11,18 @@
 #include "shim.h"
 
 namespace shim {
-enum State { READY, AT_BARRIER, AT_SHUFFLE, DONE };
+enum State { READY, AT_BARRIER, AT_EXCHANGE, DONE };
 struct Fiber {
   alignas(64) char stack[1 << 16];
   jmp_buf resume;  // swapcontext makes a system call each time, so it only starts a fiber
   bool started;
   State state;
-  int argument;  // the barrier's line, or the shuffle's distance
-  unsigned long long offered, received;
+  size_t argument;  // the barrier's line, or what tells one exchange from another
+  Offer offered;
 };
 
 static Fiber fibers[1024], *current;
+static Offer received[1024];
 static jmp_buf scheduler;
 static unsigned block;
 static void (*kernel)(void *);
@@ -36,7 +37,7 @@ bool on_own_stack(const void *address) {
 uint3 thread_index() { return {(unsigned)(current - fibers), 0, 0}; }
 uint3 block_index() { return {block, 0, 0}; }
 
-static void park(State state, int argument) {
+static void park(State state, size_t argument) {
   current->state = state, current->argument = argument;
   if (!_setjmp(current->resume)) _longjmp(scheduler, 1);
 }
@@ -57,12 +58,13 @@ const char *take_fault() {
 
 void barrier(int line) { park(AT_BARRIER, line); }
 
-unsigned long long shuffle_xor(unsigned mask, unsigned long long value, int distance) {
-  if (mask != ~0u || distance < 1 || distance > 31) fault("a shuffle with mask %x and distance %d", mask, distance);
-  current->offered = value;
-  park(AT_SHUFFLE, distance);
-  return current->received;
+const Offer *exchange(size_t site, Offer own) {
+  current->offered = own;
+  park(AT_EXCHANGE, site);
+  return received + (current - fibers) / 32 * 32;
 }
+
+Offer from_lane(const Offer *offers, int lane) { return offers[lane]; }
 
 static void fiber_main() {
   for (alignas(16) char own[4096];; park(DONE, 0)) kernel(memcpy(own, parameters, parameter_bytes));
@@ -89,13 +91,13 @@ static bool all_at(State state, Fiber *first, unsigned count) {
 static bool release_parked(unsigned threads) {
   bool released = false;
   for (Fiber *warp = fibers; warp + 32 <= fibers + threads; warp += 32) {
-    if (!all_at(AT_SHUFFLE, warp, 32)) continue;
-    for (int lane = 0; lane < 32; ++lane)
-      warp[lane].received = warp[lane ^ warp->argument].offered, warp[lane].state = READY;
+    if (!all_at(AT_EXCHANGE, warp, 32)) continue;
+    for (int lane = 0; lane < 32; ++lane) received[warp - fibers + lane] = warp[lane].offered, warp[lane].state = READY;
     released = true;
   }
   if (released || !all_at(AT_BARRIER, fibers, threads)) return released;
   pass_barrier();
+  settle_banks();
   for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].state = READY;
   return true;
 }
@@ -104,11 +106,13 @@ void run_grid(unsigned blocks, unsigned threads, void (*call)(void *), const voi
   kernel = call, parameters = closure, parameter_bytes = size;
   for (block = 0; block < blocks && !*message; ++block) {
     begin_block();
+    forget_copies();
     for (unsigned thread = 0; thread < threads; ++thread) fibers[thread].state = READY;
     do {
       for (unsigned thread = 0; thread < threads && !*message; ++thread)
         if (fibers[thread].state == READY) run_until_parked(fibers[thread]);
     } while (!*message && release_parked(threads));
+    settle_banks();
     if (!all_at(DONE, fibers, threads))
       fault("the threads of block %u do not all reach the same barrier or shuffle", block);
   }

@@ -16,12 +16,28 @@ extern char __stop_shared_memory[] __attribute__((weak, visibility("hidden")));
 
 template <typename T>
 static inline T __shfl_xor_sync(unsigned mask, T value, int distance) {
-  unsigned long long bits = 0;
-  memcpy(&bits, &value, sizeof value);
-  bits = shim::shuffle_xor(mask, bits, distance);
-  memcpy(&value, &bits, sizeof value);
+  if (mask != ~0u || distance < 1 || distance > 31) shim::fault("a shuffle of %x by %d", mask, distance);
+  shim::Offer own;
+  memcpy(&own, &value, sizeof value);
+  own = shim::from_lane(shim::exchange(distance, own), threadIdx.x % 32 ^ distance);
+  memcpy(&value, &own, sizeof value);
   return value;
 }
+
+namespace shim {
+template <typename T>
+static inline Operand operand(T &&value) {
+  return {(void *)&value, sizeof value};
+}
+
+template <typename... Operands>
+static inline void ptx(const char *text, Operands... given) {
+  const Operand operands[] = {given..., {}};
+  execute(text, operands);
+}
+}  // namespace shim
+
+static inline size_t __cvta_generic_to_shared(const void *address) { return (const char *)address - shim::launch_memory; }
 
 static inline int __dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
@@ -35,6 +51,7 @@ static inline int __float2int_rn(float value) {
 
 static inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 static inline float __int_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+static inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 static inline double __longlong_as_double(unsigned long long bits) { return __builtin_bit_cast(double, bits); }
 
 template <typename... Parameters, typename... Arguments>
@@ -42,7 +59,7 @@ static cudaError_t launch_on_fibers(const cudaLaunchConfig_t *config, void (*ker
                                     Arguments... given) {
   auto bound = [kernel](Parameters... values) { return [=] { kernel(values...); }; }(given...);
   auto call = [](void *closure) { (*(decltype(bound) *)closure)(); };
-  return shim::enqueue(*config, call, &bound, sizeof bound, __start_shared_memory, __stop_shared_memory);
+  return shim::enqueue(*config, (const void *)kernel, call, &bound, sizeof bound, __start_shared_memory, __stop_shared_memory);
 }
 #define cudaLaunchKernelEx launch_on_fibers
 #define cudaGetSymbolAddress(address, symbol) shim::symbol_address(address, symbol, sizeof symbol)

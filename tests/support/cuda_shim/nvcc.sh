@@ -5,7 +5,7 @@ here=$(dirname "$0")
 files=
 for argument; do
   case $argument in
-    --list-gpu-code) echo sm_80 sm_90; exit ;;
+    --list-gpu-code) echo sm_75 sm_80 sm_90; exit ;;
     -shared) linking=yes ;;
     -o | [!-]*) files="$files $argument" ;;
   esac
@@ -14,6 +14,9 @@ if [ "${linking:-}" ]; then
   exec g++ -shared -Wl,-z,defs $files "$here/libshim.so"
 fi
 for file in $files; do
-  case $file in *.cu) sed -i -e "${SHIM_EDIT:-}" "$file" ;; esac  # a test may plant a fault
+  case $file in *.cu)
+    sed -i -e "${SHIM_EDIT:-}" "$file"  # a test may plant a fault
+    perl -0777 -pi "$here/inline_ptx.pl" "$file" ;;
+  esac
 done
 exec g++ @"$here/flags" -c -x c++ $files

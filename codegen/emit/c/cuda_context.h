@@ -1,6 +1,8 @@
-/* The driver reserves `device_constants` in each CUDA context, and the first call in a context fills it.
+/* The first call in each CUDA context loads every kernel, and fills the `device_constants` that the driver reserves.
    Contexts are told apart by their ids, which are never reused, not even after cudaDeviceReset. */
-__device__ __align__(256) char device_constants[CONSTANT_BYTES]; /* if static, its name would hold a hash of the path */
+__device__ __align__(256) char device_constants[CONSTANT_BYTES + 1]; /* if static, its name would hash the path */
+
+static int32_t load_kernels();
 
 typedef int (*ContextId)(void *context, unsigned long long *id); /* cuCtxGetId */
 
@@ -33,12 +35,13 @@ static int32_t find_context_id() {
 }
 
 /* The copy has a stream of its own, so it neither joins the caller's graph nor waits for the caller's work. */
-static int32_t fill_constants(void **constants) {
+static int32_t prepare_context(void **constants) {
   TRY(status_of(cudaGetSymbolAddress(constants, device_constants))); /* this also makes a context current */
   TRY(find_context_id());
   if (filled_constants()) return OPKILN_OK; /* by another thread, while this one had no context */
   unsigned long long id;
   TRY(status_of(context_id(NULL, &id) == 0 ? cudaSuccess : cudaErrorDeviceUninitialized));
+  TRY(load_kernels());
   cudaStream_t stream;
   TRY(status_of(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking)));
   cudaError_t error = cudaMemcpyAsync(*constants, HOST_CONSTANTS, CONSTANT_BYTES, cudaMemcpyHostToDevice, stream);
@@ -54,7 +57,7 @@ static int32_t find_constants(void **constants) {
   if (!(*constants = filled_constants())) {
     cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed; /* the caller may be capturing */
     cudaThreadExchangeStreamCaptureMode(&mode);
-    status = fill_constants(constants);
+    status = prepare_context(constants);
     cudaThreadExchangeStreamCaptureMode(&mode);
   }
   pthread_mutex_unlock(&filling);
