@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
@@ -14,7 +15,16 @@ from opkiln.schedules.problems import Problem, Workload
 from opkiln.schedules.sizes import open_sizes
 from opkiln.targets.machines import Gpu, Machine
 
-_SHARED_BY_CPUS = (ProductTiles, WindowTiles, TileTransforms, RowReduction, ColumnReduction, UserTiles, Vectors)
+_SHARED_BY_CPUS = (
+    ProductTiles,
+    WindowTiles,
+    TileTransforms,
+    AttentionTiles,
+    RowReduction,
+    ColumnReduction,
+    UserTiles,
+    Vectors,
+)
 
 
 def families_of(machine: Machine) -> Sequence[type[Family]]:

@@ -14,11 +14,14 @@ from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules import families
+from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.winograd import TileTransforms
 from opkiln.schedules.x86.crossed import CrossedTiles
 from opkiln.targets.machines import ARM64_I8MM, X86_SSE2
 from opkiln.targets.table import Target
+
+WITHOUT_PLAIN_EXPRESSION = (TileTransforms, AttentionTiles)
 
 
 def layers(rng):
@@ -46,7 +49,7 @@ def test_fast_families_equal_the_general_schedule(machine, monkeypatch):
     rng = seeded("plain")
     graphs = [*layers(rng), *(scheduled_product(machine, 4, 9, dtype) for dtype in ("float32", "int32"))]
     fast = [lower(graph, machine) for graph in graphs]
-    expected = set(families.families_of(machine)) - {Vectors, TileTransforms}  # a transform has no plain expression
+    expected = set(families.families_of(machine)) - {Vectors, *WITHOUT_PLAIN_EXPRESSION}
     assert sums_of(fast) == {(f, floats) for f in expected for floats in (False, True)} - {(CrossedTiles, True)}
 
     monkeypatch.setattr(families, "families_of", lambda _: [Vectors])

@@ -47,13 +47,17 @@ class Trial:
     feeds: dict
     function: Function
     kernels: list  # of the family that is swept
+    tolerance: float = 0
     outputs: dict = None  # by the number of threads
 
     def faults(self):
         expected = self.graph.evaluate(self.feeds)[self.graph.outputs["y"]]
         shapes = ", ".join(str(tensor) for tensor in self.graph.nodes[-1].inputs)
         for threads, outputs in self.outputs.items():
-            if len(wrong := np.argwhere(outputs["y"] != expected)):
+            is_right = (
+                np.isclose(outputs["y"], expected, 0, self.tolerance) if self.tolerance else outputs["y"] == expected
+            )
+            if len(wrong := np.argwhere(~is_right)):
                 at = tuple(wrong[0].tolist())
                 yield (
                     f"{self.function.name} of {shapes}, with {[kernel.knobs for kernel in self.kernels]} on {threads} "
@@ -89,7 +93,7 @@ def trials_for(name, machine):
                 return kernels[-1].knobs
 
             function = lower(case.graph, replace(machine, **case.facts), choose)
-            yield Trial(family.name, case.graph, feeds_for(rng, case.graph), function, kernels)
+            yield Trial(family.name, case.graph, feeds_for(rng, case.graph), function, kernels, case.tolerance)
     for graph, feeds in extremes():
         yield Trial("extremes", graph, feeds, lower(graph, machine), [])
 

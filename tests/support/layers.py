@@ -31,7 +31,7 @@ WIDE_WEIGHTS = Numbers("uint8", 131, "uint8", 120)  # less their zero point, the
 
 def values(rng, shape, dtype):
     """Floats are small whole numbers, so that their sums are exact in any order."""
-    low, high = {"int8": (-128, 127), "uint8": (0, 255), "float32": (-8, 8)}.get(dtype, (-255, 255))
+    low, high = {"int8": (-128, 127), "uint8": (0, 255), "float32": (-8, 8), "bool": (0, 1)}.get(dtype, (-255, 255))
     return rng.integers(low, high, shape, endpoint=True).astype(dtype)
 
 

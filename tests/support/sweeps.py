@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from itertools import cycle
 
 import numpy as np
+from support.attention import attention
 from support.custom_operators import scheduled_product
 from support.layers import (
     BYTES,
@@ -24,6 +25,7 @@ from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
@@ -39,6 +41,7 @@ class Case:
     graph: Graph
     tile: dict = field(default_factory=dict)  # knobs to force; without any, a candidate is drawn
     facts: dict = field(default_factory=dict)  # of the machine, if the family needs them
+    tolerance: float = 0  # where whole numbers do not make the arithmetic exact
 
 
 def around(tile):
@@ -111,6 +114,13 @@ def winograd_transforms(rng, machine):
         yield from (Case(forward), Case(layer(FromTiles(size, image), points)))
 
 
+def attentions(rng, machine):
+    """Both forms of tile, with remainders. Open sizes and other masks have tests of their own."""
+    lanes = machine.lanes
+    yield Case(attention(4 * lanes + 1, 70, lanes + 1, 2 * lanes + 3, "chosen", zeroes_nan=True), tolerance=1e-4)
+    yield Case(attention(1, 67, 2 * lanes, lanes + 1, "padding", heads=4, copies=2), tolerance=1e-4)
+
+
 def row_reductions(rng, machine):
     ops = [(Reduce("sum", (1,)), FLOATS), (Reduce("max", (1,)), BYTES), (Mean((1,)), WIDE_WEIGHTS)]
     for length, (op, numbers) in zip([machine.lanes, *around(4 * machine.lanes)[:4]], cycle(ops)):
@@ -150,6 +160,7 @@ SWEEPS = {
     ProductTiles: products,
     WindowTiles: windows,
     TileTransforms: winograd_transforms,
+    AttentionTiles: attentions,
     RowReduction: row_reductions,
     ColumnReduction: column_reductions,
     UserTiles: user_tiles,
