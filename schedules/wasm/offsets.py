@@ -23,8 +23,9 @@ Load = tvm.ir.TensorLoad
 
 
 def with_offsets(body: Stmt) -> Stmt:
-    """For unrolled code."""
-    return _Anchoring({allocation.buffer for allocation in nodes_of(body, tirx.AllocBuffer)}).stretch(body)
+    """For unrolled code. Local arrays get no anchors, since TVM tells LLVM that two of those never alias."""
+    arrays = {node.buffer for node in nodes_of(body, tirx.DeclBuffer) if node.buffer.scope() == "local"}
+    return _Anchoring(arrays | {node.buffer for node in nodes_of(body, tirx.AllocBuffer)}).stretch(body)
 
 
 class _Anchoring:
