@@ -152,6 +152,7 @@ class Calling:
     shapes: Mapping[str, Shape] = field(default_factory=dict)  # of inputs, in dimensions that a relation has replaced
     states: tuple[State, ...] = ()
     seed: str | None = None  # the input from which its random numbers follow, which a caller may leave out
+    precision: str = "f32"  # in which the model itself multiplies
 
 
 @dataclass(eq=False)

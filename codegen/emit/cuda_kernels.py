@@ -8,6 +8,7 @@ from opkiln.codegen.emit.text import comment
 from opkiln.codegen.program import Call, Pointer
 from opkiln.codegen.settings import Settings
 from opkiln.schedules.cuda import GpuFamily
+from opkiln.schedules.cuda.family import has_long_indices, short_spans
 from opkiln.schedules.cuda.source import KernelText, kernel_source
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Limit, Size, is_open, least, most
@@ -43,6 +44,7 @@ class KernelSet:
             if any(most(limit.size) < limit.least for limit in needed):
                 continue
             limits = [limit for limit in needed if least(limit.size) < limit.least or limit.size % limit.multiple]
+            limits += [] if has_long_indices(call.kernel.workload, knobs) else short_spans(call.kernel.workload)
             kernel = replace(call.kernel, knobs=knobs)
             # Vectors are no wider than the offsets of views allow.
             while any(not is_open(p.offset) and p.offset % size for p, size in self._alignments(kernel, pointers)):

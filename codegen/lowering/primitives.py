@@ -1,6 +1,7 @@
 """From a graph of any operators to the primitives that one machine's kernels compute."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
@@ -11,6 +12,7 @@ from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
 from opkiln.codegen.lowering.progressions import compute_progressions
+from opkiln.codegen.lowering.spread_reductions import spread_reduction
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
@@ -18,7 +20,7 @@ from opkiln.codegen.settings import Dump
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.sizes import NeedsFixedSize
-from opkiln.targets.machines import Cpu, Machine
+from opkiln.targets.machines import Cpu, Gpu, Machine
 
 
 def _expansion(graph: Rewrite, node: Node) -> Tensor | None:
@@ -65,6 +67,8 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 
 
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
+    if isinstance(machine, Gpu) and graph.calling.precision in machine.narrow_floats:
+        machine = replace(machine, precision=graph.calling.precision)
     byte_type = products.dot_input_type(machine)
     has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
     has_fma = isinstance(machine, Cpu) and instructions_of(machine).has_fma
@@ -90,6 +94,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "share_conversions": _share_conversions,
         "store_once": integers.store_once,
         "simplify_sums": _in_turn(integers.sum_bytes_directly, integers.merge_offsets, integers.keep_sums_in_float),
+        "spread_reductions": _in_turn(spread_reduction) if isinstance(machine, Gpu) else None,
         "stay_wide": _in_turn(partial(integers.stay_wide, floats=products.sums_integers_as_floats(machine))),
         "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
         "compute_progressions": compute_progressions,

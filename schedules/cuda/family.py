@@ -9,9 +9,11 @@ from typing import Any
 from opkiln.schedules.addressing import with_variables
 from opkiln.schedules.cuda.operands import WorkloadGrid
 from opkiln.schedules.kernel import Family, PrimFunc
-from opkiln.schedules.problems import Workload
-from opkiln.schedules.sizes import Limit, Size, is_open, open_sizes
+from opkiln.schedules.problems import Elementwise, Indexed, Workload
+from opkiln.schedules.sizes import Limit, Size, is_open, least, most, open_sizes, with_sizes
 from opkiln.targets.machines import Gpu
+
+SHORT_SPAN = 2**30
 
 
 class GpuFamily(Family):
@@ -22,8 +24,12 @@ class GpuFamily(Family):
         """The work of one block."""
 
     def schedule(self, workload: Workload, machine: Gpu, knobs: Any) -> PrimFunc:
-        bound, sizes = with_variables(workload)
-        grid = WorkloadGrid(bound, self.tasks(bound, machine, knobs).count, knobs.threads, sizes)
+        index_type = "int64" if has_long_indices(workload, knobs) else "int32"
+        sizes = dict(zip(open_sizes(workload), with_variables(workload)[1], strict=True))
+        bound = with_sizes(workload, lambda size: sizes[size].astype(index_type))
+        grid = WorkloadGrid(
+            bound, self.tasks(bound, machine, knobs).count, knobs.threads, [*sizes.values()], index_type
+        )
         self.add_stages(grid, workload, knobs)
         return grid.function()
 
@@ -37,6 +43,22 @@ class GpuFamily(Family):
     def choices(self, workload: Workload, knobs: Any) -> list[tuple[Any, list[Limit]]]:
         """Knobs, best first, each with what it needs of the open sizes. The last has one lane, and needs nothing."""
         return [(knobs, whole_vectors(workload, knobs.lanes)), (self.narrowed(knobs, 1), [])]
+
+
+def short_spans(workload: Workload) -> list[Limit]:
+    """What must hold for int32 indices. They need room, as taps and tiles reach past a tensor under a mask."""
+    if isinstance(workload.problem, Elementwise | Indexed):
+        return []  # they compute the indices of elements that exist, in blocks that divide 2^31
+    operands = [*workload.problem.sources(workload.shape), (workload.epilogue.output, workload.shape)]
+    spans = (
+        sum(n * abs(stride) for n, stride in zip(shape, x.strides, strict=True) if n != 1) for x, shape in operands
+    )
+    return [Limit("a tensor", span, most=SHORT_SPAN) for span in dict.fromkeys(spans) if most(span) > SHORT_SPAN]
+
+
+def has_long_indices(workload: Workload, knobs: Any) -> bool:
+    """Where a call decides, the choice with one lane takes the long tensors."""
+    return any(knobs.lanes == 1 or least(span.size) > span.most for span in short_spans(workload))
 
 
 def whole_vectors(workload: Workload, lanes: int) -> list[Limit]:

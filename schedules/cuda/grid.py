@@ -16,7 +16,7 @@ from typing import Any, Literal
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
-from opkiln.schedules.cuda.statements import Statements
+from opkiln.schedules.cuda.statements import Statements, narrow_extent
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import substituted
 from opkiln.schedules.kernel import PrimFunc, Stmt
@@ -60,11 +60,14 @@ class _Stage:
 class Grid:
     """One kernel under construction. Where a stage has a `width`, its element must be a plain or a masked read."""
 
-    def __init__(self, blocks: Expr, threads: int, sizes: Sequence[Expr] = ()) -> None:
-        """`sizes` are variables that become int32 parameters, after the pointers."""
-        self.threads = threads
-        self.block, self.thread = te.var("block"), te.var("thread")
-        self._loops = [_Loop(self.block, blocks)]
+    def __init__(self, blocks: Expr, threads: int, sizes: Sequence[Expr], index_type: str) -> None:
+        """`sizes` are variables that become int32 parameters, after the pointers.
+
+        The block's number and the counters of loops are of `index_type`, and so is every index that follows from them.
+        """
+        self.threads, self.thread, self._index_type = threads, te.var("thread"), index_type
+        self._loops = [_Loop(te.var("block"), narrow_extent(blocks))]
+        self.block = self._loops[0].variable.astype(index_type)
         self._stages: list[_Stage] = []
         self._pointers: list[Any] = []
         self._sizes = sizes
@@ -109,8 +112,8 @@ class Grid:
         if isinstance(extent, int) and extent == 1:
             yield 0
             return
-        self._loops.append(_Loop(te.var(name), extent, unrolled))
-        yield self._loops[-1].variable
+        self._loops.append(_Loop(te.var(name), narrow_extent(extent), unrolled))
+        yield self._loops[-1].variable.astype("int32" if unrolled else self._index_type)
         self._loops.pop()
 
     def spread(self, count: Expr, items: int, first: Expr = 0) -> Callable[[Expr], tuple[Expr, Expr]]:

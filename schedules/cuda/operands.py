@@ -82,8 +82,8 @@ class StridedPointer:
 class WorkloadGrid(Grid):
     """A grid with a workload's pointers. Its `shape` and `problem` have a variable for each open size."""
 
-    def __init__(self, workload: Workload, blocks: Expr, threads: int, sizes: Sequence[Expr]) -> None:
-        super().__init__(blocks, threads, sizes)
+    def __init__(self, workload: Workload, blocks: Expr, threads: int, sizes: Sequence[Expr], index_type: str) -> None:
+        super().__init__(blocks, threads, sizes, index_type)
         shape, epilogue = workload.shape, workload.epilogue
         self.shape, self.problem, self._formula = shape, workload.problem, epilogue.formula
         self.sources = [StridedPointer(self, f"x{i}", *source) for i, source in enumerate(self.problem.sources(shape))]

@@ -28,6 +28,9 @@ from opkiln.schedules.sizes import Limit, ceil_div, is_open, most, open_sizes, t
 from opkiln.targets.machines import Gpu
 
 LOADS_IN_FLIGHT = 8  # for each thread
+_LARGEST_TEAM = 512
+_MOST_SLICES = 128  # one thread adds them up
+_ROUNDS_WORTH_A_LAUNCH = 8  # of loads, each of which waits for memory
 
 
 def _is_sequential(problem: Reduction) -> bool:
@@ -42,6 +45,14 @@ def _even_share(count: int, limit: int) -> int:
 def _power_of_two(count: int) -> int:
     """The least that is not below `count`."""
     return 1 << max(count - 1, 0).bit_length()
+
+
+def parts_to_fill_device(results: int, count: int, is_row: bool) -> int:
+    """How many blocks should share each result that combines `count` elements, along a row or down a column."""
+    threads, at_once = (_LARGEST_TEAM, 4 * _LARGEST_TEAM) if is_row else (_MOST_SLICES // 4, _MOST_SLICES)
+    rounds = count // (at_once * LOADS_IN_FLIGHT)
+    parts = min(rounds, FULL_DEVICE // max(results * threads, 1))
+    return parts if rounds >= _ROUNDS_WORTH_A_LAUNCH and parts >= 4 else 1
 
 
 def _share(
@@ -122,7 +133,7 @@ class RowTeams(GpuFamily):
         lanes = whole_part(vector_lanes(problem.x.dtype), problem.extents[-1:])
         vectors = typical(math.prod(problem.extents)) // lanes
         to_fill_device = _power_of_two(FULL_DEVICE // max(typical(math.prod(workload.shape)), 1))
-        return TeamKnobs(lanes, min(_power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), 512))
+        return TeamKnobs(lanes, min(_power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), _LARGEST_TEAM))
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[TeamKnobs]:
         yield (default := self.default_knobs(workload, machine))
@@ -180,7 +191,7 @@ class ColumnSlices(GpuFamily):
             return ColumnKnobs(1, 1, WARP)  # only more threads on more multiprocessors can hide the latency
         lanes = min(lanes, 4)
         rows = math.prod(problem.extents)
-        limit = 128 if rows > 1024 else 64  # one thread adds up the slices
+        limit = _MOST_SLICES if rows > 1024 else _MOST_SLICES // 2
         slices = min(_power_of_two(ceil_div(rows, 4)), _power_of_two(FULL_DEVICE * lanes // count), limit)
         return ColumnKnobs(lanes, slices, 256 if slices > 8 else 128)
 

@@ -81,14 +81,17 @@ def kernel_source(kernel: Kernel, listing: bool = False) -> KernelText:
     built = tvm.get_global_func("target.build.cuda")(_TO_C(tvm.IRModule({"kernel": function})), target)
     parameters, _, body = built.inspect_source("cuda").rpartition(" kernel(")[2].partition(") {\n")
     (threads, resident), alignments = (tuple(map(int, scheduled.attrs[key])) for key in ("bounds", "alignments"))
-    declarations, declared = [str(each) for each in scheduled.attrs["declarations"]], parameters.split(", ")
-    count = len(declared) - len(declarations)
-    arrays = [
-        f"  {each.format(array.partition('*')[0])}" for each, array in zip(declarations, declared[count:], strict=True)
-    ]
+    parameters, arrays = _without_arrays(parameters.split(", "), list(map(str, scheduled.attrs["declarations"])))
     body = "\n".join([*arrays, body.rstrip().removesuffix("}").rstrip()])
     shared_bytes, tir = int(scheduled.attrs["shared_bytes"]), scheduled.script() if listing else ""
-    return KernelText(", ".join(declared[:count]), body, (threads, resident), alignments, shared_bytes, tir)
+    return KernelText(parameters, body, (threads, resident), alignments, shared_bytes, tir)
+
+
+def _without_arrays(parameters: list[str], declarations: list[str]) -> tuple[str, list[str]]:
+    """The real parameters, and the lines that declare the others, each with the type that TVM gave its pointer."""
+    count = len(parameters) - len(declarations)
+    types = (pointer.partition("*")[0] for pointer in parameters[count:])
+    return ", ".join(parameters[:count]), [f"  {each.format(t)}" for each, t in zip(declarations, types, strict=True)]
 
 
 def _opaque(let: Expr) -> Expr:

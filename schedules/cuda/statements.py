@@ -17,6 +17,11 @@ def address(element: Expr) -> Expr:
     return tirx.call_extern("handle", "&", element)
 
 
+def narrow_extent(extent: Expr) -> Expr:
+    """Loops count in int32, also where indices are wider."""
+    return extent if isinstance(extent, int) else extent.astype("int32")
+
+
 def _is_marked(node: Expr, name: str) -> bool:
     return is_call(node, "call_extern") and node.args[0].value == name
 
@@ -32,7 +37,11 @@ class Statements:
 
     def set(self, place: Expr, value: Expr) -> None:
         """Write where a load reads."""
-        self.call("=", place, tirx.const(value, place.ty.dtype) if isinstance(value, int | float) else value)
+        self.call(
+            "=",
+            place,
+            tirx.const(value, place.ty.dtype) if isinstance(value, int | float) else value.astype(place.ty.dtype),
+        )
 
     def copy(self, lanes: int, to: Expr, source: Expr, inside: Expr = None) -> None:
         """Neighbouring elements from these on, in one access. Where `inside` is false, zeros take their place."""
@@ -53,7 +62,7 @@ class Statements:
         self._bodies.append([])
         yield variable
         kind, body = tirx.ForKind.UNROLLED if unrolled else tirx.ForKind.SERIAL, self._closed()
-        self._bodies[-1].append(tirx.For(variable, int32(0), int32(extent), kind, body))
+        self._bodies[-1].append(tirx.For(variable, int32(0), int32(narrow_extent(extent)), kind, body))
 
     @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:

@@ -7,13 +7,20 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.gpu import build_graphs, run_poisoned
+from support.onnx_models import model_of, weights
 from support.random_graphs import Sketch, assert_same_outputs
 
 from opkiln.codegen.graph import constant
+from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.windows import Sliding
+from opkiln.codegen.passes import optimize
 from opkiln.schedules.cuda import SharedTiles, TensorCores
 from opkiln.schedules.cuda.matrix_tiles import MatrixKnobs
+from opkiln.schedules.problems import Product
+from opkiln.targets.machines import Gpu
 from opkiln.targets.table import resolve_target
 
 
@@ -105,3 +112,15 @@ def test_older_architectures_multiply_bytes_without_tensor_cores(shim):
     module = build_graphs({"dense": graph}, resolve_target("cuda", arch="sm_75,sm_90"), knobs_for=kernels.append)
     assert kernels[-1].family is SharedTiles
     assert_same_outputs(run_poisoned(module, feeds), expected)
+
+
+@pytest.mark.parametrize(("name", "precision"), [("float16", "f16"), ("bfloat16", "bf16")])
+def test_a_half_precision_model_multiplies_in_its_own_type(name, precision):
+    def precisions(text, machine):
+        model = model_of(f"({name}[5, 32] x) => ({name}[5, 16] y) {{ {text} }}", w=weights(32, 16).astype(name))
+        function = lower(optimize(read_model(model, SizeRequest(), print)), machine)
+        return [p.precision for call in function.calls if isinstance(p := call.kernel.workload.problem, Product)]
+
+    widened = "a = Cast<to = 1>(x)\nb = Cast<to = 1>(w)\nc = MatMul(a, b)\ny = CastLike(c, x)"
+    assert precisions("y = MatMul(x, w)", Gpu()) == [precision]
+    assert precisions("y = MatMul(x, w)", Gpu(architectures=("sm_75",))) == precisions(widened, Gpu()) == ["f32"]

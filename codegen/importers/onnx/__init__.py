@@ -24,6 +24,7 @@ from opkiln.codegen.importers.onnx.files import (
     running_order,
 )
 from opkiln.codegen.importers.onnx.layer import BLOCKED
+from opkiln.codegen.importers.onnx.precision import own_precision
 from opkiln.codegen.importers.onnx.qdq import fold_quantization
 from opkiln.codegen.importers.onnx.translation import Scope, default_opset
 from opkiln.codegen.importers.request import SizeRequest
@@ -93,7 +94,8 @@ def _read(scope: Scope) -> Graph:
                 result = graph.add(Cast(declared), result, name=output.name)
             graph.outputs[output.name] = result
     finished = fold_quantization(graph.finished(lambda: _advice(scope)), graph.integers)
-    return replace(finished, calling=replace(finished.calling, seed=graph.seed.name)) if graph.seed else finished
+    seed = graph.seed.name if graph.seed else None
+    return replace(finished, calling=replace(finished.calling, seed=seed, precision=own_precision(model.graph)))
 
 
 def _advice(scope: Scope) -> str:
