@@ -134,17 +134,37 @@ class Bands:
 
 
 @dataclass(frozen=True)
-class OpenStage:
-    """The fields after the call are those of `chain_stage` in open_bands.c."""
+class Read:
+    """Row r of a stage reads `extent` lines of an earlier stage's result, from r * stride - above on."""
 
+    stage: int
+    stride: int
+    extent: int
+    above: Size
+
+
+@dataclass(frozen=True)
+class Held:
+    """A stage's result in the scratch. The fields are those of `chain_stage` in open_bands.c."""
+
+    lines: Size = 0
+    lines_in_row: int = 1
+    line_bytes: Size = 0
+    rate: int = 1
+    per_rows: int = 1
+    slack: int = 0
+    slot: int = 0
+
+
+@dataclass(frozen=True)
+class OpenStage:
     call: Call  # the index of a scratch pointer is the stage whose result it is
     first_task: Size
     tasks_in_row: Size
     rows: Size
-    row_bytes: Size
-    stride: int
-    extent: int
-    above: Size
+    unit: int
+    held: Held
+    reads: tuple[Read, ...]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.cpu.segments import SegmentTransforms
 from opkiln.schedules.cpu.user_tiles import UserTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
@@ -20,6 +21,7 @@ _SHARED_BY_CPUS = (
     WindowTiles,
     TileTransforms,
     AttentionTiles,
+    SegmentTransforms,
     RowReduction,
     ColumnReduction,
     UserTiles,

@@ -257,10 +257,15 @@ class Source:
 
 
 @dataclass(frozen=True)
-class TileTransform(Problem, key="TileTransform(forward, size, x, image)"):
-    """Winograd's change of basis for a 3x3 convolution whose output is covered by tiles of `size` squared.
+class Transform(Problem, key="Transform(forward)"):
+    """A change of basis before or after a faster form of a `Product`. It has no plain expression of its own."""
 
-    It is a part of a faster form of a `Product`, and has no plain expression of its own.
+    forward: bool
+
+
+@dataclass(frozen=True)
+class TileTransform(Transform, key="TileTransform(forward, size, x, image)"):
+    """Winograd's, for a 3x3 convolution whose output is covered by tiles of `size` squared.
 
     Forward, x is the padded input, and the kernel's shape is (batch, tiles down, tiles across, points * channels).
     Backward, x has that form, and the kernel's shape is the convolution's.
@@ -269,7 +274,6 @@ class TileTransform(Problem, key="TileTransform(forward, size, x, image)"):
     as the product between the transforms has packed them, the columns in one of its panels as an int32, and the image.
     """
 
-    forward: bool
     size: int
     x: Access
     image: tuple[int, int]  # of the convolution's output

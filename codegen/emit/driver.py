@@ -11,7 +11,7 @@ from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, v
 from opkiln.codegen.emit.manifest import Manifest, Signature, Timer
 from opkiln.codegen.emit.steps import FunctionWriter, described
 from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs
-from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Stage
+from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Stage, every_step
 from opkiln.codegen.status import Status
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Size, is_open, most
@@ -27,6 +27,7 @@ STEPS_PER_BYTE = 2
 
 _FIXED_STACK_BYTES = 4096  # the driver's few nested frames, and the leaf functions of libc and libm that it calls
 _STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, and may be spilled
+_VALUES_IN_STAGE = 6  # as many bytes as a stage of a chain takes in its table
 
 
 class Driver:
@@ -61,6 +62,8 @@ class Driver:
 
         def values(function: Function) -> int:
             widest = max((len(call.arguments) for call in function.calls), default=0)
+            chains = [step for step in every_step(function.steps) if isinstance(step, OpenBands)]
+            widest += max((sum(_VALUES_IN_STAGE + len(s.reads) for s in chain.stages) for chain in chains), default=0)
             return len(function.inputs) + len(function.outputs) + len(function.dims) + len(function.inner_dims) + widest
 
         return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * max(map(values, self.functions))
@@ -183,19 +186,27 @@ class _CpuWriter(FunctionWriter):
         ]
 
     def _open_bands(self, name: str, bands: OpenBands) -> list[str]:
-        self._driver.uses_open_bands, rows = True, []
+        def listed(*sizes: Size) -> str:
+            return ", ".join(self._size(size, "f->") for size in sizes)
+
+        self._driver.uses_open_bands, rows, reads = True, [], list[str]()
         for number, stage in enumerate(bands.stages):
-            call, *sizes = vars(stage).values()
+            call = stage.call
             arguments = [
-                f"c->results[{a.index}]" if isinstance(a, Pointer) and a.space == "scratch" else self._value(a, True)
+                f"c->results[{a.index}] + {a.offset}"
+                if isinstance(a, Pointer) and a.space == "scratch"
+                else self._value(a, True)
                 for a in call.arguments
             ]
             body = [described(call), "const chain *c = frame;", self._kernel_call(call, arguments, "begin", "end")]
             self._step_function(f"{name}_{number}", body, "((const chain *)frame)->frame")
-            values = (self._size(size, "f->") for size in (call.tasks, call.grain, _useful_chunks([call]), *sizes))
-            rows.append(f"{{{name}_{number}, {', '.join(values)}}},")
+            sizes = (call.tasks, call.grain, _useful_chunks([call]), stage.first_task, stage.tasks_in_row, stage.rows)
+            values = listed(*sizes, stage.unit, *vars(stage.held).values(), len(stage.reads))
+            rows.append(f"{{{name}_{number}, {values}, reads + {len(reads)}}},")
+            reads += [f"{{{listed(*vars(read).values())}}}," for read in stage.reads]
         body = [
             f"const {self.label}_frame *f = t->frame;",
+            *braced("const chain_read reads[] =", reads, "};"),
             *braced("const chain_stage stages[] =", rows, "};"),
             f"run_chain(t, stages, {len(rows)}, {self._size(bands.images, 'f->')}, {bands.budget}, {bands.room});",
         ]

@@ -9,21 +9,24 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise, starmap
+from itertools import accumulate, pairwise
 
+from opkiln.codegen.lowering.chains import Link, fewest_rows, linked, scratch_for, tasks_in_row
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, tuned
 from opkiln.codegen.lowering.memory import aligned
-from opkiln.codegen.lowering.placer import Job, RowReach
+from opkiln.codegen.lowering.placer import Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.program import Bands, Call, OpenBands, OpenStage, Pointer, Stage
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.banding import BandCounts, BandKnobs, Chain, most_bytes_left_whole
 from opkiln.schedules.kernel import Tunable
 from opkiln.schedules.problems import Product
-from opkiln.schedules.sizes import Size, ceil_div, exact_quotient, least, most, open_sizes
+from opkiln.schedules.segments import SegmentTransform
+from opkiln.schedules.sizes import Size, ceil_div, least, most, open_sizes
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGES = 6  # each stage widens the rows that a thread's first band computes for its neighbours' sake
+_MOST_SIGNAL_STAGES = 24  # a signal is long enough for threads to repeat little
 _MOST_OPEN_SCRATCH = 2 << 20
 MOST_BANDS = 4096  # the driver has a table row for each
 
@@ -53,10 +56,6 @@ class Banded(ABC):
         """All that the chain touches outside the scratch."""
         return [place for launch in self.launches for place in launch.places if place.buffer not in self.between]
 
-    def _row_bytes(self, stage: int) -> Size:
-        place = self.launches[stage].places[-1]
-        return math.prod(place.shape[2:]) * place.dtype.bytes
-
     @property
     @abstractmethod
     def scratch_bytes(self) -> int: ...
@@ -67,40 +66,33 @@ class Banded(ABC):
 
 @dataclass(frozen=True)
 class _CutAtTheCall(Banded):
-    """For open sizes. The driver works out what the tables of a fixed chain hold."""
+    """The driver works out what the tables of a plain chain of fixed size hold."""
 
+    links: tuple[Link, ...]
     budget: int
-    most_left_whole: int
-
-    @property
-    def _room(self) -> int:
-        height, least_band = 1, 0
-        for stage in reversed(range(len(self.between))):
-            reach = self.launches[stage + 1].job.reach
-            assert reach is not None
-            height = (height - 1) * reach.stride + reach.extent
-            least_band += aligned(height * most(self._row_bytes(stage)))
-        return aligned(max(least_band, self.budget, self.most_left_whole))
+    room: int
 
     @property
     def scratch_bytes(self) -> int:
-        return self._room + OVERREAD_BYTES
+        return self.room + OVERREAD_BYTES
 
     def step(self, call: CallMaker) -> OpenBands:
         pointers = {buffer: Pointer("scratch", i) for i, buffer in enumerate(self.between)}
 
-        def stage(number: int, launch: Launch) -> OpenStage:
-            reach, first = launch.job.reach or RowReach(), _first_task(launch)
-            rows = (_tasks_in_row(launch), launch.job.rows[1], self._row_bytes(number))
-            return OpenStage(call(launch, pointers), first, *rows, reach.stride, reach.extent, reach.above)
+        def stage(link: Link) -> OpenStage:
+            tasks = (_first_task(link.launch), tasks_in_row(link.launch), link.launch.job.rows[1])
+            return OpenStage(call(link.launch, pointers), *tasks, link.unit, link.held, link.reads)
 
-        stages = tuple(starmap(stage, enumerate(self.launches)))
-        return OpenBands(stages, self.launches[-1].job.rows[0], self.budget, self._room)
+        return OpenBands(tuple(map(stage, self.links)), self.launches[-1].job.rows[0], self.budget, self.room)
 
 
 @dataclass(frozen=True)
 class _Tabled(Banded):
     rows: tuple[tuple[_Rows, ...], ...]  # by stage, then by band
+
+    def _row_bytes(self, stage: int) -> Size:
+        place = self.launches[stage].places[-1]
+        return math.prod(place.shape[2:]) * place.dtype.bytes
 
     def _scratch_offsets(self) -> list[int]:
         heights = (max(band.end - band.begin for band in bands) for bands in self.rows[:-1])
@@ -119,7 +111,7 @@ class _Tabled(Banded):
 
     def _stage(self, stage: int, call: Call, offset: int) -> Stage:
         launch, bands = self.launches[stage], self.rows[stage]
-        first, tasks = _first_task(launch), _tasks_in_row(launch)
+        first, tasks = _first_task(launch), tasks_in_row(launch)
         sources = [self.between.index(p.buffer) if p.buffer in self.between else None for p in launch.places]
 
         def shifts(band: int) -> tuple[int, ...]:
@@ -146,17 +138,14 @@ def _first_task(launch: Launch) -> Size:
     return launch.kernel.tasks.count if launch.kernel.tasks.for_bands else 0
 
 
-def _tasks_in_row(launch: Launch) -> Size:
-    """0 if the kernel's tasks cannot be told apart by rows."""
-    (images, rows), tasks = launch.job.rows, launch.kernel.tasks.for_bands or launch.kernel.tasks
-    each = exact_quotient(tasks.count, images * rows) or 0
-    return each if tasks.in_row_order and (tasks.grain == 1 or least(each) >= tasks.grain) else 0
+def _runs_single_rows(launch: Launch) -> bool:
+    return tasks_in_row(launch) != 0 and fewest_rows(launch) == 1
 
 
 def _fills_rows_in_order(launch: Launch) -> bool:
     """A batch of matrices has tasks that cut across its leading axes, and Winograd's tasks are rows of tiles."""
     is_matrices = isinstance(launch.kernel.workload.problem, Product) and launch.job.reach is None
-    return not is_matrices and launch.job.rows == launch.places[-1].shape[:2] and _tasks_in_row(launch) != 0
+    return not is_matrices and launch.job.rows == launch.places[-1].shape[:2] and _runs_single_rows(launch)
 
 
 def _rows_by_stage(chain: Sequence[Launch], bands: int) -> tuple[tuple[_Rows, ...], ...]:
@@ -182,23 +171,65 @@ def _rows_by_stage(chain: Sequence[Launch], bands: int) -> tuple[tuple[_Rows, ..
     )
 
 
+def _weight_bytes(chain: Sequence[Launch]) -> int:
+    return sum(place.buffer.size for launch in chain for place in launch.own_constants)
+
+
+def _band_count(chain: Sequence[Launch], rows: int, size: int, machine: Cpu, knobs_for: KnobsFor | None) -> int:
+    workload = Chain(tuple(launch.kernel.workload for launch in chain), rows, size, _weight_bytes(chain))
+    default = Tunable(BandCounts, workload, machine, BandCounts().default_knobs(workload, machine))
+    return tuned(default, knobs_for).knobs_of(BandKnobs).bands
+
+
+def _cut_at_the_call(links: Sequence[Link], budget: int, room: int, machine: Cpu) -> Sequence[Launch | Banded]:
+    chain, least_band = tuple(link.launch for link in links), scratch_for(links, 2 * links[-1].unit - 1)
+    cut = _CutAtTheCall(chain, tuple(links), budget, aligned(max(least_band, room, most_bytes_left_whole(machine))))
+    # Every call pays for the scratch, however small its images are.
+    return [cut] if cut.scratch_bytes <= max(_MOST_OPEN_SCRATCH, machine.l2_bytes) else chain
+
+
 def _banded(chain: Sequence[Launch], machine: Cpu, knobs_for: KnobsFor | None) -> Sequence[Launch | Banded]:
     if len(chain) < 2:
         return chain
     images, rows = chain[-1].job.rows
-    workload = Chain(
-        tuple(launch.kernel.workload for launch in chain),
-        min(most(rows), MOST_BANDS // max(least(images), 1)),
-        sum(most(launch.places[-1].buffer.size // images) for launch in chain[:-1]),
-        sum(place.buffer.size for launch in chain for place in launch.own_constants),
-    )
-    default = Tunable(BandCounts, workload, machine, BandCounts().default_knobs(workload, machine))
-    bands = tuned(default, knobs_for).knobs_of(BandKnobs).bands
-    if not open_sizes(workload):
+    size = sum(most(launch.places[-1].buffer.size // images) for launch in chain[:-1])
+    bands = _band_count(chain, min(most(rows), MOST_BANDS // max(least(images), 1)), size, machine, knobs_for)
+    if not open_sizes(tuple(launch.kernel.workload for launch in chain)):
         return [_Tabled(tuple(chain), _rows_by_stage(chain, bands))] if bands * images > 1 else chain
-    cut = _CutAtTheCall(tuple(chain), ceil_div(workload.bytes_between, max(bands, 1)), most_bytes_left_whole(machine))
-    # Every call pays for the scratch, however small its images are.
-    return [cut] if bands and cut.scratch_bytes <= max(_MOST_OPEN_SCRATCH, machine.l2_bytes) else chain
+    links, budget = linked(chain), ceil_div(size, max(bands, 1))
+    return _cut_at_the_call(links, budget, budget, machine) if bands and links else chain
+
+
+def _is_transform(step: Launch | Job, forward: bool) -> bool:
+    problem = step.kernel.workload.problem if isinstance(step, Launch) else None
+    return isinstance(problem, SegmentTransform) and problem.forward == forward
+
+
+def _along_a_signal(steps: Sequence[Launch | Job], uses: Counter[Buffer], machine: Cpu) -> list[Link] | None:
+    """The longest chain of convolutions by segments with which the steps start, residual branches included."""
+    chain, longest = list[Launch](), None
+    for step in steps:
+        is_part = _is_transform(step, len(chain) % 3 == 0) if len(chain) % 3 != 1 else isinstance(step, Launch)
+        if not (is_part and isinstance(step, Launch) and tasks_in_row(step) != 0):
+            break
+        chain.append(step)
+        if len(chain) > 3 and _weight_bytes(chain) > machine.l2_bytes:
+            break
+        inside = Counter(place.buffer for launch in chain for place in launch.places)
+        between = [launch.places[-1].buffer for launch in chain[:-1]]
+        is_closed = all(buffer.space == "workspace" and inside[buffer] == uses[buffer] for buffer in between)
+        if len(chain) % 3 == 0 and is_closed:
+            longest = linked(chain) or longest
+    return longest
+
+
+def _signal_in_bands(links: Sequence[Link], machine: Cpu, knobs_for: KnobsFor | None) -> Sequence[Launch | Banded]:
+    chain, rows = [link.launch for link in links], most(links[-1].launch.job.rows[1])
+    halo = scratch_for(links, 0)
+    size = scratch_for(links, rows) - halo
+    bands = _band_count(chain, rows, size, machine, knobs_for)
+    budget = ceil_div(size, max(bands, 1))
+    return _cut_at_the_call(links, budget, budget + halo, machine) if bands else chain
 
 
 def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | None) -> list[Launch | Banded | Job]:
@@ -210,12 +241,18 @@ def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | 
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
         crowds = whole and private and most(place.buffer.size) > machine.l2_bytes // 2
-        return bool(crowds and _fills_rows_in_order(producer) and consumer.job.reach and _tasks_in_row(consumer))
+        return bool(crowds and _fills_rows_in_order(producer) and consumer.job.reach and _runs_single_rows(consumer))
 
     done: list[Launch | Banded | Job] = []
     chain: list[Launch] = []
-    for step in steps:
-        if isinstance(step, Job):
+    remaining = iter(enumerate(steps))
+    for number, step in remaining:
+        if links := _along_a_signal(steps[number : number + _MOST_SIGNAL_STAGES], uses, machine):
+            done += [*_banded(chain, machine, knobs_for), *_signal_in_bands(links, machine, knobs_for)]
+            chain = []
+            for _ in links[1:]:
+                next(remaining)
+        elif isinstance(step, Job):
             done += [*_banded(chain, machine, knobs_for), step]
             chain = []
         elif 0 < len(chain) < _MOST_STAGES and feeds(chain[-1], step):

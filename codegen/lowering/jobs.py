@@ -20,6 +20,8 @@ from opkiln.codegen.lowering.placer import (
 )
 from opkiln.codegen.lowering.places import Place, borders, parts
 from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
+from opkiln.codegen.lowering.segment_jobs import segment_transform
+from opkiln.codegen.lowering.segments import FromSegments, ToSegments
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.base import Indexed, ScalarSetup, View
@@ -100,6 +102,8 @@ class _Planner(Placer):
             return self._tile_transform(node, op, epilogue)
         if isinstance(op, Attention):
             return attention(self, node, op, epilogue)
+        if isinstance(op, ToSegments | FromSegments):
+            return segment_transform(self, node, op, epilogue)
         if isinstance(op, Contract):
             return contraction(self, node, op, epilogue)
         if isinstance(op, Reduce):

@@ -15,7 +15,7 @@ from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.product_nest import ProductKnobs
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel, Tunable
-from opkiln.schedules.problems import Product, TileTransform, Workload
+from opkiln.schedules.problems import Product, TileTransform, Transform, Workload
 from opkiln.schedules.sizes import ceil_div, is_open, most
 from opkiln.targets.machines import Cpu, Machine
 
@@ -37,8 +37,10 @@ class Launch:
 
     @property
     def own_constants(self) -> list[Place]:
-        """Less the weights that a Winograd transform shares with its product."""
-        places = self.job.places if isinstance(self.kernel.workload.problem, TileTransform) else self.places
+        """Less the weights that a Winograd transform shares with its product, or reads only beside an outlier."""
+        problem, places = self.kernel.workload.problem, self.places
+        if isinstance(problem, Transform):
+            places = places[-1 - len(self.kernel.workload.epilogue.operands) :]
         return [place for place in places if place.buffer.space == "constant"]
 
 

@@ -160,7 +160,13 @@ class _Layout:
                 return
 
     def call(self, launch: Launch, in_scratch: Mapping[Buffer, Pointer]) -> Call:
-        pointers = (in_scratch.get(place.buffer) or self.pointer(place) for place in launch.places)
+        def pointer(place: Place) -> Pointer:
+            start = in_scratch.get(place.buffer)
+            return (
+                replace(start, offset=start.offset + place.offset * place.dtype.bytes) if start else self.pointer(place)
+            )
+
+        pointers = map(pointer, launch.places)
         kernel, moved = launch.kernel, sum(place.bytes_touched for place in launch.places)
         tasks = kernel.tasks
         arguments: tuple[Pointer | Size, ...] = (*pointers, *open_sizes(kernel.workload))

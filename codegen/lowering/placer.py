@@ -22,6 +22,7 @@ class RowReach:
     stride: int = 1
     extent: int = 1
     above: int = 0
+    axis: int = 1  # of the operand's rows; a signal's are its pixels
 
     def rows(self, begin: int, end: int, height: int) -> tuple[int, int]:
         """The rows of an input of that height that a range of output rows reads."""
@@ -50,12 +51,18 @@ class Job:
     places: tuple[Place, ...]  # in argument order, so the output is last
     weights: Place | None = None  # over (groups, *depth, columns); to be packed, and passed second
     reach: RowReach | None = None
+    other_reaches: tuple[RowReach | None, ...] = ()  # into the places after the first, where they are known
+
+    @property
+    def reaches(self) -> list[tuple[Place, RowReach | None]]:
+        others = self.other_reaches or (*[None] * (len(self.places) - 2), RowReach())
+        return list(zip(self.places, (self.reach, *others)[-len(self.places) :], strict=True))
 
     @property
     def rows(self) -> tuple[int, int]:
         """How many images it works through, and the rows of each."""
         problem = self.work.problem if isinstance(self.work, Workload) else None
-        by_tiles = isinstance(problem, problems.TileTransform) and not problem.forward
+        by_tiles = isinstance(problem, problems.Transform) and not problem.forward
         images, rows, *_ = (*self.places[0 if by_tiles else -1].shape, 1, 1)
         return images, rows
 

@@ -10,15 +10,17 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
 from opkiln.codegen.lowering.fusion import before_setups
+from opkiln.codegen.lowering.segments import FromSegments
 from opkiln.codegen.ops.base import Strided, View
 from opkiln.codegen.ops.control import Loop, Restated, Result
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Access
-from opkiln.schedules.sizes import Shape, dense_strides, dimensions_in
+from opkiln.schedules.sizes import Shape, ceil_div, dense_strides, dimensions_in
 
 Space = Literal["input", "output", "constant", "workspace", "state"]
+_CACHE_LINE = 64
 
 
 @dataclass(eq=False)
@@ -131,6 +133,13 @@ def _is_stack(x: Tensor, producers: Mapping[Tensor, Node]) -> bool:
     return isinstance(loop, Loop) and node.op.index >= loop.carried
 
 
+def _staggered(x: Tensor) -> Place:
+    """With rows an odd number of cache lines apart, so that the same part of each falls into another set."""
+    line = _CACHE_LINE // x.dtype.bytes
+    wider = replace(x, shape=(*x.shape[:-1], (ceil_div(x.shape[-1], line) | 1) * line))
+    return Place.dense(wider).box([0] * x.rank, x.shape)
+
+
 def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     """The tensors that can be made right where a later node or the caller needs them."""
     producers, wanted = graph.producers(), dict[Tensor, Place]()
@@ -155,6 +164,9 @@ def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     for tensor, place in zip(graph.outputs.values(), outputs, strict=True):
         request(tensor, place)
     for node in reversed(graph.nodes):
+        if isinstance(node.op, FromSegments):
+            for x in (node.inputs[0], *(producers[node.inputs[0]].inputs[:1] if node.inputs[0] in producers else ())):
+                request(x, _staggered(x))
         if isinstance(node.op, Concat | Pad):
             for part, place in parts(node, wanted.setdefault(node.output, Place.dense(node.output))):
                 request(part, place)

@@ -5,14 +5,17 @@ from dataclasses import replace
 from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
-from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish, winograd
+from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish
 from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
 from opkiln.codegen.lowering.progressions import compute_progressions
+from opkiln.codegen.lowering.rationing import use_faster_forms
+from opkiln.codegen.lowering.segments import segment_forms
 from opkiln.codegen.lowering.spread_reductions import spread_reduction
+from opkiln.codegen.lowering.winograd import tile_forms
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.quantized import Center, Uncenter
@@ -86,7 +89,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "multiply_bytes": partial(multiply_bytes, dtype=byte_type) if byte_type else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
-        "winograd": winograd.use_where_it_pays if isinstance(machine, Cpu) else None,
+        "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms)) if isinstance(machine, Cpu) else None,
         "spread_taps": _in_turn(partial(spread_taps, lanes=machine.lanes)) if isinstance(machine, Cpu) else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
         "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * (byte_type is None)),

@@ -4,32 +4,30 @@ On int16 it is exact. The transforms are whole numbers, and the result is a know
 In floats every pixel of a tile takes rounding errors from the whole tile, so tiles with an outlier are summed directly.
 """
 
-import math
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from tvm import tirx
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
+from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
+from opkiln.codegen.lowering.rationing import Form
 from opkiln.codegen.ops.base import Elementwise, Op, Type
-from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv, Product
+from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.schedules.cpu.product import is_bound_by_weights
 from opkiln.schedules.cpu.winograd import LARGEST_ENERGY_RATIO, basis, filter_taps, tile_starts, watched_points
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import ceil_div, least, typical
 
-# A library may hold this many times the model's weights, and a little more.
-_MOST_GROWTH, _SPARE_BYTES = 2.1, 128 << 10
 _TYPES = ("float32", "int16")
 _TRANSFORM_COST = 8  # multiply-adds that take as long as transforming one point of one channel, in or out
-_BYTE_COST = 2.5  # and as long as fetching one byte of weights from beyond the second cache
 
 
 def _indices(image: Pair, size: int, reach: int) -> list[np.ndarray]:
     return [np.add.outer(tile_starts(extent, size), np.arange(reach)) for extent in image]
 
 
-def _along(axis: int, matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
+def along(axis: int, matrix: np.ndarray, x: np.ndarray) -> np.ndarray:
     """The matrix times that axis. Like the kernels it leaves out zero factors, which would spread a NaN."""
     rows = [np.tensordot(row[row != 0], x.compress(row != 0, axis), (0, axis)) for row in matrix]
     return np.stack(rows, axis)
@@ -48,7 +46,7 @@ class ToTiles(Op):
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         rows, columns = _indices(self.image, self.size, self.size + 2)
         matrix, patches = basis(self.size, x.dtype.name).inputs, x[:, rows][:, :, :, columns]
-        return _along(4, matrix, _along(2, matrix, patches)).swapaxes(2, 3).reshape(node.output.shape)
+        return along(4, matrix, along(2, matrix, patches)).swapaxes(2, 3).reshape(node.output.shape)
 
 
 class FromTiles(Op):
@@ -75,7 +73,7 @@ class FromTiles(Op):
 
     def _patches(self, x: np.ndarray) -> np.ndarray:
         matrix = basis(self.size, x.dtype.name).outputs
-        return _along(4, matrix, _along(3, matrix, self._by_point(x))).swapaxes(2, 3)
+        return along(4, matrix, along(3, matrix, self._by_point(x))).swapaxes(2, 3)
 
     def spoiled(self, x: np.ndarray) -> np.ndarray:
         """For each tile of the products, whether it is summed directly."""
@@ -132,68 +130,31 @@ def _is_exact(node: Node, size: int) -> bool:
     return bool(largest_sum * twos < 2**31 and np.abs(_transformed(node, size)).max() < 2**15)
 
 
-def _keeps_its_digits(node: Node) -> bool:
+def keeps_its_digits(node: Node) -> bool:
     """Whether float weights are finite, and not so small that the transform's denominators make them subnormal."""
     largest = np.abs(np.asarray(node.inputs[1].data)).max()
     return bool(2.0**-64 < largest < 2.0**64)
 
 
-def _stored_bytes(node: Node, size: int) -> int:
-    """Of a product's weights. Size 0 is the direct method."""
+def _rewrite(size: int, graph: Rewrite, node: Node) -> Tensor:
+    (x, w), image = node.inputs, (node.output.shape[1], node.output.shape[2])
+    weights = constant(_transformed(node, size).reshape(-1, 1, 1, w.shape[3]), x.dtype, w.name)
+    products = graph.add(Conv(groups=(size + 2) ** 2), graph.add(ToTiles(size, image), x), weights)
+    if x.dtype.is_float:
+        return graph.add(FromTiles(size, image), products, x, weights, like=node.output)
+    total = graph.add(FromTiles(size, image), products, like=node.output)
+    return graph.add(DivideExactly(basis(size, x.dtype).gain ** 2), total)
+
+
+def tile_forms(node: Node) -> Iterator[Form]:
+    """For a bare product with constant weights."""
     x, w = node.inputs
-    if size == 0 and is_bound_by_weights(math.prod(node.output.shape[:-1]), w.size):
-        return w.nbytes
-    return x.dtype.bytes * (w.size // 9 * (size + 2) ** 2 if size else w.size)
-
-
-def _cost(node: Node, size: int) -> float:
-    """In multiply-adds."""
-    (images, *image, outputs), channels = node.output.shape, node.inputs[1].shape[3]
-    fetching = _BYTE_COST * _stored_bytes(node, size)
-    if size == 0:
-        return 9 * channels * typical(node.output.size) + fetching
-    if min(map(least, image)) < size or channels < 8:
-        return np.inf
-    points = typical(images * ceil_div(image[0], size) * ceil_div(image[1], size)) * (size + 2) ** 2
-    return points * (channels * outputs + _TRANSFORM_COST * (channels + outputs)) + fetching
-
-
-def _tile_sizes(graph: Graph) -> dict[Tensor, int]:
-    """For each convolution's output. Larger tiles need more weights, so they go to the layers that gain most a byte."""
-    products = [node for node in graph.nodes if isinstance(node.op, Product) and node.inputs[1].data is not None]
-    spare = _SPARE_BYTES + sum(_MOST_GROWTH * node.inputs[1].nbytes - _stored_bytes(node, 0) for node in products)
-    sizes = {
-        node: 0
-        for node in products
-        if node.op == Conv(Sliding()) and node.inputs[1].shape[1:3] == (3, 3) and node.inputs[0].dtype in _TYPES
-    }
-
-    def gain_for_a_byte(choice: tuple[Node, int]) -> float:
-        node, size = choice
-        smaller = size - 2
-        gain = _cost(node, smaller) - _cost(node, size) if _cost(node, size) < np.inf else 0
-        return gain / (_stored_bytes(node, size) - _stored_bytes(node, smaller))
-
-    for node, size in sorted(((node, size) for node in sizes for size in (2, 4)), key=gain_for_a_byte, reverse=True):
-        growth = _stored_bytes(node, size) - _stored_bytes(node, sizes[node])
-        pays = 0 < growth <= spare and _cost(node, size) < _cost(node, sizes[node])
-        if pays and (_keeps_its_digits(node) if node.output.dtype.is_float else _is_exact(node, size)):
-            sizes[node], spare = size, spare - growth
-    return {node.output: size for node, size in sizes.items()}
-
-
-def use_where_it_pays(graph: Graph) -> Graph:
-    sizes = _tile_sizes(graph)
-
-    def rewrite(new: Rewrite, node: Node) -> Tensor | None:
-        if not (size := sizes.get(node.output)):
-            return None
-        (x, w), image = node.inputs, (node.output.shape[1], node.output.shape[2])
-        weights = constant(_transformed(node, size).reshape(-1, 1, 1, w.shape[3]), x.dtype, w.name)
-        products = new.add(Conv(groups=(size + 2) ** 2), new.add(ToTiles(size, image), x), weights)
-        if x.dtype.is_float:
-            return new.add(FromTiles(size, image), products, x, weights, like=node.output)
-        total = new.add(FromTiles(size, image), products, like=node.output)
-        return new.add(DivideExactly(basis(size, x.dtype).gain ** 2), total)
-
-    return graph.rewritten(rewrite)
+    if node.op != Conv(Sliding()) or w.shape[1:3] != (3, 3) or x.dtype not in _TYPES or w.shape[3] < 8:
+        return
+    (images, *image, outputs), channels = node.output.shape, w.shape[3]
+    for size in (size for size in (2, 4) if size <= min(map(least, image))):
+        points = typical(images * ceil_div(image[0], size) * ceil_div(image[1], size)) * (size + 2) ** 2
+        steps = points * (channels * outputs + _TRANSFORM_COST * (channels + outputs))
+        stored = x.dtype.bytes * w.size // 9 * (size + 2) ** 2
+        is_safe = partial(keeps_its_digits, node) if x.dtype.is_float else partial(_is_exact, node, size)
+        yield Form(steps, stored, stored, partial(_rewrite, size), is_safe)

@@ -283,9 +283,9 @@ class ConvTranspose(Product):
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         """Convolutions compute each phase of the stride as channels of its own, which are then interleaved."""
-        if (with_bare_product := super().expand(graph, node)) is not None:
+        (x, w, *bias), strides = node.inputs, self.sliding.strides
+        if not x.dtype.is_float and (with_bare_product := super().expand(graph, node)) is not None:
             return with_bare_product
-        (x, w), strides = node.inputs, self.sliding.strides
         taps = [self._taps_by_phase(w, i) for i in range(2)]
         pads, starts = [], []
         for i in range(2):
@@ -298,7 +298,7 @@ class ConvTranspose(Product):
         down, across = (_runs(taps[i], w.shape[1 + i]) if x.dtype.is_float else [taps[i]] for i in range(2))
         if len(down) * len(across) > 1:  # each reads its part of one padded image
             x, pads = graph.add(Pad(((0, 0), *pads, (0, 0))), x), [(0, 0), (0, 0)]
-        lines = [[self._phases(graph, x, w, (rows, columns), pads) for columns in across] for rows in down]
+        lines = [[self._phases(graph, x, w, (rows, columns), pads, *bias) for columns in across] for rows in down]
         phases = _joined(graph, 4, [_joined(graph, 5, line) for line in lines])
         batch, height, width = phases.shape[:3]
         return _arranged(
@@ -315,13 +315,16 @@ class ConvTranspose(Product):
         offsets = np.arange((size - 1) * dilation // stride, -1, -1) * stride + np.arange(stride)[:, None]
         return np.where(offsets % dilation, size, np.minimum(offsets // dilation, size))
 
-    def _phases(self, graph: Graph, x: Tensor, w: Tensor, taps: Sequence[np.ndarray], pads: Sequence[Pair]) -> Tensor:
+    def _phases(
+        self, graph: Graph, x: Tensor, w: Tensor, taps: Sequence[np.ndarray], pads: Sequence[Pair], *bias: Tensor
+    ) -> Tensor:
         """As [batch, height, width, groups, row phases, column phases, outputs / groups]."""
         image = [x.shape[1 + i] + sum(pads[i]) + 1 - taps[i].shape[1] for i in range(2)]
         shape = (x.shape[0], *image, self.groups, len(taps[0]), len(taps[1]), w.shape[0] // self.groups)
         used = [np.flatnonzero((taps[i] < w.shape[1 + i]).any(0)) for i in range(2)]
+        biases = [graph.add(Reshape((self.groups, 1, 1, shape[-1])), each) for each in bias]
         if not (used[0].size and used[1].size):
-            return graph.add(Broadcast(shape), constant(0, x.dtype))
+            return graph.add(Broadcast(shape), biases[0] if bias else constant(0, x.dtype))
         if x.dtype.is_integer:
             used = [np.arange(each.shape[1]) for each in taps]
         for i in range(2):
@@ -330,7 +333,9 @@ class ConvTranspose(Product):
         down, across = (int(each[1] - each[0]) if each.size > 1 else 1 for each in used)
         weights = self._weights_by_phase(graph, w, [taps[i][:, used[i]] for i in range(2)])
         sliding = Sliding(dilations=(down, across), pads=(pads[0], pads[1]))
-        return graph.add(Reshape(shape), graph.add(Conv(sliding, self.groups), x, weights))
+        repeats = constant(np.zeros(math.prod(shape[4:6])), "int32")  # unlike a broadcast, this is folded
+        biases = [_arranged(graph, graph.add(Gather(1), each, repeats), Reshape(weights.shape[:1])) for each in biases]
+        return graph.add(Reshape(shape), graph.add(Conv(sliding, self.groups), x, weights, *biases))
 
     def _weights_by_phase(self, graph: Graph, w: Tensor, taps: Sequence[np.ndarray]) -> Tensor:
         """As [groups * row phases * column phases * outputs / groups, rows, columns, channels / groups]."""

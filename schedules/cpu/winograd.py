@@ -19,9 +19,11 @@ from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dty
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
-# Where the polynomials are evaluated, besides at infinity. Pairs of opposite sign share their sums, and powers of two
-# keep the transforms of data exact.
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 2, -2)}
+# Where the polynomials are evaluated, besides at 0 and infinity, by the number of all points. Each stands for a pair of
+# opposite sign, which share their sums. Their few digits keep the matrices for data exact. The last set was the most
+# accurate of those tried, and is as accurate along a line as six points are over an image.
+_POINTS = {4: (1,), 6: (1, 2), 8: (1, 2, 0.5), 10: (0.375, 0.75, 1.25, 2.5)}
+POINT_COUNTS = tuple(_POINTS)
 
 # A float tile is summed directly if the squares of its products exceed those of its least pixels by more than this.
 # Up to here a pixel is off by about 1e-4 of its neighbours' usual size; noise has a ratio of 2^15.
@@ -40,13 +42,13 @@ class Basis:
 
 
 @cache
-def basis(size: int, dtype: str) -> Basis:
+def basis(size: int, dtype: str, taps: int = 3) -> Basis:
     """By Lagrange interpolation, with its denominators moved into the weights. For integers, all is scaled whole."""
-    points = np.array(_POINTS[size], np.float64)
+    points = np.array([0, *(sign * point for point in _POINTS[size + taps - 1] for sign in (1, -1))], np.float64)
     others = [np.delete(points, i) for i in range(len(points))]
     inputs = [*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]]
     denominators = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
-    weights = np.vstack([np.vander(points, 3, increasing=True) / denominators[:, None], np.eye(3)[-1]])
+    weights = np.vstack([np.vander(points, taps, increasing=True) / denominators[:, None], np.eye(taps)[-1]])
     outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
     if DType(dtype).is_float:
         return Basis(np.array(inputs), weights, outputs)
@@ -77,7 +79,7 @@ def filter_taps(size: int) -> list[tuple[int, int, int, float]]:
 
 
 def _times(value: Expr, factor: float) -> Expr:
-    return value * tirx.const(int(factor), "int32").astype(dtype_of(value))
+    return value * tirx.const(float(factor) if DType.of(value).is_float else int(factor), dtype_of(value))
 
 
 def _weighted_sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
@@ -106,6 +108,38 @@ def _combination(matrix: np.ndarray, row: int, value: Callable[[int], Expr], for
 def _by_row(index: Expr, count: int, value: Callable[[int], Expr]) -> Expr:
     """A choice that vanishes when the loop over `index` is unrolled."""
     return reduce(lambda rest, row: tirx.if_then_else(index == row, value(row), rest), range(1, count), value(0))
+
+
+def transformed(matrix: np.ndarray, row: Expr, value: Callable[[int], Expr], forward: bool) -> Expr:
+    """The matrix times the values, for a loop over `row` that is unrolled."""
+    return _by_row(row, len(matrix), lambda each: _combination(matrix, each, value, forward))
+
+
+def squares(*values: Expr) -> Expr:
+    return reduce(lambda total, x: x * x + total, values, tirx.const(_FLOOR, "float32"))
+
+
+def checked(nest: Nest, channels: int, lanes: int, vector: Callable[[Expr, Any], Stmt], direct: Stmt) -> Stmt:
+    """Transform a tile, and then sum it directly if its channels' margins are not positive in all.
+
+    `vector(first channel, buffer)` transforms one vector of channels, and leaves their margins in the buffer.
+    """
+    total, terms = (tirx.decl_buffer((lanes,), "float32", name, scope="local") for name in ("total", "terms"))
+
+    def add(buffer: Any, start: int, count: int) -> Stmt:
+        return store(load_at(total, 0, count), load_at(total, 0, count) + load_at(buffer, start, count))
+
+    left = lanes
+    statements = [
+        *map(tirx.AllocBuffer, (total, terms)),
+        store(load_at(total, 0, left), splat(0, "float32", left)),
+        nest.cover("channel", 0, channels, lanes, lambda at: sequence([vector(at, terms), add(terms, 0, lanes)])),
+    ]
+    while half := left // 2:
+        left -= half
+        statements.append(add(total, left, half))
+    spoiled = tirx.Not(load_at(total, 0) > 0)  # also by a NaN
+    return sequence([*statements, tirx.IfThenElse(spoiled, direct, None)])
 
 
 @dataclass(frozen=True)
@@ -194,14 +228,13 @@ class _Builder:
         def given(i: Expr, j: Expr, lane: Expr) -> Expr:
             return self.nest.operands[0](source(problem.x, i, j, lane))
 
-        def transformed(row: Expr, value: Callable[[int], Expr]) -> Expr:
-            return _by_row(row, results, lambda r: _combination(matrix, r, value, problem.forward))
-
         def result(i: Expr, j: Expr, lane: Expr) -> Expr:
-            return transformed(j, lambda k: columns(k, i, lane))
+            return transformed(matrix, j, lambda k: columns(k, i, lane), problem.forward)
 
         columns: Tensor = te.compute(
-            (points, results, self.lanes), lambda j, i, lane: transformed(i, lambda k: given(k, j, lane)), "columns"
+            (points, results, self.lanes),
+            lambda j, i, lane: transformed(matrix, i, lambda k: given(k, j, lane), problem.forward),
+            "columns",
         )
         shape, stages = (results, results, self.lanes), ["columns"]
         if margins is None:
@@ -219,23 +252,7 @@ class _Builder:
         return self.nest.tile(stores, order)
 
     def _checked(self, tile: _Tile) -> Stmt:
-        """Transform a tile, and then sum it directly if its channels' margins are not positive in all."""
-        total, terms = (tirx.decl_buffer((self.lanes,), "float32", name, scope="local") for name in ("total", "terms"))
-
-        def add(buffer: Any, start: int, count: int) -> Stmt:
-            return store(load_at(total, 0, count), load_at(total, 0, count) + load_at(buffer, start, count))
-
-        left = self.lanes
-        statements = [
-            *map(tirx.AllocBuffer, (total, terms)),
-            store(load_at(total, 0, left), splat(0, "float32", left)),
-            self._each_vector(lambda channel: sequence([self._vector(tile, channel, terms), add(terms, 0, left)])),
-        ]
-        while half := left // 2:
-            left -= half
-            statements.append(add(total, left, half))
-        spoiled = tirx.Not(load_at(total, 0) > 0)  # also by a NaN
-        return sequence([*statements, tirx.IfThenElse(spoiled, self._direct_tile(tile), None)])
+        return checked(self.nest, self.channels, self.lanes, partial(self._vector, tile), self._direct_tile(tile))
 
     def _direct_tile(self, tile: _Tile) -> Stmt:
         lanes = self.product_lanes  # so that no vector lies in two panels
@@ -258,13 +275,13 @@ class _Builder:
             return (first + second * _chosen(tap, signs, "float32")) * _chosen(tap, factors, "float32")
 
         def in_panel(start: Expr, width: Expr) -> Stmt:
-            def transformed(i: Expr, j: Expr, lane: Expr) -> Expr:
+            def packed(i: Expr, j: Expr, lane: Expr) -> Expr:
                 panel = ((i * (size + 2) + j) * padded + start) * source.channels
                 return weights(panel + depth * width + (channel - start) + lane)
 
             def total(i: Expr, j: Expr, lane: Expr) -> Expr:
                 x = image(offset((tile.image, top + i + row, left + j + column, depth), source.x.strides))
-                weight = recovered(row, lambda a: recovered(column, lambda b: transformed(a, b, lane)))
+                weight = recovered(row, lambda a: recovered(column, lambda b: packed(a, b, lane)))
                 return te.sum(x * weight, axis=[row, column, depth])
 
             sums = te.compute((size, size, lanes), total, "sums")
@@ -290,10 +307,6 @@ def _margin(size: int, products: Callable[..., Expr], pixels: Tensor, lane: Expr
     """How far one channel's products stay below what its least pixel allows. In one channel that pixel is often near
     zero by chance, but a pixel whose window excludes an outlier is small in them all.
     """
-
-    def squares(*values: Expr) -> Expr:
-        return reduce(lambda total, x: x * x + total, values, tirx.const(_FLOOR, "float32"))
-
     rows = (reduce(tirx.Min, (tirx.abs(pixels(i, j, lane)) for j in range(size))) for i in range(size))
     margin = named(reduce(tirx.Min, rows), squares) * tirx.const(LARGEST_ENERGY_RATIO, "float32")
     for gain, points in watched_points(size).items():

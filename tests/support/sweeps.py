@@ -19,8 +19,10 @@ from support.layers import (
 )
 
 from opkiln.codegen.graph import Graph, Tensor, constant
+from opkiln.codegen.lowering.segments import FromSegments, ToSegments
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.arithmetic import Add, Clamp
+from opkiln.codegen.ops.functions import LeakyRelu
 from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
@@ -29,10 +31,12 @@ from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
+from opkiln.schedules.cpu.segments import SegmentTransforms
 from opkiln.schedules.cpu.user_tiles import UserTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.schedules.cpu.winograd import TileTransforms
+from opkiln.schedules.segments import Segments
 from opkiln.schedules.x86.crossed import CrossedTiles
 
 
@@ -121,6 +125,15 @@ def attentions(rng, machine):
     yield Case(attention(1, 67, 2 * lanes, lanes + 1, "padding", heads=4, copies=2), tolerance=1e-4)
 
 
+def segment_transforms(rng, machine):
+    segments, channels = Segments(6, 4, 3, 1, 2, 29, (3, 1)), machine.lanes + 1
+    signal = Tensor("signal", (2, 1, segments.length, channels), "float32")
+    forward = layer(ToSegments(segments, LeakyRelu(0.5)), signal)
+    products = Tensor("x", forward.outputs["y"].shape, "float32")
+    weights = constant(values(rng, (3, channels, channels), "float32"))
+    yield from (Case(forward), Case(layer(FromSegments(segments, None), products, signal, weights)))
+
+
 def row_reductions(rng, machine):
     ops = [(Reduce("sum", (1,)), FLOATS), (Reduce("max", (1,)), BYTES), (Mean((1,)), WIDE_WEIGHTS)]
     for length, (op, numbers) in zip([machine.lanes, *around(4 * machine.lanes)[:4]], cycle(ops)):
@@ -161,6 +174,7 @@ SWEEPS = {
     WindowTiles: windows,
     TileTransforms: winograd_transforms,
     AttentionTiles: attentions,
+    SegmentTransforms: segment_transforms,
     RowReduction: row_reductions,
     ColumnReduction: column_reductions,
     UserTiles: user_tiles,
