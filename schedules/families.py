@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.instructions import instructions_of
+from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.cpu.segments import SegmentTransforms
@@ -22,6 +23,7 @@ _SHARED_BY_CPUS = (
     TileTransforms,
     AttentionTiles,
     SegmentTransforms,
+    NormalizedRows,
     RowReduction,
     ColumnReduction,
     UserTiles,

@@ -66,6 +66,10 @@ def int32(index: Expr) -> Expr:
     return tirx.const(index, "int32") if isinstance(index, int) else index
 
 
+def real(value: float) -> Expr:
+    return tirx.const(value, "float32")
+
+
 def splat(value: float, dtype: str, lanes: int) -> Expr:
     return tirx.Broadcast(tirx.const(value, dtype), lanes) if lanes > 1 else tirx.const(value, dtype)
 

@@ -312,6 +312,26 @@ class Attention(Problem, key="Attention(q, k, v, sides, keys, depth, scoring, ze
         return math.prod((*shape[:-1], self.keys, self.depth + shape[-1]))
 
 
+@dataclass(frozen=True)
+class Normalization(Problem, key="Normalization(x, epsilon, centered)"):
+    """Each row along the kernel's last axis, less its mean if `centered`, over sqrt(its mean square + epsilon).
+
+    Like attention, its plain form is several workloads.
+    """
+
+    SHORTEST_ROW: ClassVar[int] = 16  # it has a fixed length, which fills a vector of any machine
+
+    x: Access
+    epsilon: float
+    centered: bool
+
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        return [(self.x, shape)]
+
+    def work(self, shape: Shape) -> Size:
+        return (2 + self.centered) * math.prod(shape)
+
+
 Kind = TypeVar("Kind", bound=Problem)
 
 

@@ -9,6 +9,7 @@ from opkiln.codegen.lowering.contractions import contraction
 from opkiln.codegen.lowering.control import add_control
 from opkiln.codegen.lowering.forms import Depthwise
 from opkiln.codegen.lowering.fusion import Group, fuse
+from opkiln.codegen.lowering.normalization import NormalizeRows, normalization
 from opkiln.codegen.lowering.placer import (
     Job,
     PlacedEpilogue,
@@ -104,6 +105,8 @@ class _Planner(Placer):
             return attention(self, node, op, epilogue)
         if isinstance(op, ToSegments | FromSegments):
             return segment_transform(self, node, op, epilogue)
+        if isinstance(op, NormalizeRows):
+            return normalization(op, x, epilogue)
         if isinstance(op, Contract):
             return contraction(self, node, op, epilogue)
         if isinstance(op, Reduce):

@@ -94,6 +94,7 @@ class Normalize(Op):
 
     axes: tuple[int, ...]
     epsilon: float
+    centered: bool = True  # otherwise the mean counts as 0, as in RMS normalisation
 
     def infer(self, x: Tensor) -> Type:
         require(x.dtype == "float32", f"cannot normalise {x.dtype}")
@@ -102,16 +103,17 @@ class Normalize(Op):
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         x = widened(x)
-        return (x - x.mean(self.axes, keepdims=True)) / np.sqrt(x.var(self.axes, keepdims=True) + self.epsilon)
+        x = x - x.mean(self.axes, keepdims=True) if self.centered else x
+        return x / np.sqrt(np.square(x).mean(self.axes, keepdims=True) + self.epsilon)
 
-    def expand(self, graph: Graph, node: Node) -> Tensor:
+    def expand(self, graph: Graph, node: Node) -> Tensor | None:
         (x,) = node.inputs
-        mean = graph.add(Mean(self.axes), x)
-        deviation = graph.add(Sub(), x, mean)
+        mean = graph.add(Mean(self.axes), x) if self.centered else None
+        deviation = graph.add(Sub(), x, mean) if mean else x
         variance = graph.add(Mean(self.axes), graph.add(Mul(), deviation, deviation))
         factor = graph.add(Rsqrt(), graph.add(Add(), variance, constant(self.epsilon, "float32")))
         # Subtracting again is cheaper than storing the deviations.
-        return graph.add(Mul(), graph.add(Sub(), x, mean), factor, like=node.output)
+        return graph.add(Mul(), graph.add(Sub(), x, mean) if mean else x, factor, like=node.output)
 
     @property
     def normalized_axes(self) -> tuple[int, ...]:

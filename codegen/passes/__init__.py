@@ -11,6 +11,7 @@ from opkiln.codegen.passes import (
     layout,
     operands,
     patterns,
+    rotary,
     scaling,
     tables,
     views,
@@ -31,6 +32,7 @@ PASSES: tuple[Pass, ...] = (
     # Layout comes first, since a Transpose between two nodes hides them from every rule below.
     layout.sink_transposes,
     views.reshape_for_unit_axes,
+    rotary.swap_halves_in_place,
     views.sink_reshapes,
     cleanup.merge_duplicates,
     windows.merge_pads,

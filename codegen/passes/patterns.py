@@ -135,28 +135,42 @@ def _under_root(graph: Rewrite, node: Node) -> tuple[Tensor, Tensor] | None:
     if isinstance(node.op, Div):
         root = made_by(graph, node.inputs[1], Sqrt)
         return (node.inputs[0], root.inputs[0]) if root else None
-    for a, factor in (node.inputs, node.inputs[::-1]):
-        reciprocal = made_by(graph, factor, Reciprocal)
-        if root := made_by(graph, reciprocal.inputs[0], Sqrt) if reciprocal else made_by(graph, factor, Rsqrt):
-            return a, root.inputs[0]
-    return None
+    pairs = (node.inputs, node.inputs[::-1])
+    return next(((a, b) for a, factor in pairs if (b := _under_inverse_root(graph, factor))), None)
+
+
+def _under_inverse_root(graph: Rewrite, y: Tensor) -> Tensor | None:
+    if (node := made_by(graph, y, Rsqrt | Pow | Reciprocal | Div)) is None:
+        return None
+    match node.op:
+        case Rsqrt():
+            return node.inputs[0]
+        case Pow():
+            return node.inputs[0] if scalar(node.inputs[1]) == -0.5 else None
+        case Div() if scalar(node.inputs[0]) != 1:
+            return None
+    root = made_by(graph, node.inputs[-1], Sqrt)
+    return root.inputs[0] if root else None
 
 
 def _normalization(graph: Rewrite, node: Node) -> Tensor | None:
-    quotient = _under_root(graph, node) if isinstance(node.op, Mul | Div) else None
+    quotient = _under_root(graph, node) if isinstance(node.op, Mul | Div) and node.output.dtype == "float32" else None
     if quotient is None:
         return None
     deviation, (variance, scale, epsilon) = quotient[0], _unscaled(graph, quotient[1])[-1]
-    centering, mean_square = made_by(graph, deviation, Sub), made_by(graph, variance, Mean)
-    if centering is None or mean_square is None or scale != 1 or deviation.shape != node.output.shape:
+    mean_square = made_by(graph, variance, Mean)
+    if not (mean_square and isinstance(mean_square.op, Mean)) or scale != 1 or deviation.shape != node.output.shape:
         return None
-    x, mean = centering.inputs[0], made_by(graph, centering.inputs[1], Mean)
-    if mean is None or not isinstance(mean.op, Mean) or mean.op != mean_square.op or mean.inputs != (x,):
+    square, axes = mean_square.inputs[0], mean_square.op.axes
+    if square.rank != node.output.rank or not _equals(_polynomial(graph, square, deviation), 0, 0, 1):
         return None
-    is_square = _equals(_polynomial(graph, mean_square.inputs[0], deviation), 0, 0, 1)
-    return graph.add(Normalize(mean.op.axes, epsilon), x) if is_square else None
+    centering = made_by(graph, deviation, Sub)
+    mean = made_by(graph, centering.inputs[1], Mean) if centering else None
+    if centering and mean and mean.op == mean_square.op and mean.inputs == centering.inputs[:1]:
+        return graph.add(Normalize(axes, epsilon), *mean.inputs)
+    return graph.add(Normalize(axes, epsilon, centered=False), deviation)
 
 
 def find_normalizations(graph: Graph) -> Graph:
-    """(x - mean) / sqrt(variance + epsilon) becomes Normalize."""
+    """(x - mean) / sqrt(variance + epsilon), and x / sqrt(mean square + epsilon), become Normalize."""
     return _apply_unless_steps_follow(graph, _normalization)

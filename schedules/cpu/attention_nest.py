@@ -10,7 +10,7 @@ from opkiln.schedules.addressing import offset, unravel, with_variables
 from opkiln.schedules.cpu.nests import Store, runs, sequence
 from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import ROUNDING_SHIFT, int32
+from opkiln.schedules.intrinsics import ROUNDING_SHIFT, int32, real
 from opkiln.schedules.kernel import PrimFunc, Stmt, Tensor
 from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Attention, Expr, Workload, named
@@ -27,10 +27,6 @@ _POWER_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151281, 0.0
 class AttentionKnobs:
     vectors: int  # of queries in a task
     block: int  # keys between two updates of the softmax; a multiple of 8, and of the lanes
-
-
-def real(value: float) -> Expr:
-    return tirx.const(value, "float32")
 
 
 def _decay(x: Expr, halvings: int, keeps_nan: bool) -> Expr:

@@ -7,10 +7,10 @@ from functools import partial, reduce
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset
-from opkiln.schedules.cpu.attention_nest import AttentionTask, RunningSoftmax, held_below, is_always, real
+from opkiln.schedules.cpu.attention_nest import AttentionTask, RunningSoftmax, held_below, is_always
 from opkiln.schedules.cpu.lanes import across_lanes, larger, transpose
 from opkiln.schedules.cpu.nests import Store, first_that_holds, keep_in_registers, replace_loop, runs, sequence
-from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, store
+from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, real, store
 from opkiln.schedules.kernel import Stmt, Tensor
 from opkiln.schedules.problems import Access, Expr
 from opkiln.schedules.sizes import ceil_div

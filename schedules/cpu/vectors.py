@@ -16,7 +16,7 @@ from opkiln.schedules.combining import reducer
 from opkiln.schedules.cpu.nests import Nest, Store, first_that_holds, keep_in_registers, sequence
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
-from opkiln.schedules.problems import Attention, Elementwise, Expr, Problem, Transform, Workload
+from opkiln.schedules.problems import Attention, Elementwise, Expr, Normalization, Problem, Transform, Workload
 from opkiln.schedules.sizes import Shape, Size, ceil_div, is_open, least, most
 from opkiln.targets.machines import Cpu
 
@@ -93,7 +93,8 @@ class Vectors(Family):
     takes_open_sizes = True
 
     def why_not(self, workload: Workload, machine: Cpu) -> str | None:
-        return "it has no plain expression" if isinstance(workload.problem, Transform | Attention) else None
+        is_staged = isinstance(workload.problem, Transform | Attention | Normalization)
+        return "it has no plain expression" if is_staged else None
 
     def _lanes(self, workload: Workload, machine: Cpu) -> int:
         if combination := workload.problem.combination:

@@ -11,7 +11,13 @@ from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.passes import PASSES, optimize
 
 # No random graph spells out a normalisation or attention, whose passes have tests of their own.
-RARE_PASSES = {"find_attention", "find_normalizations", "scale_smaller_operands", "share_repeated_operands"}
+RARE_PASSES = {
+    "find_attention",
+    "find_normalizations",
+    "swap_halves_in_place",
+    "scale_smaller_operands",
+    "share_repeated_operands",
+}
 
 
 def test_every_pass_keeps_the_results():

@@ -9,7 +9,7 @@ from support.random_graphs import Sketch, assert_same_outputs
 from opkiln.codegen.graph import Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, Clamp, HardSigmoid, HardSwish, Mul, Sub
 from opkiln.codegen.ops.attention import Attention
-from opkiln.codegen.ops.functions import Erf, Floor, Gelu, Rsqrt, Sigmoid, Sqrt, Tanh
+from opkiln.codegen.ops.functions import Erf, Floor, Gelu, Neg, Rsqrt, Sigmoid, Sqrt, Tanh
 from opkiln.codegen.ops.logic import Div, Maximum, Minimum, Pow
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Slice, Transpose
 from opkiln.codegen.ops.normalization import Normalize, Softmax
@@ -286,7 +286,32 @@ def test_spelled_out_layer_norm_is_one_node():
     by_power, by_product = s.add(Pow(), deviation, number(2)), s.add(Mul(), deviation, deviation)
     assert ops(s, s.add(Div(), deviation, s.add(Sqrt(), variance(by_power, (2,))))) == [Normalize((2,), 0.25)]
     assert ops(s, s.add(Mul(), s.add(Rsqrt(), variance(by_product, (2,))), deviation)) == [Normalize((2,), 0.25)]
-    assert "Normalize" not in labels(s, s.add(Div(), deviation, s.add(Sqrt(), variance(by_power, (1,)))))
+    across = s.add(Div(), deviation, s.add(Sqrt(), variance(by_power, (1,))))
+    assert ops(s, across) == [Mean((2,)), Sub(), Normalize((1,), 0.25, centered=False)]
+
+
+def test_spelled_out_rms_norm_is_one_node():
+    s = Sketch()
+    x = s.input(3, 4, 10)
+    power = s.add(Add(), s.add(Mean((2,)), s.add(Pow(), x, number(2))), number(0.25))
+    factors = s.add(Div(), number(1), s.add(Sqrt(), power)), s.add(Pow(), power, number(-0.5)), s.add(Rsqrt(), power)
+    for factor in factors:
+        assert ops(s, s.add(Mul(), x, factor)) == [Normalize((2,), 0.25, centered=False)]
+    assert "Normalize" not in labels(s, s.add(Mul(), x, s.add(Div(), number(2), s.add(Sqrt(), power))))
+    assert "Normalize" not in labels(s, s.add(Mul(), s.input(3, 4, 10), factors[0]))
+
+
+def test_a_rotary_embedding_joins_no_halves():
+    s = Sketch()
+    x, cos, sin = s.input(2, 3, 8), s.input(3, 8), s.input(3, 8)
+    first, second = (s.add(Slice(2, start, 4), x) for start in (0, 4))
+
+    def rotated(negated, other):
+        turned = s.add(Concat(2), s.add(Neg(), negated), other)
+        return s.add(Add(), s.add(Mul(), sin, turned), s.add(Mul(), x, cos))
+
+    assert "Concat" not in labels(s, rotated(second, first))
+    assert "Concat" in labels(s, rotated(first, second))
 
 
 def every_value(dtype):

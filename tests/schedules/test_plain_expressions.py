@@ -15,6 +15,7 @@ from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules import families
 from opkiln.schedules.cpu.attention import AttentionTiles
+from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.segments import SegmentTransforms
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.winograd import TileTransforms
@@ -22,7 +23,7 @@ from opkiln.schedules.x86.crossed import CrossedTiles
 from opkiln.targets.machines import ARM64_I8MM, X86_SSE2
 from opkiln.targets.table import Target
 
-WITHOUT_PLAIN_EXPRESSION = (SegmentTransforms, TileTransforms, AttentionTiles)
+WITHOUT_PLAIN_EXPRESSION = (SegmentTransforms, TileTransforms, AttentionTiles, NormalizedRows)
 
 
 def layers(rng):

@@ -24,11 +24,13 @@ from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
 from opkiln.codegen.ops.arithmetic import Add, Clamp
 from opkiln.codegen.ops.functions import LeakyRelu
 from opkiln.codegen.ops.movement import Slice, Transpose
+from opkiln.codegen.ops.normalization import Normalize
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.cpu.attention import AttentionTiles
 from opkiln.schedules.cpu.instructions import instructions_of
+from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.cpu.segments import SegmentTransforms
@@ -134,6 +136,11 @@ def segment_transforms(rng, machine):
     yield from (Case(forward), Case(layer(FromSegments(segments, None), products, signal, weights)))
 
 
+def normalizations(rng, machine):
+    for rows, length, centered in [(2, 16, True), (19, 7 * machine.lanes + 3, True), (9, 32 * machine.lanes, False)]:
+        yield Case(layer(Normalize((1,), 0.5, centered), activations((rows, length), FLOATS)), tolerance=2e-6)
+
+
 def row_reductions(rng, machine):
     ops = [(Reduce("sum", (1,)), FLOATS), (Reduce("max", (1,)), BYTES), (Mean((1,)), WIDE_WEIGHTS)]
     for length, (op, numbers) in zip([machine.lanes, *around(4 * machine.lanes)[:4]], cycle(ops)):
@@ -175,6 +182,7 @@ SWEEPS = {
     TileTransforms: winograd_transforms,
     AttentionTiles: attentions,
     SegmentTransforms: segment_transforms,
+    NormalizedRows: normalizations,
     RowReduction: row_reductions,
     ColumnReduction: column_reductions,
     UserTiles: user_tiles,

@@ -21,6 +21,7 @@ from opkiln.codegen.ops.logic import And, Compare, Div, Where
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import MatMul
+from opkiln.codegen.ops.rotation import rotated_halves
 from opkiln.schedules.sizes import Size
 
 _SWAP_HEADS = (0, 2, 1, 3)
@@ -151,14 +152,14 @@ def _rotated(layer: OnnxLayer, x: Tensor, cos: Tensor, sin: Tensor, is_interleav
     *outer, features = x.shape
     pairs = cos.shape[-1]
     require(2 * pairs <= features, f"it has {pairs} angles for {features} features")
-    starts, step = ((0, 1), 2) if is_interleaved else ((0, pairs), 1)
-    a, b = (layer.slice(x, 3, start, pairs, step) for start in starts)
-    first = layer.add(Sub(), layer.add(Mul(), a, cos), layer.add(Mul(), b, sin))
-    second = layer.add(Add(), layer.add(Mul(), b, cos), layer.add(Mul(), a, sin))
-    parts = [first, second]
     if is_interleaved:
-        parts = [layer.reshape(layer.concat([layer.with_axis(y, 4) for y in parts], 4), (*outer, 2 * pairs))]
-    return layer.concat([*parts, layer.slice(x, 3, 2 * pairs, features - 2 * pairs)], 3)
+        a, b = (layer.slice(x, 3, start, pairs, 2) for start in (0, 1))
+        first = layer.add(Sub(), layer.add(Mul(), a, cos), layer.add(Mul(), b, sin))
+        second = layer.add(Add(), layer.add(Mul(), b, cos), layer.add(Mul(), a, sin))
+        turned = layer.reshape(layer.concat([layer.with_axis(y, 4) for y in (first, second)], 4), (*outer, 2 * pairs))
+    else:
+        turned = rotated_halves(layer.graph, layer.slice(x, 3, 0, 2 * pairs), cos, sin)
+    return layer.concat([turned, layer.slice(x, 3, 2 * pairs, features - 2 * pairs)], 3)
 
 
 def _rotary_embedding(layer: OnnxLayer) -> Tensor:
