@@ -11,6 +11,7 @@ from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
 from opkiln.codegen.lowering.fusion import before_setups
 from opkiln.codegen.lowering.segments import FromSegments
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.base import Strided, View
 from opkiln.codegen.ops.control import Loop, Restated, Result
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
@@ -125,6 +126,13 @@ def _before_view(node: Node, place: Place, producers: Mapping[Tensor, Node]) -> 
     return None
 
 
+def _joins_heads(x: Tensor, producers: Mapping[Tensor, Node]) -> bool:
+    """Whether it is attention's result in another order, in which its kernel can write it as well."""
+    turn = producers.get(x)
+    source = producers.get(turn.inputs[0]) if turn and isinstance(turn.op, Transpose) else None
+    return source is not None and isinstance(source.op, Attention)
+
+
 def _is_stack(x: Tensor, producers: Mapping[Tensor, Node]) -> bool:
     """Whether a loop makes it row by row, so that the rows may lie in any order."""
     if (node := producers.get(x)) is None or not isinstance(node.op, Result):
@@ -172,4 +180,6 @@ def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
                 request(part, place)
         elif node.output in wanted and (source := _before_view(node, wanted[node.output], producers)):
             request(node.inputs[0], source)
+        elif isinstance(node.op, Reshape) and _joins_heads(node.inputs[0], producers):
+            request(node.inputs[0], Place.dense(node.inputs[0]))
     return wanted

@@ -8,7 +8,10 @@ from support.attention import attention, attention_feeds
 from support.compiled import compile_graph, run_all_fenced
 from support.lowered import families_of, lowered
 
+from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.ops.movement import Reshape
+from opkiln.codegen.ops.products import MatMul
 from opkiln.schedules.sizes import dimension, pinned
 from opkiln.targets.machines import X86_AVX2, Gpu
 
@@ -78,6 +81,13 @@ def test_it_needs_no_workspace_that_grows():
     function = lowered(GRAPHS["causal"])
     assert families_of(function) == ["attention"]
     assert pinned(function.workspace_bytes, {"queries": 4096, "keys": 4096}) <= 64
+
+
+def test_heads_are_joined_without_a_copy():
+    graph = attention(5, 7, 8, 8)
+    joined = graph.add(Reshape((5, 16)), graph.outputs["y"])
+    graph.outputs["y"] = graph.add(MatMul(), joined, constant(np.ones((16, 16)), "float32"))
+    assert families_of(lowered(graph)) == ["attention", "product"]
 
 
 def test_what_no_family_takes_is_spelled_out():
