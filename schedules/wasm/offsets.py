@@ -23,14 +23,16 @@ Load = tvm.ir.TensorLoad
 
 
 def with_offsets(body: Stmt) -> Stmt:
-    """For unrolled code. Local arrays get no anchors, since TVM tells LLVM that two of those never alias."""
-    arrays = {node.buffer for node in nodes_of(body, tirx.DeclBuffer) if node.buffer.scope() == "local"}
-    return _Anchoring(arrays | {node.buffer for node in nodes_of(body, tirx.AllocBuffer)}).stretch(body)
+    """For unrolled code. TVM tells LLVM that no two anchors alias, so memory that is written and read gets none."""
+    memory = {node.buffer: node.data for node in nodes_of(body, tirx.DeclBuffer) if node.buffer.scope() != "local"}
+    read = {memory.get(node.source) for node in nodes_of(body, Load)}
+    both = read & {memory.get(node.buffer) for node in nodes_of(body, tirx.BufferStore)}
+    return _Anchoring({buffer for buffer, pointer in memory.items() if pointer not in both}).stretch(body)
 
 
 class _Anchoring:
-    def __init__(self, registers: set[Any]) -> None:
-        self._registers, self._simplified = registers, Analyzer().simplify
+    def __init__(self, buffers: set[Any]) -> None:
+        self._buffers, self._simplified = buffers, Analyzer().simplify
 
     def stretch(self, body: Stmt) -> Stmt:
         """Statements that all run if one does. A loop or a branch among them holds a stretch of its own."""
@@ -97,7 +99,7 @@ class _Anchoring:
         buffer, (index,) = _buffer_of(access), access.indices
         if isinstance(index, tirx.Ramp) and isinstance(index.stride, tirx.IntImm) and index.stride.value == 1:
             index = index.base
-        if buffer in self._registers or lanes_of(index) > 1 or nodes_of(index, Load):
+        if buffer not in self._buffers or lanes_of(index) > 1 or nodes_of(index, Load):
             return None
         start, distance = self._simplified(index), 0
         while isinstance(start, tirx.Add | tirx.Sub) and isinstance(start.b, tirx.IntImm):
