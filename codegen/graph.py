@@ -15,6 +15,7 @@ import numpy as np
 
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import EncodedArray, as_held
 from opkiln.schedules.sizes import (
     MAX_ELEMENTS,
     Limit,
@@ -73,7 +74,7 @@ class Tensor:
     shape: Shape
     dtype: DType
     quant: Quant | None = None
-    data: np.ndarray | None = field(default=None, repr=False)  # set for a constant
+    data: np.ndarray | None = field(default=None, repr=False)  # set for a constant; narrow weights hold an EncodedArray
     sizes: np.ndarray | None = field(default=None, repr=False)  # what an importer knows of a shape tensor
 
     def __post_init__(self) -> None:
@@ -114,7 +115,7 @@ class Tensor:
 
 
 def constant(value: Any, dtype: str | None = None, name: str = "constant", quant: Quant | None = None) -> Tensor:
-    data = np.asarray(value, dtype)
+    data = as_held(value, dtype)
     return Tensor(name, data.shape, DType(data.dtype.name), quant, data)
 
 
@@ -248,7 +249,7 @@ class Graph:
             values[node.output] = adjust(node, result) if adjust else result
             if node.op.defines:
                 sizes[node.op.defines.name] = int(values[node.output])
-        values.update({t: t.data for t in self.outputs.values() if t.data is not None})
+        values.update({t: np.asarray(t.data) for t in self.outputs.values() if t.data is not None})
         return values
 
     def call(
@@ -269,6 +270,7 @@ class Graph:
 
 
 def evaluate_node(node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None = None) -> np.ndarray:
+    values = [np.asarray(value) if isinstance(value, EncodedArray) else value for value in values]
     with np.errstate(all="ignore"):  # infinities and NaN are results like any other
         return np.asarray(node.op.adjusted_reference(node, values, adjust)).astype(node.output.dtype, copy=False)
 
@@ -279,9 +281,18 @@ def is_known(node: Node) -> bool:
     return follows and not node.op.defines and not open_sizes(node if node.output.size else node.output.shape)
 
 
+def kept_narrow(node: Node) -> Tensor | None:
+    """The output of a node that `is_known`, if it can be held in fewer bits than its type has."""
+    values = [x.data for x in node.inputs]
+    result = node.op.encoded(node, *values) if node.output.size and all(x is not None for x in values) else None
+    return replace(node.output, data=result) if isinstance(result, EncodedArray) else None
+
+
 def folded(node: Node) -> Tensor:
     """The output of a node that `is_known`, as a constant."""
     y = node.output
+    if narrow := kept_narrow(node):
+        return narrow
     if not y.size:
         return replace(y, data=np.zeros(y.shape, y.dtype))
     values = [np.zeros(x.shape, x.dtype) if x.data is None else x.data for x in node.inputs]

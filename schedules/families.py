@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from opkiln.schedules.cpu.attention import AttentionTiles
+from opkiln.schedules.cpu.block_product import BlockTiles
+from opkiln.schedules.cpu.encoded_product import EncodedTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.product import ProductTiles
@@ -36,7 +38,8 @@ def families_of(machine: Machine) -> Sequence[type[Family]]:
         from opkiln.schedules.cuda import FAMILIES
 
         return FAMILIES
-    return (*instructions_of(machine).families, *_SHARED_BY_CPUS)
+    instructions = instructions_of(machine)
+    return (*[BlockTiles] * bool(instructions.block_dot), EncodedTiles, *instructions.families, *_SHARED_BY_CPUS)
 
 
 def has_family(kind: type[Problem], machine: Machine) -> bool:

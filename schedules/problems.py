@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import Encoding
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.sizes import Shape, Size, dense_strides
 
@@ -183,7 +184,7 @@ class Scheduled(Problem, key="Scheduled(terms, tile, steps)"):
 
 
 @dataclass(frozen=True)
-class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision)"):
+class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision, encoding)"):
     """A matrix product or a convolution over padded input. The kernel's shape is (groups, *rows, columns).
 
     Integer `x` lies in the workspace, so a kernel may read up to 64 bytes past it and multiply those by zero.
@@ -195,6 +196,7 @@ class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision)"):
     w_dtype: DType
     small: bool = False  # integers so small that any x plus any w fits int16
     precision: str = "f32"  # float operands may be rounded to this, and are summed in float32
+    encoding: Encoding | None = None  # constant float32 weights come as an `EncodedArray`, and may be packed in this
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
         weights = (shape[0], *self.depth, shape[-1])
@@ -207,6 +209,32 @@ class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision)"):
     def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
         (x, w), (group, *row, column), dtype = operands, index, self.combination.accumulator
         return x(group, *row, *step).astype(dtype) * w(group, *step, column).astype(dtype)
+
+
+@dataclass(frozen=True)
+class BlockProduct(Product, key="BlockProduct(x, depth, w, w_dtype, encoding, steps)"):
+    """A matrix product whose `x` is signed bytes, with a float32 step for each block of the weights' encoding.
+
+    The steps follow the weights. So do int32 offsets, which are minus the middle level times the sum of each block.
+    """
+
+    steps: Access = field(kw_only=True)  # over (groups, *rows, blocks), as are the offsets
+
+    @property
+    def block(self) -> int:
+        assert self.encoding
+        return self.encoding.block
+
+    def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
+        blocks = (*shape[:-1], self.depth[0] // self.block)
+        return [*super().sources(shape), (self.steps, blocks), (Access(DType.int32, self.steps.strides), blocks)]
+
+    @property
+    def combination(self) -> Combination:
+        return Combination("sum", self.depth, DType.float32)
+
+    def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
+        return super().term(operands[:2], index, step) * operands[2](*index[:-1], tirx.truncdiv(step[0], self.block))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, constant, folded, is_known
+from opkiln.codegen.graph import MAX_FOLDED_BYTES, Graph, Node, Quant, Tensor, constant, folded, is_known, kept_narrow
 from opkiln.codegen.importers.dimensions import Dimensions
 from opkiln.codegen.importers.input_shapes import identifiers
 from opkiln.codegen.importers.measuring import Measurer
@@ -124,13 +124,14 @@ class GraphBuilder(Graph):
             elements = followed(self.nodes[-1])
             return output if elements is None else self._holding(elements)
         node = self.nodes.pop()
-        check_folded_size(output.nbytes)
-        output = folded(node)
+        if not (narrow := kept_narrow(node)):
+            check_folded_size(output.nbytes)
+        output = narrow or folded(node)
         if isinstance(op, Dequantize) or any(id(tensor.data) in self._dequantized for tensor in inputs):
             self._dequantized[id(output.data)] = output
         return output
 
-    def widened_weights(self, values: np.ndarray, name: str) -> Tensor:
+    def quantized_weights(self, values: np.ndarray, name: str) -> Tensor:
         """A float32 constant that the file stores quantized."""
         weights = constant(values, "float32", name)
         self._dequantized[id(weights.data)] = weights

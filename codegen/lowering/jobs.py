@@ -9,6 +9,7 @@ from opkiln.codegen.lowering.contractions import contraction
 from opkiln.codegen.lowering.control import add_control
 from opkiln.codegen.lowering.forms import Depthwise
 from opkiln.codegen.lowering.fusion import Group, fuse
+from opkiln.codegen.lowering.narrow_weights import BlockMatMul
 from opkiln.codegen.lowering.normalization import NormalizeRows, normalization
 from opkiln.codegen.lowering.placer import (
     Job,
@@ -20,7 +21,7 @@ from opkiln.codegen.lowering.placer import (
     has_unit_stride,
 )
 from opkiln.codegen.lowering.places import Place, borders, parts
-from opkiln.codegen.lowering.product_jobs import convolution, matrix_product
+from opkiln.codegen.lowering.product_jobs import block_product, convolution, matrix_product
 from opkiln.codegen.lowering.segment_jobs import segment_transform
 from opkiln.codegen.lowering.segments import FromSegments, ToSegments
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
@@ -97,6 +98,8 @@ class _Planner(Placer):
             return convolution(self, node, op, epilogue)
         if isinstance(op, MatMul):
             return matrix_product(self, node, epilogue)
+        if isinstance(op, BlockMatMul):
+            return block_product(self, node, epilogue)
         if isinstance(op, Depthwise | Pool):
             return self._window(node, op, epilogue)
         if isinstance(op, ToTiles | FromTiles):

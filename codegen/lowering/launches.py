@@ -4,15 +4,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import TypeVar
-
-import numpy as np
+from typing import Any, TypeVar
 
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.product_nest import ProductKnobs
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel, Tunable
 from opkiln.schedules.problems import Product, TileTransform, Transform, Workload
@@ -51,7 +50,9 @@ def tuned(default: _Tuned, knobs_for: KnobsFor | None) -> _Tuned:
 
 def _likeness(weights: Place) -> Hashable:
     """Equal for equal weights, which each body holds in a buffer of its own. A chance match costs only a choice."""
-    data = np.asarray(weights.buffer.data)
+    data: Any = weights.buffer.data
+    if isinstance(data, EncodedArray):
+        data = data.scaling.scales if data.scaling else data.stored()
     return weights.shape, weights.strides, weights.offset, data.flat[:: data.size // 256 + 1].tobytes()
 
 

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
 
+import numpy as np
+
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering import memory
 from opkiln.codegen.lowering.attention import spell_out_attention
@@ -82,7 +84,7 @@ def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: Kn
         alias=(calling.function or None) if calling.is_main else None,
     )
     function.steps += layout.nested(iter(steps))
-    function.constants = [buffer.data.copy("C") for buffer in layout.constants if buffer.data is not None]
+    function.constants = [np.asarray(buffer.data, order="C") for buffer in layout.constants if buffer.data is not None]
     read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
     end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
     _size_workspace(function, end, chains)

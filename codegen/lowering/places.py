@@ -12,11 +12,12 @@ from opkiln.codegen.lowering.forms import Stored
 from opkiln.codegen.lowering.fusion import before_setups
 from opkiln.codegen.lowering.segments import FromSegments
 from opkiln.codegen.ops.attention import Attention
-from opkiln.codegen.ops.base import Strided, View
+from opkiln.codegen.ops.base import Strided, View, permuted
 from opkiln.codegen.ops.control import Loop, Restated, Result
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.problems import Access
 from opkiln.schedules.sizes import Shape, ceil_div, dense_strides, dimensions_in
 
@@ -72,8 +73,19 @@ class Place:
     def values(self) -> np.ndarray:
         """Of a constant."""
         assert self.buffer.data is not None
-        strides = [stride * self.dtype.bytes for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype, self.buffer.data.copy("C"), self.offset * self.dtype.bytes, strides)
+        if isinstance(self.buffer.data, EncodedArray) and (moved := self._by_moves(self.buffer.data)) is not None:
+            return moved
+        data, strides = np.asarray(self.buffer.data, order="C"), [stride * self.dtype.bytes for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype, data, self.offset * self.dtype.bytes, strides)
+
+    def _by_moves(self, data: EncodedArray) -> np.ndarray | None:
+        """Narrow weights stay so where the place is all of them or one of their equal parts, in any order of axes."""
+        order, size = np.argsort([-stride for stride in self.strides]).tolist(), math.prod(self.shape)
+        shape, strides = (permuted(each, order) for each in (self.shape, self.strides))
+        if not replace(self, shape=shape, strides=strides).is_dense or self.offset % size or data.size % size:
+            return None
+        part = data if size == data.size else data.reshape(-1, *shape).take([self.offset // size], 0)
+        return part.reshape(shape).transpose(np.argsort(order))
 
     def at(self, index: Sequence[int]) -> "Place":
         """With the leading axes fixed."""

@@ -11,6 +11,7 @@ from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
+from opkiln.codegen.lowering.narrow_weights import decode_picked_rows, multiply_blocks
 from opkiln.codegen.lowering.normalization import keep_rows_whole
 from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.lowering.rationing import use_faster_forms
@@ -80,6 +81,8 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "spell_out_attention": partial(spell_out_attention, machine=machine),
         "keep_rows_whole": _in_turn(partial(keep_rows_whole, machine=machine)),
+        "multiply_blocks": partial(multiply_blocks, machine=machine) if isinstance(machine, Cpu) else None,
+        "decode_picked_rows": decode_picked_rows,
         "expand_composites": _expanded,
         "choose_schedules": _in_turn(partial(choose_schedule, machine=machine)),
         "lower_bodies": lambda graph: graph.with_bodies(lambda body: primitive_graph(body, machine)),

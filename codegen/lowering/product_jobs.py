@@ -18,6 +18,8 @@ from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.products import Conv, Product
 from opkiln.schedules import problems
 from opkiln.schedules.addressing import coalesced
+from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import EncodedArray, Encoding
 from opkiln.schedules.problems import Access
 from opkiln.schedules.sizes import Shape, dimension, is_open, most, typical
 
@@ -90,10 +92,31 @@ def matrix_product(placer: Placer, node: Node, epilogue: PlacedEpilogue) -> Job:
     return placer.jobs.pop()
 
 
+def block_product(placer: Placer, node: Node, epilogue: PlacedEpilogue) -> Job:
+    job = matrix_product(placer, node, epilogue)
+    assert isinstance(job.work, problems.Workload)
+    bare, (levels, *ends) = job.work.problem_of(problems.Product), job.places
+    assert bare.encoding
+    steps = Access(DType.float32, (*(stride // bare.encoding.block for stride in bare.x.strides[:-1]), 1))
+    problem = problems.BlockProduct(bare.x, bare.depth, None, bare.w_dtype, encoding=bare.encoding, steps=steps)
+    places = (levels, *map(placer.place, node.inputs[2:]), *ends)
+    return replace(job, work=replace(job.work, problem=problem), places=places)
+
+
 def _can_be_packed(w: Place) -> bool:
     """Whether weights are constant, and the same in each call. An axis that only repeats them may be open."""
     varying = [extent for extent, stride in zip(w.shape, w.strides, strict=True) if stride]
     return w.buffer.data is not None and not is_open(*varying, *w.shape[-2:], *w.strides, w.offset)
+
+
+def _encoding(node: Node, w: Place, depth: Shape) -> Encoding | None:
+    """A product that may round its operands to 16 bits packs 16-bit weights in its own way."""
+    if not isinstance(w.buffer.data, EncodedArray) or is_open(*w.shape):
+        return None
+    if w.buffer.data.bits == 16 and isinstance(node.op, Product) and node.op.precision != "f32":
+        return None
+    flat = w.values().reshape(w.shape[0], *depth, w.shape[-1]).reshape(w.shape[0], -1, w.shape[-1])
+    return flat.encoding(depth[-1]) if isinstance(flat, EncodedArray) else None
 
 
 def _merged_rows(rows: Shape, strides: list[Shape]) -> tuple[Shape, list[Shape]]:
@@ -128,13 +151,15 @@ def _product(
     if x.dtype.is_integer and x_depth[-1] != 1:  # one channel of a strided image: each tap is a run of its own
         depth, x_depth, w_depth = (*depth, 1), (*x_depth, 1), [(*steps, 0) for steps in w_depth]
     by_group = [0 if groups == 1 else steps[0] for steps in (x_strides, w.strides, *strides)]
+    encoding = _encoding(node, w, depth) if known else None
     problem = problems.Product(
         Access(x.dtype, (by_group[0], *x_rows, *x_depth)),
         depth,
         None if known else Access(w.dtype, (by_group[1], *w_depth[0], 1)),
         w.dtype,
         x.dtype == "int16" and node.inputs[0] not in placer.large,
-        node.op.precision if isinstance(node.op, Product) else "f32",
+        "f32" if encoding or not isinstance(node.op, Product) else node.op.precision,
+        encoding,
     )
     ends = [(g, *by_row, steps[-1]) for g, by_row, steps in zip(by_group[2:], end_rows, strides, strict=True)]
     job = epilogue.job((groups, *row_shape, columns), ends, problem, x, *([] if known else [w]))

@@ -11,6 +11,7 @@ from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import LONGEST_TABLE, Names
 from opkiln.schedules.addressing import offset
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.problems import Expr, Reader, dtype_of
 from opkiln.schedules.sizes import Shape, dense_strides
 
@@ -63,7 +64,12 @@ def compute_progressions(graph: Graph) -> Graph:
     """The new nodes come first, so that they take no other kernel's epilogue."""
     readers, first, computed = graph.consumers(), Graph(), {}
     for table in dict.fromkeys([*readers, *graph.outputs.values()]):
-        if table.data is None or table.size <= LONGEST_TABLE or table.dtype.bytes < 4:
+        if (
+            table.data is None
+            or table.size <= LONGEST_TABLE
+            or table.dtype.bytes < 4
+            or isinstance(table.data, EncodedArray)
+        ):
             continue
         ops = [node.op for node in readers[table]]
         if all(isinstance(op, Elementwise) or op.moves for op in ops):

@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from opkiln.codegen.graph import Graph, Node, Rule
+from opkiln.codegen.graph import Graph, Node, Rule, Tensor
 from opkiln.codegen.ops.products import Product
 from opkiln.schedules.cpu.product import is_bound_by_weights
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.sizes import typical
 
 # A library may hold this many times the model's weights, and a little more.
 _MOST_GROWTH, _SPARE_BYTES = 2.1, 128 << 10
+_MOST_ENCODED_GROWTH, _ENCODED_SPARE_BYTES = 1.1, 512 << 10  # where the model has kept its weights narrow
 _BYTE_COST = 2.5  # multiply-adds that take as long as fetching one byte of weights from beyond the second cache
 
 
@@ -38,7 +40,14 @@ def _direct(node: Node) -> Form:
     x, w = node.inputs
     is_narrow = is_bound_by_weights(math.prod(node.output.shape[:-1]), w.size)
     size = w.nbytes if is_narrow else x.dtype.bytes * w.size
+    size = w.data.stored_bytes if isinstance(w.data, EncodedArray) else size
     return Form(typical(node.op.multiply_adds(node)), size, size, lambda graph, node: None)
+
+
+def _allowed_bytes(weights: Sequence[Tensor]) -> float:
+    encoded = {w: w.data.stored_bytes for w in weights if isinstance(w.data, EncodedArray)}
+    shares = (_MOST_ENCODED_GROWTH * encoded[w] if w in encoded else _MOST_GROWTH * w.nbytes for w in weights)
+    return sum(shares) + (_ENCODED_SPARE_BYTES if encoded else _SPARE_BYTES)
 
 
 def _ladder(node: Node, offers: Sequence[Offer]) -> list[Form]:
@@ -54,7 +63,7 @@ def use_faster_forms(graph: Graph, offers: Sequence[Offer]) -> Graph:
     products = [node for node in graph.nodes if isinstance(node.op, Product) and node.inputs[1].data is not None]
     ladders = {node.output: _ladder(node, offers) for node in products}
     chosen = {y: ladder[0] for y, ladder in ladders.items()}
-    spare = _SPARE_BYTES + sum(_MOST_GROWTH * n.inputs[1].nbytes - chosen[n.output].stored_bytes for n in products)
+    spare = _allowed_bytes([node.inputs[1] for node in products]) - sum(form.stored_bytes for form in chosen.values())
     steps_up = [
         ((before.cost - form.cost) / (form.stored_bytes - before.stored_bytes), y, form)
         for y, ladder in ladders.items()

@@ -24,6 +24,7 @@ from opkiln.codegen.ops.quantized import (
 )
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import encoded_floats
 from opkiln.schedules.problems import Expr
 
 FACTOR_BITS = 21  # times 9 bits, twice over, fits int32
@@ -177,6 +178,10 @@ class Cast(Elementwise, key="Cast(dtype)"):
         (least, most), x = DType(self.dtype).limits, widened(x)
         below = x < float(most + 1)  # a power of two, so exact
         return np.where(below, np.where(below, np.maximum(x, least), 0).astype(self.dtype), most)
+
+    def encoded(self, node: Node, x: np.ndarray) -> object:
+        source = node.inputs[0].dtype
+        return encoded_floats(x) if self.dtype == DType.float32 and source.is_float and source.bits == 16 else None
 
     def expand(self, graph: Graph, node: Node) -> Tensor | None:
         (x,) = node.inputs

@@ -15,6 +15,7 @@ import numpy as np
 from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Dimension, Limit, Shape, Size
@@ -84,6 +85,7 @@ class Op(Keyed, ABC):
     """
 
     moves = False  # it only rearranges, repeats or pads its `data_operands`
+    keeps_encoding = False  # its reference asks only what an `EncodedArray` can do without decoding
     pools = False  # each output is an extreme, a sum or a mean of some inputs
     has_empty_windows = False  # some outputs may be pooled from no input
     reads_images = False  # its first input must have its channels last
@@ -123,6 +125,10 @@ class Op(Keyed, ABC):
     def adjusted_reference(self, node: Node, values: Sequence[np.ndarray], adjust: Adjustment | None) -> np.ndarray:
         """The reference, with `adjust` applied to the nodes in its bodies."""
         return self.reference(node, *values)
+
+    def encoded(self, node: Node, *values: Any) -> Any:
+        """The result for constants, if it can be an `EncodedArray`. Moving narrow weights may keep them so."""
+        return self.reference(node, *values) if self.keeps_encoding and isinstance(values[0], EncodedArray) else None
 
     def limits(self, node: Node) -> Iterable[Limit]:
         """What the shape rule needs of open sizes, where their bounds do not decide it."""

@@ -29,6 +29,7 @@ from opkiln.schedules.sizes import Limit, Shape, exact_quotient, is_open, is_pos
 
 class Reshape(View):
     shape: Shape
+    keeps_encoding = True
 
     def infer(self, x: Tensor) -> Type:
         require_equal([math.prod(self.shape)], [x.size], f"cannot reshape {x.shape} to {self.shape}")
@@ -69,6 +70,7 @@ class Reshape(View):
 
 class Transpose(View):
     perm: tuple[int, ...]
+    keeps_encoding = True
 
     def infer(self, x: Tensor) -> Type:
         require(sorted(self.perm) == list(range(x.rank)), f"{self.perm} is no order of {x.rank} axes")
@@ -90,6 +92,7 @@ class Slice(AlongAxis, View):
     start: int
     count: int
     step: int = 1
+    keeps_encoding = True
 
     def infer(self, x: Tensor) -> Type:
         ends = (self.start, self.start + (self.count - 1) * self.step) if self.count else ()
@@ -130,7 +133,7 @@ class Broadcast(View):
 class Concat(AlongAxis):
     """All inputs have the output's type, scale and zero point."""
 
-    moves, is_kernel = True, False
+    moves, is_kernel, keeps_encoding = True, False, True
 
     def infer(self, *parts: Tensor) -> Type:
         problem, kinds = f"cannot join {', '.join(map(str, parts))}", {(part.dtype, part.rank) for part in parts}

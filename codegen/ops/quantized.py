@@ -12,6 +12,7 @@ from opkiln.codegen.graph import Graph, Node, Quant, Tensor, constant
 from opkiln.codegen.ops.base import Elementwise, Indexed, Op, Pointwise, Type, require, same_elements
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import encoded_levels
 from opkiln.schedules.problems import Expr
 
 
@@ -202,6 +203,11 @@ class Dequantize(Conversion):
     def reference(self, node: Node, q: np.ndarray) -> np.ndarray:
         (x,) = node.inputs
         return centered_values(q, x).astype(np.float32) * x.affine.arrays(x.rank)[0]
+
+    def encoded(self, node: Node, q: np.ndarray) -> object:
+        (x,) = node.inputs
+        box = [1 if axis == x.affine.axis else extent for axis, extent in enumerate(q.shape)]
+        return encoded_levels(q, *x.affine.arrays(x.rank), box) if x.dtype.is_byte else None
 
     def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs

@@ -15,6 +15,7 @@ from opkiln.codegen.ops.quantized import Requantize
 from opkiln.codegen.ops.selection import Search
 from opkiln.codegen.passes.rewriting import as_pass, made_by, scalar, with_data
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.sizes import least
 
 _LARGEST_COMPARED_BYTES = 4096  # larger constants are equal only where they are one tensor
@@ -46,7 +47,7 @@ def fold_constants(graph: Graph) -> Graph:
 def _smallest_operand(graph: Rewrite, x: Tensor) -> Tensor:
     if spread := made_by(graph, x, Broadcast):
         return spread.inputs[0]
-    if x.data is None or x.size == 0:
+    if x.data is None or x.size == 0 or isinstance(x.data, EncodedArray):
         return x
     data = x.data
     for axis in range(x.rank):

@@ -7,6 +7,7 @@ from opkiln.codegen.ops.movement import Concat, Reshape, Slice
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.passes.rewriting import as_pass, made_by, made_only_for_this, rebuilt
 from opkiln.codegen.passes.views import joined, sliced
+from opkiln.schedules.encodings import as_held
 
 _LONGEST_TAIL = 4  # elementwise nodes between each group's convolution and the concatenation
 
@@ -18,7 +19,7 @@ def _stacked(parts: list[Tensor]) -> Tensor:
         scales = np.concatenate([np.broadcast_to(part.affine.scales, part.shape[0]) for part in parts])
         zero_points = np.concatenate([np.broadcast_to(part.affine.zero_points, part.shape[0]) for part in parts])
         quant = Quant(tuple(scales.tolist()), tuple(zero_points.tolist()), 0)
-    return constant(np.concatenate([np.asarray(part.data) for part in parts]), name=parts[0].name, quant=quant)
+    return constant(np.concatenate([as_held(part.data) for part in parts]), name=parts[0].name, quant=quant)
 
 
 def _alike(graph: Rewrite, tensors: list[Tensor]) -> list[Node] | None:

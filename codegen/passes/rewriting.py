@@ -10,6 +10,7 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor
 from opkiln.codegen.ops.base import Op
 from opkiln.codegen.ops.movement import Reshape
+from opkiln.schedules.encodings import as_held
 
 Pass = Callable[[Graph], Graph]
 
@@ -76,7 +77,7 @@ def scalar(tensor: Tensor) -> float | None:
 
 def with_data(tensor: Tensor, data: np.ndarray) -> Tensor:
     """A constant like `tensor`, holding other values."""
-    return replace(tensor, shape=data.shape, data=np.asarray(data, tensor.dtype, order="C"))
+    return replace(tensor, shape=data.shape, data=as_held(data, tensor.dtype, "C"))
 
 
 def rebuilt(graph: Graph, node: Node, op: Op, operands: list[Tensor], change: str) -> Tensor:

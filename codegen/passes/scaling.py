@@ -11,6 +11,7 @@ from opkiln.codegen.ops.products import Conv, MatMul, Product
 from opkiln.codegen.passes.rewriting import apply, made_only_for_this, with_data
 from opkiln.codegen.passes.rounding import ahead_of_steps, is_normal, is_power_of_two, rounded_away
 from opkiln.codegen.passes.views import before_transposes, transposed
+from opkiln.schedules.encodings import EncodedArray
 
 # A larger constant may be there to overflow or to round off digits, as 1.5 * 2^23 does when it is added and taken off.
 LARGEST_CONSTANT = 2.0**16
@@ -57,15 +58,16 @@ def _has_float_constants(node: Node) -> bool:
 
 
 def _weights_and_bias(node: Node) -> tuple[np.ndarray, np.ndarray]:
-    weights, *bias = (np.asarray(t.data, np.float64) for t in node.inputs[1:])
-    return weights, bias[0] if bias else np.zeros(node.output.shape[-1])
+    weights, *bias = (t.data for t in node.inputs[1:])
+    assert weights is not None
+    return weights, np.asarray(bias[0], np.float64) if bias else np.zeros(node.output.shape[-1])
 
 
 def _product(graph: Rewrite, node: Node, x: Tensor, weights: np.ndarray, bias: np.ndarray) -> Tensor:
     w = node.inputs[1]
     graph.layer = node.name
     biases = [constant(bias, "float32", f"{w.name}/bias")] if bias.any() else []
-    return graph.add(node.op, x, with_data(w, weights), *biases)
+    return graph.add(node.op, x, w if weights is w.data else with_data(w, weights), *biases)
 
 
 def _folded_output_scale(graph: Rewrite, node: Node, keeps_bits: bool) -> Tensor | None:
@@ -82,11 +84,18 @@ def _folded_output_scale(graph: Rewrite, node: Node, keeps_bits: bool) -> Tensor
     factors = scale if isinstance(product.op, MatMul) else scale[:, None, None, None]
     if not (_can_scale(weights, factors) and _can_scale(bias, scale)):
         return None
-    return _product(graph, product, product.inputs[0], weights * factors, bias * scale + shift)
+    return _product(graph, product, product.inputs[0], _scaled(weights, factors), bias * scale + shift)
 
 
 def _can_scale(values: np.ndarray, factors: np.ndarray) -> bool:
+    """Narrow weights would not stay so."""
+    if isinstance(values, EncodedArray):
+        return bool((factors == 1).all())
     return bool((abs(factors) == 1).all()) or (is_normal(values) and is_normal(values * factors))
+
+
+def _scaled(weights: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    return weights if (factors == 1).all() else weights * factors
 
 
 def fold_output_scales(graph: Graph) -> Graph:
@@ -116,7 +125,7 @@ def _folded_input_scales(graph: Rewrite, node: Node, keeps_bits: bool) -> Tensor
             break
         if not _can_scale(weights, factors := _for_each_weight(op, weights, scale)):
             break
-        x, weights = affine.x, weights * factors
+        x, weights = affine.x, _scaled(weights, factors)
     return None if x is first else _product(graph, node, transposed(graph, x, order), weights, bias)
 
 

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 
 from tvm import tirx
 
+from opkiln.schedules.cpu.block_dot import BlockDot
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import ROUNDING_SHIFT, lanes_of, splat, with_element
@@ -19,6 +20,8 @@ class Instructions:
     families: tuple[type[Family], ...] = ()  # tried before those that all CPUs share
     plain_dot = Dot
     packed_dots: tuple[type[Dot], ...] = ()  # for constant weights, the best first
+    block_dot: type[BlockDot] | None = None  # for bytes times weights of a few bits
+    widens_halves = False  # an instruction turns a vector of float16 into float32
     sums_integers_as_floats = False  # where they stay below 2^24, which keeps them exact
     has_fma = False  # a float multiply-add that rounds once
     has_byte_pairs = False  # one instruction adds two products of bytes, saturating to 16 bits

@@ -27,7 +27,7 @@ from opkiln.schedules.sizes import MAX_ELEMENTS, Size, ceil_div, dense_strides, 
 PASS_MARK = "opkiln_pass"
 Locator = Callable[[Access, Expr, Expr], Expr]  # the place of a tile's row and column in any operand
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _LONG_EXTENT = 64
 _REMOVE_BLOCKS = tvm.ir.transform.Sequential(
     [
@@ -111,6 +111,7 @@ class Nest:
             x.op.name: tirx.Var(f"{x.op.name}_pointer", buffer_data_pointer_type(tirx.decl_buffer((1,), x.dtype)))
             for x in self._tensors
         }
+        self._stand_ins: dict[Tensor, Any] = {}
         self._scalars = [*sizes, tirx.Var("begin", "int64"), tirx.Var("end", "int64")]
         self._variables = list(self._scalars)
         self.begin, self.end = (bound.astype("int32") for bound in self._scalars[-2:])
@@ -248,7 +249,7 @@ class Nest:
     def tile(self, stores: Sequence[Store], schedule: Callable[[Schedule], None] | None = None) -> Stmt:
         """Schedule a tile: `schedule` orders its inner stages, and the stores become unrolled vector code."""
         *inputs, output = self._tensors
-        function = tensor_function([*inputs, *(store.values for store in stores), *self._variables])
+        function = tensor_function([*inputs, *(store.values for store in stores), *self._stand_ins, *self._variables])
         sch = s_tir.Schedule(function, enable_check=False)
         for store in stores:
             unroll_vectors(sch, sch.get_loops(sch.get_sblock(store.values.op.name)))
@@ -265,9 +266,21 @@ class Nest:
                     return tirx.BufferStore(target, node.value, [int32(store.address(*node.indices))])
             return node
 
+        def from_buffer(load: Expr) -> Expr:
+            read = (real for stand_in, real in stand_ins if load.source.same_as(stand_in))
+            return load if (buffer := next(read, None)) is None else tirx.BufferLoad(buffer, load.indices)
+
+        stand_ins = list(zip(function.params[len(buffers) :], self._stand_ins.values(), strict=False))
         declared = zip([*buffers[: len(inputs)], flat], self._pointers.values(), strict=True)
         body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, to_output))
+        body = tvm_ffi.structural_map(body, (tvm.ir.TensorLoad, from_buffer)) if stand_ins else body
         return tirx.SeqStmt([*(tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in declared), body])
+
+    def tensor_of(self, buffer: Any) -> Tensor:
+        """A local buffer or a view, for tiles to read."""
+        tensor = te.placeholder((MAX_ELEMENTS,), buffer.dtype, f"held{len(self._stand_ins)}")
+        self._stand_ins[tensor] = buffer
+        return tensor
 
     def view(self, operand: Tensor, dtype: str) -> tuple[Stmt, Any]:
         """An operand's memory as a buffer of any type, for use outside a tile, and the statement that declares it."""
@@ -280,7 +293,7 @@ class Nest:
         If only a call knows its length, there are fetches enough for the `longest`, which draw closer together.
         """
         now, passes = _passes(tile)
-        each, gap = ceil_div(length, passes), _LINE_BYTES // DType(str(operand.dtype)).bytes
+        each, gap = ceil_div(length, passes), LINE_BYTES // DType(str(operand.dtype)).bytes
         count = ceil_div(ceil_div(longest or length, passes), gap)
         if longest:
             gap = tirx.truncdiv(each + (count - 1), count)
@@ -293,7 +306,7 @@ class Nest:
         now, passes = _passes(tile)
         accesses, turns = (*self._epilogue.operands, self._epilogue.output), 1 << (rows - 1).bit_length()
         for tensor, access in zip(self._tensors[len(self.operands) :], accesses, strict=True):
-            gap = _LINE_BYTES // access.dtype.bytes
+            gap = LINE_BYTES // access.dtype.bytes
             rounds = passes // turns // ceil_div(width, gap)  # for each line of a row
             if rounds and access.strides[-1] == 1 and access.strides[-2] != 0:
                 line = now >> ((turns * rounds).bit_length() - 1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from opkiln.schedules.cpu.product_nest import (
 )
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.kernel import Family, Kernel, PrimFunc, Stmt, Tasks
-from opkiln.schedules.problems import Product, Workload
+from opkiln.schedules.problems import Problem, Product, Workload
 from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
 
@@ -37,7 +38,7 @@ def is_bound_by_weights(rows: Size, weights: int) -> bool:
 
 class ProductTiles(Family):
     name = "product"
-    solves = Product
+    solves: ClassVar[type[Problem]] = Product
     takes_open_sizes = True
 
     def layout(self, workload: Workload, machine: Cpu) -> ProductLayout:
@@ -168,7 +169,7 @@ class ProductTiles(Family):
 
     def knobs_sharing(self, workload: Workload, machine: Cpu, other: Kernel) -> ProductKnobs | None:
         ours, theirs = (each.problem_of(Product) for each in (workload, other.workload))
-        if (ours.depth, ours.x.dtype, ours.small) != (theirs.depth, theirs.x.dtype, theirs.small):
+        if len({(each.depth, each.x.dtype, each.small, each.encoding) for each in (ours, theirs)}) > 1:
             return None
         wanted, tiles = other.knobs_of(ProductKnobs), self._tiles(self.layout(workload, machine), machine)
         return next((replace(tile, narrow=wanted.narrow) for tile in tiles if tile.vectors == wanted.vectors), None)

@@ -1,7 +1,7 @@
 """The loops and the tensor expression of a product, given its knobs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, offset, with_variables
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.nests import PASS_MARK, Nest, first_that_holds, rungs, sequence
+from opkiln.schedules.cpu.nests import PASS_MARK, Locator, Nest, first_that_holds, rungs, sequence
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
@@ -130,11 +130,13 @@ class ProductBuilder:
         )
         self.joined_width = _joined_width(layout, workload, machine, knobs)
         self.heights, self.widths = rungs(knobs.rows, layout.line(knobs.by_line)), _widths(layout, knobs)
+        self.least_line = least(layout.line(knobs.by_line))
         workload, sizes = with_variables(workload)
         (groups, *rows, columns), problem = workload.shape, workload.problem_of(Product)
         self.layout = layout = replace(layout, groups=groups, row_shape=tuple(rows), columns=columns, problem=problem)
-        self.nest = Nest(workload, (problem.x.dtype, layout.weight_type(knobs)), sizes)
-        self.x, self.w = self.nest.operands
+        others = (access.dtype for access, _ in problem.sources(workload.shape)[2:])
+        self.nest = Nest(workload, (problem.x.dtype, layout.weight_type(knobs), *others), sizes)
+        self.x, self.w, *_ = self.nest.operands
         self.origin: Expr = 0  # without lines, a band's rows are a line of their own that starts here
         self.line = layout.line(knobs.by_line)
 
@@ -226,23 +228,7 @@ class ProductBuilder:
     def group(self, group: Expr, begin: Expr, end: Expr, panels: Range | None) -> Stmt:
         """One group's rows in a block, against a range of panels or all of them."""
         nest, layout, width = self.nest, self.layout, self.widths[0]
-
-        def rows(column: Expr, columns: int) -> Stmt:
-            # Narrow tiles of an open width do too little of the work to be worth a whole ladder each.
-            is_minor = columns < width and len(self.widths) > 1
-            heights = [*dict.fromkeys((self.heights[0], self.heights[-1]))] if is_minor else self.heights
-
-            def tiles(line: Expr, first: Expr, last: Expr) -> Stmt:
-                before = ((0 if line is None else line * self.parts_in_line) - begin) * self.knobs.rows - self.origin
-                in_block = last - first if line is None else (end - begin) * self.knobs.rows
-
-                def tile(row: Expr, height: int) -> Stmt:
-                    return self.tile(group, Rows(line, row, height, before + row, in_block), column, columns)
-
-                return nest.ladder("row", first, last, heights, tile)
-
-            return self.lines(begin, end, tiles)
-
+        rows = partial(self.panel, group, begin, end)
         if panels and not isinstance(layout.columns, int):
             ends = _elements(panels, layout.columns, width)
             return nest.lets(ends, lambda first, last: nest.ladder("column", first, last, self.widths, rows))
@@ -256,6 +242,50 @@ class ProductBuilder:
                 remainder = tirx.IfThenElse(is_ours, remainder, None)
             parts.append(remainder)
         return sequence(parts)
+
+    def panel(self, group: Expr, begin: Expr, end: Expr, column: Expr, columns: int) -> Stmt:
+        # Narrow tiles of an open width do too little of the work to be worth a whole ladder each.
+        is_minor = columns < self.widths[0] and len(self.widths) > 1
+        heights = [*dict.fromkeys((self.heights[0], self.heights[-1]))] if is_minor else self.heights
+        return self.tiles(begin, end, heights, lambda rows: self.tile(group, rows, column, columns))
+
+    def tiles(self, begin: Expr, end: Expr, heights: Sequence[int], body: Callable[[Rows], Stmt]) -> Stmt:
+        """Cover a block's rows."""
+
+        def of_line(line: Expr, first: Expr, last: Expr) -> Stmt:
+            before = ((0 if line is None else line * self.parts_in_line) - begin) * self.knobs.rows - self.origin
+            in_block = last - first if line is None else (end - begin) * self.knobs.rows
+
+            def tile(row: Expr, height: int) -> Stmt:
+                return body(Rows(line, row, height, before + row, in_block))
+
+            return self.nest.ladder("row", first, last, heights, tile)
+
+        return self.lines(begin, end, of_line)
+
+    def locator(self, group: Expr, rows: Rows, column: Expr) -> Locator:
+        def locate(access: Access, i: Expr, j: Expr) -> Expr:
+            return self.row_start(access, group, rows.line, rows.first + i) + (column + j) * access.strides[-1]
+
+        return locate
+
+    def order(self, sch: Schedule, width: int, unroll: int, dot: Dot | None = None) -> None:
+        """Keep a tile's `sums` in registers. With a dot, their last axis is its depth."""
+        block, lanes = sch.get_sblock("sums"), self.layout.lanes
+        i, j, *steps = sch.get_loops(block)
+        (*outer, last), within = (steps[:-1], steps[-1:]) if dot else (steps, [])
+        passes, unrolled = sch.split(last, [None, unroll])
+        vector, lane = sch.split(j, [None, lanes if width % lanes == 0 else width])
+        sch.reorder(*outer, passes, unrolled, i, vector, lane, *within)
+        for loop in (unrolled, i, vector):
+            sch.unroll(loop)
+        sch.vectorize(sch.get_loops(sch.decompose_reduction(block, [*outer, passes][0]))[-1])
+        if dot:
+            dot.schedule(sch, i, vector, lane, *within)
+        else:
+            sch.vectorize(lane)
+        for loop in (*outer, passes):
+            sch.annotate(loop, PASS_MARK, 1)
 
     def row_start(self, access: Access, group: Expr, line: Expr, row: Expr) -> Expr:
         """`row` counts within the line if there is one, and otherwise through all lines."""
@@ -292,22 +322,10 @@ class ProductBuilder:
             dtype = problem.combination.accumulator
             return te.sum(x.astype(dtype) * weight(j).astype(dtype), axis=[*steps, within])
 
-        def order(sch: Schedule) -> None:
-            block = sch.get_sblock("sums")
-            i, j, *outer, last, within = sch.get_loops(block)
-            passes, unrolled = sch.split(last, [None, knobs.unroll])
-            vector, lane = sch.split(j, [None, layout.lanes if width % layout.lanes == 0 else width])
-            sch.reorder(*outer, passes, unrolled, i, vector, lane, within)
-            for loop in (unrolled, i, vector):
-                sch.unroll(loop)
-            sch.vectorize(sch.get_loops(sch.decompose_reduction(block, [*outer, passes][0]))[-1])
-            dot.schedule(sch, i, vector, lane, within)
-            for loop in (*outer, passes):
-                sch.annotate(loop, PASS_MARK, 1)
-
-        def locate(access: Access, i: Expr, j: Expr) -> Expr:
-            return self.row_start(access, group, line, row + i) + (column + j) * access.strides[-1]
-
+        order, locate = (
+            partial(self.order, width=width, unroll=knobs.unroll, dot=dot),
+            self.locator(group, rows, column),
+        )
         sums = te.compute((rows.height, width), total, "sums")
         if self.joined_width:
             stores = self.nest.store_joined_rows(rows.height, columns, self.joined_width, sums, locate)

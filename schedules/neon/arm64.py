@@ -1,7 +1,7 @@
 """NEON on arm64, with its 32 registers and its dot instructions."""
 
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of
-from opkiln.schedules.neon.dots import ByteDot, FloatDot, MatrixDot, WideningDot
+from opkiln.schedules.neon.dots import ByteBlockDot, ByteDot, FloatDot, MatrixDot, WideningDot
 from opkiln.schedules.neon.instructions import Neon
 from opkiln.schedules.problems import Expr
 from opkiln.targets.machines import Cpu
@@ -17,6 +17,7 @@ class Arm64(Neon):
     def __init__(self, machine: Cpu) -> None:
         super().__init__(machine)
         self.packed_dots = (FloatDot, WideningDot, *_BYTE_DOTS[machine.byte_dot])
+        self.block_dot, self.widens_halves = ByteBlockDot if machine.byte_dot else None, True
 
     def rounded(self, value: Expr) -> Expr:
         if lanes_of(value) == 1:

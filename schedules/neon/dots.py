@@ -1,10 +1,12 @@
 """NEON's multiply-adds. Each loads a stretch of every row once, and multiplies the weights by its lanes in turn."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 from tvm import tirx
 
+from opkiln.schedules.cpu.block_dot import BlockDot
 from opkiln.schedules.cpu.dot import DEPTH_MARK, Dot, StepOperands
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, store, vector_load
@@ -127,6 +129,20 @@ class ByteDot(LaneDot):
     def add_products(self, sums: Expr, weights: Expr, x: Expr, term: int) -> Expr:
         words = tirx.reinterpret(f"int32x{lanes_of(x) // 4}", x)
         return intrinsic("aarch64.neon.sdot", "int32x4", sums, weights, tirx.reinterpret("int8x16", _lane(words, term)))
+
+
+class ByteBlockDot(BlockDot):
+    """`sdot` by lane, to which levels of 4 bits are signed bytes like any others."""
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return super().registers(rows, vectors) + rows - 1
+
+    def word(self, step: StepOperands, row: int, four: int) -> Expr:
+        return _lane(tirx.reinterpret("int32x4", vector_load(step.x(row, four // 4 * 16), 16)), four % 4)
+
+    def add_products(self, sums: Expr, levels: Sequence[Expr], words: Sequence[Expr]) -> Expr:
+        operands = (tirx.reinterpret("int8x16", each) for each in (*levels, *words))
+        return intrinsic("aarch64.neon.sdot", "int32x4", sums, *operands)
 
 
 class MatrixDot(LaneDot):

@@ -11,6 +11,7 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of, saturated, shuffle, splat
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.x86.block_dots import PairBlockDot, QuadBlockDot
 from opkiln.schedules.x86.byte_pairs import use_pair_sums
 from opkiln.schedules.x86.crossed import CrossedTiles
 from opkiln.schedules.x86.dots import FusedDot, PairDot, QuadDot, SlidingQuadDot, UnfusedDot
@@ -32,6 +33,8 @@ class X86(Instructions):
         self.packed_dots = (SlidingQuadDot, QuadDot, PairDot) if machine.byte_dot else (PairDot,)
         self.sums_integers_as_floats = self.has_fma  # there is no widening multiply-add across lanes
         self.has_byte_pairs = "avx2" in machine.features
+        self.block_dot = QuadBlockDot if machine.byte_dot else PairBlockDot if self.has_byte_pairs else None
+        self.widens_halves = "f16c" in machine.features
 
     def epilogue_cycles(self, sums: int) -> int:
         return sums * (3 if sums > _MOST_SUMS_FINISHED_IN_SHADOW else 2)

@@ -7,6 +7,7 @@ import pytest
 from support.compiled import run_all_fenced, settings_for
 from support.custom_operators import scheduled_product
 from support.layers import BYTES, FLOATS, WIDE_WEIGHTS, activations, convolution, layer, matrix_product
+from support.narrow_weights import narrow_product, product_in_bytes
 from support.sweeps import feeds_for, seeded
 
 from opkiln.building import build_program
@@ -15,6 +16,8 @@ from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules import families
 from opkiln.schedules.cpu.attention import AttentionTiles
+from opkiln.schedules.cpu.block_product import BlockTiles
+from opkiln.schedules.cpu.encoded_product import EncodedTiles
 from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.segments import SegmentTransforms
 from opkiln.schedules.cpu.vectors import Vectors
@@ -27,6 +30,8 @@ WITHOUT_PLAIN_EXPRESSION = (SegmentTransforms, TileTransforms, AttentionTiles, N
 
 
 def layers(rng):
+    yield narrow_product(rng, "4 bits with zero points", 5, 160, 27)
+    yield product_in_bytes(rng, "4 bits", 2, 160, 27)
     for numbers in (FLOATS, BYTES, WIDE_WEIGHTS):
         yield matrix_product(rng, 9, 32, 27, numbers)
         yield convolution(rng, (7, 6), 9, 9, numbers, size=3, stride=2, groups=9)
@@ -52,7 +57,8 @@ def test_fast_families_equal_the_general_schedule(machine, monkeypatch):
     graphs = [*layers(rng), *(scheduled_product(machine, 4, 9, dtype) for dtype in ("float32", "int32"))]
     fast = [lower(graph, machine) for graph in graphs]
     expected = set(families.families_of(machine)) - {Vectors, *WITHOUT_PLAIN_EXPRESSION}
-    assert sums_of(fast) == {(f, floats) for f in expected for floats in (False, True)} - {(CrossedTiles, True)}
+    never = {(CrossedTiles, True), (EncodedTiles, False), (BlockTiles, False)}
+    assert sums_of(fast) == {(f, floats) for f in expected for floats in (False, True)} - never
 
     monkeypatch.setattr(families, "families_of", lambda _: [Vectors])
     plain = [lower(graph, machine) for graph in graphs]

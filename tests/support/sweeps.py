@@ -17,6 +17,7 @@ from support.layers import (
     matrix_product,
     values,
 )
+from support.narrow_weights import KINDS, narrow_convolution, narrow_product, product_in_bytes
 
 from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.lowering.segments import FromSegments, ToSegments
@@ -29,6 +30,8 @@ from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.quantized import Dequantize, Lookup, Quantize
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.cpu.attention import AttentionTiles
+from opkiln.schedules.cpu.block_product import BlockTiles
+from opkiln.schedules.cpu.encoded_product import EncodedTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.product import ProductTiles
@@ -95,6 +98,20 @@ def crossed_products(rng, machine):
         )
         yield from (replace(case, facts=facts) for case in cases)
         yield Case(convolution(rng, (7, 9), 8, 3 * machine.lanes + 17, WIDE_WEIGHTS, size=3, stride=2), facts=facts)
+
+
+def encoded_products(rng, machine):
+    """Few rows and many, in more than one block, and depths of one piece, of several, and with a short last one."""
+    sizes = zip((2, 29, 1, 141, 4, 9, 13), (71, 1031, 96, 80, 128, 301, 1072), (70, 13, 97, 65, 33, 16, 4), strict=True)
+    yield from (Case(narrow_product(rng, kind, *each)) for kind, each in zip(KINDS, sizes, strict=True))
+    yield Case(narrow_convolution(rng, "8 bits by column", (9, 29), 40, 42, groups=2))
+
+
+def block_products(rng, machine):
+    if dot := instructions_of(machine).block_dot:
+        sizes = zip(KINDS[2:], (1, 15, 4), (96, 80, 128), (97, 65, 33), strict=False)
+        yield from (Case(product_in_bytes(rng, *each)) for each in sizes)
+        yield from [Case(product_in_bytes(rng, "8 bits", 7, 128, 40))] if dot.most_bits == 8 else []
 
 
 def windows(rng, machine):
@@ -176,6 +193,8 @@ def user_tiles(rng, machine):
 
 
 SWEEPS = {
+    BlockTiles: block_products,
+    EncodedTiles: encoded_products,
     CrossedTiles: crossed_products,
     ProductTiles: products,
     WindowTiles: windows,

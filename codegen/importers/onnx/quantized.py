@@ -13,12 +13,13 @@ from opkiln.codegen.importers.onnx import elementwise, products, reductions, win
 from opkiln.codegen.importers.onnx.files import dtype_for
 from opkiln.codegen.importers.onnx.layer import OnnxLayer
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul, Sub
-from opkiln.codegen.ops.base import require
+from opkiln.codegen.ops.base import require, with_extent
 from opkiln.codegen.ops.functions import Round
 from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.own_range import QuantizeBy, Reach
 from opkiln.codegen.ops.quantized import Center, Dequantize, Quantize
+from opkiln.schedules.encodings import encoded_levels
 from opkiln.schedules.sizes import require_fixed
 
 
@@ -52,11 +53,27 @@ def _spread(layer: OnnxLayer, values: Tensor, x: Tensor, axis: int, dtype: str =
     return layer.along(values, axis, x.rank) if values.rank == 1 else values
 
 
+def _block_weights(layer: OnnxLayer, q: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> Tensor | None:
+    size = layer.get("block_size") or 0
+    if size <= 0 or not q.dtype.is_byte or q.data is None or scale.data is None or zero_point.data is None:
+        return None
+    axis = checked_axis(axis, q.rank)
+    if scale.shape != with_extent(q.shape, axis, -(-q.shape[axis] // size)) or zero_point.shape not in (
+        scale.shape,
+        (),
+    ):
+        return None
+    box = with_extent((1,) * q.rank, axis, size)
+    return layer.graph.quantized_weights(encoded_levels(q.data, scale.data, zero_point.data, box), q.name)
+
+
 def _dequantized(layer: OnnxLayer, q: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 1) -> Tensor:
     zero_point = zero_point or constant(0, q.dtype)
     quant = _fixed(layer, q, scale, zero_point, axis)
     if quant and (q.dtype.is_byte or q.data is not None):
         return layer.add(Dequantize(), layer.graph.labelled(q, quant))
+    if weights := _block_weights(layer, q, scale, zero_point, axis):
+        return weights
     centered = layer.add(Sub(), layer.cast(q, "int32"), _spread(layer, zero_point, q, axis, "int32"))
     return layer.add(Mul(), layer.cast(centered, "float32"), _spread(layer, scale, q, axis))
 

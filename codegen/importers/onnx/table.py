@@ -106,7 +106,6 @@ HARMLESS: dict[str, tuple[str | int, ...]] = {
     # Only for the weights that normalise queries and keys, which are refused.
     "com.microsoft.GroupQueryAttention": ("qk_norm_epsilon", "q_norm_epsilon", "k_norm_epsilon"),
     # It allows less precision than float32, and does not ask for it.
-    "com.microsoft.MatMulNBits": ("accuracy_level",),
 }
 
 

@@ -34,6 +34,7 @@ from opkiln.codegen.importers.tflite.variables import INITIALIZER, Variables, ch
 from opkiln.codegen.ops.base import require
 from opkiln.errors import Error, InvalidArgument, UnsupportedModel
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import encoded_floats
 
 TRANSLATORS = arithmetic.TRANSLATORS | movement.TRANSLATORS | windows.TRANSLATORS
 TRANSLATORS |= control.TRANSLATORS | recurrent.TRANSLATORS | detection.TRANSLATORS | signals.TRANSLATORS
@@ -313,7 +314,7 @@ def _tensor(stored: FileTensor) -> Tensor:
     if stored.has_other_quantization:
         raise Unsupported(f"{name!r} is quantized in blocks or in a custom way", "quantize by tensor or by channel")
     if data is not None and dtype == "float16":
-        dtype, data = "float32", data.astype(np.float32)
+        dtype, data = "float32", encoded_floats(data)
     if dtype == "complex64" and data is None:
         return Tensor(name, stored.shape, signals.COMPLEX)
     if dtype not in _TYPES:
