@@ -147,6 +147,14 @@ def _without_factor(graph: Rewrite, k: Tensor) -> tuple[Tensor, Tensor | None]:
     return k, None
 
 
+def _turned(graph: Rewrite, x: Tensor) -> Tensor:
+    """With its last two axes swapped. Some exporters merge the others for their own swap, and part them again."""
+    merged = parting.inputs[0] if (parting := made_by(graph, x, Reshape)) else x
+    source = merged if merged.shape[-2:] == x.shape[-2:] else x
+    turned = transposed(graph, source, (*range(source.rank - 2), source.rank - 1, source.rank - 2))
+    return reshaped(graph, turned, (*x.shape[:-2], *turned.shape[-2:]))
+
+
 def _batch_of(graph: Rewrite, chain: list[tuple[Node, Tensor]]) -> Shape | None:
     """The leading axes to work in. Some models merge batch and heads for the products, and part them for the mask."""
     product = chain[0][0]
@@ -184,7 +192,7 @@ def _attention(graph: Rewrite, node: Node) -> Tensor | None:
     if node.inputs[0].shape[-2:] != scores[-2:] or node.inputs[0].shape[:-2] != node.output.shape[:-2]:
         return None
     q = graph.add(Mul(), q, factor) if factor else q
-    k = transposed(graph, k, (*range(k.rank - 2), k.rank - 1, k.rank - 2))
+    k = _turned(graph, k)
     operands = []
     for x, whole in ((q, scores[:-2]), (k, scores[:-2]), (v, node.output.shape[:-2])):
         if whole != batch and x.shape[:-2] != whole:

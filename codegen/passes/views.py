@@ -9,7 +9,7 @@ from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.base import Order, permuted
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Reshape, Slice, Transpose
 from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, rebuilt, varying, with_data
-from opkiln.schedules.sizes import Shape, exact_quotient, is_open, open_sizes
+from opkiln.schedules.sizes import Shape, exact_quotient, is_open, least, open_sizes
 
 MOST_PARTS = 64  # of a flattened concatenation, which keeps a long chain of them linear in time
 
@@ -133,6 +133,9 @@ def _merged_view(graph: Rewrite, node: Node) -> Tensor | None:
             return reshaped(graph, _slice_before_reshape(graph, x, cut) or sliced(graph, x, cut), shape)
         case Gather(axis) if (indices := node.inputs[1].data) is not None and not is_open(x.shape[axis]):
             return reshaped(graph, picked(graph, x, axis, _inside_axis(indices.ravel(), x.shape[axis])), shape)
+        case Gather(axis) if (indices := node.inputs[1].data) is not None and indices.size == 1:
+            if -least(x.shape[axis]) <= (index := indices.item()) < least(x.shape[axis]):
+                return reshaped(graph, sliced(graph, x, Slice(axis, index + x.shape[axis] * (index < 0), 1)), shape)
         case Concat(axis):
             return joined(graph, node.inputs, axis)
     return None

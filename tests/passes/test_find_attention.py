@@ -23,6 +23,7 @@ CONSTANTS = {
     "merged": [8, -1, 8],
     "merged_scores": [8, 5, 7],
     "scores": [2, 4, 5, 7],
+    "turned": [2, 4, 8, 7],
     "result": [2, 4, 5, 8],
 }
 TURN = "kt = Transpose<perm = [0, 1, 3, 2]>(k)"
@@ -33,6 +34,8 @@ MERGED = """q3 = Reshape(q, merged)  k3 = Reshape(k, merged)  v3 = Reshape(v, me
 SPELLINGS = {
     "divided": f"{PRODUCT}  d = Div(qk, three)  s = Add(d, padding)  {MIX}",
     "scaled keys": f"ks = Mul(root, k)  kt = Transpose<perm = [0, 1, 3, 2]>(ks)  s = MatMul(q, kt)  {MIX}",
+    "merged for the swap": f"""k3 = Reshape(k, merged)  t = Transpose<perm = [0, 2, 1]>(k3)  kt = Reshape(t, turned)
+        s = MatMul(q, kt)  {MIX}""",
     "position bias": f"{PRODUCT}  b = Add(bias, padding)  s = Add(b, qk)  {MIX}",
     "chosen": f"{PRODUCT}  c = Less(row, column)  w = Where(c, qk, three)  s = Add(w, padding)  {MIX}",
     "capped": f"{PRODUCT}  d = Div(qk, three)  t = Tanh(d)  s = Mul(t, three)  {MIX}",
