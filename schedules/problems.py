@@ -309,7 +309,7 @@ class TileTransform(Transform, key="TileTransform(forward, size, x, image)"):
 
 
 @dataclass(frozen=True)
-class Attention(Problem, key="Attention(q, k, v, sides, keys, depth, scoring, zeroes_nan, flagged)"):
+class Attention(Problem, key="Attention(q, k, v, sides, keys, depth, scoring, zeroes_nan, flagged; precision)"):
     """softmax(scoring(q @ k.T, *sides)) @ v. The kernel's shape is (*batch, queries, width), with some batch axis.
 
     Its plain form is three workloads, into which it is spelled out for a machine that has no family for it.
@@ -329,6 +329,7 @@ class Attention(Problem, key="Attention(q, k, v, sides, keys, depth, scoring, ze
     scoring: Formula  # for any values of the sides, it only rises or only falls with the product
     zeroes_nan: bool
     flagged: bool  # `zeroes_nan` holds only in rows for which the last side, the same for all keys, is not 0
+    precision: str = "f32"  # the operands of both products may be rounded to this
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
         *batch, queries, width = shape

@@ -45,7 +45,7 @@ def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: Const
         [f'extern "C" {pool.declaration}'],
         [f"namespace {space} {{"],
         [c_file("cuda_device.h").rstrip()],
-        [c_file("cuda_matrix.h").rstrip()] if "multiply_" in text else [],
+        [c_file("cuda_matrix.h").rstrip()] if "await_copies" in text else [],
         *kernels.definitions,
         [c_file("cuda_launch.h").rstrip()],
         constants,

@@ -13,7 +13,7 @@ from opkiln.schedules.addressing import coalesced
 from opkiln.schedules.families import has_family
 from opkiln.schedules.problems import Access
 from opkiln.schedules.sizes import is_open
-from opkiln.targets.machines import Machine
+from opkiln.targets.machines import Gpu, Machine
 
 
 def spell_out_attention(graph: Graph, machine: Machine) -> Graph:
@@ -24,7 +24,14 @@ def spell_out_attention(graph: Graph, machine: Machine) -> Graph:
             return None
         features = node.inputs[0].shape[-1], node.output.shape[-1]
         fits = not is_open(*features) and max(features) <= problems.Attention.MOST_FEATURES
-        return None if fits and has_family(problems.Attention, machine) else node.op.spelled_out(new, *node.inputs)
+        if not (fits and has_family(problems.Attention, machine)):
+            return node.op.spelled_out(new, *node.inputs)
+        is_rounded = isinstance(machine, Gpu) and machine.precision != node.op.precision
+        return (
+            new.add(replace(node.op, precision=machine.precision), *node.inputs, like=node.output)
+            if is_rounded
+            else None
+        )
 
     if not any(isinstance(node.op, Attention) for node in graph.nodes):
         return graph
@@ -58,5 +65,7 @@ def attention(placer: Placer, node: Node, op: Attention, epilogue: PlacedEpilogu
     for_q, for_k, for_v, *for_sides = map(Access, (x.dtype for x in operands), strides)
     booleans = tuple(i for i, side in enumerate(node.inputs[3:], 1) if side.dtype.kind == "bool")
     scoring = Fused(op.steps, booleans)
-    problem = problems.Attention(for_q, for_k, for_v, tuple(for_sides), keys, depth, scoring, op.zeroes_nan, op.flagged)
+    problem = problems.Attention(
+        for_q, for_k, for_v, tuple(for_sides), keys, depth, scoring, op.zeroes_nan, op.flagged, op.precision
+    )
     return epilogue.job((*axes, queries, width), strides[len(operands) :], problem, *operands)

@@ -6,10 +6,11 @@ from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.movement import Transpose
 from opkiln.codegen.ops.normalization import Normalize
 from opkiln.schedules.addressing import coalesced
+from opkiln.schedules.cuda.normalization import LONGEST_ROW
 from opkiln.schedules.families import has_family
 from opkiln.schedules.problems import Access, Normalization
 from opkiln.schedules.sizes import is_open
-from opkiln.targets.machines import Machine
+from opkiln.targets.machines import Gpu, Machine
 
 
 class NormalizeRows(Normalize):
@@ -22,7 +23,7 @@ def keep_rows_whole(graph: Rewrite, node: Node, machine: Machine) -> Tensor | No
     if not isinstance(op, Normalize) or op.axes != (last,) or not has_family(Normalization, machine):
         return None
     turn, length = graph.producer(node.inputs[0]), node.output.shape[-1]
-    if is_open(length) or length < Normalization.SHORTEST_ROW:
+    if is_open(length) or length < Normalization.SHORTEST_ROW or (isinstance(machine, Gpu) and length > LONGEST_ROW):
         return None
     if turn and isinstance(turn.op, Transpose) and turn.op.perm[-1] != last:
         return None

@@ -29,6 +29,7 @@ class Attention(Op):
     copies: int = 1
     zeroes_nan: bool = False  # a row of shares that is NaN, as a fully masked one is, becomes zeros
     flagged: bool = False  # but only where the last side, which has one bool for all keys, is set
+    precision: str = "f32"  # as a product has it
 
     def infer(self, q: Tensor, k: Tensor, v: Tensor, *sides: Tensor) -> Type:
         problem = f"cannot attend from {q} to {k} and {v}"

@@ -1,10 +1,21 @@
 """Kernel families for NVIDIA GPUs, from specific to general."""
 
+from opkiln.schedules.cuda.attention import FusedAttention
 from opkiln.schedules.cuda.family import GpuFamily
+from opkiln.schedules.cuda.normalization import NormalizedTeams
 from opkiln.schedules.cuda.product import SharedTiles
 from opkiln.schedules.cuda.reduction import ColumnSlices, RowTeams
 from opkiln.schedules.cuda.streams import Streams
 from opkiln.schedules.cuda.tensor_cores import TensorCores
 from opkiln.schedules.cuda.window import Patches
 
-FAMILIES: tuple[type[GpuFamily], ...] = (TensorCores, SharedTiles, Patches, RowTeams, ColumnSlices, Streams)
+FAMILIES: tuple[type[GpuFamily], ...] = (
+    TensorCores,
+    SharedTiles,
+    FusedAttention,
+    NormalizedTeams,
+    Patches,
+    RowTeams,
+    ColumnSlices,
+    Streams,
+)

@@ -9,7 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from opkiln.schedules.addressing import unravel
+from opkiln.schedules.cuda.grid import Element
 from opkiln.schedules.cuda.matrix_tiles import FRAGMENT, UNIT_BYTES
+from opkiln.schedules.cuda.statements import Statements, address
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Product
 
@@ -34,6 +37,20 @@ class Operands:
     def word(self, floats: list[Expr]) -> Expr:
         """From as many float32 as it holds, each rounded to the nearest."""
         return tirx.call_pure_extern("uint32", f"word_of_{self.name}", *floats)
+
+    def load(self, code: Statements, words: Element, bits: Element, lane: Expr, element: Element) -> None:
+        """A fragment's four words, from shared memory that is read by (row, depth). Floats pass through `bits`.
+
+        One instruction takes 32 bytes of 16 rows, and each lane names half of a row.
+        """
+        right, row = unravel(lane, (2, FRAGMENT))
+        if not self.dtype.is_float:
+            return code.call("load_matrices", address(words(0)), address(element(row, 16 * right)))
+        for load in range(self.in_word):
+            code.call("load_matrices", address(bits(4 * load)), address(element(row, 8 * load + 4 * right)))
+        for word in range(4):
+            parts = (bits(word // 2 * 2 * self.in_word + word % 2 + 2 * i) for i in range(self.in_word))
+            code.set(words(word), self.word([tirx.call_pure_extern("float32", "__uint_as_float", x) for x in parts]))
 
     def packed(self, matrices: np.ndarray) -> np.ndarray:
         """[group, depth, column] as [group, fragment, unit, lane, four words], so that a lane reads 128 bits."""

@@ -28,7 +28,7 @@ from opkiln.schedules.sizes import Limit, ceil_div, is_open, most, open_sizes, t
 from opkiln.targets.machines import Gpu
 
 LOADS_IN_FLIGHT = 8  # for each thread
-_LARGEST_TEAM = 512
+LARGEST_TEAM = 512
 _MOST_SLICES = 128  # one thread adds them up
 _ROUNDS_WORTH_A_LAUNCH = 8  # of loads, each of which waits for memory
 
@@ -49,7 +49,7 @@ def _power_of_two(count: int) -> int:
 
 def parts_to_fill_device(results: int, count: int, is_row: bool) -> int:
     """How many blocks should share each result that combines `count` elements, along a row or down a column."""
-    threads, at_once = (_LARGEST_TEAM, 4 * _LARGEST_TEAM) if is_row else (_MOST_SLICES // 4, _MOST_SLICES)
+    threads, at_once = (LARGEST_TEAM, 4 * LARGEST_TEAM) if is_row else (_MOST_SLICES // 4, _MOST_SLICES)
     rounds = count // (at_once * LOADS_IN_FLIGHT)
     parts = min(rounds, FULL_DEVICE // max(results * threads, 1))
     return parts if rounds >= _ROUNDS_WORTH_A_LAUNCH and parts >= 4 else 1
@@ -99,19 +99,21 @@ class TeamKnobs:
         return max(self.team, 128)
 
 
-def _team_total(grid: Grid, partial: Expr, team: int, combiner: Combiner) -> Expr:
+def team_total(grid: Grid, name: str, partial: Expr, team: int, combiner: Combiner) -> Expr:
     """Shuffles combine a warp's values, and shared memory those of a block's warps."""
     dtype = dtype_of(partial)
     for distance in (distance for distance in (16, 8, 4, 2, 1) if distance < team):
         shuffled = tirx.call_extern(dtype, "from_lane_xor", partial, distance)
-        other = grid.registers(f"other{distance}", (), lambda value=shuffled: value)()
+        other = grid.registers(f"{name}_other{distance}", (), lambda value=shuffled: value)()
         both = combine(combiner, partial, other)
-        partial = grid.registers(f"both{distance}", (), lambda value=both: value)()
+        partial = grid.registers(f"{name}_both{distance}", (), lambda value=both: value)()
     if team <= WARP:
         return partial
-    warps = grid.exchange("warps", (1, 1), lambda *_: partial)
+    warps = grid.exchange(f"{name}_warps", (1, 1), lambda *_: partial)
     first = grid.thread // team * team
-    return grid.reduce("total", (), (team // WARP,), lambda warp: warps(0, first + warp * WARP, 0), reducer(combiner))()
+    return grid.reduce(
+        f"{name}_total", (), (team // WARP,), lambda i: warps(0, first + i * WARP, 0), reducer(combiner)
+    )()
 
 
 class RowTeams(GpuFamily):
@@ -133,7 +135,7 @@ class RowTeams(GpuFamily):
         lanes = whole_part(vector_lanes(problem.x.dtype), problem.extents[-1:])
         vectors = typical(math.prod(problem.extents)) // lanes
         to_fill_device = _power_of_two(FULL_DEVICE // max(typical(math.prod(workload.shape)), 1))
-        return TeamKnobs(lanes, min(_power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), _LARGEST_TEAM))
+        return TeamKnobs(lanes, min(_power_of_two(ceil_div(vectors, 2)), max(to_fill_device, WARP), LARGEST_TEAM))
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[TeamKnobs]:
         yield (default := self.default_knobs(workload, machine))
@@ -158,7 +160,7 @@ class RowTeams(GpuFamily):
             return [*index, *along_last(vector_at(vector, problem.extents, lanes), lane)]
 
         partial = _share(grid, math.prod(problem.extents) // lanes, team, member, lanes, -1, at, LOADS_IN_FLIGHT)
-        total = _team_total(grid, partial(), team, problem.combiner)
+        total = team_total(grid, "row", partial(), team, problem.combiner)
         finish(lambda *_: total)
 
 

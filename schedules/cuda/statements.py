@@ -7,9 +7,11 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from opkiln.schedules.combining import combine
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32, is_call
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.problems import Combiner, Expr
 
 
 def address(element: Expr) -> Expr:
@@ -53,6 +55,13 @@ class Statements:
         else:
             self.call(f"copy_if<{lanes}>", address(to), address(source), inside, 0)
 
+    def copy_ahead(self, lanes: int, to: Expr, source: Expr, inside: Expr) -> None:
+        """To shared memory, where it may arrive as late as `await_copies`. Less than a word passes a register."""
+        if (size := lanes * DType.of(to).bytes) < 4:
+            self.copy(lanes, to, source, inside)
+        else:
+            self.call(f"copy_async<{size}>", address(to), address(source), inside)
+
     def barrier(self) -> None:
         self.call("__syncthreads")
 
@@ -89,6 +98,12 @@ class Statements:
             return tirx.BufferStore(place.source, value, list(place.indices))
 
         return tvm_ffi.structural_map(_in_order(self._bodies[0]), [(ir.Call, load), (tirx.Evaluate, store)])
+
+
+def across_lanes(code: Statements, place: Expr, combiner: Combiner, lanes: int) -> None:
+    """Each of that many neighbouring threads gets the combination of their values."""
+    for power in reversed(range(lanes.bit_length() - 1)):
+        code.set(place, combine(combiner, place, tirx.call_extern(DType.of(place), "from_lane_xor", place, 1 << power)))
 
 
 def _in_order(statements: list[Stmt]) -> Stmt:

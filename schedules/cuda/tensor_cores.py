@@ -13,13 +13,12 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.addressing import unravel
-from opkiln.schedules.cuda.fragments import BYTES, Operands, operands_of, swizzled
+from opkiln.schedules.cuda.fragments import Operands, operands_of, swizzled
 from opkiln.schedules.cuda.grid import VECTOR_BYTES, WARP
 from opkiln.schedules.cuda.matrix_tiles import FRAGMENT, UNIT_BYTES, MatrixKnobs, UnitCounts, ranked_tiles
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below
 from opkiln.schedules.cuda.statements import Statements, address
 from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
-from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, most, typical
 from opkiln.targets.machines import Gpu
@@ -174,7 +173,7 @@ class _MatrixBlock:
                 row, within = i * down + top, (j * across + left) * lanes
                 k = step * self.step_depth + within
                 inside = tirx.all(tile.has_row(row), self._in_depth(k))
-                _copy_ahead(code, lanes, self._in_x(stage, row, within), x(starts(i) + tile.along_row(k)), inside)
+                code.copy_ahead(lanes, self._in_x(stage, row, within), x(starts(i) + tile.along_row(k)), inside)
 
         return fetch
 
@@ -190,7 +189,7 @@ class _MatrixBlock:
             inside = tirx.all(tile.has_column(fragment * FRAGMENT), self._in_depth(unit * self.operands.in_unit))
             number = ((tile.group * fragments + tile.left // FRAGMENT + fragment) * units + unit) * WARP + lane
             with code.when(below(vector, math.prod(shape), max(math.prod(shape), knobs.threads))):
-                _copy_ahead(code, 4, self.w_ring(stage * self.w_stage + vector * 4), w.pointer(number * lanes), inside)
+                code.copy_ahead(4, self.w_ring(stage * self.w_stage + vector * 4), w.pointer(number * lanes), inside)
 
     def _fetch_w(self, code: Statements, step: Expr, stage: Expr) -> None:
         knobs, tile, w = self.knobs, self.tile, self.grid.sources[1]
@@ -203,7 +202,7 @@ class _MatrixBlock:
             source = w.stored(tile.group, *unravel(k, tile.problem.depth), tile.left + column)
             inside = tirx.all(self._in_depth(k), tile.has_column(column))
             with code.when(below(vector, vectors, max(vectors, knobs.threads))):
-                _copy_ahead(code, lanes, self.w_ring(stage * self.w_stage + self._across(row, column)), source, inside)
+                code.copy_ahead(lanes, self.w_ring(stage * self.w_stage + self._across(row, column)), source, inside)
 
     def _multiply_unit(self, code: Statements, stage: Expr, unit: Expr) -> None:
         a, b = self._x_fragments(code, stage, unit), self._w_fragments(code, stage, unit)
@@ -212,21 +211,13 @@ class _MatrixBlock:
             code.call(f"multiply_{self.operands.name}", *map(address, (sums, a(down * 4), b(across * 2))))
 
     def _x_fragments(self, code: Statements, stage: Expr, unit: Expr) -> Any:
-        """One load takes 32 bytes of 16 rows. Each lane names half of a row."""
-        operands, half_load = self.operands, VECTOR_BYTES // self.x_type.bytes
-        a, (right, row) = self.grid.array("a", "uint32", self.knobs.rows * 4), unravel(self.lane, (2, FRAGMENT))
+        a, bits = self.grid.array("a", "uint32", self.knobs.rows * 4), self.grid.array("bits", "uint32", 8)
         with code.loop("down", self.knobs.rows) as down:
-            row, k = self.first_row + down * FRAGMENT + row, unit * operands.in_unit + right * half_load
-            if operands == BYTES:
-                code.call("load_matrices", address(a(down * 4)), address(self._in_x(stage, row, k)))
-                return a
-            bits = self.grid.array("x_bits", "uint32", 4 * operands.in_word)
-            for load in range(operands.in_word):
-                code.call("load_matrices", address(bits(4 * load)), address(self._in_x(stage, row, k + 8 * load)))
-            for word in range(4):
-                first = word // 2 * 2 * operands.in_word + word % 2
-                floats = [tirx.call_pure_extern("float32", "__uint_as_float", bits(first + 2 * i)) for i in (0, 1)]
-                code.set(a(down * 4 + word), operands.word(floats[: operands.in_word]))
+
+            def element(row: Expr, k: Expr) -> Expr:
+                return self._in_x(stage, self.first_row + down * FRAGMENT + row, unit * self.operands.in_unit + k)
+
+            self.operands.load(code, lambda word: a(down * 4 + word), bits, self.lane, element)
         return a
 
     def _w_fragments(self, code: Statements, stage: Expr, unit: Expr) -> Any:
@@ -244,11 +235,3 @@ class _MatrixBlock:
                 floats = [self.w_ring(start + self._across(k + 4 * i, column)) for i in range(operands.in_word)]
                 code.set(b(across * 4 + word), operands.word(floats))
         return b
-
-
-def _copy_ahead(code: Statements, lanes: int, to: Expr, source: Expr, inside: Expr) -> None:
-    """Zeros unless `inside` holds. Less than a word cannot be copied asynchronously, and passes through a register."""
-    if (size := lanes * DType.of(to).bytes) < 4:
-        code.copy(lanes, to, source, inside)
-    else:
-        code.call(f"copy_async<{size}>", address(to), address(source), inside)

@@ -66,6 +66,7 @@ class TiledProduct(GpuFamily):
 
     solves = Product
     takes_open_sizes = True
+    has_tile_for_one_row = False  # where the rows are open, however many are typical
 
     @abstractmethod
     def ranked(self, workload: Workload, size: ProductSize) -> Sequence[Any]:
@@ -93,6 +94,8 @@ class TiledProduct(GpuFamily):
             usual = typical(rows)
             many, few = min(usual * _ROW_RATIO**2, most(rows)), max(usual // _ROW_RATIO**2, least(rows))
             rungs = [(self._ranked_for(workload, many)[0], usual * _ROW_RATIO), (knobs, usual // _ROW_RATIO)]
+            if self.has_tile_for_one_row and least(rows) <= 1 < few:
+                rungs, few = [*rungs, (self._ranked_for(workload, few)[0], 2)], 1
             ladder = dict([*rungs, (self._ranked_for(workload, few)[0], 0)])
         whole = _whole_vectors(workload, knobs.lanes)
         wide = [(tile, [Limit("the rows", rows, least=count), *whole]) for tile, count in ladder.items()]

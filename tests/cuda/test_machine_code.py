@@ -5,6 +5,7 @@ from dataclasses import replace
 from importlib.metadata import distribution
 
 import pytest
+from support.attention import attention
 from support.gpu import build_graphs
 from support.random_graphs import Sketch
 
@@ -29,6 +30,10 @@ def machine_code(graphs, monkeypatch, **options):
     monkeypatch.setattr(cuda.Nvcc, "compile", keep_listing)
     build_graphs(graphs, resolve_target("cuda", **options))
     return dict(re.findall(r"^\.text\.\w+?_cuda\d+(\w+?_\d+)E\w*:(.*?)^//-", listings[0] + "\n//-", re.M | re.S))
+
+
+def spilling(kernels):
+    return [name for name, code in kernels.items() if re.search(r"\b(STL|LDL)\b", code)]
 
 
 def layer(dtype, *image, outputs, size=1):
@@ -61,4 +66,15 @@ def test_products_use_tensor_cores_and_spill_nothing(monkeypatch, arch, precisio
     products = [code for name, code in kernels.items() if name.startswith("tensor_cores")]
     assert len(products) >= 2 and any("LDGSTS.E.BYPASS.128" in code for code in products)
     assert all(instruction in code and "LDSM" in code for code in products)
-    assert [name for name, code in kernels.items() if re.search(r"\b(STL|LDL)\b", code)] == []
+    assert spilling(kernels) == []
+
+
+@pytest.mark.parametrize(("precision", "instruction"), [("f32", "FFMA"), ("f16", "HMMA.16816.F32 ")])
+def test_attention_spills_nothing(monkeypatch, precision, instruction):
+    graphs = {
+        "encoder": attention(512, 512, 128, 128, "padding", batch=8),
+        "token": attention(1, 999, 64, 64, "causal"),
+    }
+    kernels = machine_code(graphs, monkeypatch, arch="sm_90", precision=precision)
+    assert any(instruction in code and "LDGSTS.E.BYPASS.128" in code for code in kernels.values())
+    assert spilling(kernels) == []

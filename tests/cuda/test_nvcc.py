@@ -33,6 +33,8 @@ LAYERS = [
     "depthwise_int8",
     "softmax_int8",
     "mean_int8",
+    "layer_norm_float32",
+    "attention_float32",
     "other_types",
 ]
 

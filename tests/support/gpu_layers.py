@@ -5,9 +5,10 @@ from support.random_graphs import Sketch
 
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.codegen.ops.arithmetic import Add, Cast, HardSwish
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Slice, Transpose
-from opkiln.codegen.ops.normalization import Softmax
+from opkiln.codegen.ops.normalization import Normalize, Softmax
 from opkiln.codegen.ops.pooling import AveragePool, Mean, Pool, Reduce
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.ops.windows import Sliding
@@ -35,6 +36,12 @@ _LAYERS = {
     "short_rows": (("float32",), lambda s: s.add(Reduce("min", (0, 2)), s.input(3, 70, 6))),
     "mean": (("float32", "int8"), lambda s: s.compute(Mean((1, 2)), s.input(2, 13, 11, 20))),
     "ordered_mean": (("float32",), lambda s: s.compute(Mean((1,), ordered=True), s.input(2, 70, 12))),
+    "layer_norm": (
+        ("float32",),
+        lambda s: s.compute(Add(), s.add(Normalize((1,), 1e-5), s.input(5, 300)), s.input(300)),
+    ),
+    "rms_norm": (("float32",), lambda s: s.add(Normalize((2,), 1e-3, centered=False), s.input(3, 3, 18))),
+    "attention": (("float32",), lambda s: s.add(Attention(), s.input(2, 19, 8), s.input(2, 37, 8), s.input(2, 37, 12))),
     "tail": (("float32", "int8"), lambda s: s.compute(HardSwish(), s.input(4111))),
     "broadcast": (("float32", "uint8"), lambda s: s.compute(Add(), s.input(7, 5, 48), s.input(5, 1))),
     "transpose": (("int8",), lambda s: s.add(Transpose((2, 0, 1)), s.input(6, 8, 5))),

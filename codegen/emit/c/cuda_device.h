@@ -88,6 +88,26 @@ static __device__ __forceinline__ int dot4(const signed char *a, const signed ch
   return __dp4a(*(const int *)a, *(const int *)b, sum);
 }
 
+/* The parts of narrow weights, by their number from an address on. */
+template <typename T>
+static __device__ __forceinline__ float float_at(const void *first, int number) {
+  return (float)((const T *)first)[number];
+}
+
+static __device__ __forceinline__ float bfloat16_at(const void *first, int number) {
+  const uint word = ((const uint *)first)[number / 2];
+  return __uint_as_float(number % 2 ? word & 0xFFFF0000u : word << 16);
+}
+
+/* A level less a whole zero point, in two instructions: the level's bits stay where they are, in a float whose
+   exponent makes them count as 1, 2, 4 and so on. A conversion would take eight times as long. */
+template <int bits>
+static __device__ __forceinline__ float level_at(const void *first, int number, float zero) {
+  const int shift = number * bits % 16;
+  const uint word = ((const uint *)first)[number * bits / 32] >> (number * bits & 16), power = (150u - shift) << 23;
+  return __uint_as_float((word & ((1u << bits) - 1) << shift) | power) - (__uint_as_float(power) + zero);
+}
+
 /* Every block is whole warps, and no thread leaves before its last shuffle. */
 template <typename T>
 static __device__ __forceinline__ T from_lane_xor(T value, int distance) {
