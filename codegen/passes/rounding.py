@@ -5,6 +5,7 @@ import numpy as np
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Additive, Mul
 from opkiln.codegen.ops.attention import Attention
+from opkiln.codegen.ops.functions import Erf
 from opkiln.codegen.ops.logic import Where
 from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import Product
@@ -40,7 +41,7 @@ def ahead_of_steps(graph: Graph, quantizers: bool = True) -> set[Tensor]:
 
 
 def rounded_away(graph: Graph) -> set[Tensor]:
-    """The tensors that go only into products and softmaxes, whose own rounding is as large as their last bit."""
+    """The tensors that go only into products, softmaxes and erf, whose own rounding is as large as their last bit."""
     readers, outputs, steps = graph.consumers(), set(graph.outputs.values()), ahead_of_steps(graph)
     found: set[Tensor] = set()
 
@@ -49,7 +50,7 @@ def rounded_away(graph: Graph) -> set[Tensor]:
             return x not in reader.inputs[3:] and reader.output not in steps
         if isinstance(reader.op, Additive | Where):  # an attention mask; any other sum may cancel the leading digits
             return reader.output in found and all(isinstance(r.op, Softmax) for r in readers[reader.output])
-        if isinstance(reader.op, Product | Softmax):
+        if isinstance(reader.op, Product | Softmax | Erf):
             return reader.output not in steps
         return (isinstance(reader.op, Mul) or reader.op.moves) and reader.output in found
 

@@ -32,8 +32,9 @@ class AttentionTiles(Family):
         return max(1, min(ceil_div(most(queries), machine.lanes), _MOST_TILE_BYTES // vector_bytes))
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> AttentionKnobs:
-        # Three vectors by eight keys fill 32 registers, and by four keys 16.
-        vectors = min(3, self._widest(workload, machine))
+        # Three vectors by eight keys fill 32 registers, and by four keys 16. Four vectors of 16 lanes are as fast,
+        # and leave no slow last vector of the usual lengths.
+        vectors = min(4 if machine.lanes == 16 else 3, self._widest(workload, machine))
         columns, features = vectors * machine.lanes, workload.problem_of(Attention).depth + workload.shape[-1]
         block_bytes = 4 * (features * (columns + _BLOCK) + columns * _BLOCK)
         fits = block_bytes <= machine.l1_bytes * 3 // 2 or workload.shape[-2] == 1  # or half a block is 10% faster
@@ -42,7 +43,7 @@ class AttentionTiles(Family):
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[AttentionKnobs]:
         keys = most(workload.problem_of(Attention).keys)
         yield (default := self.default_knobs(workload, machine))
-        yield from (replace(default, vectors=n) for n in (2, 4) if n <= self._widest(workload, machine))
+        yield from (replace(default, vectors=n) for n in (2, 3, 4) if n <= self._widest(workload, machine))
         yield from (replace(default, block=n) for n in (32, 64, 128) if n < 2 * keys)
 
     def tasks(self, workload: Workload, machine: Cpu, knobs: AttentionKnobs) -> Tasks:

@@ -246,10 +246,31 @@ def test_compiled_code():
         CASES[name].check(outputs, feeds)
 
 
-@pytest.mark.parametrize("lengths", [{"last": np.int32([4, 3])}, {"last": np.int32([3, 3]), "total": np.int32([4])}])
-def test_a_cache_with_unused_places_is_refused(lengths):
+@pytest.mark.parametrize("name", ["grouped-packed", "grouped-window"])
+def test_rows_of_a_group_query_may_differ_in_length(name):
+    """A prompt that is padded at its end, and a step after such a prompt."""
+    case, lengths = CASES[name], ([4, 0, 2], [1, 4])
+    calls = [("f", case.feeds(sizes) | {"last": np.int32(last)}) for sizes, last in zip(CALLS, lengths, strict=False)]
+    for (_, feeds), outputs in zip(calls, run_together({"f": case.graph()}, calls), strict=True):
+        case.check(outputs, feeds)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [{"last": np.int32([4, 5])}, {"last": np.int32([4, -1])}, {"last": np.int32([3, 3]), "total": np.int32([4])}],
+)
+def test_lengths_that_do_not_fit_the_cache_are_refused(lengths):
     with pytest.raises(InvalidArgument):
         grouped().graph().reference(grouped().feeds(CALLS[1]) | lengths)
+
+
+def test_a_cache_in_a_state_takes_no_short_row():
+    states = {"cached_keys": "y_keys", "cached_values": "y_values"}
+    request = SizeRequest(dims={"b": (2, 2), "s": (1, 5), "p": (0, 4)}, states=states)
+    graph, feeds = read_model(grouped().model(), request, lambda _: None), grouped().feeds(CALLS[1])
+    graph.reference(feeds)
+    with pytest.raises(InvalidArgument):
+        graph.reference(feeds | {"last": np.int32([4, 3])})
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from opkiln.codegen.ops.arithmetic import Add, Mul, Sub
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.checks import unless
 from opkiln.codegen.ops.functions import Tanh
-from opkiln.codegen.ops.logic import And, Compare, Div, Where
+from opkiln.codegen.ops.logic import And, Compare, Div, Maximum, Minimum, Or, Where
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import MatMul
@@ -69,10 +69,10 @@ def _mixed(layer: OnnxLayer, scores: Tensor, value: Tensor) -> Tensor:
     return _joined(layer, layer.add(MatMul(), layer.add(Softmax(3), scores), value))
 
 
-def _key_order(layer: OnnxLayer, relation: Compare, scores: Tensor, offset: Size) -> Tensor:
-    """How the number of each key compares with the number of each query plus the offset."""
+def _is_not_ahead(layer: OnnxLayer, scores: Tensor, past: Size) -> Tensor:
+    """Whether each key comes no later than each query."""
     queries, keys = (layer.counting(extent, "int32") for extent in scores.shape[2:])
-    return layer.add(relation, keys, layer.with_axis(layer.add(Add(), queries, offset), 1))
+    return layer.add(Compare("le"), keys, layer.with_axis(layer.add(Add(), queries, past), 1))
 
 
 def _kept(layer: OnnxLayer, mask: Tensor, scores: Tensor) -> Tensor | None:
@@ -104,7 +104,7 @@ def _masked(layer: OnnxLayer, scores: Tensor, mask: Tensor | None, past: Size) -
         penalty = layer.add(Where(), kept, penalty, filter_value)
     if is_causal := layer.choice("unidirectional", (0, 1), 0):
         layer.equate(scores.shape[3], past + scores.shape[2], "it is unidirectional without one new key for each query")
-        seen = _key_order(layer, Compare("le"), scores, past)
+        seen = _is_not_ahead(layer, scores, past)
         penalty = layer.add(Where(), seen, penalty, float(np.finfo(np.float32).min))
     return layer.add(Add(), scores, penalty) if kept or is_causal else scores
 
@@ -188,16 +188,30 @@ def _for_each_head(layer: OnnxLayer, x: Tensor, heads: int) -> Tensor:
     return layer.reshape(copies, (batch, heads, tokens, features))
 
 
-def _if_unpadded(layer: OnnxLayer, new: list[Tensor], total: Size) -> list[Tensor]:
-    """The cache grows at its end, so a call is refused if its lengths say that the cache or a row has unused places."""
+def _lengths(layer: OnnxLayer, new: list[Tensor], total: Size, is_ragged: bool) -> tuple[Tensor, list[Tensor]]:
+    """Each row's number of tokens, and the new ones in a call that is refused if those numbers do not fit the cache."""
     last, stated = layer.input(5), layer.reshape(layer.input(6), (1,))
+    layer.equate(last.size, new[0].shape[0], "its seqlens_k has not one length for each row")
     lengths = layer.add(Add(), layer.reshape(last, (last.size,)), 1)
+    shortest = layer.add(Compare("lt"), lengths, 1 if is_ragged else total)
+    faults = layer.add(Or(), shortest, layer.add(Compare("gt"), lengths, total))
     if is_size(size := elements_of(stated).item()):
         layer.equate(size, total, f"its total_sequence_length is {size}, and its past and new tokens are {total}")
     else:
-        lengths = layer.concat([lengths, stated], 0)
-    is_padded = layer.combine(layer.add(Compare("ne"), lengths, total), (0,), "max")
-    return [unless(layer.graph, x, is_padded) for x in new]
+        faults = layer.concat([faults, layer.add(Compare("ne"), stated, total)], 0)
+    is_wrong = layer.combine(faults, (0,), "max")
+    return layer.reshape(lengths, (last.size, 1, 1, 1)), [unless(layer.graph, x, is_wrong) for x in new]
+
+
+def _packed(layer: OnnxLayer, cache: Tensor, past: Size, starts: Tensor) -> Tensor:
+    """Each row's new tokens move from the end of the cache to its own start, and zeros follow them."""
+    batch, heads, total, _ = cache.shape
+    places = layer.with_axis(layer.counting(total, "int32"), 1)
+    moved = layer.add(Add(), layer.add(Sub(), places, starts), past)
+    sources = layer.add(Where(), layer.add(Compare("lt"), places, starts), places, moved)
+    firsts = layer.reshape(layer.add(Mul(), layer.counting(batch * heads, "int32"), total), (batch, heads, 1, 1))
+    rows = layer.rows_at(cache, 3, layer.reshape(layer.add(Add(), firsts, sources), (batch, heads, total)))
+    return layer.add(Where(), layer.add(Compare("lt"), sources, total), rows, 0.0)
 
 
 def _group_query(layer: OnnxLayer) -> list[Tensor]:
@@ -211,21 +225,32 @@ def _group_query(layer: OnnxLayer) -> list[Tensor]:
     else:
         parts = layer.split(x, 2, [x.shape[2] // sum(counts) * count for count in counts])
     layer.equate(parts[1].shape[1], x.shape[1], "it has not one new key for each query")
-    parts = _if_unpadded(layer, parts, start + x.shape[1])
+    # A state is appended in place, which rows of different lengths would rule out.
+    is_ragged = x.shape[0] != 1 and not layer.graph.dimensions.request.states
+    lengths, parts = _lengths(layer, parts, start + x.shape[1], is_ragged)
+    starts = layer.add(Maximum(), layer.add(Sub(), lengths, x.shape[1]), 0) if is_ragged else start
+    numbers = layer.add(Add(), layer.with_axis(layer.counting(x.shape[1], "int32"), 1), starts)  # of the queries
     query, key, value = (_in_heads(layer, *each) for each in zip(parts, counts, strict=True))
     tables, is_interleaved = (layer.optional(7), layer.optional(8)), bool(layer.get("rotary_interleaved"))
     if layer.choice("do_rotary", (0, 1), 0):
         require(all(tables), "it has do_rotary without a cos_cache and a sin_cache")
-        cos, sin = (layer.stretch(layer.input(index), 0, start, x.shape[1]) for index in (7, 8))
+        if is_ragged:
+            cos, sin = (looked_up(layer, layer.input(index), layer.without_axes(numbers, [3])) for index in (7, 8))
+        else:
+            cos, sin = (layer.stretch(layer.input(index), 0, start, x.shape[1]) for index in (7, 8))
         query, key = (_rotated(layer, each, cos, sin, is_interleaved) for each in (query, key))
     key, value = _after(layer, past, key), _after(layer, layer.optional(4), value)
+    if is_ragged:
+        key, value = (_packed(layer, cache, start, starts) for cache in (key, value))
     scores = _scores(layer, query, _for_each_head(layer, key, heads))
     if (cap := layer.get("softcap", 0)) > 0:
         scores = layer.add(Mul(), layer.add(Tanh(), layer.add(Div(), scores, cap)), cap)
-    seen = _key_order(layer, Compare("le"), scores, start)
+    keys = layer.counting(scores.shape[3], "int32")
+    last = layer.add(Minimum(), numbers, layer.add(Sub(), lengths, 1)) if is_ragged else numbers
+    seen = layer.add(Compare("le"), keys, last)
     if (window := layer.get("local_window_size", -1)) != -1:
         require(window > 0, f"its local_window_size is {window}")
-        seen = layer.add(And(), seen, _key_order(layer, Compare("gt"), scores, start - window))
+        seen = layer.add(And(), seen, layer.add(Compare("gt"), keys, layer.add(Sub(), last, window)))
     scores = layer.add(Where(), seen, _plus(layer, scores, layer.optional(10)), -math.inf)
     return [_mixed(layer, scores, _for_each_head(layer, value, heads)), key, value]
 
