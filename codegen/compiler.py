@@ -73,5 +73,5 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
     if settings.library == "shared":
         (folder / manifest.archive_name).unlink()
     manifest = replace(manifest, files={path.name: file_digest(path) for path in sorted(folder.iterdir())})
-    (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii")
+    (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii", newline="\n")
     return manifest

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from opkiln.codegen.settings import Settings
 from opkiln.errors import Error
 from opkiln.schedules.kernel import Kernel
-from opkiln.targets.tools import end_at_once_on_signals
+from opkiln.targets.processes import CAN_FORK, end_at_once_on_signals, usable_cores
 
 if TYPE_CHECKING:
     from opkiln.schedules.cpu.native import Compiled
@@ -45,8 +45,8 @@ def compile_kernels(
 def _results(jobs: Sequence[Job]) -> Generator["Compiled", None, None]:
     from opkiln.schedules.cpu.native import compile_kernel
 
-    workers = min(len(os.sched_getaffinity(0)), len(jobs) // _KERNELS_PER_WORKER, _MOST_WORKERS)
-    if workers < 2 or multiprocessing.current_process().daemon:  # a daemon may have no children
+    workers = min(usable_cores(), len(jobs) // _KERNELS_PER_WORKER, _MOST_WORKERS)
+    if workers < 2 or not CAN_FORK or multiprocessing.current_process().daemon:  # a daemon may have no children
         yield from (compile_kernel(*job) for job in jobs)
         return
     # Forked workers share the loaded TVM, and unlike spawned ones do not run the user's script again.

@@ -50,6 +50,7 @@ def build(
     weights: str = "embedded",
     library: str = "both",
     precision: str = "f32",
+    system: str | None = None,
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -65,6 +66,7 @@ def build(
     `outputs` and `inputs_at` cut a model at named tensors, and `frames` describes camera frames for inputs.
     `weights="external"` puts the weights in a file, and `library` may be "static" or "shared" for one library alone.
     `precision` may be "tf32", "bf16" or "f16", which allows narrower float products where the target has them.
+    `system` is "linux", "android", "macos", "ios" or "windows"; without it, the C compiler decides.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
@@ -75,12 +77,12 @@ def build(
     request = replace(request, cut=cut, frames=_checked_frames(frames or {}))
     require_compiler()
     # Naming a core imports TVM, which an answer from the cache does without.
-    any_core = resolve_target(target, None, arch, precision)
+    any_core = resolve_target(target, None, arch, precision, system)
     plain = Settings(name, any_core, cc, dump_folder=dump_folder, weights=weights, library=library)
 
     def compiled(warn: Callable[[str], None]) -> Module:
         with BUILD_LOCK:
-            settings = replace(plain, target=resolve_target(target, cpu, arch, precision))
+            settings = replace(plain, target=resolve_target(target, cpu, arch, precision, system))
             choices = tuning_file and Tuning(tuning_file, settings.target, target == "host", warn)
             settings = replace(settings, knobs_for=choices.knobs_for if choices else None)
             module = build_source(source, request, settings, warn)

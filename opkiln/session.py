@@ -15,6 +15,7 @@ from opkiln.codegen.program import Port
 from opkiln.errors import Error, InvalidArgument
 from opkiln.runtime.install import require_compiler
 from opkiln.runtime.module import Module, load, manifest_of
+from opkiln.targets.processes import usable_cores
 
 Shapes = dict[str, tuple[int, ...]]
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
@@ -48,7 +49,7 @@ class InferenceSession:
         self._model: Module | _OpenModel
         is_built = isinstance(path_or_bytes, str | os.PathLike) and Path(path_or_bytes).is_dir()
         # Threads need a C compiler, which a machine that only serves may lack.
-        cores = 1 if is_built else len(os.sched_getaffinity(0))
+        cores = 1 if is_built else usable_cores()
         self._threads = getattr(sess_options, "intra_op_num_threads", 0) or cores
         if is_built:
             self._model = load(path_or_bytes, **keywords)

@@ -1,21 +1,18 @@
 """Finding a C compiler's command line, and asking it what it builds for."""
 
-import importlib.util
 import os
+import re
 import shlex
 import shutil
 from functools import cache
-from pathlib import Path
 
 from opkiln.errors import InvalidArgument, MissingTool
-from opkiln.targets import host
+from opkiln.targets import host, zig
 from opkiln.targets.machines import ARCHITECTURES, Architecture
 from opkiln.targets.systems import System
 from opkiln.targets.tools import run_tool
 
 Command = tuple[str, ...]
-
-GET_ZIG = 'pip install "opkiln[cross]"'
 
 
 def split_command(text: str, origin: str) -> Command:
@@ -48,8 +45,12 @@ def environment_compiler(architecture: Architecture, system: System | None) -> C
 def installed_compiler(architecture: Architecture, system: System) -> Command | None:
     """The usual one, if it is on PATH."""
     for name in _usual_names(architecture, system):
-        if path := shutil.which(name):
-            return (path, *architecture.compiler_flags)
+        if (path := shutil.which(name)) is None:
+            continue
+        # On Windows, `clang` may be the one that stands in for MSVC.
+        found = system_of(command := (path, *architecture.compiler_flags), architecture)
+        if found and found.kernel == system.kernel:
+            return command
     return None
 
 
@@ -60,26 +61,18 @@ def _usual_names(architecture: Architecture, system: System) -> tuple[str, ...]:
 
 
 def zig_compiler(architecture: Architecture, system: System, for_programs: bool = False) -> Command:
-    """The ziglang package's, which has clang, lld and C libraries for every target."""
-    package = importlib.util.find_spec("ziglang")
-    zig = shutil.which("zig", path=Path(package.origin).parent) if package and package.origin else None
-    if zig is None:
+    """The last resort."""
+    if (command := zig.zig_command(architecture, system, for_programs)) is None:
         raise _no_compiler(architecture, system)
-    rest = (for_programs and system.zig_programs) or system.zig
-    target = f"{architecture.zig_name or architecture.name}-{rest.format(abi=architecture.zig_abi)}"
-    return (zig, "cc", "-target", target, *architecture.zig_flags)
+    return command
 
 
 def _no_compiler(architecture: Architecture, system: System) -> MissingTool:
-    message = f"no C compiler for {architecture} on {system.title} was found; run {GET_ZIG}, or name one with --cc"
+    message = f"no C compiler for {architecture} on {system.title} was found; run {zig.INSTALL}, or name one with --cc"
     if (names := _usual_names(architecture, system)) and host.host_system().name == "linux":
         packages = "gcc libc6-dev" if "cc" in names else architecture.packages
         message += f", or on Debian or Ubuntu: apt install {packages}"
     return MissingTool(message)
-
-
-def is_zig(command: Command) -> bool:
-    return Path(command[0]).stem == "zig"
 
 
 def system_of(command: Command, architecture: Architecture) -> System | None:
@@ -98,5 +91,6 @@ def definitions_of(command: Command) -> str:
 
 @cache
 def macros_of(command: Command) -> frozenset[str]:
-    """The predefined macros. Unlike the triple, they follow flags such as -m32 and -mfloat-abi."""
-    return frozenset(line.split()[1] for line in definitions_of(command).splitlines() if line.startswith("#define "))
+    """The predefined macros, as NAME and as NAME=VALUE. Unlike the triple, they follow flags such as -m32."""
+    defined = re.findall(r"^#define (\w+) ?(.*)", definitions_of(command), re.MULTILINE)
+    return frozenset(each for name, value in defined for each in (name, f"{name}={value}"))

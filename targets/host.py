@@ -1,15 +1,19 @@
-"""What a Linux machine's processor is and can do, read from /proc/cpuinfo."""
+"""What a machine's processor is and can do, and this one's system and cache folder."""
 
+import os
 import platform
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from opkiln.errors import Error
 from opkiln.targets.machines import ARCHITECTURES, Architecture, Cpu
-from opkiln.targets.systems import LINUX, System
+from opkiln.targets.systems import LINUX, MACOS, WINDOWS, System
+from opkiln.targets.tools import run_tool
 
 CPUINFO = Path("/proc/cpuinfo")
+_HOSTS = {"linux": LINUX, "darwin": MACOS, "win32": WINDOWS}
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,16 @@ class Processor:
         return cpu.architecture == self.architecture and set(cpu.features) <= self.features
 
 
-def read_processor(machine: str, cpuinfo: str) -> Processor:
-    """The processor of the system whose `uname -m` and /proc/cpuinfo are given."""
+def _architecture_of(machine: str) -> Architecture:
     by_uname = {uname: architecture for architecture in ARCHITECTURES for uname in architecture.unames}
-    if (architecture := by_uname.get(machine)) is None:
+    if (architecture := by_uname.get(machine.lower())) is None:
         raise Error(f"opkiln has no target for a {machine} processor; it needs one of {', '.join(by_uname)}")
+    return architecture
+
+
+def read_processor(machine: str, cpuinfo: str) -> Processor:
+    """The processor of the Linux system whose `uname -m` and /proc/cpuinfo are given."""
+    architecture = _architecture_of(machine)
     fields = [(key.strip(), value.strip()) for key, _, value in (line.partition(":") for line in cpuinfo.splitlines())]
 
     def values(*keys: str) -> list[str]:
@@ -46,13 +55,28 @@ def read_processor(machine: str, cpuinfo: str) -> Processor:
     return Processor(architecture, name, features, early_zen)
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("OPKILN_CACHE_DIR"):
+        return Path(chosen).expanduser()
+    shared = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (shared if shared.is_absolute() else Path("~/.cache").expanduser()) / "opkiln"
+
+
 def host_system() -> System:
-    return LINUX
+    if sys.platform not in _HOSTS:
+        raise Error(f"opkiln runs on Linux, macOS and Windows, not on {sys.platform}; use a virtual machine")
+    return _HOSTS[sys.platform]
 
 
 @cache
 def host_processor() -> Processor:
     """This machine's processor."""
-    if platform.system() != "Linux":
-        raise Error(f"opkiln runs on Linux, not on {platform.system()}; use a Linux container or virtual machine")
-    return read_processor(platform.machine(), CPUINFO.read_text(encoding="utf-8"))
+    if host_system() == LINUX:
+        return read_processor(platform.machine(), CPUINFO.read_text(encoding="utf-8"))
+    from numpy._core import _multiarray_umath  # it has asked the processor, for its own loops
+
+    architecture, found = _architecture_of(platform.machine()), vars(_multiarray_umath)["__cpu_features__"]
+    features = [own for name, implied in architecture.numpy_names.items() if found.get(name) for own in implied]
+    is_mac = host_system() == MACOS
+    name = run_tool(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).strip() if is_mac else platform.processor()
+    return Processor(architecture, name or architecture.name, frozenset(features), name.startswith("AMD64 Family 23 "))

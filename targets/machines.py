@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from opkiln.targets.systems import ANDROID, EMSCRIPTEN, LINUX, WASI, System
+from opkiln.targets.systems import ANDROID, EMSCRIPTEN, IOS, IOS_SIMULATOR, LINUX, MACOS, WASI, WINDOWS, System
 
 # For each --precision, the forms to which it lets a float product round its operands, the narrowest first.
 PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f16", "tf32")}
@@ -14,11 +14,11 @@ class Architecture:
     """What the instruction sets of one family share: their schedules, C compiler and runner."""
 
     name: str
-    macros: frozenset[str]  # what a C compiler for it predefines
+    macros: frozenset[str]  # what a C compiler for it predefines: NAME or NAME=VALUE
     cross_compiler: str  # for the first of its systems; empty if only zig is looked for
     packages: str  # Debian's, for that compiler
     emulator: str
-    stack_reservations: tuple[str, ...]  # patterns of assembly lines that take a number of `bytes`, or of `pages`
+    stack_reservations: tuple[str, ...]  # patterns of assembly lines that take `bytes`, perhaps in a larger unit
     core_feature: str  # tells its cores from the others that LLVM lists, such as 32-bit ones and microcontrollers
     instructions: str = "opkiln.schedules.cpu.instructions:Instructions"  # these leave every choice to LLVM
     feature_check: str | None = None  # a file in features/. With none, every processor has every feature.
@@ -27,10 +27,11 @@ class Architecture:
     llvm_attributes: tuple[str, ...] = ()
     core_attributes: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
     emulator_lacks: frozenset[str] = frozenset()  # features
-    unames: tuple[str, ...] = ()  # what Linux calls it
+    unames: tuple[str, ...] = ()  # what systems call it, in lower case
     cpuinfo_names: Mapping[str, str] = field(default_factory=dict, hash=False)  # of features, where LLVM's differ
+    numpy_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)  # and what each implies
     also_runs: tuple["Architecture", ...] = ()
-    systems: tuple[System, ...] = (LINUX, ANDROID)  # that it can be built for, the usual one first
+    systems: tuple[System, ...] = (LINUX,)  # that it can be built for, the usual one first
     compiler_flags: tuple[str, ...] = ()  # for the cross compiler
     zig_name: str | None = None  # if zig calls it otherwise
     zig_abi: str = ""
@@ -91,19 +92,27 @@ Machine = Cpu | Gpu
 
 
 _BYTES = r"(?P<bytes>0x[0-9a-f]+|\d+)\b"
+_PROBE = r"(?:\s+\.seh.*\n)*\s+(?:callq|bl)\s+_+chkstk"
 
 X86_64 = Architecture(
     "x86_64",
-    macros=frozenset({"__x86_64__", "__LP64__"}),
+    macros=frozenset({"__x86_64__", "__SIZEOF_POINTER__=8"}),
     cross_compiler="x86_64-linux-gnu-gcc",
     packages="gcc-x86-64-linux-gnu libc6-dev-amd64-cross",
     emulator="qemu-x86_64",
-    stack_reservations=(rf"\bsubq?\s+\${_BYTES}, ?%rsp",),
+    stack_reservations=(rf"\bsubq?\s+\${_BYTES}, ?%rsp", rf"\bmovl\s+\${_BYTES}, %eax.*\n{_PROBE}"),
     core_feature="64bit",
     instructions="opkiln.schedules.x86.instructions:X86",
     feature_check="x86_64.c",
     emulator_lacks=frozenset({"avx512f"}),
-    unames=("x86_64",),
+    unames=("x86_64", "amd64"),
+    numpy_names={
+        "SSE2": ("sse2",),
+        "AVX2": ("avx2", "bmi", "bmi2", "lzcnt", "movbe"),  # which it does not list, and no processor with AVX2 lacks
+        "FMA3": ("fma",),
+        **{name: (name.lower(),) for name in ("F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI")},
+    },
+    systems=(LINUX, ANDROID, MACOS, IOS_SIMULATOR, WINDOWS),
     cpuinfo_names={"abm": "lzcnt", "bmi1": "bmi", "avx512_vnni": "avx512vnni"},
 )
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")  # what x86-64-v3 adds to x86-64-v2
@@ -129,7 +138,6 @@ ARM = Architecture(
     hard_float_macro="__ARM_PCS_VFP",
     unames=("armv7l", "armv8l"),
     cpuinfo_names={"asimd": "neon"},
-    systems=(LINUX,),  # Android's calling convention is soft-float
     zig_abi="eabihf",
     zig_flags=("-mcpu=generic+v7a+vfp3d16-neon-d32",),  # the driver must be able to say that NEON is missing
 )
@@ -137,18 +145,24 @@ ARMV7_NEON = Cpu("armv7-neon", ARM, "armv7a-linux-gnueabihf", ("neon",), 16, 16)
 
 AARCH64 = Architecture(
     "aarch64",
-    macros=frozenset({"__AARCH64EL__", "__LP64__"}),
+    macros=frozenset({"__AARCH64EL__", "__SIZEOF_POINTER__=8"}),
     cross_compiler="aarch64-linux-gnu-gcc",
     packages="gcc-aarch64-linux-gnu libc6-dev-arm64-cross",
     emulator="qemu-aarch64",
-    stack_reservations=(rf"\bsub\s+\w+, sp, #{_BYTES}(?P<pages>, lsl #12)?", rf"\[sp, #-{_BYTES}\]!"),
+    stack_reservations=(
+        rf"\bsub\s+\w+, sp, #{_BYTES}(?P<pages>, lsl #12)?",
+        rf"\[sp, #-{_BYTES}\]!",
+        rf"\bmov\s+x15, #{_BYTES}(?P<sixteens>.*\n){_PROBE}",
+    ),
     core_feature="neon",
     instructions="opkiln.schedules.neon.arm64:Arm64",
     feature_check="aarch64.c",
-    llvm_attributes=("+reserve-x18",),  # Android reserves it, and LLVM uses it even under an Android triple
+    llvm_attributes=("+reserve-x18",),  # all but Linux reserve it, and LLVM uses it even under an Android triple
     # In LLVM's own model of this core, a load of two vectors stalls for longer than two loads of one.
     core_attributes={"cortex-a55": ("+slow-paired-128",)},
-    unames=("aarch64",),
+    unames=("aarch64", "arm64"),
+    numpy_names={"ASIMD": ("neon",), "ASIMDDP": ("dotprod",)},
+    systems=(LINUX, ANDROID, MACOS, IOS, WINDOWS),
     cpuinfo_names={"asimd": "neon", "asimddp": "dotprod"},
     also_runs=(ARM,),
 )

@@ -83,7 +83,11 @@ def target_name(spelling: str) -> str:
 
 
 def resolve_target(
-    name: str, cpu: str | None = None, arch: str | Sequence[str] | None = None, precision: str = "f32"
+    name: str,
+    cpu: str | None = None,
+    arch: str | Sequence[str] | None = None,
+    precision: str = "f32",
+    system: str | None = None,
 ) -> Target:
     """The target of that name, for the core `cpu` or the GPUs `arch`. `host` is this processor's best named target."""
     if (name := target_name(name)) not in TARGET_NAMES:
@@ -93,7 +97,15 @@ def resolve_target(
         if target.cpus:
             raise InvalidArgument(f"--arch names GPU architectures, and the target {name} has none; add --target cuda")
         target = replace(target, variants=(Gpu(architectures=parse_architectures(arch)),))
+    target = target if system is None else on_system(target, system)
     return _with_precision(target if cpu is None else _scheduled_for(target, cpu), precision)
+
+
+def on_system(target: Target, name: str) -> Target:
+    systems = {each.name: each for each in (target.architecture.systems if target.cpus else [host.host_system()])}
+    if (system := systems.get(str(name).lower())) is None:
+        raise InvalidArgument(f"--system is {name!r}, and the target {target.name} is built for {', '.join(systems)}")
+    return replace(target, system=system)
 
 
 def _with_precision(target: Target, precision: str) -> Target:

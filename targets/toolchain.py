@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from opkiln.errors import Error, InvalidArgument
-from opkiln.targets import compilers
+from opkiln.targets import compilers, zig
 from opkiln.targets.compilers import Command
 from opkiln.targets.systems import System
 from opkiln.targets.table import Target
@@ -17,7 +17,6 @@ from opkiln.targets.tools import run_tool
 
 # These follow the user's flags, which must not change a result, hide the interface or fail on a warning.
 _OWN_FLAGS = ("-O2", "-fno-fast-math", "-ffp-contract=off", "-fvisibility=default", "-Wno-error")
-_ZIG_FLAGS = ("-g0", "-fno-sanitize=undefined", "-fno-stack-protector")  # as other compilers are unasked
 
 
 @dataclass(frozen=True)
@@ -56,11 +55,11 @@ class Toolchain:
     @property
     def has_binutils(self) -> bool:
         """Without them nothing is disassembled, and an archive's inner symbols are hidden rather than local."""
-        return bool(self.system.format.combine_flags) and not compilers.is_zig(self.command)
+        return bool(self.system.format.combine_flags) and not zig.is_zig(self.command)
 
     def identity(self) -> list[str]:
         """The command, the programs that it starts and its version: what else than the source decides a library."""
-        names = () if compilers.is_zig(self.command) else ("as", "ld", "objcopy", "ar")
+        names = () if zig.is_zig(self.command) else ("as", "ld", "objcopy", "ar")
         helpers = [run_tool([*self.command, f"-print-prog-name={name}"]).strip() for name in names]
         return [*self.command, *helpers, compilers.definitions_of(self.command)]
 
@@ -91,13 +90,18 @@ class Toolchain:
     def archive(self, objects: Sequence[Path], output: Path) -> Path:
         """Write a static library that holds no dates, owners or modes."""
         output.unlink(missing_ok=True)  # ar would add to it
-        run_tool([*_binary_tool(self.command, "ar"), "rcsD", output, *objects])
+        run_tool(
+            [*_binary_tool(self.command, "ar"), self.system.format.archive_flags, output, *objects],
+            variables={"ZERO_AR_DATE": "1"},
+        )
         return output
 
     def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects or C sources into a shared library."""
         options = [flag.format(output.name) for flag in self.system.shared_library_flags]
-        self._run([*options, *inputs, *flags, *self.system.libraries, "-o", output])
+        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+            own = zig.library_flags(self.command[0], self.system, Path(folder), self._run) if self.is_bundled else []
+            self._run([*options, *inputs, *flags, *own, *self.system.libraries, "-o", output])
         return output
 
     def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
@@ -108,13 +112,13 @@ class Toolchain:
 
     def _run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> None:
         command = [*self.command, *_OWN_FLAGS, *self.system.compile_flags]
-        if not compilers.is_zig(self.command):
+        if not zig.is_zig(self.command):
             run_tool([*command, *arguments], folder)
             return
         # zig's global cache keeps the C libraries that it compiles on first use. This one would keep every model's
         # weights, and does not see that a file behind `.incbin` has changed.
         with tempfile.TemporaryDirectory(prefix="opkiln-") as own_cache:
-            run_tool([*command, *_ZIG_FLAGS, *arguments], folder, {"ZIG_LOCAL_CACHE_DIR": own_cache})
+            run_tool([*command, *zig.FLAGS, *arguments], folder, {"ZIG_LOCAL_CACHE_DIR": own_cache})
 
 
 def ffi_include_flags() -> list[str]:
@@ -152,14 +156,14 @@ def _checked_system(command: Command, target: Target) -> System:
     example = f", such as {architecture.cross_compiler} (apt install {architecture.packages})" if usual else ""
     raise InvalidArgument(
         f"the compiler {shlex.join(command)} ({compilers.triple_of(command)}) {problem}; "
-        f"pass --cc with one that does{example}, or leave it out and run {compilers.GET_ZIG}"
+        f"pass --cc with one that does{example}, or leave it out and run {zig.INSTALL}"
     )
 
 
 @cache
 def _binary_tool(command: Command, name: str) -> Command:
     """The binary tool that goes with the compiler. LLVM's read every architecture, GNU's only their own."""
-    if compilers.is_zig(command):
+    if zig.is_zig(command):
         return (command[0], name)
     clang = "__clang__" in compilers.macros_of(command)
     for candidate in (f"llvm-{name}", name) if clang else (name,):

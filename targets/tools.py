@@ -3,7 +3,6 @@
 import os
 import shlex
 import shutil
-import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -47,10 +46,3 @@ def run_tool(command: Sequence[str | Path], cwd: Path | None = None, variables: 
     if tool.returncode:
         raise Error(f"this command failed with status {tool.returncode}:\n  {shlex.join(words)}\n{complaints.strip()}")
     return printed
-
-
-def end_at_once_on_signals() -> None:
-    """For a process that has nothing to tidy up: undo the Python handlers that it has, or has inherited."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number == signal.SIGINT or callable(signal.getsignal(number)):
-            signal.signal(number, signal.SIG_DFL)

@@ -16,6 +16,7 @@ from opkiln.codegen.status import Status
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Size, is_open, most
 from opkiln.targets.machines import Cpu
+from opkiln.targets.stack_probes import stack_probe
 from opkiln.targets.toolchain import Toolchain
 
 CpuVariants = Mapping[Cpu, Sequence[Function]]
@@ -86,6 +87,7 @@ class Driver:
             ["#define _POSIX_C_SOURCE 200809L"],
             [f'#include "{name}.h"'],
             ["#include <float.h>", "#include <math.h>", "#include <string.h>"],
+            _assembly(stack_probe(next(iter(self.variants)))),
             dispatch_lines(list(self.variants)),
             [f"int32_t {self.manifest.supported_symbol}(void) {{ return variant() >= 0; }}"],
             [c_file("share.c").rstrip()] if self.uses_threads else [],
@@ -237,6 +239,10 @@ class _CpuWriter(FunctionWriter):
         steps, moved = (0 if is_open(size) else size for size in (call.steps, call.bytes_moved))
         driver.timers.append(Timer(self.signature.name, self._machine.name, call.layers, family, steps, moved))
         return f"TIMED({driver.timer_symbol}[{len(driver.timers) - 1}], {expression});"
+
+
+def _assembly(lines: Sequence[str]) -> list[str]:
+    return ["__asm__(", *indent([f'"{line}\\n"' for line in lines]), ");"] if lines else []
 
 
 def _useful_chunks(calls: Sequence[Call]) -> Size:

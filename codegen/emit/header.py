@@ -8,6 +8,7 @@ from opkiln.codegen.emit.tensor_macros import tensor_macros
 from opkiln.codegen.emit.text import Identifiers, braced, c_file, comment, indent, paragraphs, port_text
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT
 from opkiln.codegen.status import Status
+from opkiln.targets.systems import SYSTEMS
 
 _RULES = f"""\
 /* A run function returns OPKILN_OK, or another status before it writes any output.
@@ -19,12 +20,14 @@ _RULES = f"""\
 def header_text(manifest: Manifest, stack_bytes: int | None = None, extra: Sequence[str] = ()) -> str:
     """`extra` holds a driver's own comments and declarations."""
     name, guard = manifest.name, f"OPKILN_MODULE_{manifest.name}_H"
+    shared = (SYSTEMS[manifest.system].import_library or "").format(name) or manifest.library_name
+    libraries = " or ".join(filter(None, [manifest.archive_name, shared]))
     stack = [
         "/* The most stack that a call takes on any thread, besides what the context's parallel_for takes. */",
         f"#define {name.upper()}_STACK_BYTES {stack_bytes}",
     ]
     lines = paragraphs(
-        [f"/* {name}, compiled by opkiln for {manifest.target}. Link lib{name}.a or lib{name}.so. Do not edit. */"],
+        [f"/* {name}, compiled by opkiln for {manifest.target}. Link {libraries}. Do not edit. */"],
         [f"#ifndef {guard}", f"#define {guard}"],
         ["#include <stddef.h>", "#include <stdint.h>"],
         ["#ifdef __cplusplus", 'extern "C" {', "#endif"],

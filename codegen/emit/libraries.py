@@ -1,5 +1,6 @@
 """Compile and link a CPU module's header and libraries."""
 
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +52,7 @@ def write_cpu_libraries(
     stack_bytes = driver.stack_bytes + deepest_frame("\n".join(listings), toolchain.target.architecture)
     timers = [_TIMERS_NOTE, f"extern int64_t {driver.timer_symbol}[];"] if driver.timer_symbol else []
     extra = paragraphs(weights.declarations(manifest) if manifest.weights_bytes else [], timers)
-    (folder / f"{name}.h").write_text(header_text(manifest, stack_bytes, extra), encoding="ascii")
+    (folder / f"{name}.h").write_text(header_text(manifest, stack_bytes, extra), encoding="ascii", newline="\n")
 
     settings.progress("Linking", 0, 1)
     objects = [*driver.compile(toolchain, work), *kernel_objects]
@@ -64,15 +65,39 @@ def write_cpu_libraries(
     if is_for_web and settings.library != "static":
         write_web_module(manifest, variants, symbols, paths, toolchain, stack_bytes, work, folder)
     elif toolchain.system.shared_library and settings.library != "static":
-        toolchain.link_shared(combined, folder / manifest.library_name, toolchain.system.module_flags)
+        _link_shared(manifest, combined, exported, driver.timer_symbol, toolchain, work, folder)
     write_pool(folder)
     return replace(manifest, timers=tuple(driver.timers) if settings.profile else None)
+
+
+def _link_shared(
+    manifest: Manifest,
+    code: Sequence[Path],
+    exported: Sequence[str],
+    array: str | None,
+    toolchain: Toolchain,
+    work: Path,
+    folder: Path,
+) -> None:
+    """`array` is the one among the exported symbols that is no function."""
+    system, files = toolchain.system, [manifest.library_name]
+    inputs, flags = list(code), list(system.module_flags)
+    if system.import_library:
+        # Marks in the source would make every program that links the archive export the module too.
+        lines = [f'LIBRARY "{files[0]}"', "EXPORTS", *(each + " DATA" * (each == array) for each in exported)]
+        (listing := work / "exports.def").write_text("\n".join([*lines, ""]), encoding="ascii")
+        files.append(system.import_library.format(manifest.name))
+        inputs.append(listing)
+        flags += ["-Xlinker", "--out-implib", "-Xlinker", str(work / files[1])]
+    toolchain.link_shared(inputs, work / files[0], flags)
+    for name in files:  # and nothing else that a linker leaves
+        shutil.move(work / name, folder)
 
 
 def write_pool(folder: Path) -> Path:
     """Write the optional thread pool and its header, and return the source's path."""
     for name in ("opkiln_pool.h", "opkiln_pool.c"):
-        (folder / name).write_text(c_file(name), encoding="ascii")
+        (folder / name).write_text(c_file(name), encoding="ascii", newline="\n")
     return folder / "opkiln_pool.c"
 
 

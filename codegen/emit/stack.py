@@ -17,5 +17,10 @@ def deepest_frame(listing: str, architecture: Architecture) -> int:
 def _reserved(function: str, architecture: Architecture) -> int:
     patterns = architecture.stack_reservations
     found = [match.groupdict() for pattern in patterns for match in re.finditer(pattern, function)]
-    # The rest of a frame of several pages may be taken from another register, so a page is added for it.
-    return sum((int(each["bytes"], 0) + 1) << 12 if each.get("pages") else int(each["bytes"], 0) for each in found)
+    return sum(_bytes(int(each["bytes"], 0), each) for each in found)
+
+
+def _bytes(number: int, units: dict[str, str]) -> int:
+    if units.get("pages"):  # the rest of such a frame may be taken from another register, so a page is added for it
+        return (number + 1) << 12
+    return 16 * number if units.get("sixteens") else number

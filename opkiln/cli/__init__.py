@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -16,6 +15,7 @@ from opkiln.errors import Error, WrongResult
 # Each is a file here, with `add_arguments(parser)` and `run(options)`. Its docstring is its help.
 COMMANDS = ("build", "run", "inspect", "verify", "bench", "tune", "quantize", "gpu-check", "targets", "rpc")
 WRONG_RESULT, BAD_INPUT = 1, 2
+BROKEN_PIPE = 128 + 13  # as a shell reports SIGPIPE
 
 
 class _PrintCmakeFolder(argparse.Action):
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return status
     except BrokenPipeError:  # as in `opkiln targets | head -1`; Python would flush again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return BROKEN_PIPE
     except (Error, OSError) as error:
         print(f"opkiln: {error}", file=sys.stderr)
         return WRONG_RESULT if isinstance(error, WrongResult) else BAD_INPUT

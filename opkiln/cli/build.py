@@ -31,8 +31,17 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.codegen.emit.text import check_module_name
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
-    from opkiln.runtime.folders import POOL_FILES, check_destination, check_module_place, module_marks, write_module
+    from opkiln.runtime.folders import (
+        POOL_FILES,
+        check_destination,
+        check_module_place,
+        module_marks,
+        shared_library_marks,
+        write_module,
+    )
     from opkiln.runtime.module import files_of, manifest_of
+    from opkiln.targets.systems import SYSTEMS
+    from opkiln.targets.toolchain import Toolchain
 
     name = source_name(options.source) if options.name is None else options.name
     folder = options.output or Path("build", name)
@@ -42,6 +51,9 @@ def run(options: argparse.Namespace) -> int:
     names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]
     names = [file for file in names if options.weights == "external" or file != f"{name}.weights"]
     names = [file for file in names if target.architecture.runs_in_javascript or file not in web_marks(name)]
+    foreign = {file for each in SYSTEMS.values() for file in shared_library_marks(name, each)}
+    foreign -= {*shared_library_marks(name, Toolchain.find(target, options.cc).system)}
+    names = [file for file in names if file not in foreign]
     names += POOL_FILES if target.cpus else ()
     flags.check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
     flags.check_writable([], [options.depfile], DEPFILE_MARK)

@@ -15,6 +15,9 @@ class _OutOfTime(BaseException):
 @contextmanager
 def cut_off_at(moment: float) -> Iterator[None]:
     """Leave the block when `time.monotonic()` reaches the moment. It works only in the main thread."""
+    if not hasattr(signal, "setitimer"):  # on Windows, what is under way is waited for
+        yield
+        return
 
     def ring(*_: object) -> None:
         raise _OutOfTime

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opkiln.errors import InvalidArgument
 
-DEPFILE_MARK = r"\A.*lib(\w+)\.(?:a|so) .*\1\.h .*\1\.json: "
+DEPFILE_MARK = r"\A.*?(\w+)\.(?:a|so|dylib|dll) .*\1\.h .*\1\.json: "
 
 
 def source_files(source: Path) -> list[Path]:

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from opkiln.targets.processes import REQUESTS_TO_END
+
 _DELAY_SECONDS = 0.05  # a signal sent at once would land in the hook, and be dropped again
 
 
@@ -20,6 +22,13 @@ class Terminated(KeyboardInterrupt):
 
 def signal_of(interrupt: KeyboardInterrupt) -> int:
     return interrupt.number if isinstance(interrupt, Terminated) else signal.SIGINT
+
+
+def _send(number: int) -> None:
+    if sys.platform == "win32":  # where `kill` kills, whatever the signal
+        signal.raise_signal(number)
+    else:
+        os.kill(os.getpid(), number)
 
 
 @contextmanager
@@ -38,12 +47,12 @@ def interruptible() -> Iterator[None]:
         if not isinstance(dropped.exc_value, KeyboardInterrupt):
             return before(dropped)
         is_ending = False
-        again = threading.Timer(_DELAY_SECONDS, os.kill, (os.getpid(), signal_of(dropped.exc_value)))
+        again = threading.Timer(_DELAY_SECONDS, _send, (signal_of(dropped.exc_value),))
         again.daemon = True
         return again.start()
 
     # A signal that is ignored, as under nohup, stays so.
-    handled = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) == signal.SIG_DFL]
+    handled = [number for number in REQUESTS_TO_END if signal.getsignal(number) == signal.SIG_DFL]
     for number in handled:
         signal.signal(number, terminate)
     sys.unraisablehook = repeat

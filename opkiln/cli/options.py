@@ -81,8 +81,11 @@ def add_shape(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    """--target, --cpu, --precision, --arch and --cc; read them with `target_of`."""
+    """--target, --system, --cpu, --precision, --arch and --cc; read them with `target_of`."""
     parser.add_argument("--target", default="host", metavar="T", help="one of `opkiln targets` (default: host)")
+    parser.add_argument(
+        "--system", metavar="S", help="linux, android, macos, ios or windows (default: the C compiler's)"
+    )
     parser.add_argument("--cpu", metavar="CORE", help="the core to order instructions for, such as cortex-a55")
     add_precision(parser)
     add_architectures(parser)
@@ -153,7 +156,7 @@ def _plain(value: Any) -> Any:
 def target_of(options: argparse.Namespace) -> "Target":
     from opkiln.targets.table import resolve_target
 
-    return resolve_target(options.target, options.cpu, options.arch, options.precision)
+    return resolve_target(options.target, options.cpu, options.arch, options.precision, options.system)
 
 
 def tuning_of(options: argparse.Namespace) -> "Tuning | None":

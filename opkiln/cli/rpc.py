@@ -8,8 +8,8 @@ import argparse
 
 from opkiln.cli.options import number
 from opkiln.cli.progress import warning
+from opkiln.targets.processes import end_at_once_on_signals
 from opkiln.targets.runners.addresses import Address
-from opkiln.targets.tools import end_at_once_on_signals
 
 _TRACKER_PORT = 9190
 _SERVER_PORTS = range(9090, 9190)

@@ -11,7 +11,7 @@ endif()
 # The program runs on the build machine, so a toolchain file's root must not hide it. The hint is the bin/ of the
 # Python environment that holds this file.
 find_program(OPKILN_EXECUTABLE opkiln
-  HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../bin"
+  HINTS "${CMAKE_CURRENT_LIST_DIR}/../../../../../bin" "${CMAKE_CURRENT_LIST_DIR}/../../../../Scripts"
   NO_CMAKE_FIND_ROOT_PATH
   DOC "The opkiln command")
 if(NOT OPKILN_EXECUTABLE)
@@ -25,9 +25,40 @@ if(NOT TARGET opkiln_pool)
   add_library(opkiln_pool STATIC EXCLUDE_FROM_ALL "${_opkiln_pool_folder}/opkiln_pool.c")
   add_library(opkiln::pool ALIAS opkiln_pool)
   set_target_properties(opkiln_pool PROPERTIES POSITION_INDEPENDENT_CODE ON)
-  target_link_libraries(opkiln_pool PUBLIC -pthread)  # its header lies beside each module's
+  if(NOT WIN32)
+    target_link_libraries(opkiln_pool PUBLIC -pthread)  # its header lies beside each module's
+  endif()
   unset(_opkiln_pool_folder)
 endif()
+
+# Apple's projects choose their processor apart from CMAKE_SYSTEM_PROCESSOR.
+function(_opkiln_processor result)
+  set(processor "${CMAKE_SYSTEM_PROCESSOR}")
+  if(APPLE AND CMAKE_OSX_ARCHITECTURES MATCHES ";")
+    message(FATAL_ERROR "opkiln_add_module: a module has one architecture, and CMAKE_OSX_ARCHITECTURES has several; "
+      "build once for each, and join the programs with lipo")
+  elseif(APPLE AND CMAKE_OSX_ARCHITECTURES)
+    set(processor "${CMAKE_OSX_ARCHITECTURES}")
+  elseif(MSVC AND CMAKE_C_COMPILER_ARCHITECTURE_ID)
+    set(processor "${CMAKE_C_COMPILER_ARCHITECTURE_ID}")
+  endif()
+  set(${result} "${processor}" PARENT_SCOPE)
+endfunction()
+
+function(_opkiln_apple_flags result)
+  _opkiln_processor(processor)
+  if(NOT IOS)
+    set(flags "--target=${processor}-apple-macos${CMAKE_OSX_DEPLOYMENT_TARGET}")
+  elseif(CMAKE_OSX_SYSROOT MATCHES "[Ss]imulator")
+    set(flags "--target=${processor}-apple-ios${CMAKE_OSX_DEPLOYMENT_TARGET}-simulator")
+  else()
+    set(flags "--target=${processor}-apple-ios${CMAKE_OSX_DEPLOYMENT_TARGET}")
+  endif()
+  if(IS_DIRECTORY "${_CMAKE_OSX_SYSROOT_PATH}")
+    list(APPEND flags -isysroot "${_CMAKE_OSX_SYSROOT_PATH}")
+  endif()
+  set(${result} "${flags}" PARENT_SCOPE)
+endfunction()
 
 # The project's C compiler as one command line for --cc.
 function(_opkiln_compiler result)
@@ -41,6 +72,10 @@ function(_opkiln_compiler result)
   endif()
   if(CMAKE_SYSROOT)
     list(APPEND words "--sysroot=${CMAKE_SYSROOT}")
+  endif()
+  if(APPLE AND NOT CMAKE_C_COMPILER_TARGET)
+    _opkiln_apple_flags(flags)
+    list(APPEND words ${flags})
   endif()
 
   # Only flags that choose the machine and its tools are passed on: -flto or -ffast-math would change the library.
@@ -61,15 +96,16 @@ endfunction()
 
 # A target that runs on every processor of the kind that the project is built for.
 function(_opkiln_default_target result)
-  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64)$")
+  _opkiln_processor(processor)
+  if(processor MATCHES "^(x86_64|amd64|AMD64|x64)$")
     set(${result} x86-64 PARENT_SCOPE)
-  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
     set(${result} arm64 PARENT_SCOPE)
-  elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^arm")
+  elseif(processor MATCHES "^arm")
     set(${result} armv7-neon PARENT_SCOPE)
   else()
     message(FATAL_ERROR "opkiln_add_module: no target follows from CMAKE_SYSTEM_PROCESSOR "
-      "\"${CMAKE_SYSTEM_PROCESSOR}\"; give TARGET one of the names that `opkiln targets` lists")
+      "\"${processor}\"; give TARGET one of the names that `opkiln targets` lists")
   endif()
 endfunction()
 
@@ -97,11 +133,16 @@ function(opkiln_add_module name)
     _opkiln_default_target(arg_TARGET)
   endif()
 
-  _opkiln_compiler(compiler)
   get_filename_component(source "${arg_SOURCE}" ABSOLUTE)
   set(folder "${CMAKE_CURRENT_BINARY_DIR}/opkiln/${name}")
   set(inputs "${source}")
-  set(options "--name=${name}" "--target=${arg_TARGET}" "--cc=${compiler}")
+  set(options "--name=${name}" "--target=${arg_TARGET}")
+  if(CMAKE_SYSTEM_NAME STREQUAL "Windows" AND NOT MINGW)
+    list(APPEND options --system=windows)  # MSVC links the archive, and another compiler makes it
+  else()
+    _opkiln_compiler(compiler)
+    list(APPEND options "--cc=${compiler}")
+  endif()
   if(DEFINED arg_CPU)
     list(APPEND options "--cpu=${arg_CPU}")
   endif()
@@ -131,9 +172,17 @@ function(opkiln_add_module name)
     set(${name}_WEIGHTS "${weights}" PARENT_SCOPE)
   endif()
 
+  # Linux's shared library takes no time to link. Elsewhere it may need tools that the project does not.
+  if(CMAKE_SYSTEM_NAME MATCHES "^(Linux|Android)$")
+    set(shared "${folder}/lib${name}.so")
+  else()
+    set(shared "")
+    list(APPEND options --library=static)
+  endif()
+
   add_custom_command(
     OUTPUT "${folder}/lib${name}.a" "${folder}/${name}.h"
-    BYPRODUCTS "${folder}/lib${name}.so" "${folder}/${name}.json" ${weights}
+    BYPRODUCTS ${shared} "${folder}/${name}.json" ${weights}
     COMMAND "${OPKILN_EXECUTABLE}" build "${source}" ${options} -o "${folder}" --depfile "${folder}.d"
     DEPENDS ${inputs}
     DEPFILE "${folder}.d"  # adds a model's external data
@@ -146,6 +195,8 @@ function(opkiln_add_module name)
   target_include_directories(${name} INTERFACE "${folder}")
   if(arg_TARGET STREQUAL "cuda")
     target_link_libraries(${name} INTERFACE "${folder}/lib${name}.so")  # it holds the CUDA runtime
+  elseif(WIN32)
+    target_link_libraries(${name} INTERFACE "${folder}/lib${name}.a")
   else()
     target_link_libraries(${name} INTERFACE "${folder}/lib${name}.a" -lm)  # a bare m could be a target
   endif()

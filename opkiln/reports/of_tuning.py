@@ -35,6 +35,7 @@ def closing_lines(session: Session) -> Iterator[str]:
     if decision.plan:
         testbed = session.trials.builder.testbed
         target = [] if testbed.is_here else ["--target", testbed.settings.target.name]
+        target += ["--system", system.name] if (system := testbed.settings.target.system) else []
         flags = shlex.join(["--tuning", str(session.path), *target])
         yield f"tuned {len(decision.plan)} of {len(session.sites)} kernels; build with {flags}"
     else:

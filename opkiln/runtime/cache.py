@@ -19,20 +19,14 @@ from opkiln.codegen.emit.manifest import file_digest
 from opkiln.errors import Error, InvalidArgument
 from opkiln.runtime.folders import replacing
 from opkiln.runtime.install import require_compiler
+from opkiln.targets.host import cache_folder, host_system
 
 _PACKAGE = Path(__file__).parents[1]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _DEFAULT_MEGABYTES = 2048
-_OWN_NAME = re.compile(r".+-[0-9a-f]{24}\.bin|mapped-[0-9a-f]{64}")  # the folder may hold a user's files too
+_OWN_NAME = re.compile(r".+-[0-9a-f]{24}\.bin|mapped-[0-9a-f]{64}(\.dll)?")  # the folder may hold a user's files too
 _CODE = (".py", ".c", ".h", ".cu", ".cuh", ".cpp")
 _LIBRARIES = ("apache-tvm", "apache-tvm-ffi", "flatbuffers", "ml_dtypes", "numpy", "onnx", "tflite")
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("OPKILN_CACHE_DIR"):
-        return Path(chosen).expanduser()
-    shared = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (shared if shared.is_absolute() else Path("~/.cache").expanduser()) / "opkiln"
 
 
 def most_bytes() -> int:
@@ -97,7 +91,7 @@ def cached_library(label: str, key: str, build: Callable[[], bytes]) -> ctypes.C
     entry = Entry(label, key)
     if (library := entry.read()) is None:
         entry.write(library := build())
-    return _load(library)
+    return load_library(library)
 
 
 def shared_copy(path: Path) -> Path:
@@ -106,7 +100,7 @@ def shared_copy(path: Path) -> Path:
         return path
     with suppress(OSError, RuntimeError):  # the latter if there is no home folder
         digest = file_digest(path)
-        copy = cache_folder() / f"mapped-{digest}"
+        copy = cache_folder() / f"mapped-{digest}{'.dll' * (path.suffix == '.dll')}"  # Windows would add it
         if copy.exists() and file_digest(copy) != digest:
             copy.unlink()
         if not copy.exists() and _make_room(path.stat().st_size):
@@ -136,16 +130,19 @@ def _make_room(size: int) -> bool:
             files.append(((status := path.stat()).st_mtime_ns, status.st_size, path))
     for _, taken, path in sorted(files, reverse=True):
         if (room := room - taken) < 0:
-            path.unlink(missing_ok=True)  # a process that has mapped it keeps its pages
+            with suppress(FileNotFoundError, PermissionError):
+                path.unlink()  # a process that has mapped it keeps its pages, and on Windows the file
     return True
 
 
-def _load(library: bytes) -> ctypes.CDLL:
+def load_library(library: bytes) -> ctypes.CDLL:
     """From a copy of the checked bytes, which nothing that later happens to the cache can touch."""
     try:
-        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
+        with tempfile.TemporaryDirectory(prefix="opkiln-", ignore_cleanup_errors=True) as folder:
             # The dynamic loader answers a path that it has seen before with the old code.
-            (path := Path(folder, f"{hashlib.sha256(library).hexdigest()}.so")).write_bytes(library)
-            return ctypes.CDLL(str(path))
+            name = (host_system().shared_library or "").format(hashlib.sha256(library).hexdigest())
+            (path := Path(folder, name)).write_bytes(library)
+            # Windows cannot remove a loaded file, so each process would leave its own behind.
+            return ctypes.CDLL(str(shared_copy(path) if sys.platform == "win32" else path))
     except OSError as error:
-        raise Error(f"cannot load a compiled operator: {error}; set TMPDIR to a folder that allows programs") from error
+        raise Error(f"cannot load compiled code: {error}; set TMPDIR to a folder that allows programs") from error

@@ -14,8 +14,9 @@ from opkiln.runtime.arguments import Arguments
 from opkiln.runtime.cuda import GpuLibrary
 from opkiln.runtime.native import NativeLibrary
 from opkiln.targets import runners
-from opkiln.targets.host import host_processor
-from opkiln.targets.table import TARGETS, Target
+from opkiln.targets.host import host_processor, host_system
+from opkiln.targets.systems import SYSTEMS
+from opkiln.targets.table import TARGETS, Target, on_system
 from opkiln.targets.toolchain import Toolchain
 
 MOST_THREADS = 1024
@@ -25,10 +26,13 @@ Device = Mapping[str, str]  # those of `load`'s ssh, tracker and key that were g
 def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Device) -> "Executor":
     if manifest.target not in TARGETS:
         raise Error(f"this opkiln does not know the target {manifest.target!r} of {manifest.name}; upgrade opkiln")
-    target = TARGETS[manifest.target]
+    target, system = TARGETS[manifest.target], SYSTEMS[manifest.system]
+    if system.kernel and system.kernel != host_system().kernel:  # else any compiler of this machine's may link it
+        target = on_system(target, system.name)
     if not device and not target.cpus:
         return GpuLibrary(manifest, folder)
-    if not device and not manifest.is_static and target.architecture == host_processor().architecture:
+    is_native = (target.architecture, system) == (host_processor().architecture, host_system())
+    if not device and not manifest.is_static and is_native:
         library = NativeLibrary(manifest, folder)
         if library.supported or not target.is_emulated:
             return library

@@ -14,6 +14,7 @@ from opkiln.codegen.emit.text import c_file
 from opkiln.codegen.emit.weights import MAGIC
 from opkiln.codegen.ownership import check_replaceable, is_own
 from opkiln.errors import Error, InvalidArgument
+from opkiln.targets.systems import SYSTEMS, System
 
 _MAKE_ONE = "`opkiln build SOURCE -o DIR` writes one"
 POOL_FILES = ("opkiln_pool.h", "opkiln_pool.c")
@@ -34,7 +35,7 @@ def find_manifest(path: Path) -> Path:
         raise InvalidArgument(f"{path} does not exist; give a module's folder: {_MAKE_ONE}")
     manifests = _manifests_in(path)
     if not manifests:
-        raise InvalidArgument(f"{path} holds no module (NAME.json beside libNAME.so); {_MAKE_ONE}")
+        raise InvalidArgument(f"{path} holds no module (NAME.json beside its library); {_MAKE_ONE}")
     if len(manifests) > 1:
         raise InvalidArgument(f"{path} holds several modules; give one's manifest: {', '.join(map(str, manifests))}")
     return manifests[0]
@@ -44,8 +45,13 @@ def _manifests_in(folder: Path) -> list[Path]:
     return [
         file
         for file in sorted(folder.glob("*.json"))
-        if any(file.with_name(name).exists() for name in (f"lib{file.stem}.so", f"lib{file.stem}.a", f"{file.stem}.h"))
+        if any(file.with_name(name).exists() for name in _companions(file.stem))
     ]
+
+
+def _companions(name: str) -> list[str]:
+    libraries = (system.shared_library.format(name) for system in SYSTEMS.values() if system.shared_library)
+    return [f"lib{name}.a", f"{name}.h", *libraries]
 
 
 def copy_checked(manifest_path: Path, folder: Path) -> Manifest:
@@ -75,7 +81,10 @@ def _link(source: Path, destination: Path) -> None:
     try:
         destination.hardlink_to(source.resolve())
     except OSError:
-        destination.symlink_to(source.resolve())
+        try:
+            destination.symlink_to(source.resolve())
+        except OSError:  # on Windows that takes a privilege
+            shutil.copy(source, destination)
 
 
 def check_destination(folder: Path) -> None:
@@ -91,13 +100,19 @@ def module_marks(name: str) -> dict[str, str]:
     """The files that are named after a module. The marks outlast `strip`, an editor and a lost manifest."""
     return {
         f"{name}.h": rf"#ifndef OPKILN_MODULE_{name}_H\s",
-        f"lib{name}.a": rf"(?s)\A!<arch>.*?\0{name}_\w*workspace_bytes\0",
-        f"lib{name}.so": rf"(?s)\A.ELF.*?\0{name}_\w*workspace_bytes\0",
+        f"lib{name}.a": rf"(?s)\A!<arch>.*?\0_?{name}_\w*workspace_bytes\0",
+        **{file: mark for system in SYSTEMS.values() for file, mark in shared_library_marks(name, system).items()},
         f"lib{name}_tvm_ffi.so": rf"(?s)\A.ELF.*?\0__tvm_ffi_{name}_\w*run\0",
         **web_marks(name),
         f"{name}.weights": rf"\A{MAGIC}",
         f"{name}.json": r'(?s)\A(?=.*?"format":)(?=.*?"variants":)(?=.*?"triple":)',
     }
+
+
+def shared_library_marks(name: str, system: System) -> dict[str, str]:
+    starts = {system.shared_library: system.format.magic, system.import_library: "!<arch>"}
+    symbol = rf"\0_?{name}_\w*workspace_bytes\0"
+    return {file.format(name): rf"(?s)\A{start}.*?{symbol}" for file, start in starts.items() if file}
 
 
 def check_module_place(folder: Path, name: str, file_names: Iterable[str]) -> None:

@@ -2,7 +2,6 @@
 
 import _ctypes
 import ctypes
-import os
 import tempfile
 import threading
 import weakref
@@ -19,10 +18,13 @@ from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.status import describe_status
 from opkiln.errors import Error, MissingTool
 from opkiln.runtime.arguments import Arguments
-from opkiln.runtime.cache import shared_copy
+from opkiln.runtime.cache import load_library, shared_copy
 from opkiln.runtime.state import aligned_bytes
+from opkiln.targets.processes import register_at_fork
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
+
+_UNLOAD = getattr(_ctypes, "dlclose", None) or vars(_ctypes)["FreeLibrary"]
 
 
 class Context(ctypes.Structure):
@@ -52,7 +54,7 @@ class NativeLibrary:
                 f"cannot load {manifest.library_name}, built for {manifest.triple}: {error}; "
                 "build it with this machine's compiler, and set TMPDIR if the temporary folder is mounted noexec"
             ) from error
-        weakref.finalize(self, _ctypes.dlclose, self._library._handle).atexit = False
+        weakref.finalize(self, _UNLOAD, self._library._handle).atexit = False
         self._weights = self._set_weights(folder / manifest.weights_name) if manifest.weights_bytes else None
 
     def _set_weights(self, path: Path) -> np.ndarray:
@@ -119,7 +121,7 @@ class _Pools:
 
     def __init__(self) -> None:
         self._forget()
-        os.register_at_fork(after_in_child=self._forget)  # a child has none of the threads
+        register_at_fork(after_in_child=self._forget)  # a child has none of the threads
 
     def _forget(self) -> None:
         self._idle: dict[int, list[Context]] = defaultdict(list)
@@ -157,8 +159,9 @@ def _pool_library() -> ctypes.CDLL:
         raise MissingTool(f"run on one thread, or let opkiln compile its thread pool: {error}") from None
     with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
         folder = Path(name)
-        path = toolchain.link_shared([write_pool(folder)], folder / "libopkiln_pool.so", ["-pthread"])
-        library = ctypes.CDLL(str(path))
+        output = folder / (toolchain.system.shared_library or "").format("opkiln_pool")
+        path = toolchain.link_shared([write_pool(folder)], output, toolchain.system.thread_flags)
+        library = load_library(path.read_bytes())
     library.opkiln_pool_create.restype = ctypes.c_void_p
     return library
 

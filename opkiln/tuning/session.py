@@ -1,12 +1,12 @@
 """One run of `opkiln tune`: resume from the file, search in rounds, decide, and write the choices."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from opkiln.targets.processes import usable_cores
 from opkiln.tuning.decision import Decision, decide, shortlist
 from opkiln.tuning.programs import Fault, ProgramBuilder
 from opkiln.tuning.search import next_picks, plans_of
@@ -82,7 +82,7 @@ class Session:
     def _round(self, stop: float) -> float:
         """Try more candidates, compiling none after `stop`. Return how long all but the compiling took."""
         self._announce(f"Searching: {self.tried} trials, up to {self.hoped_gain:.1%} gained")
-        trials, cores = self.trials, len(os.sched_getaffinity(0))
+        trials, cores = self.trials, usable_cores()
         picks = next_picks(self.sites, _PICKS_PER_CORE * cores, _PLANS * trials.builder.runner.concurrency)
         trials.builder.compile((kernel for site, knobs in picks for kernel in site.code_for(knobs)), stop)
         compiled = time.monotonic()

@@ -1,7 +1,6 @@
 """Compiling kernels in processes whose crash or hang costs only the kernel at hand."""
 
 import multiprocessing
-import os
 import signal
 import tempfile
 import time
@@ -14,6 +13,7 @@ from typing import Any
 from opkiln.codegen.kernels import start_worker
 from opkiln.schedules.cpu import native
 from opkiln.schedules.kernel import Kernel
+from opkiln.targets.processes import CAN_FORK, usable_cores
 
 COMPILE_SECONDS = 30.0  # a hundred times what a kernel usually takes
 _TICK = 0.1
@@ -29,8 +29,8 @@ class _Worker:
 def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple[Kernel, bytes | str], None, None]:
     """Each kernel's object or the reason why it has none, as they finish. At the time `until` the rest is dropped."""
     jobs, workers = list(symbols.items()), dict[Any, _Worker]()
-    waiting, cores = deque(range(len(jobs))), len(os.sched_getaffinity(0))
-    scratch = tempfile.TemporaryDirectory(prefix="opkiln-")
+    waiting, cores = deque(range(len(jobs))), usable_cores()
+    scratch = tempfile.TemporaryDirectory(prefix="opkiln-", ignore_cleanup_errors=True)
 
     def give_work(pipe: Connection) -> None:
         workers[pipe].job, workers[pipe].waited = waiting.popleft(), 0.0
@@ -46,7 +46,7 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
         while (waiting or workers) and time.monotonic() < until:
             while waiting and len(workers) < cores:
                 ours, theirs = multiprocessing.Pipe()
-                process = multiprocessing.get_context("fork").Process(
+                process = multiprocessing.get_context("fork" if CAN_FORK else "spawn").Process(
                     target=_serve, args=(theirs, jobs, scratch.name), daemon=True
                 )
                 _start_deaf_to_ctrl_c(process)
@@ -71,6 +71,9 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
 
 def _start_deaf_to_ctrl_c(process: Any) -> None:
     """The parent ends its workers, and must not take Ctrl-C for a kernel's crash. A child inherits the mask."""
+    if not hasattr(signal, "pthread_sigmask"):
+        process.start()
+        return
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     try:
         process.start()

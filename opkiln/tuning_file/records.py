@@ -1,6 +1,5 @@
 """The tuning file: JSON Lines that are only ever appended to. A record is data, and names no code."""
 
-import fcntl
 import hashlib
 import json
 import math
@@ -153,9 +152,11 @@ def _lines(numbers: Sequence[int]) -> str:
 
 def append_records(path: Path, records: Sequence[Record]) -> None:
     """They are on the disk when this returns. Several runs may share a file."""
+    import portalocker  # an install that only runs modules lacks it
+
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        portalocker.lock(file, portalocker.LockFlags.EXCLUSIVE)
         file.seek(0)
         unended = file.read().rpartition(b"\n")[2]
         if any(_objects(unended.decode(errors="replace"))):

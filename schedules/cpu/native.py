@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
+from opkiln.schedules.cpu.float16 import narrow_through_float32
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.linkage import linkable
 from opkiln.schedules.cpu.rewrites import (
@@ -44,7 +45,8 @@ def _lowered(function: PrimFunc, kernel: Kernel, machine: Cpu) -> PrimFunc:
     body = kernel.family().use_instructions(kernel.workload, machine, body)
     function = _apply(function.with_body(body), tirx.transform.VectorizeLoop())
     instructions = instructions_of(machine)
-    body = use_vector_instructions(keep_nan(unmarked(function.body), instructions), instructions)
+    body = narrow_through_float32(unmarked(function.body))
+    body = use_vector_instructions(keep_nan(body, instructions), instructions)
     body = wrap_overflows(body, in_wider_integers)
     if machine.architecture.address_bits == 64:
         body = widen_addresses(body)

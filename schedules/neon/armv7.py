@@ -12,13 +12,12 @@ from opkiln.schedules.intrinsics import (
     lanes_of,
     rounded_float,
     splat,
-    with_element,
 )
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.neon.assembly import kept
 from opkiln.schedules.neon.dots import FloatDot, WideningDot
 from opkiln.schedules.neon.instructions import Neon
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.problems import Expr, dtype_of
 from opkiln.schedules.sizes import ceil_div
 
 
@@ -57,8 +56,6 @@ class Armv7(Neon):
 
     def cast(self, node: Expr) -> Expr:
         before, after = DType.of(node.value), DType.of(node)
-        if (before, after) == (DType.float64, DType.float16):
-            return named(self.visit(node.value), _rounded_to_odd).astype(dtype_of(node))
         widens = before in (DType.int8, DType.uint8, DType.int16) and before.bits < after.bits
         if widens and isinstance(node.value, tvm.ir.TensorLoad) and lanes_of(node) * before.bytes % 8 == 0:
             # Merged with its widening, a load that may be unaligned is copied to the stack first.
@@ -78,12 +75,3 @@ def _accumulation(node: Expr) -> Expr:
     if isinstance(node.a, tvm.ir.TensorLoad) and isinstance(node.b, tirx.Mul) and dtype_of(node) == "float32x4":
         return tirx.call_pure_extern("float32x4", "vmla", node.a, node.b.a, node.b.b)
     return node
-
-
-def _rounded_to_odd(double: Expr) -> Expr:
-    """The float32 that rounds to the same float16. LLVM would call a helper for that which armv7's libgcc lacks."""
-    floats, words = with_element(double, "float32"), with_element(double, "int32")
-    nearest = double.astype(floats)
-    back, bits = nearest.astype(dtype_of(double)), tirx.reinterpret(words, nearest)
-    toward_zero = bits - (tirx.abs(back) > tirx.abs(double)).astype(words)
-    return tirx.reinterpret(floats, toward_zero | tirx.Not(tirx.EQ(back, double)).astype(words))

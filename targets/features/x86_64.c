@@ -23,6 +23,13 @@ static features read_features(void) {
   has.f16c = (basic & bit_F16C) != 0;
   has.lzcnt = (extended & bit_LZCNT) != 0;
   has.movbe = (basic & bit_MOVBE) != 0;
+#ifdef __APPLE__
+  /* macOS starts to save AVX-512's registers when a thread first uses them. */
+  int sysctlbyname(const char *name, void *value, size_t *bytes, void *new_value, size_t new_bytes);
+  int will_save = 0;
+  size_t bytes = sizeof will_save;
+  if (!sysctlbyname("hw.optional.avx512f", &will_save, &bytes, NULL, 0) && will_save) saved |= 0xe0;
+#endif
   if ((saved & 0xe0) != 0xe0) return has;
   has.avx512f = (b & bit_AVX512F) != 0;
   has.avx512bw = (b & bit_AVX512BW) != 0;

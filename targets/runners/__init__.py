@@ -1,4 +1,4 @@
-"""Running built code in a process of its own: here, under QEMU or Node, over ssh or on TVM RPC devices.
+"""Running built code in a process of its own: here, under QEMU, Wine or Node, over ssh or on TVM RPC devices.
 
 harness = link_harness(toolchain, [archive], entries, folder)
 with open_runner(toolchain, ssh="board") as runner:
@@ -6,6 +6,7 @@ with open_runner(toolchain, ssh="board") as runner:
 """
 
 from opkiln.errors import InvalidArgument
+from opkiln.targets.host import host_processor, host_system
 from opkiln.targets.runners.addresses import Address
 from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
 from opkiln.targets.runners.guarded import run_guarded
@@ -14,6 +15,8 @@ from opkiln.targets.runners.jobs import Invocation, Placement, Result, Timing
 from opkiln.targets.runners.local import NativeRunner, QemuRunner
 from opkiln.targets.runners.node import NodeRunner
 from opkiln.targets.runners.ssh import SshRunner
+from opkiln.targets.runners.wine import WineRunner
+from opkiln.targets.systems import LINUX, WINDOWS
 from opkiln.targets.toolchain import Toolchain
 
 __all__ = [
@@ -32,6 +35,7 @@ __all__ = [
     "TimedOut",
     "Timers",
     "Timing",
+    "WineRunner",
     "link_harness",
     "open_runner",
     "run_guarded",
@@ -53,6 +57,8 @@ def open_runner(
         if ssh is not None or tracker is not None:
             raise InvalidArgument(f"the target {toolchain.target.name} runs only under this machine's Node")
         return NodeRunner()
+    if (ssh is not None or tracker is not None) and toolchain.system.kernel != LINUX.kernel:
+        raise InvalidArgument(f"devices run Linux or Android, and this is built for {toolchain.system.title}")
     if ssh is not None:
         return SshRunner(ssh)
     if tracker is not None and key is not None:
@@ -60,4 +66,17 @@ def open_runner(
         from opkiln.targets.runners.rpc import RpcRunner  # imports TVM
 
         return RpcRunner(toolchain, address, key)
-    return QemuRunner() if toolchain.target.is_emulated else NativeRunner()
+    return _local_runner(toolchain)
+
+
+def _local_runner(toolchain: Toolchain) -> Runner:
+    target, system = toolchain.target, toolchain.system
+    is_own_system = system.kernel == host_system().kernel
+    if is_own_system and host_system() == LINUX:
+        return QemuRunner() if target.is_emulated else NativeRunner()
+    if target.architecture == host_processor().architecture and (is_own_system or system == WINDOWS):
+        return NativeRunner() if is_own_system else WineRunner()
+    raise InvalidArgument(
+        f"this machine cannot run {target.name} code for {system.title}; run it on such a machine, "
+        f"or check the same kernels with --system {host_system()}"
+    )

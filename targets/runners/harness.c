@@ -4,16 +4,10 @@
  * Every buffer lies between two inaccessible pages, and the rest of its own pages is poisoned and checked afterwards.
  */
 #define _GNU_SOURCE
-#include <signal.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/resource.h>
-#include <sys/time.h>
-#include <time.h>
-#include <unistd.h>
 
 #include "harness.h"
 
@@ -44,6 +38,15 @@ static call *calls;
 static volatile size_t current;
 static size_t page;
 
+static void fail(const char *kind, const char *format, ...);
+static void report_if_stray(const unsigned char *address);
+
+#ifdef _WIN32
+#include "harness_windows.h"
+#else
+#include "harness_posix.h"
+#endif
+
 /* The last line of standard error tells the host what went wrong, and in which call. */
 static void fail(const char *kind, const char *format, ...) {
   char detail[200], line[256];
@@ -52,7 +55,7 @@ static void fail(const char *kind, const char *format, ...) {
   vsnprintf(detail, sizeof detail, format, arguments);
   va_end(arguments);
   int length = snprintf(line, sizeof line, "\nopkiln-harness %s %zu %s\n", kind, current, detail);
-  _exit(write(STDERR_FILENO, line, (size_t)length) < 0 ? 4 : 3);
+  _exit(write(2, line, (size_t)length) < 0 ? 4 : 3);
 }
 
 static void *allocate(size_t count, size_t size) {
@@ -73,12 +76,6 @@ static uint64_t receive_word(void) {
 
 static void send_word(uint64_t word) { fwrite(&word, sizeof word, 1, stdout); }
 
-static uint64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (uint64_t)now.tv_sec * 1000000000u + (uint64_t)now.tv_nsec;
-}
-
 static void report_stray(const call *c, size_t index, const unsigned char *address, const char *verb) {
   const buffer *b = &c->buffers[index];
   char name[40] = "the workspace";
@@ -87,48 +84,23 @@ static void report_stray(const call *c, size_t index, const unsigned char *addre
   fail("crashed", "%s byte %td of %s, which has %zu bytes", verb, address - b->data, name, b->bytes);
 }
 
-static void on_signal(int number, siginfo_t *info, void *unused) {
-  (void)unused;
-  if (number == SIGALRM) fail("timeout", "");
+/* Fails if the address of a fault lies in a buffer's pages or their fences. */
+static void report_if_stray(const unsigned char *address) {
   const call *c = calls ? &calls[current] : NULL;
-  if (number == SIGSEGV && c && c->buffers) {
-    const unsigned char *address = info->si_addr;
-    for (size_t i = 0; i <= c->inputs + c->outputs; i++) {
-      const buffer *b = &c->buffers[i];
-      if (!b->pages || address < b->pages - page || address >= b->pages + b->page_bytes + page) continue;
-      int read_only = address >= b->pages && address < b->pages + b->page_bytes;
-      report_stray(c, i, address, read_only ? "wrote to" : "touched");
-    }
+  for (size_t i = 0; c && c->buffers && i <= c->inputs + c->outputs; i++) {
+    const buffer *b = &c->buffers[i];
+    if (!b->pages || address < b->pages - page || address >= b->pages + b->page_bytes + page) continue;
+    int read_only = address >= b->pages && address < b->pages + b->page_bytes;
+    report_stray(c, i, address, read_only ? "wrote to" : "touched");
   }
-  fail("crashed", "was ended by signal %d (%s)", number, strsignal(number));
-}
-
-static void catch_signals(uint64_t limit_microseconds) {
-  static char stack[1 << 16]; /* so that a stack overflow is reported too */
-  const stack_t alternate = {.ss_sp = stack, .ss_size = sizeof stack};
-  const int numbers[] = {SIGSEGV, SIGBUS, SIGILL, SIGFPE, SIGTRAP, SIGABRT, SIGALRM};
-  struct sigaction action = {.sa_flags = SA_SIGINFO | SA_ONSTACK};
-  action.sa_sigaction = on_signal;
-  sigaltstack(&alternate, NULL);
-  sigset_t caught;
-  sigemptyset(&caught);
-  for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) {
-    sigaction(numbers[i], &action, NULL);
-    sigaddset(&caught, numbers[i]);
-  }
-  sigprocmask(SIG_UNBLOCK, &caught, NULL);
-  setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
-  struct itimerval limit = {.it_value = {limit_microseconds / 1000000, limit_microseconds % 1000000}};
-  setitimer(ITIMER_REAL, &limit, NULL);
 }
 
 static buffer place(const call *c, uint64_t bytes, size_t element) {
   if (bytes > SIZE_MAX / 2) fail("broken", "a buffer does not fit the machine's address space");
   buffer b = {.bytes = bytes, .page_bytes = (bytes + ALIGNMENT + page - 1) / page * page};
-  unsigned char *mapping = mmap(NULL, b.page_bytes + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapping == MAP_FAILED || mprotect(mapping + page, b.page_bytes, PROT_READ | PROT_WRITE))
-    fail("broken", "the machine has no memory for a buffer of %zu bytes", b.bytes);
-  b.pages = memset(mapping + page, c->poison, b.page_bytes);
+  b.pages = fenced_pages(b.page_bytes);
+  if (!b.pages) fail("broken", "the machine has no memory for a buffer of %zu bytes", b.bytes);
+  memset(b.pages, c->poison, b.page_bytes);
   size_t slack = b.page_bytes - b.bytes;
   size_t offsets[] = {
       [ALIGNED] = slack - slack % ALIGNMENT,
@@ -169,7 +141,7 @@ static void receive_call(call *c) {
     }
     if (i < c->inputs) {
       receive(b.data, b.bytes);
-      mprotect(b.pages, b.page_bytes, PROT_READ);
+      make_read_only(b.pages, b.page_bytes);
     }
   }
   c->buffers[tensors] = place(c, c->function->workspace_bytes(c->dims, threads), ALIGNMENT);
@@ -215,9 +187,10 @@ static void warm_up(call *c, uint64_t warm_up_ns, uint64_t round_ns) {
 
 /* The one argument, if any, is where the job starts: a device gets this program and its job as a single file. */
 int main(int argc, char **argv) {
-  page = (size_t)sysconf(_SC_PAGESIZE);
+  page = page_size();
+  use_binary_streams();
   if (argc > 1 && fseek(stdin, atol(argv[1]), SEEK_SET)) fail("broken", "the job was not found");
-  catch_signals(receive_word());
+  catch_faults(receive_word());
   uint64_t rounds = receive_word();
   uint64_t round_ns = receive_word();
   uint64_t warm_up_ns = receive_word();

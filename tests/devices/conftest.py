@@ -1,9 +1,13 @@
 import os
+import subprocess
 
 import pytest
 from support.rpc_farm import Farm
 from support.specimens import link_specimens
 from support.sshd import running_sshd
+
+from opkiln.targets.host import cache_folder
+from opkiln.targets.runners import WineRunner
 
 
 @pytest.fixture(scope="session")
@@ -28,3 +32,14 @@ def board(sshd, monkeypatch):
 def farm(tmp_path_factory):
     with Farm(tmp_path_factory.mktemp("farm")) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def wine():
+    """Wine, in a prefix in the tests' own cache folder. Its server must be gone before that is removed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("WINEPREFIX", raising=False)
+        yield WineRunner()
+        patch.setenv("WINEPREFIX", str(cache_folder() / "wine"))
+        for flag in ("--kill", "--wait"):
+            subprocess.run(["wineserver", flag])

@@ -1,8 +1,9 @@
-"""The harness runs right code, and catches each kind of wrong code, natively and under QEMU."""
+"""The harness runs right code, and catches each kind of wrong code, natively and under QEMU and Wine."""
 
 import numpy as np
 import pytest
 from support.specimens import X, call_of, link_specimens
+from support.windows import MINGW, NEEDS_WINE
 
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets import host
@@ -19,8 +20,12 @@ from opkiln.targets.runners import (
 )
 
 
-@pytest.fixture(scope="module", params=["x86-sse2", "arm64-neon", "armv7-neon"])
+@pytest.fixture(scope="module", params=["x86-sse2", "arm64-neon", "armv7-neon", pytest.param(MINGW, marks=NEEDS_WINE)])
 def runner_and_harness(request, tmp_path_factory):
+    if request.param == MINGW:
+        request.getfixturevalue("wine")
+        toolchain, harness = link_specimens(tmp_path_factory.mktemp("with space é"), "x86-sse2", MINGW)
+        return open_runner(toolchain), harness
     toolchain, harness = link_specimens(tmp_path_factory.mktemp("with space é"), request.param)
     runner = open_runner(toolchain)
     assert isinstance(runner, NativeRunner) == (harness.architecture == host.host_processor().architecture)
@@ -56,7 +61,7 @@ def test_strides_are_kept(runner_and_harness):
         ("writes_after", "touched byte 24 of output 0"),
         ("writes_input", "wrote to byte 0 of input 0"),
         ("overruns_workspace", "touched byte 64 of the workspace"),
-        ("needs_alignment", "ended by signal"),
+        ("needs_alignment", "ended by (signal|the exception)"),
         ("skips_last", "left part of output 0 unwritten"),
         ("trusts_workspace", "memory that it had not set"),
         ("refuses_late", "although it returned the status 2"),

@@ -103,7 +103,7 @@ def test_an_android_triple_as_far_as_it_goes_without_the_ndk(tmp_path):
         ("arm64", "arm-linux-gnueabihf-gcc", "does not build aarch64 code.*gcc-aarch64-linux-gnu"),
         ("x86-avx2", "clang --target=x86_64-linux-gnu -m32", "does not build x86_64 code"),
         ("arm64", "clang --target=aarch64_be-linux-gnu", "does not build aarch64 code"),
-        ("arm64", "clang --target=arm64-apple-macos", "does not build for Linux or Android"),
+        ("arm64", "clang --target=aarch64-freebsd", "does not build for Linux or Android or"),
         ("armv7-neon", "clang --target=arm-linux-gnueabi", "soft-float"),
         ("armv7-neon", "clang --target=armv7a-linux-androideabi24", "soft-float"),
         ("host", "no-such-cc -O2", "was not found"),

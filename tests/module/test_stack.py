@@ -1,6 +1,10 @@
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from opkiln.codegen.emit.stack import deepest_frame
+from opkiln.targets.stack_probes import stack_probe
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
 
@@ -25,3 +29,28 @@ def test_the_bound_is_just_above_what_llvm_itself_reports(target, tmp_path):
         listings.append(llvm.compile(tmp_path / "frames.c", tmp_path / "frames.s", [*flags, "-S"]).read_text())
         for listing in listings:
             assert reported <= deepest_frame(listing, gnu.target.architecture) < reported + 5200
+
+
+@pytest.mark.needs("clang")
+@pytest.mark.builds_nothing
+@pytest.mark.parametrize("system", ["windows", "macos"])
+@pytest.mark.parametrize("target", ["x86-avx2", "arm64-neon"])
+def test_other_systems_frames_are_read_too(target, system, tmp_path):
+    fitted = Toolchain.find(resolve_target(target, system=system))
+    toolchain = Toolchain.find(fitted.target, f"clang --target={fitted.triple}")
+    (tmp_path / "frames.c").write_text(SOURCE)
+    for size in (3000, 70_000):
+        flags = [f"-DBYTES={size}", "-DALIGNMENT=64", "-S"]
+        listing = toolchain.compile(tmp_path / "frames.c", tmp_path / "frames.s", flags).read_text()
+        assert size < deepest_frame(listing, toolchain.target.architecture) < size + 5200
+        assert ("chkstk" in listing) == (size > 4096 and bool(stack_probe(toolchain.target.cpus[0])))
+
+
+@pytest.mark.parametrize("target", ["x86-sse2", "arm64-neon"])
+def test_windows_stack_probe_opens_a_frames_pages_in_order(target, tmp_path):
+    linux, windows = (Toolchain.find(resolve_target(target, system=system)) for system in ("linux", "windows"))
+    (probe := tmp_path / "probe.s").write_text("\n".join([".globl __chkstk", *stack_probe(windows.target.cpus[0]), ""]))
+    program = linux.link_program([Path(__file__).with_name("probe_user.c"), probe], tmp_path / "probe")
+    emulator = [linux.target.architecture.emulator] if linux.target.is_emulated else []
+    for frame, pages in [(256, 0), (4096 + 256, 1), (4096 + 272, 2), (70_000, 18)]:
+        assert subprocess.check_output([*emulator, program, str(frame)]) == str(pages).encode()

@@ -1,4 +1,5 @@
-/* An optional thread pool for opkiln's modules. Compile opkiln_pool.c once into the program, with -pthread.
+/* An optional thread pool for opkiln's modules. Compile opkiln_pool.c once into the program, with -pthread
+   but on Windows.
 
      opkiln_pool *pool = opkiln_pool_create(4);
      opkiln_context context = {sizeof context, 4, opkiln_pool_parallel_for, pool, NULL};

@@ -1,3 +1,13 @@
+#ifdef _WIN32
+int QueryPerformanceCounter(int64_t *ticks), QueryPerformanceFrequency(int64_t *rate);
+
+static int64_t now(void) {
+  int64_t ticks, rate;
+  QueryPerformanceCounter(&ticks);
+  QueryPerformanceFrequency(&rate);
+  return ticks / rate * 1000000000 + ticks % rate * 1000000000 / rate;
+}
+#else
 #include <time.h>
 
 static int64_t now(void) {
@@ -5,6 +15,7 @@ static int64_t now(void) {
   clock_gettime(CLOCK_MONOTONIC, &time);
   return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
+#endif
 
 #define TIMED(total, call)                                       \
   do {                                                           \
