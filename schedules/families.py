@@ -10,6 +10,7 @@ from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.cpu.segments import SegmentTransforms
+from opkiln.schedules.cpu.transposes import TransposedTiles
 from opkiln.schedules.cpu.user_tiles import UserTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
@@ -29,6 +30,7 @@ _SHARED_BY_CPUS = (
     RowReduction,
     ColumnReduction,
     UserTiles,
+    TransposedTiles,
     Vectors,
 )
 

@@ -238,8 +238,12 @@ class BlockProduct(Product, key="BlockProduct(x, depth, w, w_dtype, encoding, st
 
 
 @dataclass(frozen=True)
-class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, pads, weighted, accumulator)"):
-    """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels)."""
+class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, pads, weighted, accumulator; group)"):
+    """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels).
+
+    In a `group` of several channels, each tap has that many sets of weights. Set j takes each channel to the one that
+    lies j before it, around its group.
+    """
 
     combiner: Combiner
     x: Access
@@ -250,28 +254,32 @@ class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, 
     pads: tuple[int, int]  # top and left
     weighted: bool
     accumulator: DType
+    group: int = 1
 
     @property
     def weight_type(self) -> DType:
         return DType.float32 if DType(self.accumulator).is_float else DType.int16
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
-        taps = (*self.size, shape[3])
+        taps = (*self.size, self.group, shape[3])
         weights = [(Access(self.weight_type, dense_strides(taps)), taps)] if self.weighted else []
         return [(self.x, (shape[0], *self.image, shape[3])), *weights]
 
     @property
     def combination(self) -> Combination:
-        return Combination(self.combiner, self.size, self.accumulator)
+        return Combination(self.combiner, (*self.size, self.group)[: 2 + (self.group > 1)], self.accumulator)
 
     def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
         image, *pixel, channel = index
         y, x = (
             pixel[axis] * self.strides[axis] + step[axis] * self.dilations[axis] - self.pads[axis] for axis in (0, 1)
         )
+        turn = step[2] if self.group > 1 else 0
+        if self.group > 1:
+            channel += (channel + turn) % self.group - channel % self.group
         tap = operands[0](image, y, x, channel).astype(self.accumulator)
         if self.weighted:
-            tap *= operands[1](*step, channel).astype(self.accumulator)
+            tap *= operands[1](*step[:2], turn, channel).astype(self.accumulator)
         inside = tirx.all(y >= 0, y < self.image[0], x >= 0, x < self.image[1])
         return tirx.if_then_else(inside, tap, tirx.const(identity(self.combiner, self.accumulator), self.accumulator))
 

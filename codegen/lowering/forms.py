@@ -38,17 +38,23 @@ class OtherSign(Elementwise, key="OtherSign(dtype)"):
 
 
 class Depthwise(Op):
-    """(x, weights of [height, width, channels]): each channel is convolved alone, in the accumulator's type."""
+    """(x, weights of [height, width, channels]): each channel is convolved alone, in the accumulator's type.
+
+    With a `group` of several channels the weights are [height, width, group * channels], as a `Window` takes them.
+    """
 
     sliding: Sliding
     accumulator: str
+    group: int = 1
 
     def infer(self, x: Tensor, w: Tensor) -> Type:
         return Type(self.sliding.output_shape(x.shape, w.shape[:2]), self.accumulator)
 
     def reference(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        weights = w.transpose(2, 0, 1)[..., None].astype(np.float64)
-        return Conv(self.sliding, x.shape[3]).multiply(x.astype(np.float64), weights)
+        outputs, inputs = np.ogrid[: x.shape[3], : self.group]
+        places = (inputs - outputs) % self.group * x.shape[3] + outputs - outputs % self.group + inputs
+        weights = w[:, :, places].transpose(2, 0, 1, 3).astype(np.float64)
+        return Conv(self.sliding, x.shape[3] // self.group).multiply(x.astype(np.float64), weights)
 
 
 class RoundScaledWide(Elementwise, key="RoundScaledWide(dtype)"):

@@ -158,6 +158,7 @@ class _Planner(Placer):
             (sliding.pads[0][0], sliding.pads[1][0]),
             bool(weights),
             node.output.dtype,
+            op.group if isinstance(op, Depthwise) else 1,
         )
         reach = RowReach(sliding.strides[0], (size[0] - 1) * sliding.dilations[0] + 1, sliding.pads[0][0])
         return replace(epilogue.job(epilogue.shape, epilogue.strides, problem, x, *weights), reach=reach)

@@ -34,6 +34,8 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     x, w = node.inputs
     if isinstance(op, Conv) and op.groups > 1 and w.shape[3] == 1:
         return _depthwise(graph, op, x, w, machine)
+    if isinstance(op, Conv) and isinstance(machine, Cpu) and _has_groups_within_vectors(node, op, machine):
+        return _small_groups(graph, op, x, w)
     in_floats = isinstance(op, MatMul) and sums_integers_as_floats(machine) and _are_centered_activations(graph, x, w)
     if in_floats and (not is_open(x.shape[-1]) or _exact_parts(x.shape[-1]) <= _MOST_OPEN_PARTS):
         return _product_in_floats(graph, x, w)
@@ -90,6 +92,21 @@ def _depthwise(graph: Rewrite, op: Conv, x: Tensor, w: Tensor, machine: Machine)
         total = graph.add(Depthwise(op.sliding, "float32"), x, graph.add(Cast("float32"), w))
         return graph.add(Cast("int32", fits=True), total)
     return graph.add(Depthwise(op.sliding, "int32"), x, w)
+
+
+def _has_groups_within_vectors(node: Node, op: Conv, machine: Cpu) -> bool:
+    """Such a group would leave most lanes of a product idle."""
+    outputs, *_, group = (w := node.inputs[1]).shape
+    fits = outputs == op.groups * group >= machine.lanes > group and machine.lanes % group == 0
+    return fits and w.dtype == "float32" and w.data is not None
+
+
+def _small_groups(graph: Rewrite, op: Conv, x: Tensor, w: Tensor) -> Tensor:
+    channels, height, width, group = w.shape
+    turns, inputs = np.ogrid[:group, :channels]
+    taps = np.asarray(w.data)[inputs - inputs % group + (inputs - turns) % group, :, :, inputs % group]
+    weights = constant(taps.transpose(2, 3, 0, 1).reshape(height, width, -1), name=w.name)
+    return graph.add(Depthwise(op.sliding, "float32", group), x, weights)
 
 
 def keep_transposes_for_the_product(graph: Rewrite, node: Node) -> Tensor | None:

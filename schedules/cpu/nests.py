@@ -6,7 +6,7 @@ size, or a last tile that is moved back to overlap its neighbour.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -105,8 +105,8 @@ class Nest:
         accesses = [access for access, _ in workload.problem.sources(workload.shape)]
         self.operands = _flat_tensors("x", types or [access.dtype for access in accesses])
         self.readers = list(map(_reader, self.operands, accesses))
-        self._sides = _flat_tensors("side", [side.dtype for side in epilogue.operands])
-        self._tensors = [*self.operands, *self._sides, *_flat_tensors("y", [epilogue.output.dtype])]
+        self.sides = _flat_tensors("side", [side.dtype for side in epilogue.operands])
+        self._tensors = [*self.operands, *self.sides, *_flat_tensors("y", [epilogue.output.dtype])]
         self._pointers = {
             x.op.name: tirx.Var(f"{x.op.name}_pointer", buffer_data_pointer_type(tirx.decl_buffer((1,), x.dtype)))
             for x in self._tensors
@@ -202,12 +202,21 @@ class Nest:
         return sequence([tirx.AllocBuffer(kept), tirx.BufferStore(kept, value, [0]), named])
 
     def store(
-        self, name: str, shape: Sequence[int], value: Callable[..., Expr] | None, locate: Callable[..., Expr]
+        self,
+        name: str,
+        shape: Sequence[int],
+        value: Callable[..., Expr] | None,
+        locate: Callable[..., Expr],
+        loaded: Mapping[int, Tensor] | None = None,
     ) -> Store:
-        """Apply the epilogue to a block of values. `locate(access, *index)` gives an element's place in any operand."""
+        """Apply the epilogue to a block of values. `locate(access, *index)` gives an element's place in any operand.
+
+        `loaded` has the block of any side operands that the tile holds already.
+        """
 
         def result(*index: Expr) -> Expr:
-            sides = [x(locate(side, *index)) for x, side in zip(self._sides, self._epilogue.operands, strict=True)]
+            sides = [x(locate(side, *index)) for x, side in zip(self.sides, self._epilogue.operands, strict=True)]
+            sides = [loaded[i](*index) if loaded and i in loaded else side for i, side in enumerate(sides)]
             return with_opaque_names(self._epilogue.formula(sides if value is None else [value(*index), *sides]))
 
         return Store(te.compute(shape, result, name), lambda *index: locate(self._epilogue.output, *index))

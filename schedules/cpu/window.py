@@ -7,6 +7,7 @@ and tests the few columns at its ends that can ever lie outside.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby, product
 from typing import NamedTuple
 
@@ -15,7 +16,17 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import offset, unravel, with_variables
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import Nest, rungs, sequence, tiles_to_cover, unroll_vectors
+from opkiln.schedules.cpu.nests import (
+    PASS_MARK,
+    Nest,
+    marked_loops,
+    replace_loop,
+    rungs,
+    sequence,
+    tiles_to_cover,
+    unroll_vectors,
+)
+from opkiln.schedules.intrinsics import int32, nodes_of, ramp, shuffle, store
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div, is_open, most
@@ -183,6 +194,7 @@ class _Builder:
         width, (_, stride), (_, dilation) = self._channels(pixels), problem.strides, problem.dilations
         # Stepping through input columns loads each once for all the pixels that see it. Others step through taps.
         by_input = dilation == 1 and stride < problem.size[1] <= _MOST_UNROLLED_TAPS
+        turns = [te.reduce_axis((0, problem.group), "turn")] if problem.group > 1 else []
         down = te.reduce_axis((0, rows), "down")
         across = te.reduce_axis((0, _span(problem, pixels) if by_input else problem.size[1]), "across")
 
@@ -192,22 +204,28 @@ class _Builder:
             x = column * stride - problem.pads[1] + (reach := across if by_input else pixel * stride + tap * dilation)
             term = self.nest.readers[0](image, y, x, channel + lane).astype(problem.accumulator)
             if problem.weighted:
-                term *= self.nest.readers[1](first + down, tap, channel + lane).astype(problem.accumulator)
+                term *= self.nest.readers[1](first + down, tap, turns[0] if turns else 0, channel + lane).astype(
+                    problem.accumulator
+                )
             ends = [] if is_inside else [x >= 0, x < problem.image[1]]
             if self.ladder:  # once the tile is unrolled, only its outermost columns keep a test
                 left, right = self.overhangs
                 ends = [tirx.any(reach >= left, ends[0]), tirx.any(reach < _span(problem, pixels) - right, ends[1])]
             inside = [tap >= 0, tap < problem.size[1], *ends]
             nothing = tirx.const(identity(problem.combiner, problem.accumulator), problem.accumulator)
-            return reducer(problem.combiner)(tirx.if_then_else(tirx.all(*inside), term, nothing), axis=[down, across])
+            return reducer(problem.combiner)(
+                tirx.if_then_else(tirx.all(*inside), term, nothing), axis=[*turns, down, across]
+            )
 
         def order(sch: Schedule) -> None:
             block = sch.get_sblock("sums")
-            pixel, lanes, down, across = sch.get_loops(block)
+            pixel, lanes, *turn, down, across = sch.get_loops(block)
             vector, lane = sch.split(lanes, [None, self.lanes])
-            sch.reorder(down, vector, across, pixel, lane)
+            sch.reorder(*turn, down, vector, across, pixel, lane)
             unroll_vectors(sch, [vector, pixel, lane])
-            sch.decompose_reduction(block, down)
+            sch.decompose_reduction(block, [*turn, down][0])
+            for loop in turn:
+                sch.annotate(loop, PASS_MARK, 1)
             if problem.size[1] <= _MOST_UNROLLED_TAPS:
                 sch.unroll(across)
 
@@ -219,4 +237,16 @@ class _Builder:
             sums,
             lambda access, pixel, lane: offset((image, row, column + pixel, channel + lane), access.strides),
         )
-        return self.nest.tile(stores, order)
+        tile = self.nest.tile(stores, order)
+        return replace_loop(tile, marked_loops(tile)[0], partial(self._turning, pixels, width)) if turns else tile
+
+    def _turning(self, pixels: int, width: int, over_turns: Stmt) -> Stmt:
+        """After each set of weights the sums move on by one lane within their groups. That is cheaper than moving
+        every input to its sums, and a whole round leaves each sum in its place.
+        """
+        sums, group = nodes_of(over_turns, tirx.BufferStore)[0].buffer, self.problem.group
+        before = [lane - lane % group + (lane - 1) % group for lane in range(self.lanes)]
+        starts = product(range(pixels), range(0, width, self.lanes))
+        vectors = (tirx.BufferLoad(sums, [int32(pixel), ramp(lane, self.lanes)]) for pixel, lane in starts)
+        body = sequence([over_turns.body, *(store(vector, shuffle([vector], before)) for vector in vectors)])
+        return tirx.For(over_turns.loop_var, over_turns.min, over_turns.extent, over_turns.kind, body)

@@ -84,14 +84,18 @@ def cases(rng, machine, numbers):
     large = {name: [size + 3 for size in each[:9]] for name, each in IMAGES.items() if name != "batch"}
     sides = dimension("height", 4, 43), dimension("width", 4, 40)
     if numbers is FLOATS:
+        yield Case("window", convolution(rng, image, lanes, lanes, numbers, 3, groups=2, batch=BATCH), IMAGES)
         yield Case("winograd", convolution(rng, sides, 48, 48, numbers, 3, batch=BATCH), IMAGES | large)
     reduction = Reduce("sum" if numbers is FLOATS else "max", (2,))
     longer = {"length": LENGTHS[numbers is not FLOATS :]}
     yield Case(
         "row_reduction", layer(reduction, activations((BATCH, 3, LENGTH), numbers)), {"batch": [2, 0, 1], **longer}
     )
+    turned = layer(Transpose((0, 2, 1)), activations((BATCH, LENGTH, ROWS), numbers))
+    yield Case("transposes", layer(Transpose((1, 0)), activations((19, LENGTH), numbers)), {"length": LENGTHS})
+    yield Case("transposes", turned, {"batch": [1, 2, 0], "rows": [17, 3, 70, 16, 0], "length": LENGTHS})
     yield Case(
-        "vectors", layer(Transpose((0, 2, 1)), activations((BATCH, LENGTH, 7), numbers)), {"batch": [1, 2], **longer}
+        "vectors", layer(Transpose((0, 2, 1)), activations((BATCH, LENGTH, 3), numbers)), {"batch": [1, 2], **longer}
     )
     yield Case(
         "vectors", layer(Transpose((0, 2, 1, 3)), activations((BATCH, 2, ROWS, 5), numbers)), {"batch": [3, 1], **pairs}

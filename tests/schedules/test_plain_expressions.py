@@ -20,6 +20,7 @@ from opkiln.schedules.cpu.block_product import BlockTiles
 from opkiln.schedules.cpu.encoded_product import EncodedTiles
 from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.segments import SegmentTransforms
+from opkiln.schedules.cpu.transposes import TransposedTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.winograd import TileTransforms
 from opkiln.schedules.x86.crossed import CrossedTiles
@@ -32,6 +33,7 @@ WITHOUT_PLAIN_EXPRESSION = (SegmentTransforms, TileTransforms, AttentionTiles, N
 def layers(rng):
     yield narrow_product(rng, "4 bits with zero points", 5, 160, 27)
     yield product_in_bytes(rng, "4 bits", 2, 160, 27)
+    yield convolution(rng, (7, 6), 6, 6, FLOATS, size=3, groups=3)
     for numbers in (FLOATS, BYTES, WIDE_WEIGHTS):
         yield matrix_product(rng, 9, 32, 27, numbers)
         yield convolution(rng, (7, 6), 9, 9, numbers, size=3, stride=2, groups=9)
@@ -56,7 +58,7 @@ def test_fast_families_equal_the_general_schedule(machine, monkeypatch):
     rng = seeded("plain")
     graphs = [*layers(rng), *(scheduled_product(machine, 4, 9, dtype) for dtype in ("float32", "int32"))]
     fast = [lower(graph, machine) for graph in graphs]
-    expected = set(families.families_of(machine)) - {Vectors, *WITHOUT_PLAIN_EXPRESSION}
+    expected = set(families.families_of(machine)) - {Vectors, TransposedTiles, *WITHOUT_PLAIN_EXPRESSION}
     never = {(CrossedTiles, True), (EncodedTiles, False), (BlockTiles, False)}
     assert sums_of(fast) == {(f, floats) for f in expected for floats in (False, True)} - never
 

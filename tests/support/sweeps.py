@@ -22,7 +22,7 @@ from support.narrow_weights import KINDS, narrow_convolution, narrow_product, pr
 from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.lowering.segments import FromSegments, ToSegments
 from opkiln.codegen.lowering.winograd import FromTiles, ToTiles
-from opkiln.codegen.ops.arithmetic import Add, Clamp
+from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.ops.functions import LeakyRelu
 from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.normalization import Normalize
@@ -37,6 +37,7 @@ from opkiln.schedules.cpu.normalization import NormalizedRows
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.reduction import ColumnReduction, RowReduction
 from opkiln.schedules.cpu.segments import SegmentTransforms
+from opkiln.schedules.cpu.transposes import TransposedTiles
 from opkiln.schedules.cpu.user_tiles import UserTiles
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
@@ -120,6 +121,9 @@ def windows(rng, machine):
     sizes = zip(around(pixels), _rotated(around(machine.lanes), 2), shapes, cycle([BYTES, FLOATS, WIDE_WEIGHTS]))
     for width, channels, shape, numbers in sizes:
         yield Case(convolution(rng, (5, width), channels, channels, numbers, groups=channels, **shape))
+    for group, shape in zip(sorted({2, machine.lanes // 2} - {0}), ({"size": 3}, {"stride": 2}), strict=False):
+        channels = machine.lanes + group
+        yield Case(convolution(rng, (4, pixels + 3), channels, channels, FLOATS, groups=channels // group, **shape))
     padded = Sliding((2, 2), pads=((1, 1), (1, 1)))
     yield Case(layer(Pool("max", (3, 3), padded), activations((2, 5, 9, machine.vector_bytes + 1), BYTES)))
     yield Case(layer(AveragePool((3, 3), padded), activations((1, 6, 7, 2 * machine.lanes - 1), WIDE_WEIGHTS)))
@@ -187,6 +191,21 @@ def vectors(rng, machine):
     yield Case(layer(Transpose((1, 0)), activations((67, 5), BYTES)))
 
 
+def transposes(rng, machine):
+    for shape, dtype in [
+        ((131, 7), "float32"),
+        ((5, 130), "int64"),
+        ((37, 16), "int8"),
+        ((8, 70), "int16"),
+        ((67, 2061), "float32"),
+    ]:
+        yield Case(layer(Transpose((1, 0)), Tensor("x", shape, dtype)))
+    graph = Graph([Tensor(name, (17, 3, 6), "float32") for name in "ab"] + [Tensor("c", (6, 1, 17), "float32")])
+    a, b = (graph.add(Transpose((2, 1, 0)), x) for x in graph.inputs[:2])
+    graph.outputs["y"] = graph.add(Add(), graph.add(Mul(), graph.inputs[2], a), b)
+    yield Case(graph)
+
+
 def user_tiles(rng, machine):
     for (rows, columns), dtype in zip([(2, 7), (3, 8), (11, 26)], ("int32", "float32", "float32"), strict=True):
         yield Case(scheduled_product(machine, rows, columns, dtype))
@@ -204,6 +223,7 @@ SWEEPS = {
     NormalizedRows: normalizations,
     RowReduction: row_reductions,
     ColumnReduction: column_reductions,
+    TransposedTiles: transposes,
     UserTiles: user_tiles,
     Vectors: vectors,
 }
