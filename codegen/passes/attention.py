@@ -16,6 +16,7 @@ from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.passes.operands import is_mild_factor
 from opkiln.codegen.passes.rewriting import apply, made_by, made_only_for_this, scalar
+from opkiln.codegen.passes.scaling import as_affine
 from opkiln.codegen.passes.views import reshaped, transposed
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Shape, is_open
@@ -106,6 +107,8 @@ def _formula(graph: Rewrite, chain: list[tuple[Node, Tensor]], last: Tensor | No
     for (before, _), (node, scores) in pairwise(chain):
         for mask in (x for x in node.inputs if x is not scores):
             nodes += [each for each in _mask_nodes(graph, mask) or [] if each not in nodes]
+        if isinstance(node.op, Div) and (affine := as_affine(node)):  # the softmax rounds more than a reciprocal does
+            node = replace(node, op=Mul(), inputs=(scores, constant(affine.scale, "float32")))
         nodes.append(replace(node, inputs=tuple(before.output if x is scores else x for x in node.inputs)))
     for node in nodes:
         if not isinstance(node.op, Elementwise):

@@ -80,6 +80,10 @@ def test_a_mask_of_rows_and_columns_is_never_stored(spelling):
     assert (5, 7) not in [node.output.shape[-2:] for node in optimized(SPELLINGS[spelling]).nodes]
 
 
+def test_scores_are_multiplied_by_the_reciprocal_of_a_divisor():
+    assert [op.label for op, _ in attention_in(optimized(SPELLINGS["divided"])).op.steps] == ["Mul", "Add"]
+
+
 @pytest.mark.parametrize("other", OTHERS)
 def test_what_only_looks_like_attention_stays(other):
     assert attention_in(optimized(OTHERS[other])) is None
