@@ -14,6 +14,7 @@ from opkiln.codegen.graph import Graph
 from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Dump, Settings
+from opkiln.codegen.variants import lowers_alike, without_repeats
 from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Gpu, Machine
 from opkiln.targets.systems import ANDROID, LINUX
@@ -40,9 +41,17 @@ def graph_program(graphs: Sequence[Graph], settings: Settings) -> Program:
         if dump := dump_hook(""):
             dump("imported", str(graph))
         optimized.append(optimize(graph, dump))
-    return lambda machine: [
-        lower(each, machine, settings.knobs_for, dump_hook(f"{machine.name}-")) for each in optimized
-    ]
+    lowered: dict[Machine, Sequence[Function]] = {}
+
+    def program(machine: Machine) -> Sequence[Function]:
+        # A tuning file may hold other knobs for each variant.
+        alike = [] if settings.knobs_for else [each for each in lowered if lowers_alike(optimized, machine, each)]
+        dump = dump_hook(f"{machine.name}-")
+        own = (lower(each, machine, settings.knobs_for, dump) for each in optimized)
+        lowered[machine] = lowered[alike[0]] if alike else [*own]
+        return lowered[machine]
+
+    return program
 
 
 def compile_program(program: Program, settings: Settings, folder: Path) -> Manifest:
@@ -58,7 +67,7 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
     machines = toolchain.target.variants
     with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as work:
         variants = {}
-        for done, machine in enumerate(machines):
+        for done, machine in enumerate(reversed(machines)):  # the poorest first, for others to build on
             settings.progress(f"Lowering for {machine.name}", done, len(machines))
             variants[machine] = program(machine)
         if isinstance(gpu := machines[0], Gpu):
@@ -66,12 +75,14 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
 
             manifest = write_cuda_libraries(gpu, variants[gpu], toolchain, settings, Path(work), folder)
         else:
-            cpu_variants = {cpu: variants[cpu] for cpu in toolchain.target.cpus}
+            cpu_variants = without_repeats({cpu: variants[cpu] for cpu in toolchain.target.cpus})
             manifest = write_cpu_libraries(cpu_variants, toolchain, settings, Path(work), folder)
         if settings.tvm_ffi:
             write_tvm_ffi_library(manifest, toolchain, Path(work), folder)
     if settings.library == "shared":
         (folder / manifest.archive_name).unlink()
+    if settings.target.narrowest != "f32":
+        manifest = replace(manifest, precision=settings.target.precision)
     manifest = replace(manifest, files={path.name: file_digest(path) for path in sorted(folder.iterdir())})
     (folder / manifest.file_name).write_text(manifest.text(), encoding="ascii", newline="\n")
     return manifest

@@ -21,6 +21,7 @@ from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.custom.definition import Definition, ScheduleRequest, blamed_on_function
 from opkiln.runtime.module import Module
 from opkiln.schedules.dtypes import DType
+from opkiln.targets.machines import PRECISIONS
 from opkiln.targets.table import resolve_target
 
 _MOST_IN_TILE = 1024  # it is unrolled, and lies on the stack
@@ -78,7 +79,8 @@ class UserOperator:
         sizes = tuple(tile) if isinstance(tile, Sequence) else ()
         fits = sizes and all(isinstance(n, Integral) and n >= 1 for n in sizes) and math.prod(sizes) <= _MOST_IN_TILE
         require(fits, f"tile must be sizes such as (4, 16), of at most {_MOST_IN_TILE} elements in all, not {tile!r}")
-        machines = tuple(cpu.name for cpu in resolve_target(target).cpus)
+        rows = (cpu.name for each in PRECISIONS for cpu in resolve_target(target, precision=each).cpus)
+        machines = tuple(dict.fromkeys(rows))
         require(machines, f"schedules are for CPUs; on {target}, `opkiln tune` chooses among opkiln's own")
 
         def decorate(function: _Function) -> _Function:

@@ -203,12 +203,23 @@ class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision, enco
         return [(self.x, (*shape[:-1], *self.depth)), (self.w or Access(self.w_dtype, dense_strides(weights)), weights)]
 
     @property
+    def holds_bfloat16(self) -> bool:
+        """Kernels see only the bits of that type."""
+        return self.precision == "bf16" and self.x.dtype == self.w_dtype == DType.bfloat16.stored
+
+    @property
     def combination(self) -> Combination:
-        return Combination("sum", self.depth, DType.float32 if self.x.dtype.is_float else DType.int32)
+        is_float = self.x.dtype.is_float or self.holds_bfloat16
+        return Combination("sum", self.depth, DType.float32 if is_float else DType.int32)
+
+    def widened(self, factor: Expr) -> Expr:
+        if self.holds_bfloat16:
+            return tirx.reinterpret("float32", factor.astype("uint32") << tirx.const(16, "uint32"))
+        return factor.astype(self.combination.accumulator)
 
     def term(self, operands: Sequence[Reader], index: Sequence[Expr], step: Sequence[Expr]) -> Expr:
-        (x, w), (group, *row, column), dtype = operands, index, self.combination.accumulator
-        return x(group, *row, *step).astype(dtype) * w(group, *step, column).astype(dtype)
+        (x, w), (group, *row, column) = operands, index
+        return self.widened(x(group, *row, *step)) * self.widened(w(group, *step, column))
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """What a machine's processor is and can do, and this one's system and cache folder."""
 
+import ctypes
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from opkiln.targets.systems import LINUX, MACOS, WINDOWS, System
 from opkiln.targets.tools import run_tool
 
 CPUINFO = Path("/proc/cpuinfo")
+_TILE_REQUEST = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
 _HOSTS = {"linux": LINUX, "darwin": MACOS, "win32": WINDOWS}
 
 
@@ -68,11 +70,18 @@ def host_system() -> System:
     return _HOSTS[sys.platform]
 
 
+def _as_permitted(processor: Processor) -> Processor:
+    """A sandbox may show AMX and refuse it. This asks as a library does; see features/x86_64.c."""
+    if "amx-tile" in processor.features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, _TILE_REQUEST)):
+        return replace(processor, features=processor.features - {"amx-tile"})
+    return processor
+
+
 @cache
 def host_processor() -> Processor:
     """This machine's processor."""
     if host_system() == LINUX:
-        return read_processor(platform.machine(), CPUINFO.read_text(encoding="utf-8"))
+        return _as_permitted(read_processor(platform.machine(), CPUINFO.read_text(encoding="utf-8")))
     from numpy._core import _multiarray_umath  # it has asked the processor, for its own loops
 
     architecture, found = _architecture_of(platform.machine()), vars(_multiarray_umath)["__cpu_features__"]

@@ -7,6 +7,10 @@ from opkiln.targets.systems import ANDROID, EMSCRIPTEN, IOS, IOS_SIMULATOR, LINU
 
 # For each --precision, the forms to which it lets a float product round its operands, the narrowest first.
 PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f16", "tf32")}
+# Only products use these.
+_PRODUCT_FEATURES = frozenset(
+    ("avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16", "dotprod", "i8mm", "fullfp16", "bf16")
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,18 @@ class Cpu:
         """How many 32-bit values one register holds."""
         return self.vector_bytes // 4
 
+    @property
+    def has_tiles(self) -> bool:
+        """Registers that hold whole matrices."""
+        return "amx-tile" in self.features
+
+    def extends(self, other: "Cpu") -> bool:
+        """Whether it is the other, but for any further instructions for products."""
+        if not set(other.features) <= set(self.features) <= {*other.features, *_PRODUCT_FEATURES}:
+            return False
+        theirs = {key: getattr(other, key) for key in ("name", "features", "byte_dot", "narrow_floats", "precision")}
+        return replace(self, **theirs) == other
+
 
 @dataclass(frozen=True)
 class Gpu:
@@ -104,7 +120,7 @@ X86_64 = Architecture(
     core_feature="64bit",
     instructions="opkiln.schedules.x86.instructions:X86",
     feature_check="x86_64.c",
-    emulator_lacks=frozenset({"avx512f"}),
+    emulator_lacks=frozenset({"avx512f", "avxvnni"}),
     unames=("x86_64", "amd64"),
     numpy_names={
         "SSE2": ("sse2",),
@@ -113,16 +129,24 @@ X86_64 = Architecture(
         **{name: (name.lower(),) for name in ("F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI")},
     },
     systems=(LINUX, ANDROID, MACOS, IOS_SIMULATOR, WINDOWS),
-    cpuinfo_names={"abm": "lzcnt", "bmi1": "bmi", "avx512_vnni": "avx512vnni"},
+    cpuinfo_names={"abm": "lzcnt", "bmi1": "bmi"}
+    | {name: name.replace("_", "") for name in ("avx_vnni", "avx512_vnni", "avx512_bf16")}
+    | {name: name.replace("_", "-") for name in ("amx_tile", "amx_int8", "amx_bf16")},
 )
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "f16c", "lzcnt", "movbe")  # what x86-64-v3 adds to x86-64-v2
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 X86_SSE2 = Cpu("x86-sse2", X86_64, "x86_64-linux-gnu", ("sse2",), 16, 16, "x86-64", l2_bytes=512 << 10)
 X86_AVX2 = replace(X86_SSE2, name="x86-avx2", features=_AVX2, vector_bytes=32, core="x86-64-v3")
+X86_AVX2_VNNI = replace(X86_AVX2, name="x86-avx2-vnni", features=(*_AVX2, "avxvnni"), byte_dot="vpdpbusd")
 X86_AVX512 = replace(
     X86_AVX2, name="x86-avx512", features=_AVX512, vector_bytes=64, vector_registers=32, l2_bytes=1 << 20
 )
 X86_AVX512_VNNI = replace(X86_AVX512, name="x86-avx512-vnni", features=(*_AVX512, "avx512vnni"), byte_dot="vpdpbusd")
+_AVX512_BF16 = (*X86_AVX512_VNNI.features, "avx512bf16")
+X86_AVX512_BF16 = replace(X86_AVX512_VNNI, name="x86-avx512-bf16", features=_AVX512_BF16, narrow_floats=("bf16",))
+X86_AMX = replace(
+    X86_AVX512_BF16, name="x86-amx", features=(*_AVX512_BF16, "amx-tile", "amx-int8", "amx-bf16"), byte_dot="tdpbusd"
+)
 
 ARM = Architecture(
     "arm",
@@ -161,14 +185,18 @@ AARCH64 = Architecture(
     # In LLVM's own model of this core, a load of two vectors stalls for longer than two loads of one.
     core_attributes={"cortex-a55": ("+slow-paired-128",)},
     unames=("aarch64", "arm64"),
-    numpy_names={"ASIMD": ("neon",), "ASIMDDP": ("dotprod",)},
+    numpy_names={"ASIMD": ("neon",), "ASIMDDP": ("dotprod",), "ASIMDHP": ("fullfp16",)},
     systems=(LINUX, ANDROID, MACOS, IOS, WINDOWS),
-    cpuinfo_names={"asimd": "neon", "asimddp": "dotprod"},
+    cpuinfo_names={"asimd": "neon", "asimddp": "dotprod", "asimdhp": "fullfp16"},
     also_runs=(ARM,),
 )
 ARM64_NEON = Cpu("arm64-neon", AARCH64, "aarch64-linux-gnu", ("neon",), 16, 32)
 ARM64_DOTPROD = replace(ARM64_NEON, name="arm64-dotprod", features=("neon", "dotprod"), byte_dot="sdot")
 ARM64_I8MM = replace(ARM64_NEON, name="arm64-i8mm", features=("neon", "dotprod", "i8mm"), byte_dot="smmla")
+ARM64_FP16 = replace(ARM64_DOTPROD, name="arm64-fp16", features=("neon", "dotprod", "fullfp16"), narrow_floats=("f16",))
+ARM64_BF16 = replace(
+    ARM64_I8MM, name="arm64-bf16", features=(*ARM64_I8MM.features, "fullfp16", "bf16"), narrow_floats=("bf16", "f16")
+)
 
 WASM32 = Architecture(
     "wasm32",
@@ -191,8 +219,8 @@ WASM32_RELAXED = replace(WASM32_SIMD128, name="wasm32-relaxed", features=("simd1
 
 # Within an architecture, the poorest comes first.
 CPUS = (
-    *(X86_SSE2, X86_AVX2, X86_AVX512, X86_AVX512_VNNI),
-    *(ARM64_NEON, ARM64_DOTPROD, ARM64_I8MM),
+    *(X86_SSE2, X86_AVX2, X86_AVX2_VNNI, X86_AVX512, X86_AVX512_VNNI, X86_AVX512_BF16, X86_AMX),
+    *(ARM64_NEON, ARM64_DOTPROD, ARM64_FP16, ARM64_I8MM, ARM64_BF16),
     ARMV7_NEON,
     *(WASM32_SIMD128, WASM32_RELAXED),
 )

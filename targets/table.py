@@ -31,6 +31,12 @@ class Target:
         return self.cpus[0].architecture if self.cpus else host.host_processor().architecture
 
     @property
+    def narrowest(self) -> str:
+        """The coarsest precision that any variant computes in."""
+        used = {machine.precision for machine in self.variants}
+        return next((each for each in machines.PRECISIONS[self.precision] if each in used), "f32")
+
+    @property
     def precision_notice(self) -> str | None:
         """What to tell a user whose --precision changes nothing on some variants."""
         idle = [machine.name for machine in self.variants if machine.precision == "f32"]
@@ -92,7 +98,11 @@ def resolve_target(
     """The target of that name, for the core `cpu` or the GPUs `arch`. `host` is this processor's best named target."""
     if (name := target_name(name)) not in TARGET_NAMES:
         raise InvalidArgument(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
-    target = best_target(host.host_processor()) if name == "host" else TARGETS[name]
+    if not isinstance(precision, str) or precision not in machines.PRECISIONS:
+        raise InvalidArgument(f"--precision is {precision!r}; choose one of {', '.join(machines.PRECISIONS)}")
+    target = best_target(host.host_processor(), precision) if name == "host" else TARGETS[name]
+    if name in machines.CHOSEN_AT_RUN_TIME:
+        target = replace(target, variants=tuple(cpu for cpu in target.cpus if is_of_use(cpu, precision)))
     if arch is not None:
         if target.cpus:
             raise InvalidArgument(f"--arch names GPU architectures, and the target {name} has none; add --target cuda")
@@ -108,10 +118,19 @@ def on_system(target: Target, name: str) -> Target:
     return replace(target, system=system)
 
 
-def _with_precision(target: Target, precision: str) -> Target:
-    if not isinstance(precision, str) or precision not in machines.PRECISIONS:
-        raise InvalidArgument(f"--precision is {precision!r}; choose one of {', '.join(machines.PRECISIONS)}")
+def is_of_use(cpu: Cpu, precision: str = "f32") -> bool:
+    """A row that adds only narrow floats to another is of none, unless they are allowed."""
+    is_allowed = not set(cpu.narrow_floats).isdisjoint(machines.PRECISIONS[precision])
+    return is_allowed or all(row.byte_dot != cpu.byte_dot for row in poorer_rows(cpu))
 
+
+def poorer_rows(cpu: Cpu) -> list[Cpu]:
+    """Those to which its own row adds only instructions for products, the best first."""
+    own = [row for row in machines.CPUS if row.name == cpu.name]
+    return [row for row in reversed(machines.CPUS) if own and row != own[0] and own[0].extends(row)]
+
+
+def _with_precision(target: Target, precision: str) -> Target:
     def narrowed(machine: Machine) -> Machine:
         usable = (each for each in machines.PRECISIONS[precision] if each in machine.narrow_floats)
         return replace(machine, precision=next(usable, "f32"))
@@ -119,9 +138,9 @@ def _with_precision(target: Target, precision: str) -> Target:
     return replace(target, variants=tuple(map(narrowed, target.variants)), precision=precision)
 
 
-def best_target(processor: host.Processor) -> Target:
+def best_target(processor: host.Processor, precision: str = "f32") -> Target:
     """The richest single instruction set that the processor runs."""
-    runnable = [cpu for cpu in machines.CPUS if processor.runs(cpu)]
+    runnable = [cpu for cpu in machines.CPUS if processor.runs(cpu) and is_of_use(cpu, precision)]
     if not runnable:
         raise Error(f"no target runs on this processor ({processor.name}); name one to cross-compile with --target")
     best = runnable[-1]

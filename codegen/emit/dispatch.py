@@ -22,8 +22,9 @@ def dispatch_lines(machines: Sequence[Cpu]) -> list[str]:
         return braced("static int variant(void)", ["return 0;"])
     choices = []
     for index, machine in enumerate(machines):
-        needed = " && ".join(f"has.{feature}" for feature in machine.features)
-        choices.append(f"if ({needed}) return {index}; /* {machine.name} */")
+        needed = [f"has.{feature.replace('-', '_')}" for feature in machine.features]
+        needed += ["may_use_tiles()"] * machine.has_tiles
+        choices.append(f"if ({' && '.join(needed)}) return {index}; /* {machine.name} */")
     return paragraphs(
         [resources.files("opkiln.targets").joinpath("features", check).read_text(encoding="utf-8").rstrip()],
         braced("static int best_variant(void)", ["const features has = read_features();", *choices, "return -1;"]),

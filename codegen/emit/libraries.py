@@ -16,6 +16,7 @@ from opkiln.codegen.emit.text import c_file, paragraphs
 from opkiln.codegen.emit.web import write_web_module
 from opkiln.codegen.kernels import compile_kernels
 from opkiln.codegen.settings import Settings
+from opkiln.codegen.variants import poorest_kernel
 from opkiln.targets.toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -33,17 +34,19 @@ def write_cpu_libraries(
     name = settings.name
     manifest = Manifest.of(name, settings.target.name, toolchain.triple, variants, toolchain.system.name)
     calls = (call for functions in variants.values() for function in functions for call in function.calls)
-    kernels = dict.fromkeys(call.kernel for call in calls)
-    symbols = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(kernels)}
-    compiled = list(compile_kernels(symbols, settings, listings=not toolchain.has_binutils).values())
-    paths = dict(zip(kernels, _write_objects(compiled, work), strict=True))
+    code_of = {kernel: poorest_kernel(kernel, variants) for kernel in dict.fromkeys(call.kernel for call in calls)}
+    kernels = {kernel: f"{name}_kernel{number}" for number, kernel in enumerate(dict.fromkeys(code_of.values()))}
+    symbols = {kernel: kernels[code] for kernel, code in code_of.items()}
+    compiled = list(compile_kernels(kernels, settings, listings=not toolchain.has_binutils).values())
+    objects_of = dict(zip(kernels, _write_objects(compiled, work), strict=True))
+    paths = {kernel: objects_of[code] for kernel, code in code_of.items()}
 
     # An archive with a richer variant would keep the whole program that links it from loading on some engines.
     is_for_web = toolchain.target.architecture.runs_in_javascript
     archived = dict([*variants.items()][-1:]) if is_for_web else variants
     external = ConstantPool.of(name, variants) if settings.weights == "external" else None
     driver = Driver(manifest, archived, symbols, settings.profile, external)
-    kernel_objects = [paths[kernel] for kernel in driver.used_kernels]
+    kernel_objects = [*dict.fromkeys(paths[kernel] for kernel in driver.used_kernels)]
     if external:
         manifest = replace(manifest, weights_bytes=weights.file_bytes(external))
         weights.write_weights(external, folder / manifest.weights_name)

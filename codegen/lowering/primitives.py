@@ -11,6 +11,7 @@ from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
+from opkiln.codegen.lowering.narrow_floats import NarrowFloats
 from opkiln.codegen.lowering.narrow_weights import decode_picked_rows, multiply_blocks
 from opkiln.codegen.lowering.normalization import keep_rows_whole
 from opkiln.codegen.lowering.progressions import compute_progressions
@@ -77,6 +78,9 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
     byte_type = products.dot_input_type(machine)
     has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
     has_fma = isinstance(machine, Cpu) and instructions_of(machine).has_fma
+    narrows = isinstance(machine, Cpu) and machine.precision != "f32"
+    # Winograd saves about what narrow vectors do, and far less than tile registers.
+    transforms = isinstance(machine, Cpu) and not (narrows and machine.has_tiles)
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "spell_out_attention": partial(spell_out_attention, machine=machine),
@@ -94,8 +98,9 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "multiply_bytes": partial(multiply_bytes, dtype=byte_type) if byte_type else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
-        "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms)) if isinstance(machine, Cpu) else None,
+        "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms)) if transforms else None,
         "spread_taps": _in_turn(partial(spread_taps, lanes=machine.lanes)) if isinstance(machine, Cpu) else None,
+        "narrow_floats": _in_turn(NarrowFloats(machine.precision)) if narrows else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
         "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * (byte_type is None)),
         "narrow_before_reshaping": _in_turn(integers.narrow_before_reshaping),

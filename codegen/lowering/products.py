@@ -14,7 +14,7 @@ from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import Size, ceil_div, is_open, minimum, most
-from opkiln.targets.machines import Cpu, Machine
+from opkiln.targets.machines import Cpu, Gpu, Machine
 
 _EXACT_IN_FLOAT = 2**24
 _MOST_OPEN_PARTS = 8  # of a depth; each is a kernel that runs even when it is empty
@@ -39,7 +39,8 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     in_floats = isinstance(op, MatMul) and sums_integers_as_floats(machine) and _are_centered_activations(graph, x, w)
     if in_floats and (not is_open(x.shape[-1]) or _exact_parts(x.shape[-1]) <= _MOST_OPEN_PARTS):
         return _product_in_floats(graph, x, w)
-    if x.dtype.is_float and x.data is None:  # a constant on the left is a Fourier transform's, which needs all digits
+    # A GPU rounds operands as it loads them. A constant on the left is a Fourier transform's, which needs all digits.
+    if isinstance(machine, Gpu) and x.dtype.is_float and x.data is None:
         op = replace(op, precision=machine.precision)
     if w.data is not None and w.dtype == "int16" and fits_int8(w.data):
         w = constant(w.data, "int8", w.name)

@@ -188,7 +188,7 @@ class Cast(Elementwise, key="Cast(dtype)"):
         if x.dtype == DType.bfloat16:
             return graph.add(self, graph.add(_FromBfloat16(), x), like=node.output)
         if self.dtype == DType.bfloat16:
-            return graph.add(_ToBfloat16(), graph.add(Cast("float32"), x), like=node.output)
+            return graph.add(ToBfloat16(), graph.add(Cast("float32"), x), like=node.output)
         return None
 
     def expression(self, x: Expr) -> Expr:
@@ -218,7 +218,7 @@ class _FromBfloat16(Elementwise, key="FromBfloat16"):
         return tirx.reinterpret("float32", bits.astype("uint32") << tirx.const(16, "uint32"))
 
 
-class _ToBfloat16(Elementwise, key="ToBfloat16"):
+class ToBfloat16(Elementwise, key="ToBfloat16"):
     """Ties go to even, and NaN stays NaN."""
 
     dtype, is_exact = DType.bfloat16, True

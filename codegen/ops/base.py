@@ -6,7 +6,7 @@ made from: `Elementwise`, `View`, `Indexed`, `ScalarSetup`, or a concatenation, 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any, NamedTuple, dataclass_transform
 
@@ -76,7 +76,7 @@ def broadcast_shape(*tensors: Tensor) -> Shape:
     return broadcast_shapes(*(tensor.shape for tensor in tensors))
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op(Keyed, ABC):
     """Each subclass is a frozen dataclass, whose axes are never negative. Quantization belongs to the tensors.
 

@@ -50,8 +50,9 @@ class Product(Op):
         if x.quant and w.quant:
             return Type(shape, x.dtype, x.quant)
         integers = {x.dtype, w.dtype} <= {"int8", "uint8", "int16", "int32"} and not (x.quant or w.quant)
-        require(integers or x.dtype == w.dtype == "float32", f"cannot multiply {x.dtype} by {w.dtype}")
-        return Type(shape, "float32" if x.dtype == "float32" else "int32")
+        floats = x.dtype == w.dtype and (x.dtype == "float32" or (x.dtype.is_float and self.precision != "f32"))
+        require(integers or floats, f"cannot multiply {x.dtype} by {w.dtype}")
+        return Type(shape, "float32" if floats else "int32")
 
     def reference(self, node: Node, x: np.ndarray, w: np.ndarray, bias: np.ndarray | int = 0) -> np.ndarray:
         if node.inputs[0].quant:

@@ -11,6 +11,7 @@ from functools import cache, partial
 import numpy as np
 
 from opkiln.checking.differences import Allowance, Arrays, distances, magnitudes, masked
+from opkiln.checking.precision import sum_error, with_narrow_operands
 from opkiln.checking.tolerances import Comparison, Tolerance, compare, first_fault, is_blank, root_mean_square
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.arithmetic import Additive
@@ -26,6 +27,8 @@ Disturbance = Callable[[Node, np.ndarray, np.ndarray], np.ndarray]  # also takes
 
 
 def disturbed_references(graph: Graph, feeds: Arrays, disturb: Disturbance) -> list[Arrays]:
+    graph = with_narrow_operands(graph)
+
     def probe(seed: int, sign: int) -> Arrays:
         rng = np.random.default_rng(seed)
         return graph.reference(feeds, lambda node, y: disturb(node, y, sign * rng.uniform(-1, 1, y.shape)))
@@ -64,7 +67,7 @@ def with_rounding_errors(node: Node, values: np.ndarray, noise: np.ndarray) -> n
         return values
     sizes = magnitudes(values) if isinstance(node.op, Product) else np.nan_to_num(np.abs(values), posinf=0)
     with np.errstate(over="ignore"):
-        disturbed = np.asarray(values + ROUNDING * sizes * noise, values.dtype)
+        disturbed = np.asarray(values + (ROUNDING + sum_error(node)) * sizes * noise, values.dtype)
     return np.where(np.isinf(disturbed), values, disturbed)  # a mask at the type's limit stays finite
 
 

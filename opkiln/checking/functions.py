@@ -20,6 +20,7 @@ from opkiln.checking.differences import Arrays, Finding
 from opkiln.checking.dimensions import Dims, at_sizes, drawn_dims, extreme_dims
 from opkiln.checking.peer_models import PeerModel
 from opkiln.checking.peers import Peer
+from opkiln.checking.precision import allowing
 from opkiln.checking.samples import model_inputs, telling_inputs, without_variables
 from opkiln.checking.testbed import Request
 from opkiln.checking.tolerances import Comparison, Tolerance, UserTolerance, compare, conclusion, first_fault
@@ -69,6 +70,7 @@ class Sample:
 
 class SourceFunction(ABC):
     has_layers: ClassVar[bool]  # whose faults the outputs might hide, and whose reference takes a while
+    precision = "f32"  # that its samples allow
 
     def __init__(self, graph: Graph, title: str) -> None:
         self.graph, self.title = graph, title  # the graph is as imported
@@ -94,7 +96,10 @@ class SourceFunction(ABC):
         return Sample(self, dims, graph, self._inputs(graph, dims, seed, must_tell))
 
     def _at(self, dims: Dims) -> Graph:
-        return at_sizes(self.graph, dims)
+        return self._allowing(at_sizes(self.graph, dims))
+
+    def _allowing(self, graph: Graph) -> Graph:
+        return graph if self.precision == "f32" else allowing(graph, self.precision)
 
     @abstractmethod
     def _inputs(self, graph: Graph, dims: Dims, seed: int, must_tell: bool) -> Arrays:
@@ -140,7 +145,7 @@ class ModelFunction(SourceFunction):
         return check_outputs(self._path, sample.graph, sample.feeds, actual, [expected], given)
 
     def check_peers(self, sample: Sample, actual: Arrays, given: UserTolerance | None) -> Iterator[Finding]:
-        graph, feeds = self._theirs.graph_at(sample.dims), self._theirs.inputs(sample.feeds)
+        graph, feeds = self._allowing(self._theirs.graph_at(sample.dims)), self._theirs.inputs(sample.feeds)
         return check_against_peers(self._theirs.path, graph, feeds, actual, given)
 
     def rivals(self, sample: Sample, threads: int) -> Iterator[Callable[[], Peer]]:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from opkiln.building import build_program
 from opkiln.checking.differences import Arrays
+from opkiln.checking.precision import allowing
 from opkiln.codegen.compiler import Program, graph_program
 from opkiln.codegen.graph import Graph
 from opkiln.codegen.settings import Settings
@@ -87,6 +88,8 @@ class Testbed:
         return build_program(program, replace(self.settings, target=target))
 
     def build_graphs(self, graphs: Sequence[Graph]) -> Module:
+        if self.settings.target.narrowest != "f32":  # a check's marks would keep passes from recognising products
+            graphs = [allowing(graph, "f32") for graph in graphs]
         return self.build(graph_program(graphs, self.settings))
 
     def harness(self, module: Module) -> runners.Harness:

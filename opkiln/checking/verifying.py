@@ -10,6 +10,7 @@ from opkiln.checking.dimensions import at_sizes
 from opkiln.checking.drift import against_reference, blank_outputs, reference_mismatch
 from opkiln.checking.functions import Sample, SourceFunction
 from opkiln.checking.peers import Peer
+from opkiln.checking.precision import cost_of
 from opkiln.checking.samples import read_inputs
 from opkiln.checking.straight_parts import Visit, straight, visits
 from opkiln.checking.stretches import check_stretches
@@ -73,6 +74,8 @@ class Verification:
         except CallFailed as failure:
             yield Finding("FAIL", whole, samples[failure.call or 0].place + str(failure))
             return
+        if function.precision != "f32":
+            yield from _worst((s, cost_of(function.precision, actual, s.reference)) for s, actual in runs)
         yield from _check_telling(samples)
         yield from _check_bodies_ran(samples)
         if wanted:

@@ -59,7 +59,15 @@ def open_testbed(options: argparse.Namespace, tuning: Tuning | None) -> Iterator
         tuning.warn_of_unused()
 
 
+def judged_functions(options: argparse.Namespace) -> list[SourceFunction]:
+    """They allow results the precision that the target has of what was asked for."""
+    functions, precision = flags.functions_of(options), flags.target_of(options).narrowest
+    for function in functions:
+        function.precision = precision
+    return functions
+
+
 def chosen_functions(options: argparse.Namespace) -> list[SourceFunction]:
     from opkiln.checking.functions import chosen
 
-    return chosen(flags.functions_of(options), options.function, bool(options.inputs), notice)
+    return chosen(judged_functions(options), options.function, bool(options.inputs), notice)

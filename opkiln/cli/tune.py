@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from opkiln.cli import options as flags
 from opkiln.cli.progress import terminal_progress, warning
+from opkiln.cli.testbed_options import judged_functions
 from opkiln.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def _tune(options: argparse.Namespace, started: float) -> None:
         with cut_off_at(started + _OVERTIME * options.seconds):
             testbed = stack.enter_context(Testbed(settings, flags.device_of(options)))
             testbed.require_timing()
-            first, *others = flags.functions_of(options)
+            first, *others = judged_functions(options)
             samples = [first.sample(options.inputs), *(function.sample() for function in others)]
 
             # These import TVM, which takes seconds of the allowance.

@@ -1,13 +1,23 @@
 """What a build takes from a tuning file, and what it says about the rest."""
 
 from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from opkiln.schedules.kernel import Tunable
 from opkiln.targets.host import host_processor
-from opkiln.targets.table import Target
+from opkiln.targets.machines import Cpu, Machine
+from opkiln.targets.table import Target, poorer_rows
 from opkiln.tuning_file.records import CHOSEN, Record, Warn, kernel_key, read_records, target_key
+
+
+def _recorded_key(machine: Machine, records: Sequence[Record]) -> str:
+    """A variant without records takes those of one that lacks only some of its instructions for products."""
+    poorer = [replace(machine, name=row.name) for row in poorer_rows(machine)] if isinstance(machine, Cpu) else []
+    recorded = {record.target for record in records}
+    return next((key for key in map(target_key, (machine, *poorer)) if key in recorded), target_key(machine))
 
 
 class Tuning:
@@ -20,7 +30,8 @@ class Tuning:
     def __init__(self, path: Path, target: Target, is_host: bool, warn: Warn) -> None:
         self.path, self._warn = path, warn
         records = read_records(path, warn)
-        variants = [target_key(machine) for machine in target.variants]
+        self._keys = {target_key(machine): _recorded_key(machine, records) for machine in target.variants}
+        variants = list(dict.fromkeys(self._keys.values()))
         in_order = sorted(records, key=lambda record: record.result == CHOSEN)
         self._processors = {record.target: record.processor for record in in_order if record.target in variants}
         if is_host:
@@ -35,8 +46,11 @@ class Tuning:
             if self._processors.get(name) != processor:
                 warn(f"{path}: passed over {count} records for {name!r} on {processor!r}; this build is for {used}")
 
+    def _key_of(self, kernel: Tunable) -> str:
+        return self._keys.get(key := target_key(kernel.machine), key)
+
     def knobs_for(self, kernel: Tunable) -> Any:
-        record = self._chosen.get((target_key(kernel.machine), kernel_key(kernel)))
+        record = self._chosen.get((self._key_of(kernel), kernel_key(kernel)))
         knobs = record and record.knobs_of(kernel)
         if record and knobs is None:
             self._stale[kernel] = record
@@ -62,7 +76,7 @@ class Tuning:
             )
 
     def summary(self) -> str:
-        variants = dict.fromkeys(target_key(kernel.machine) for kernel in self.tuned)
+        variants = dict.fromkeys(map(self._key_of, self.tuned))
         origins = "".join(f"; {name} as measured on {self._processors[name]}" for name in variants)
         if self.records and not self._chosen:
             origins = "; it holds only trials: none beat the defaults, or `opkiln tune` was cut short and can go on"

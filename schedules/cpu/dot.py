@@ -15,7 +15,7 @@ from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 
 DOT_MARK = "opkiln_dot"
-DEPTH_MARK = "opkiln_depth"  # on the outermost loop over the depth, for a step that needs `afterwards`
+DEPTH_MARK = "opkiln_depth"  # on the outermost loop over the depth, for a step that `orders_sums`
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class Dot:
     depth = 1
     most_unrolled = 5  # steps in one pass of the inner loop, by default
     spare_registers = 1
+    definitions = ""  # in LLVM's language, of functions that its instructions call
+    orders_sums = False  # it keeps them in its own way between `beforehand` and `afterwards`
     x_type: DType  # of a step for packed weights, which may be of any of `w_types`
     w_types: tuple[DType, ...]
 
@@ -67,10 +69,15 @@ class Dot:
         else:
             sch.annotate(row, DOT_MARK, 1)
             sch.annotate(vector, "opkiln_keep", 1)  # lowering drops a loop of one pass unless it is annotated
+        if self.orders_sums:
+            sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, 1)
 
     def instructions(self, step: StepOperands) -> list[Any]:
         """Statements that equal the marked loops."""
         raise NotImplementedError
+
+    def beforehand(self, step: StepOperands) -> list[Any]:
+        return []
 
     def afterwards(self, step: StepOperands) -> list[Any]:
         """Statements that put the sums in order once the last step is done."""

@@ -319,8 +319,7 @@ class ProductBuilder:
 
         def total(i: Expr, j: Expr) -> Expr:
             x = self.x(self.row_start(problem.x, group, line, row + i) + offset(depth, problem.x.strides[rank:]))
-            dtype = problem.combination.accumulator
-            return te.sum(x.astype(dtype) * weight(j).astype(dtype), axis=[*steps, within])
+            return te.sum(problem.widened(x) * problem.widened(weight(j)), axis=[*steps, within])
 
         order, locate = (
             partial(self.order, width=width, unroll=knobs.unroll, dot=dot),

@@ -35,7 +35,7 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
 
     def replace(outermost: Stmt) -> Stmt:
         if DEPTH_MARK in outermost.annotations:
-            return sequence([outermost, *dot.afterwards(steps[-1])])
+            return sequence([*dot.beforehand(steps[-1]), outermost, *dot.afterwards(steps[-1])])
         if DOT_MARK not in outermost.annotations:
             return outermost
         loops, update = [], outermost
@@ -60,7 +60,8 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
         steps.append(step)
         return sequence(dot.instructions(step))
 
-    return tvm_ffi.structural_map(body, (tirx.For, replace))
+    body = tvm_ffi.structural_map(body, (tirx.For, replace))
+    return tirx.AttrStmt(0, "pragma_import_llvm", dot.definitions, body) if dot.definitions else body
 
 
 def skip_empty_terms(body: Stmt) -> Stmt:

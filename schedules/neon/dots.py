@@ -7,11 +7,11 @@ import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.cpu.block_dot import BlockDot
-from opkiln.schedules.cpu.dot import DEPTH_MARK, Dot, StepOperands
+from opkiln.schedules.cpu.dot import Dot, StepOperands
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, store, vector_load
 from opkiln.schedules.neon.assembly import kept
-from opkiln.schedules.problems import Expr, Product
+from opkiln.schedules.problems import Expr, Product, dtype_of
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 
@@ -154,6 +154,7 @@ class MatrixDot(LaneDot):
     term = 8
     most_terms = 2
     x_type = DType.int8
+    orders_sums = True
 
     @classmethod
     def takes(cls, problem: Product) -> bool:
@@ -166,21 +167,20 @@ class MatrixDot(LaneDot):
         pairs = ceil_div(rows, 2)
         return self.terms * (max(2 * pairs * vectors, 4) + 2 * vectors + pairs) + rows + 2
 
-    def schedule(self, sch: Any, row: Any, vector: Any, lane: Any, within: Any) -> None:
-        super().schedule(sch, row, vector, lane, within)
-        sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, 1)
-
     def instructions(self, step: StepOperands) -> list[Any]:
         statements = []
         for term in range(self.terms):
             for column in range(0, step.columns, _LANES):
                 for half in range(2):
-                    weights = vector_load(step.w(column + 2 * half, term * self.term), 16)
+                    weights = vector_load(step.w(column + 2 * half, term * self.term), 2 * self.term)
                     for row in range(0, step.rows, 2):
                         sums = vector_load(step.sums(min(row + half, step.rows - 1), column), _LANES)
                         pair = self._pair(step, row, term, half)
-                        statements.append(store(sums, intrinsic("aarch64.neon.smmla", "int32x4", sums, pair, weights)))
+                        statements.append(store(sums, self.add_blocks(sums, pair, weights)))
         return statements
+
+    def add_blocks(self, sums: Expr, pair: Expr, weights: Expr) -> Expr:
+        return intrinsic("aarch64.neon.smmla", "int32x4", sums, pair, weights)
 
     def _pair(self, step: StepOperands, row: int, term: int, half: int) -> Expr:
         """A row without a partner is paired with zeros, above it or below, so that its sums come out in order."""
@@ -196,7 +196,7 @@ class MatrixDot(LaneDot):
         for row in range(0, step.rows - 1, 2):
             for column in range(0, step.columns, _LANES):
                 places = [vector_load(step.sums(row + half, column), _LANES) for half in range(2)]
-                blocks = [tirx.Var("block", "int32x4") for _ in places]
+                blocks = [tirx.Var("block", dtype_of(place)) for place in places]
                 statements += [tirx.Bind(block, place) for block, place in zip(blocks, places, strict=True)]
                 statements += [store(places[0], shuffle(blocks, [0, 1, 4, 5]))]
                 statements += [store(places[1], shuffle(blocks, [2, 3, 6, 7]))]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from opkiln.schedules.cpu import bfloat16
 from opkiln.schedules.cpu.dot import Dot, StepOperands
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, store, vector_load
@@ -13,7 +14,7 @@ from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import Size, ceil_div, is_open
 from opkiln.targets.machines import Cpu
 
-_WORD = 4  # bytes
+WORD = 4  # bytes
 _LONGEST_SLIDING_RUN = 96  # bytes, which are unrolled. Layers with more channels have outputs enough for wide tiles.
 _MOST_TAPS = 5  # whose weights all stay in registers
 
@@ -34,14 +35,23 @@ class UnfusedDot(Dot):
 
 
 class WordDot(Dot):
-    """x86 multiplies the integers within each 32-bit word, and adds the products into that word."""
+    """x86 multiplies the numbers within each 32-bit word, and adds the products into that word."""
+
+    def arrange(self, panel: np.ndarray) -> np.ndarray:
+        return panel.reshape(*panel.shape[:2], -1, WORD // self.x_type.bytes, panel.shape[-1]).swapaxes(3, 4)
+
+    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
+        each = WORD // self.x_type.bytes
+        if self.depth == each:
+            return column * each + within
+        return (within // each * columns + column) * each + within % each
 
     def words(self, rows: int) -> list[tuple[int, int]]:
         """The row of each word of a step, and its place within the depth."""
-        return list(product(range(rows), range(0, self.depth, _WORD // self.x_type.bytes)))
+        return list(product(range(rows), range(0, self.depth, WORD // self.x_type.bytes)))
 
     def instructions(self, step: StepOperands) -> list[Any]:
-        lanes, each, statements = self.machine.lanes, _WORD // self.x_type.bytes, []
+        lanes, each, statements = self.machine.lanes, WORD // self.x_type.bytes, []
         for row, within in self.words(step.rows):
             word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, within), each)), lanes)
             for column in range(0, step.columns, lanes):
@@ -73,14 +83,30 @@ class PairDot(WordDot, UnfusedDot):
 
 
 class QuadDot(WordDot, FusedDot):
-    """`vpdpbusd`: unsigned bytes times signed bytes."""
+    """`vpdpbusd`: unsigned bytes times signed bytes. LLVM gives it AVX-VNNI's encoding where that is all it has."""
 
     depth = 4
     x_type, w_types = DType.uint8, (DType.int8,)
 
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
-        unsigned = tirx.reinterpret("uint8x64", word)
-        return intrinsic("x86.avx512.vpdpbusd.512", "int32x16", sums, unsigned, weights)
+        lanes = self.machine.lanes
+        unsigned = tirx.reinterpret(f"uint8x{WORD * lanes}", word)
+        return intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", sums, unsigned, weights)
+
+
+class BfloatDot(WordDot, FusedDot):
+    """`vdpbf16ps`, which takes subnormal numbers for zero."""
+
+    depth = 2
+    x_type = DType.uint16
+    definitions = bfloat16.definition("x86.avx512bf16.dpbf16ps.512", 16)
+
+    @classmethod
+    def takes(cls, problem: Product) -> bool:
+        return problem.holds_bfloat16
+
+    def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
+        return bfloat16.add_products(sums, word, weights)
 
 
 class SlidingQuadDot(QuadDot):
@@ -100,21 +126,15 @@ class SlidingQuadDot(QuadDot):
     def takes(cls, problem: Product) -> bool:
         run, pixel = problem.depth[-1], _pixel_stride(problem)
         overlaps = not is_open(run, pixel) and 0 < pixel < run <= min(_LONGEST_SLIDING_RUN, _MOST_TAPS * pixel)
-        return super().takes(problem) and overlaps and run % _WORD == pixel % _WORD == 0
+        return super().takes(problem) and overlaps and run % WORD == pixel % WORD == 0
 
     def registers(self, rows: int, vectors: int) -> int:
         return (rows + self.taps) * vectors + 2
 
     def cycles(self, rows: int, vectors: int) -> float:
-        words = self.depth // _WORD
-        loads = words * (vectors + 1) + (rows - 1) * self.pixel // _WORD
+        words = self.depth // WORD
+        loads = words * (vectors + 1) + (rows - 1) * self.pixel // WORD
         return max(words * max(rows * vectors / 2, 5), loads) + loads / 16
-
-    def arrange(self, panel: np.ndarray) -> np.ndarray:
-        return panel.reshape(*panel.shape[:2], -1, _WORD, panel.shape[-1]).swapaxes(3, 4)
-
-    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
-        return (within // _WORD * columns + column) * _WORD + within % _WORD
 
     def words(self, rows: int) -> list[tuple[int, int]]:
         """Those at one address follow each other, and LLVM keeps one load of them."""

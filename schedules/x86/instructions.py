@@ -11,10 +11,11 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of, saturated, shuffle, splat
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.x86.amx import MatrixTiles
 from opkiln.schedules.x86.block_dots import PairBlockDot, QuadBlockDot
 from opkiln.schedules.x86.byte_pairs import use_pair_sums
 from opkiln.schedules.x86.crossed import CrossedTiles
-from opkiln.schedules.x86.dots import FusedDot, PairDot, QuadDot, SlidingQuadDot, UnfusedDot
+from opkiln.schedules.x86.dots import BfloatDot, FusedDot, PairDot, QuadDot, SlidingQuadDot, UnfusedDot
 from opkiln.targets.machines import Cpu
 
 _MOST_SUMS_FINISHED_IN_SHADOW = 18  # a longer epilogue no longer overlaps the next tile's products
@@ -24,13 +25,14 @@ _PACKS = {("int32", "int16"): "packssdw", ("int16", "int8"): "packsswb", ("int16
 
 
 class X86(Instructions):
-    families = (CrossedTiles,)
-
     def __init__(self, machine: Cpu) -> None:
         super().__init__(machine)
         self.has_fma = "fma" in machine.features
         self.plain_dot = FusedDot if self.has_fma else UnfusedDot
-        self.packed_dots = (SlidingQuadDot, QuadDot, PairDot) if machine.byte_dot else (PairDot,)
+        byte_dots = (SlidingQuadDot, QuadDot) if machine.vector_registers > 16 else (QuadDot,)
+        bfloat_dots = (BfloatDot,) if "bf16" in machine.narrow_floats else ()
+        self.packed_dots = (*(byte_dots if machine.byte_dot else ()), *bfloat_dots, PairDot)
+        self.families = (MatrixTiles,) if machine.has_tiles else (CrossedTiles,)
         self.sums_integers_as_floats = self.has_fma  # there is no widening multiply-add across lanes
         self.has_byte_pairs = "avx2" in machine.features
         self.block_dot = QuadBlockDot if machine.byte_dot else PairBlockDot if self.has_byte_pairs else None

@@ -1,5 +1,5 @@
 typedef struct {
-  int neon, dotprod, i8mm;
+  int neon, dotprod, i8mm, fullfp16, bf16;
 } features;
 
 #if defined(__APPLE__)
@@ -12,24 +12,26 @@ static int is_set(const char *name) {
 }
 
 static features read_features(void) {
-  const features has = {1, is_set("hw.optional.arm.FEAT_DotProd"), is_set("hw.optional.arm.FEAT_I8MM")};
+  const features has = {1, is_set("hw.optional.arm.FEAT_DotProd"), is_set("hw.optional.arm.FEAT_I8MM"),
+                        is_set("hw.optional.arm.FEAT_FP16"), is_set("hw.optional.arm.FEAT_BF16")};
   return has;
 }
 #elif defined(_WIN32)
 int IsProcessorFeaturePresent(unsigned long feature);
 
-/* The numbers are PF_ARM_V82_DP_ and PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE. A Windows that lacks one says no. */
+/* The numbers are PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE and its kin. A Windows that lacks one says no. */
 static features read_features(void) {
-  const features has = {1, IsProcessorFeaturePresent(43), IsProcessorFeaturePresent(66)};
+  const features has = {1, IsProcessorFeaturePresent(43), IsProcessorFeaturePresent(66),
+                        IsProcessorFeaturePresent(67), IsProcessorFeaturePresent(68)};
   return has;
 }
 #else
 #include <sys/auxv.h>
 
-/* The bits are Linux's HWCAP_ASIMD, HWCAP_ASIMDDP and HWCAP2_I8MM, which older C libraries do not name. */
+/* Older C libraries do not name HWCAP_ASIMD, HWCAP_ASIMDDP, HWCAP2_I8MM, HWCAP_ASIMDHP and HWCAP2_BF16. */
 static features read_features(void) {
   const unsigned long first = getauxval(AT_HWCAP), second = getauxval(AT_HWCAP2);
-  const features has = {first >> 1 & 1, first >> 20 & 1, second >> 13 & 1};
+  const features has = {first >> 1 & 1, first >> 20 & 1, second >> 13 & 1, first >> 10 & 1, second >> 14 & 1};
   return has;
 }
 #endif

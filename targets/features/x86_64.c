@@ -2,7 +2,17 @@
 
 typedef struct {
   int sse2, avx2, fma, bmi, bmi2, f16c, lzcnt, movbe, avx512f, avx512bw, avx512dq, avx512vl, avx512vnni;
+  int avxvnni, avx512bf16, amx_tile, amx_int8, amx_bf16;
 } features;
+
+/* Linux saves AMX's 8 KiB of registers only for a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, XTILEDATA). */
+static __attribute__((unused)) int may_use_tiles(void) {
+  long status = -1;
+#ifdef __linux__
+  __asm__ volatile("syscall" : "=a"(status) : "0"(158L), "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+#endif
+  return status == 0;
+}
 
 static features read_features(void) {
   features has = {0};
@@ -23,6 +33,10 @@ static features read_features(void) {
   has.f16c = (basic & bit_F16C) != 0;
   has.lzcnt = (extended & bit_LZCNT) != 0;
   has.movbe = (basic & bit_MOVBE) != 0;
+  /* Older compilers name none of the bits below. */
+  unsigned later = 0, unused[3];
+  if (a >= 1) __get_cpuid_count(7, 1, &later, &unused[0], &unused[1], &unused[2]);
+  has.avxvnni = later >> 4 & 1;
 #ifdef __APPLE__
   /* macOS starts to save AVX-512's registers when a thread first uses them. */
   int sysctlbyname(const char *name, void *value, size_t *bytes, void *new_value, size_t new_bytes);
@@ -36,5 +50,10 @@ static features read_features(void) {
   has.avx512dq = (b & bit_AVX512DQ) != 0;
   has.avx512vl = (b & bit_AVX512VL) != 0;
   has.avx512vnni = (c & bit_AVX512VNNI) != 0;
+  has.avx512bf16 = later >> 5 & 1;
+  if ((saved & 0x60000) != 0x60000) return has;
+  has.amx_bf16 = d >> 22 & 1;
+  has.amx_tile = d >> 24 & 1;
+  has.amx_int8 = d >> 25 & 1;
   return has;
 }

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.builds_nothing
 @pytest.mark.parametrize(
     ("name", "variants"),
     [
-        ("x86-64", ["x86-avx512-vnni", "x86-avx512", "x86-avx2", "x86-sse2"]),
+        ("x86-64", ["x86-amx", "x86-avx512-vnni", "x86-avx512", "x86-avx2-vnni", "x86-avx2", "x86-sse2"]),
         ("arm64", ["arm64-i8mm", "arm64-dotprod", "arm64-neon"]),
         ("armv7-neon", ["armv7-neon"]),
         ("cuda", ["cuda"]),
@@ -39,6 +39,9 @@ def test_an_unknown_target_gets_the_list():
         ("zen 2", "x86-avx2", "AMD EPYC (23:49)"),
         ("skylake", "x86-avx512", "Intel(R) Xeon(R) Processor (6:85)"),
         ("ice lake", "x86-avx512-vnni", "Intel(R) Xeon(R) Processor (6:106)"),
+        ("alder lake", "x86-avx2-vnni", "12th Gen Intel(R) Core(TM) i7-12700 (6:151)"),
+        ("zen 4", "x86-avx512-vnni", "AMD EPYC (25:17)"),
+        ("sapphire rapids", "x86-amx", "Intel(R) Xeon(R) Processor (6:143)"),
         ("a72", "arm64-neon", "0x41:0xd08"),
         ("a55 and a76", "arm64-dotprod", "0x41:0xd05+0x41:0xd0b"),
         ("unlike cores", "arm64-neon", "0x41:0xd05+0x53:0x002"),
@@ -49,6 +52,14 @@ def test_an_unknown_target_gets_the_list():
 def test_host_is_the_best_that_every_core_runs(machine, target, name):
     processor = read_processor(*CPUINFO[machine])
     assert (best_target(processor).name, processor.name) == (target, name)
+
+
+@pytest.mark.parametrize(
+    ("machine", "precision", "target"),
+    [("zen 4", "bf16", "x86-avx512-bf16"), ("zen 4", "f16", "x86-avx512-vnni"), ("neoverse v1", "bf16", "arm64-bf16")],
+)
+def test_host_takes_narrow_floats_only_where_they_are_allowed(machine, precision, target):
+    assert best_target(read_processor(*CPUINFO[machine]), precision).name == target
 
 
 def test_processors_without_a_target():

@@ -1,20 +1,27 @@
 """Choosing a variant, on QEMU's models of older and newer processors."""
 
 import ctypes
+import re
+import subprocess
 
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 from support.compiled import compile_graph, run_fenced
 from support.functions import add_ramp_twice, build_functions, ramp
+from support.lowered import lowered
 from support.onnx_models import model_of, weights
 
 import opkiln
+from opkiln.codegen.emit.dispatch import dispatch_lines
+from opkiln.codegen.importers import read_model
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.status import Status
+from opkiln.codegen.variants import poorest_kernel, without_repeats
 from opkiln.runtime.state import aligned_bytes
 from opkiln.targets.host import host_processor
 from opkiln.targets.llvm import _instructions
-from opkiln.targets.machines import CPUS, X86_64, X86_AVX2, X86_SSE2
+from opkiln.targets.machines import CPUS, X86_64, X86_AMX, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, X86_SSE2
 from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import resolve_target
 
@@ -118,14 +125,66 @@ def test_a_single_variant_knows_that_an_older_processor_cannot_run_it(target, mo
 
 def test_nobody_meets_an_illegal_instruction(tmp_path):
     """The richest x86 target either runs here, or is refused from both Python and C."""
-    module = build_functions(telltale, "x86-avx512-vnni")
+    module = build_functions(telltale, "x86-amx")
     if resolve_target("host").name == module.target:
         assert variant_of(module.run(ZEROS)) == module.target
         return
-    with pytest.raises(opkiln.Error, match="lacks instructions of the target x86-avx512-vnni"):
+    with pytest.raises(opkiln.Error, match="lacks instructions of the target x86-amx"):
         module.run(ZEROS)
     if host_processor().architecture == X86_64:
         module.save(tmp_path)
         library, buffers = ctypes.CDLL(str(tmp_path / "libnet.so")), [aligned_bytes(256) for _ in range(3)]
         assert library.net_supported() == 0
         assert library.net_run(*(ctypes.c_void_p(b.ctypes.data) for b in buffers), None) == Status.UNSUPPORTED_MACHINE
+
+
+def test_amx_adds_no_weights_and_no_kernels_but_its_products():
+    layers = "a = MatMulInteger(x, w)  y = Relu(a)  z = Abs(x)"
+    model = model_of(f"(uint8[64,256] x) => (y, z) {{ {layers} }}", w=(weights(256, 128) * 99).astype(np.int8))
+    graph = read_model(model, SizeRequest(), print)
+    variants = {cpu: [lowered(graph, cpu)] for cpu in (X86_AMX, X86_AVX512_VNNI, X86_AVX512)}
+    (amx,), (vnni,), _ = variants.values()
+    np.testing.assert_equal(amx.constants, vnni.constants)
+    own = [call.kernel for call in amx.calls if poorest_kernel(call.kernel, variants).machine == X86_AMX]
+    assert [kernel.family.name for kernel in own] == ["amx_product"] and len(amx.calls) > 1
+    assert [*without_repeats(variants)] == [*variants]
+
+
+_STAND_INS = """
+#include <cpuid.h>
+#include <stdio.h>
+#include <stdlib.h>
+static unsigned given[4]; /* leaf 7's EDX, EAX of its second part, XCR0 and the system's answer */
+static int leaf(unsigned number, unsigned part, unsigned *a, unsigned *b, unsigned *c, unsigned *d) {
+  *a = part ? given[1] : 1, *b = *c = ~0u, *d = number == 7 ? given[0] : ~0u;
+  return 1;
+}
+#define __get_cpuid_count leaf
+#define __get_cpuid(number, ...) leaf(number, 0, __VA_ARGS__)
+"""
+_MAIN = """
+int main(int count, char **words) {
+  for (int i = 1; i < count; i++) given[i - 1] = strtoul(words[i], NULL, 10);
+  printf("%d", variant());
+}"""
+
+
+@pytest.mark.skipif(host_processor().architecture != X86_64, reason="it needs x86's cpuid.h")
+def test_the_newest_x86_variants_follow_intels_bits(tmp_path):
+    """No emulator has them, so the processor's and the system's answers are made up."""
+    cpus = resolve_target("x86-64", precision="bf16").cpus
+    text = re.sub(r'__asm__ volatile\("xgetbv".*', "saved = given[2];", "\n".join(dispatch_lines(cpus)))
+    text = re.sub(r'__asm__ volatile\("syscall".*', "status = -(long)given[3];", text)
+    (tmp_path / "main.c").write_text(_STAND_INS + text + _MAIN)
+    subprocess.run(["cc", "main.c", "-o", "main"], cwd=tmp_path, check=True)
+    tiles, vnni, bf16, all_saved = 1 << 22 | 1 << 24 | 1 << 25, 1 << 4, 1 << 5, 0x600E7
+    for answers, name in [
+        ((tiles, vnni | bf16, all_saved, 0), "x86-amx"),
+        ((tiles, vnni | bf16, all_saved, 28), "x86-avx512-bf16"),
+        ((tiles, vnni | bf16, 0xE7, 0), "x86-avx512-bf16"),
+        ((tiles - (1 << 25), vnni | bf16, all_saved, 0), "x86-avx512-bf16"),
+        ((0, vnni, 0xE7, 0), "x86-avx512-vnni"),
+        ((0, vnni, 7, 0), "x86-avx2-vnni"),
+        ((0, bf16, 7, 0), "x86-avx2"),
+    ]:
+        assert cpus[int(subprocess.check_output([tmp_path / "main", *map(str, answers)]))].name == name, answers

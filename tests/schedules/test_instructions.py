@@ -65,6 +65,7 @@ _VMLA_LANE, _VMLAL_LANE = r"vmla\.f32\s+q.*\[\d\]", r"vmlal\.s16\s+q.*\[\d\]"
 INTENDED = {
     "x86-sse2": _x86("xmm", "mulps", "pmaddwd", "pmaddwd"),
     "x86-avx2": _fma("ymm", "vpmaddwd"),
+    "x86-avx2-vnni": {"int8 product": r"vpdpbusd\s.*%ymm\d+$"},
     "x86-avx512": _fma("zmm", "vpmaddwd"),
     "x86-avx512-vnni": _fma("zmm", "vpdpbusd") | {"wide weights": r"(vpmaddwd|vpdpwssd)\s.*%zmm\d+$"},
     "arm64-neon": _ARM64,
@@ -110,7 +111,7 @@ def hot_loops(assembly, pattern):
 
 def test_every_machine_is_listed():
     """WebAssembly has no registers, and a file of its own."""
-    assert set(INTENDED) == {cpu.name for cpu in CPUS if not cpu.architecture.runs_in_javascript}
+    assert set(INTENDED) == {cpu.name for cpu in CPUS if not (cpu.architecture.runs_in_javascript or cpu.narrow_floats)}
 
 
 @pytest.mark.parametrize("target", INTENDED)

@@ -19,12 +19,16 @@ from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.program import Call, Function
 from opkiln.targets.host import host_processor
-from opkiln.targets.machines import AARCH64, CPUS, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, Architecture, Cpu
+from opkiln.targets.machines import AARCH64, CPUS, X86_AMX, X86_AVX2, X86_AVX512, X86_AVX512_VNNI, Architecture, Cpu
 from opkiln.targets.runners import QemuRunner
 from opkiln.targets.table import Target
 
 HOST = host_processor()
-MACHINES = {cpu.name: cpu for cpu in CPUS if HOST.runs(cpu) or cpu.architecture.emulator_lacks.isdisjoint(cpu.features)}
+# Rows with narrow floats add only products, which test_further_instructions.py sweeps.
+_ROWS = [cpu for cpu in CPUS if not cpu.narrow_floats]
+MACHINES = {
+    cpu.name: cpu for cpu in _ROWS if HOST.runs(cpu) or cpu.architecture.emulator_lacks.isdisjoint(cpu.features)
+}
 MACHINES |= {f"described-{cpu.name}": on_avx2(cpu) for cpu in (X86_AVX512, X86_AVX512_VNNI)}
 # A new row and nothing else: it has no instructions of its own, and no feature check.
 _BARE = Architecture(
@@ -122,7 +126,7 @@ def trials(request):
 def test_every_family_has_a_sweep():
     assert set(SWEEPS) == set(CPU_FAMILIES)
     for family, sweep in SWEEPS.items():
-        assert list(sweep(seeded(), X86_AVX2)), family.name
+        assert any(list(sweep(seeded(), machine)) for machine in (X86_AVX2, X86_AMX)), family.name
 
 
 def test_each_case_reaches_its_family(trials):

@@ -43,6 +43,7 @@ from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.schedules.cpu.winograd import TileTransforms
 from opkiln.schedules.segments import Segments
+from opkiln.schedules.x86.amx import MatrixTiles
 from opkiln.schedules.x86.crossed import CrossedTiles
 
 
@@ -113,6 +114,25 @@ def block_products(rng, machine):
         sizes = zip(KINDS[2:], (1, 15, 4), (96, 80, 128), (97, 65, 33), strict=False)
         yield from (Case(product_in_bytes(rng, *each)) for each in sizes)
         yield from [Case(product_in_bytes(rng, "8 bits", 7, 128, 40))] if dot.most_bits == 8 else []
+
+
+def tile_products(rng, machine):
+    """Each side of 16 and 32 rows, steps of every length, and a line's last tile."""
+    numbers = BYTES if machine.precision == "f32" else FLOATS
+    if machine.has_tiles:
+        for rows, depth, columns, vectors in [(33, 160, 65, 4), (16, 192, 100, 2), (70, 144, 48, 3), (63, 200, 33, 2)]:
+            tile = {"vectors": vectors, "rows": min(rows, 16 if vectors > 2 else 19 + rows % 14)}
+            yield Case(matrix_product(rng, rows, depth, columns, numbers), tile)
+        yield Case(convolution(rng, (9, 41), 16, 40, numbers, size=3, stride=2))
+        yield Case(convolution(rng, (5, 9), 64, 64, numbers, size=3, dilation=2, groups=2))
+
+
+def rounded_products(rng, machine):
+    """Whole numbers this small are exact in float16 and bfloat16, and so are their short sums."""
+    for rows, depth, columns in [(1, 8, 16), (7, 40, 21), (13, 96, 67), (26, 48, 36)]:
+        yield Case(matrix_product(rng, rows, depth, columns, FLOATS))
+    yield Case(convolution(rng, (5, 9), 8, 17, FLOATS, size=3, stride=2))
+    yield Case(convolution(rng, (5, 7), 16, 40, FLOATS, size=3, dilation=2, groups=2))
 
 
 def windows(rng, machine):
@@ -215,6 +235,7 @@ SWEEPS = {
     BlockTiles: block_products,
     EncodedTiles: encoded_products,
     CrossedTiles: crossed_products,
+    MatrixTiles: tile_products,
     ProductTiles: products,
     WindowTiles: windows,
     TileTransforms: winograd_transforms,
