@@ -10,7 +10,6 @@ from opkiln.schedules.cpu.encoded_product import (
     STREAM_AHEAD_BYTES,
     EncodedBuilder,
     EncodedTiles,
-    local_floats,
     starting_from,
 )
 from opkiln.schedules.cpu.instructions import instructions_of
@@ -44,11 +43,11 @@ class BlockTiles(EncodedTiles):
 class _BlockBuilder(EncodedBuilder):
     def tile(self, group: Expr, rows: Rows, column: Expr, columns: int) -> Stmt:
         nest, panel = self.nest, self.panel_at(group, column, columns)
-        totals = local_floats(rows.height * panel.width, "totals")
-        read, (declaration, offsets) = nest.tensor_of(totals), nest.view(nest.operands[3], "int32")
+        totals = nest.scratch("totals", rows.height * panel.width)
+        offsets = nest.buffer_of(nest.seen_as(nest.operands[3], "int32"))
 
         def total(i: Expr, j: Expr) -> Expr:
-            return read(i * panel.width + j)
+            return totals(i * panel.width + j)
 
         def block(number: Expr) -> Stmt:
             sums, term = self._sums(group, rows, panel, number), partial(self._term, group, rows, panel, number)
@@ -63,7 +62,7 @@ class _BlockBuilder(EncodedBuilder):
         zeros = self.kept(rows.height, panel.width, lambda i, j: tirx.const(0, "float32"), totals)
         blocks = nest.loop("block", self.panels.rows[1], block)
         finished = nest.tile(self.stores(total, group, rows, column, columns))
-        return sequence([declaration, tirx.AllocBuffer(totals), zeros, blocks, finished])
+        return sequence([zeros, blocks, finished])
 
     def _place(self, group: Expr, rows: Rows, i: Expr, block: Expr) -> Expr:
         """Of the step and the offset of a row's block."""
@@ -97,7 +96,7 @@ class _BlockBuilder(EncodedBuilder):
     def _fetches(self, rows: Rows, panel: Panel, block: Expr) -> list[Stmt]:
         """A low tile may be alone, and streams. Taller ones take turns to fetch the next panel."""
         panels, fetches = self.panels, list[Stmt]()
-        for part, buffer in enumerate(self.buffers if self.knobs.prefetch else []):
+        for part, buffer in enumerate(map(self.nest.buffer_of, self.parts) if self.knobs.prefetch else []):
             each, gap = panels.rows[part] // panels.rows[1], LINE_BYTES // panels.types[part].bytes
             start, lines = panels.place(part, panel, block * each, 0), ceil_div(each * panel.width, gap)
             if rows.height <= max(1, self.knobs.rows // 2):

@@ -5,10 +5,9 @@ and each tile's sums wait there for the next piece. Both add the same terms in t
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 import tvm_ffi
@@ -18,7 +17,7 @@ from opkiln.schedules.addressing import flat_offset, offset
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.encoded_panels import EncodedPanels, Panel
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import Nest, Store, first_that_holds, sequence
+from opkiln.schedules.cpu.nests import Store, first_that_holds, sequence
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout, Rows
 from opkiln.schedules.encodings import EncodedArray
@@ -90,32 +89,30 @@ class EncodedBuilder(ProductBuilder):
     def __init__(self, layout: ProductLayout, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
         super().__init__(layout, workload, machine, knobs)
         self.panels = panels_of(layout, machine)
-        self._views, self.buffers = zip(*(self.nest.view(self.w, dtype) for dtype in self.panels.types), strict=True)
-        self.parts = [self.nest.tensor_of(buffer) for buffer in self.buffers]
-
-    def group(self, *ranges: Any) -> Stmt:
-        return sequence([*self._views, super().group(*ranges)])
+        self.parts = [self.nest.seen_as(self.w, dtype) for dtype in self.panels.types]
 
     def panel_at(self, group: Expr, column: Expr, columns: int) -> Panel:
         lanes = self.layout.lanes
         return Panel(group * self.panels.padded_columns + column, ceil_div(columns, lanes) * lanes)
 
-    def kept(self, rows: int, width: int, value: Callable[[Expr, Expr], Expr], into: Any, start: Expr = 0) -> Stmt:
-        """Write rows of floats to a local buffer."""
+    def kept(self, rows: int, width: int, value: Callable[[Expr, Expr], Expr], into: Tensor, start: Expr = 0) -> Stmt:
+        """Write rows of floats to an array on the stack."""
         return self.nest.tile([self.keeping(rows, width, value, into, start)])
 
-    def keeping(self, rows: int, width: int, value: Callable[[Expr, Expr], Expr], into: Any, start: Expr = 0) -> Store:
+    def keeping(
+        self, rows: int, width: int, value: Callable[[Expr, Expr], Expr], into: Tensor, start: Expr = 0
+    ) -> Store:
         lanes = self.layout.lanes
-        values = te.compute((rows, width // lanes, lanes), lambda i, v, lane: value(i, v * lanes + lane), "kept")
-        return Store(values, lambda i, v, lane: start + i * width + v * lanes + lane, into)
+        return self.nest.keep(
+            into,
+            (rows, width // lanes, lanes),
+            lambda i, vector, lane: value(i, vector * lanes + lane),
+            lambda i, vector, lane: start + i * width + vector * lanes + lane,
+        )
 
     def stores(self, sums: Tensor, group: Expr, rows: Rows, column: Expr, columns: int) -> list[Store]:
         locate = self.locator(group, rows, column)
         return self.nest.store_rows(rows.height, columns, self.machine.vector_bytes, sums, locate)
-
-
-def local_floats(count: int, name: str) -> Any:
-    return tirx.decl_buffer((count,), "float32", name, scope="local")
 
 
 def starting_from(tile: Stmt, value: Callable[[Expr, Expr], Expr]) -> Stmt:
@@ -132,6 +129,7 @@ class _DecodingBuilder(EncodedBuilder):
     def __init__(self, layout: ProductLayout, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> None:
         super().__init__(layout, workload, machine, knobs)
         self.run = layout.problem.depth[-1]
+        self.together = self.panels.steps_together(self.run, 4)  # are decoded for a piece
         self.few_heights = [height for height in self.heights if height <= _FEW_ROWS]
         # A microcontroller has no stack for pieces, and no cache that would make them quick to read.
         has_room = machine.vector_registers >= 16 and machine.lanes > 1
@@ -179,27 +177,34 @@ class _DecodingBuilder(EncodedBuilder):
         start = int32(panel.first * self.panels.depth + first * panel.width)
         return tirx.truncdiv(start, weights_in_word), ceil_div(steps * panel.width, weights_in_word)
 
-    def _piece_steps(self, width: int, grain: int) -> int:
+    @cached_property
+    def piece_steps(self) -> int:
         """A divisor of the run if there is a long one, since a shorter last piece is more code."""
-        longest = max(min(_PIECE_BYTES // (4 * width), self.run) // grain, 1) * grain
+        grain = math.lcm(self.together, self.layout.dot.depth)
+        longest = max(min(_PIECE_BYTES // (4 * self.widths[0]), self.run) // grain, 1) * grain
         return next((steps for steps in range(longest, longest // 2, -grain) if self.run % steps == 0), longest)
+
+    @cached_property
+    def stack(self) -> "_Stack":
+        # A line's last part has a tile more than the others. The first tile's room holds zeros to start from.
+        nest, knobs, width = self.nest, self.knobs, self.widths[0]
+        lines = 1 + ceil_div(knobs.block, max(self.least_line // knobs.rows, 1)) if knobs.by_line else 1
+        rows = knobs.rows * (1 + knobs.block) + (knobs.rows + 1) * min(lines, knobs.block)
+        counter = load_at(nest.buffer_of(nest.scratch("next_row", 1, "int32")), 0)
+        return _Stack(nest.scratch("piece", self.piece_steps * width), nest.scratch("sums", rows * width), counter)
 
     def _by_pieces(self, group: Expr, begin: Expr, end: Expr, column: Expr, columns: int) -> Stmt:
         nest, knobs, panel = self.nest, self.knobs, self.panel_at(group, column, columns)
-        together = self.panels.steps_together(self.run, 4)
-        steps = self._piece_steps(panel.width, math.lcm(together, self.layout.dot.depth))
-        # A line's last part has a tile more than the others. The first tile's room holds zeros to start from.
-        lines = 1 + ceil_div(knobs.block, max(self.least_line // knobs.rows, 1)) if knobs.by_line else 1
-        room = knobs.rows * (1 + knobs.block) + (knobs.rows + 1) * min(lines, knobs.block)
-        stack = _Stack(nest, steps * panel.width, room * panel.width)
+        together, steps = self.together, self.piece_steps
+        stack = self.stack
 
         def piece(run: Expr, first: Expr, steps: int) -> Stmt:
             def decode(number: Expr) -> Stmt:
                 start = run * self.run + first + number * together
-                return self._decoded(panel, start, together, stack.piece, number * together * panel.width)
+                return self._decoded(panel, start, together, stack.weights, number * together * panel.width)
 
             def tile(rows: Rows) -> Stmt:
-                return self._tile_of_piece(stack, group, rows, column, columns, _Piece(run, first, steps))
+                return self._tile_of_piece(group, rows, column, columns, _Piece(run, first, steps))
 
             reset = store(stack.next_row, int32(knobs.rows))
             return sequence(
@@ -211,10 +216,10 @@ class _DecodingBuilder(EncodedBuilder):
             loop = nest.loop("piece", whole, lambda number: piece(run, number * steps, steps))
             return sequence([loop, *([piece(run, whole * steps, rest)] if rest else [])])
 
-        zeros = self.kept(knobs.rows, panel.width, lambda i, j: tirx.const(0, "float32"), stack.waiting)
-        return sequence([*stack.allocations, zeros, nest.loop("run", self.panels.depth // self.run, pieces)])
+        zeros = self.kept(knobs.rows, panel.width, lambda i, j: tirx.const(0, "float32"), stack.sums)
+        return sequence([zeros, nest.loop("run", self.panels.depth // self.run, pieces)])
 
-    def _decoded(self, panel: Panel, start: Expr, steps: int, into: Any, at: Expr) -> Stmt:
+    def _decoded(self, panel: Panel, start: Expr, steps: int, into: Tensor, at: Expr) -> Stmt:
         panels = self.panels
 
         def statement(row: Expr, block: Expr) -> Stmt:
@@ -226,11 +231,9 @@ class _DecodingBuilder(EncodedBuilder):
         lengths = panels.steps_in_row, panels.encoding.block or panels.depth
         return self.nest.lets([tirx.truncdiv(int32(start), length) for length in lengths], statement)
 
-    def _tile_of_piece(
-        self, stack: "_Stack", group: Expr, rows: Rows, column: Expr, columns: int, piece: "_Piece"
-    ) -> Stmt:
+    def _tile_of_piece(self, group: Expr, rows: Rows, column: Expr, columns: int, piece: "_Piece") -> Stmt:
         nest, dot, panel = self.nest, self.layout.dot, self.panel_at(group, column, columns)
-        width, done = panel.width, int32(piece.run * self.run + piece.first)
+        stack, width, done = self.stack, panel.width, int32(piece.run * self.run + piece.first)
 
         def summed(own: Expr, earlier: Expr) -> Stmt:
             word, within = te.reduce_axis((0, piece.steps // dot.depth), "k"), te.reduce_axis((0, dot.depth), "within")
@@ -244,8 +247,8 @@ class _DecodingBuilder(EncodedBuilder):
             order = partial(
                 self.order, width=width, unroll=math.gcd(piece.steps // dot.depth, self.knobs.unroll), dot=dot
             )
-            tile = nest.tile([self.keeping(rows.height, width, sums, stack.waiting, own)], order)
-            tile = starting_from(tile, lambda i, j: load_at(stack.waiting, earlier + i * width + j))
+            tile = nest.tile([self.keeping(rows.height, width, sums, stack.sums, own)], order)
+            tile = starting_from(tile, lambda i, j: load_at(nest.buffer_of(stack.sums), earlier + i * width + j))
             finished = self.stores(lambda i, j: stack.sums(own + i * width + j), group, rows, column, columns)
             is_last = tirx.EQ(done + piece.steps, self.panels.depth)
             return sequence(
@@ -279,11 +282,8 @@ class _Piece:
     steps: int
 
 
+@dataclass(frozen=True)
 class _Stack:
-    def __init__(self, nest: Nest, weights: int, sums: int) -> None:
-        """Tiles may overlap, so each has rows of `waiting` to itself, in the order in which they run."""
-        piece, waiting = local_floats(weights, "piece"), local_floats(sums, "waiting")
-        self.weights, self.sums = nest.tensor_of(piece), nest.tensor_of(waiting)
-        counter = tirx.decl_buffer((1,), "int32", "next_row", scope="local")
-        self.piece, self.waiting, self.next_row = piece, waiting, load_at(counter, 0)
-        self.allocations: Sequence[Stmt] = [tirx.AllocBuffer(each) for each in (piece, waiting, counter)]
+    weights: Tensor  # a piece
+    sums: Tensor  # tiles may overlap, so each has rows of its own here, in the order in which they run
+    next_row: Expr

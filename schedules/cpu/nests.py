@@ -111,7 +111,6 @@ class Nest:
             x.op.name: tirx.Var(f"{x.op.name}_pointer", buffer_data_pointer_type(tirx.decl_buffer((1,), x.dtype)))
             for x in self._tensors
         }
-        self._stand_ins: dict[Tensor, Any] = {}
         self._scalars = [*sizes, tirx.Var("begin", "int64"), tirx.Var("end", "int64")]
         self._variables = list(self._scalars)
         self.begin, self.end = (bound.astype("int32") for bound in self._scalars[-2:])
@@ -258,7 +257,7 @@ class Nest:
     def tile(self, stores: Sequence[Store], schedule: Callable[[Schedule], None] | None = None) -> Stmt:
         """Schedule a tile: `schedule` orders its inner stages, and the stores become unrolled vector code."""
         *inputs, output = self._tensors
-        function = tensor_function([*inputs, *(store.values for store in stores), *self._stand_ins, *self._variables])
+        function = tensor_function([*inputs, *(store.values for store in stores), *self._variables])
         sch = s_tir.Schedule(function, enable_check=False)
         for store in stores:
             unroll_vectors(sch, sch.get_loops(sch.get_sblock(store.values.op.name)))
@@ -275,25 +274,13 @@ class Nest:
                     return tirx.BufferStore(target, node.value, [int32(store.address(*node.indices))])
             return node
 
-        def from_buffer(load: Expr) -> Expr:
-            read = (real for stand_in, real in stand_ins if load.source.same_as(stand_in))
-            return load if (buffer := next(read, None)) is None else tirx.BufferLoad(buffer, load.indices)
-
-        stand_ins = list(zip(function.params[len(buffers) :], self._stand_ins.values(), strict=False))
         declared = zip([*buffers[: len(inputs)], flat], self._pointers.values(), strict=True)
         body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, to_output))
-        body = tvm_ffi.structural_map(body, (tvm.ir.TensorLoad, from_buffer)) if stand_ins else body
         return tirx.SeqStmt([*(tirx.DeclBuffer(buffer, data=pointer) for buffer, pointer in declared), body])
 
-    def tensor_of(self, buffer: Any) -> Tensor:
-        """A local buffer or a view, for tiles to read."""
-        tensor = te.placeholder((MAX_ELEMENTS,), buffer.dtype, f"held{len(self._stand_ins)}")
-        self._stand_ins[tensor] = buffer
-        return tensor
-
-    def view(self, operand: Tensor, dtype: str) -> tuple[Stmt, Any]:
+    def view(self, operand: Tensor, dtype: str, name: str = "") -> tuple[Stmt, Any]:
         """An operand's memory as a buffer of any type, for use outside a tile, and the statement that declares it."""
-        buffer = tirx.decl_buffer(operand.shape, dtype, operand.op.name)
+        buffer = tirx.decl_buffer(operand.shape, dtype, name or operand.op.name)
         return tirx.DeclBuffer(buffer, data=self._pointers[operand.op.name]), buffer
 
     def prefetching(self, tile: Stmt, operand: Tensor, start: Expr, length: Expr, cache: int, longest: int = 0) -> Stmt:

@@ -10,7 +10,8 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, offset, with_variables
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.nests import PASS_MARK, Locator, Nest, first_that_holds, rungs, sequence
+from opkiln.schedules.cpu.nests import PASS_MARK, Locator, first_that_holds, rungs, sequence
+from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
@@ -135,7 +136,7 @@ class ProductBuilder:
         (groups, *rows, columns), problem = workload.shape, workload.problem_of(Product)
         self.layout = layout = replace(layout, groups=groups, row_shape=tuple(rows), columns=columns, problem=problem)
         others = (access.dtype for access, _ in problem.sources(workload.shape)[2:])
-        self.nest = Nest(workload, (problem.x.dtype, layout.weight_type(knobs), *others), sizes)
+        self.nest = ScratchNest(workload, sizes, (problem.x.dtype, layout.weight_type(knobs), *others))
         self.x, self.w, *_ = self.nest.operands
         self.origin: Expr = 0  # without lines, a band's rows are a line of their own that starts here
         self.line = layout.line(knobs.by_line)

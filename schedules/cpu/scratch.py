@@ -17,14 +17,25 @@ _LINE_WORDS = 16
 
 
 class ScratchNest(Nest):
-    def __init__(self, workload: Workload, sizes: Sequence[Expr]) -> None:
-        super().__init__(workload, sizes=sizes)
+    def __init__(self, workload: Workload, sizes: Sequence[Expr], types: Sequence[DType] = ()) -> None:
+        super().__init__(workload, types, sizes)
         self._buffers: dict[str, Any] = {}
+        self._declarations: list[Stmt] = []
 
     def scratch(self, name: str, size: int, dtype: str = "float32") -> Tensor:
-        name = f"{name}_{len(self._buffers)}"
-        self._buffers[name] = tirx.decl_buffer((size,), dtype, name, scope="local")
-        self._variables.append(te.placeholder((size,), dtype, name))  # so every later tile takes it as an argument
+        buffer = tirx.decl_buffer((size,), dtype, f"{name}_{len(self._buffers)}", scope="local")
+        return self._declared(buffer, _on_whole_lines(buffer))
+
+    def seen_as(self, operand: Tensor, dtype: str) -> Tensor:
+        """An operand's memory as an array of another type."""
+        declaration, buffer = self.view(operand, dtype, f"view_{len(self._buffers)}")
+        return self._declared(buffer, [declaration])
+
+    def _declared(self, buffer: Any, statements: Sequence[Stmt]) -> Tensor:
+        self._buffers[buffer.name] = buffer
+        self._declarations += statements
+        # So that every later tile takes it as an argument.
+        self._variables.append(te.placeholder(tuple(buffer.shape), buffer.dtype, buffer.name))
         return self._variables[-1]
 
     def buffer_of(self, array: Tensor) -> Any:
@@ -46,8 +57,7 @@ class ScratchNest(Nest):
         return tvm_ffi.structural_map(super().tile(stores, schedule), (tvm.ir.TensorLoad, from_array))
 
     def function(self, body: Stmt) -> PrimFunc:
-        arrays = [statement for buffer in self._buffers.values() for statement in _on_whole_lines(buffer)]
-        return super().function(sequence([*arrays, body]))
+        return super().function(sequence([*self._declarations, body]))
 
 
 def _on_whole_lines(buffer: Any) -> list[Stmt]:
