@@ -85,9 +85,10 @@ class EncodedArray(NDArrayOperatorsMixin):
         return iter(np.asarray(self))
 
     def _moved(self, move: methodcaller, shape: Sequence[int], scaling: Scaling | None) -> Any:
-        if (self.scaling and not scaling) or math.prod(shape) < LEAST_ENCODED:
+        if (self.scaling and not scaling) or not math.prod(shape):
             return move(np.asarray(self))
-        return EncodedArray(partial(_after, self.stored, move), shape, self.kind, self.bits, scaling)
+        moved = EncodedArray(partial(_after, self.stored, move), shape, self.kind, self.bits, scaling)
+        return moved if moved.size >= LEAST_ENCODED else np.asarray(moved)
 
     def transpose(self, *axes: Any) -> Any:
         order = [axis % self.ndim for axis in np.ravel(axes).astype(int)] or range(self.ndim)[::-1]

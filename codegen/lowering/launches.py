@@ -9,12 +9,14 @@ from typing import Any, TypeVar
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
+from opkiln.codegen.lowering.tied_tables import PickColumns
 from opkiln.codegen.settings import KnobsFor
+from opkiln.schedules.cpu.packed_columns import packed_columns
 from opkiln.schedules.cpu.product_nest import ProductKnobs
 from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel, Tunable
-from opkiln.schedules.problems import Product, TileTransform, Transform, Workload
+from opkiln.schedules.problems import Indexed, Product, TileTransform, Transform, Workload
 from opkiln.schedules.sizes import ceil_div, is_open, most
 from opkiln.targets.machines import Cpu, Machine
 
@@ -106,4 +108,19 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         products[job.weights.buffer] = Launch(job, kernel, (x, packed(kernel, job.weights), *others))
         return products[job.weights.buffer]
 
-    return [launch(job) for job in jobs if isinstance(job.work, Workload)]
+    def from_panels(picking: Launch) -> Launch:
+        """A tied table's gather reads what its product has packed."""
+        workload, (matrix, *others) = picking.kernel.workload, picking.places
+        is_tied = isinstance(workload.problem, Indexed) and isinstance(workload.problem.rule, PickColumns)
+        product = products.get(matrix.buffer) if is_tied else None
+        if not (product and (rule := packed_columns(product.kernel))):
+            return picking
+        buffer = product.places[1].buffer
+        parts = [Place(buffer, dtype, (buffer.size // dtype.bytes,), (1,)) for dtype in rule.panels.types]
+        operands = (*parts, others[0])
+        problem = Indexed(rule, tuple(each.access for each in operands), tuple(each.shape for each in operands))
+        job = replace(picking.job, work=replace(workload, problem=problem), places=(*parts, *others))
+        return Launch(job, kernel_for(replace(workload, problem=problem), machine), job.places)
+
+    launches = [launch(job) for job in jobs if isinstance(job.work, Workload)]
+    return [from_panels(each) for each in launches]

@@ -18,6 +18,7 @@ from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.lowering.rationing import use_faster_forms
 from opkiln.codegen.lowering.segments import segment_forms
 from opkiln.codegen.lowering.spread_reductions import spread_reduction
+from opkiln.codegen.lowering.tied_tables import tie_tables
 from opkiln.codegen.lowering.winograd import tile_forms
 from opkiln.codegen.ops.base import Elementwise, ScalarSetup
 from opkiln.codegen.ops.movement import Broadcast
@@ -85,6 +86,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "spell_out_attention": partial(spell_out_attention, machine=machine),
         "keep_rows_whole": _in_turn(partial(keep_rows_whole, machine=machine)),
+        "tie_tables": tie_tables if isinstance(machine, Cpu) else None,
         "multiply_blocks": partial(multiply_blocks, machine=machine) if isinstance(machine, Cpu) else None,
         "decode_picked_rows": decode_picked_rows,
         "expand_composites": _expanded,

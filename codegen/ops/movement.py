@@ -214,6 +214,11 @@ class Pad(Op):
         return replace(self, pads=permuted(self.pads, order))
 
 
+def from_start(index: Expr, extent: Expr) -> Expr:
+    """As an int32 inside the axis, from whose end a negative one counts."""
+    return tirx.min(tirx.max(tirx.Select(index < 0, index + extent, index), 0), extent - 1).astype("int32")
+
+
 class Gather(AlongAxis, Indexed, key="Gather(axis)"):
     """(x, indices), as `np.take`. Negative indices count from the end. Clamping keeps reads inside, checked or not."""
 
@@ -236,9 +241,7 @@ class Gather(AlongAxis, Indexed, key="Gather(axis)"):
     def element(self, operands: Sequence[Reader], shapes: Sequence[Shape], index: Sequence[Expr]) -> Expr:
         x, indices = operands
         extent, end = shapes[0][self.axis], self.axis + len(shapes[1])
-        wanted = indices(*index[self.axis : end])
-        position = tirx.min(tirx.max(tirx.Select(wanted < 0, wanted + extent, wanted), 0), extent - 1)
-        return x(*index[: self.axis], position.astype("int32"), *index[end:])
+        return x(*index[: self.axis], from_start(indices(*index[self.axis : end]), extent), *index[end:])
 
     def carried_axes(self, rank: int) -> int:
         return rank - 1 - self.axis

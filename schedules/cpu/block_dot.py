@@ -30,7 +30,7 @@ class BlockDot(Dot):
     def cycles(self, rows: int, vectors: int) -> float:
         fours = self.depth // 4
         arithmetic = vectors * (rows * (fours * self.instructions_for_four + 3) + 1.5 * fours)
-        return max(arithmetic / 2, 3 * fours) + rows * fours / 8
+        return max(arithmetic / 2, 3 * fours) + rows * fours / 2  # on Ice Lake, 4x3 beats 6x2 by a seventh
 
     def instructions(self, step: StepOperands) -> list[Any]:
         lanes, statements = self.machine.lanes, []

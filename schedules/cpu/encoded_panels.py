@@ -38,8 +38,8 @@ class EncodedPanels(Keyed, key="EncodedPanels(encoding, groups, depth, columns, 
     depth: int
     columns: int
     lanes: int
-    in_words: bool  # otherwise each row is one step of the depth
-    widens_halves: bool  # an instruction turns float16 into float32
+    in_words: bool = False  # otherwise each row is one step of the depth
+    widens_halves: bool = False  # an instruction turns float16 into float32
 
     @property
     def steps_in_row(self) -> int:

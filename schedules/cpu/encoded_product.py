@@ -30,7 +30,7 @@ from opkiln.targets.machines import Cpu
 _FEW_ROWS = 4  # more of them share the decoding
 _MOST_ROWS_IN_BLOCK = 128  # whose sums wait on the stack
 _MOST_VECTORS = 4  # each needs a register for its scales
-_PIECE_BYTES = 16 << 10  # half of a first cache
+_PIECE_BYTES = 24 << 10  # shorter ones move their sums more often, and longer ones were no faster
 STREAM_AHEAD_BYTES = 2048
 
 
@@ -39,6 +39,10 @@ class EncodedLayout(ProductLayout):
     def is_in_parts(self, knobs: ProductKnobs) -> bool:
         """A block of parts has a bounded number of rows, where a line may have any."""
         return True
+
+    def step_bytes(self, knobs: ProductKnobs, vectors: int) -> int:
+        assert self.problem.encoding
+        return vectors * self.lanes * self.dot.depth * self.problem.encoding.bits // 8
 
 
 def panels_of(layout: ProductLayout, machine: Cpu) -> EncodedPanels:
@@ -65,8 +69,13 @@ class EncodedTiles(ProductTiles):
         return EncodedLayout(groups, tuple(rows), columns, problem, dot, machine.lanes, False, _MOST_ROWS_IN_BLOCK)
 
     def _tiles(self, layout: ProductLayout, machine: Cpu) -> list[ProductKnobs]:
-        tiles = (tile for tile in super()._tiles(layout, machine) if tile.vectors <= _MOST_VECTORS)
-        return [replace(tile, prefetch=True) for tile in tiles]
+        # A block shares the decoding, so its rows may fill more of the second cache than those of plain weights.
+        rows = machine.l2_bytes * 3 // 4 // (math.prod(layout.problem.depth) * layout.problem.x.dtype.bytes)
+        return [
+            replace(tile, block=min(max(rows // tile.rows, 1), layout.most_tiles(tile.rows)), prefetch=True)
+            for tile in super()._tiles(layout, machine)
+            if tile.vectors <= _MOST_VECTORS
+        ]
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[ProductKnobs]:
         tiles = self._tiles(self.layout(workload, machine), machine)

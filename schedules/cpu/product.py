@@ -61,7 +61,7 @@ class ProductTiles(Family):
 
         def panel(vectors: int) -> float:
             step = layout.dot.cycles(knobs.rows, vectors)
-            step_bytes = vectors * layout.lanes * layout.dot.depth * layout.weight_type(knobs).bytes
+            step_bytes = layout.step_bytes(knobs, vectors)
             if tiles > 1 and step_bytes * steps > machine.l1_bytes:
                 step = max(step, step_bytes / _SECOND_CACHE_BYTES_A_CYCLE)
             epilogue = instructions.epilogue_cycles(knobs.rows * vectors)

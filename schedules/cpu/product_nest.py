@@ -85,6 +85,10 @@ class ProductLayout:
     def weight_type(self, knobs: ProductKnobs) -> DType:
         return self.problem.w_dtype if knobs.narrow or self.problem.w else self.dot.weight_type
 
+    def step_bytes(self, knobs: ProductKnobs, vectors: int) -> int:
+        """Of a panel's weights."""
+        return vectors * self.lanes * self.dot.depth * self.weight_type(knobs).bytes
+
     def split_by_columns(self, knobs: ProductKnobs) -> bool:
         return self.rows < 2 * knobs.rows and not knobs.by_line
 

@@ -10,14 +10,14 @@ from support.narrow_weights import KINDS, narrow_weights
 from support.onnx_models import in_onnx_runtime, model_of, weights
 from support.open_axes import run_together
 
-from opkiln.codegen.graph import Tensor, constant
+from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.products import MatMul
 from opkiln.schedules.encodings import encoded_floats, encoded_levels
 from opkiln.targets.machines import X86_SSE2
-from opkiln.targets.table import Target
+from opkiln.targets.table import Target, resolve_target
 
 DEPTH, COLUMNS = 256, 96
 
@@ -123,6 +123,26 @@ def test_weights_that_no_kernel_decodes_are_widened():
         graph, feeds = layer(MatMul(), activations((2, DEPTH), FLOATS), constant(w)), {"x": weights(2, DEPTH)}
         assert families_of(lowered(graph)) == ["product"]
         np.testing.assert_allclose(run_compiled(graph, feeds)["y"], graph.reference(feeds)["y"], atol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["host", "arm64-dotprod"])
+def test_a_tied_table_is_stored_once(target):
+    rng, feeds = np.random.default_rng(0), {"i": np.int64([[0, -1, 47, 48, 64, -70]])}
+    for kind in ("float32", "bfloat16", "4 bits with zero points"):
+        table = weights(70, 128) if kind == "float32" else narrow_weights(rng, kind, 70, 128)
+        graph = Graph([Tensor("i", (1, 6), "int64")])
+        graph.outputs["rows"] = rows = graph.add(Gather(0), constant(table), *graph.inputs)
+        graph.outputs["y"] = graph.add(MatMul(), rows, constant(table.transpose()))
+        assert len(lowered(graph, resolve_target(target).variants[0]).constants) == 1
+        np.testing.assert_array_equal(run_compiled(graph, feeds, target)["rows"], table[feeds["i"]])
+
+
+def test_a_table_that_differs_in_one_value_is_not_tied():
+    table, other, feeds = weights(70, 128), weights(70, 128), {"i": np.int64([69])}
+    table[69, 127] = 5
+    graph = Graph([Tensor("i", (1,), "int64")])
+    graph.outputs["y"] = graph.add(MatMul(), graph.add(Gather(0), constant(table), *graph.inputs), constant(other.T))
+    np.testing.assert_allclose(run_compiled(graph, feeds)["y"], graph.reference(feeds)["y"], atol=1e-4)
 
 
 def test_rows_of_every_kind_of_table():
