@@ -11,6 +11,7 @@ from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.sizes import Dimension, Limit, Shape, Size, is_open, parsed
 
 WORKSPACE_ALIGNMENT = 64
+MOST_SIDE_BY_SIDE = 8  # calls on a GPU
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ class Call:
     grain: int  # no range may be shorter, and multiples of it waste nothing
     steps: Size  # multiply-adds or elements, which decide whether threads pay
     bytes_moved: Size = 0
+    beside_previous: bool = False  # a GPU may run it at the same time as the calls since the last without this
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The .cu file of a CUDA library: its kernels, and entry points that check the arguments and enqueue them."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.cuda_kernels import KernelSet
@@ -8,7 +9,17 @@ from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, v
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.steps import FunctionWriter
 from opkiln.codegen.emit.text import braced, c_file, indent, paragraphs
-from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Call, Function, Pointer, Repeat, SetupCall, every_step
+from opkiln.codegen.program import (
+    MOST_SIDE_BY_SIDE,
+    WORKSPACE_ALIGNMENT,
+    Call,
+    Function,
+    Pointer,
+    Repeat,
+    SetupCall,
+    Step,
+    every_step,
+)
 from opkiln.codegen.settings import Settings
 from opkiln.schedules.sizes import Size
 
@@ -38,6 +49,7 @@ def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: Const
         f"#define HOST_CONSTANTS {pool.symbol}",
         c_file("cuda_context.h").rstrip(),
     ]
+    level = [f"#define MOST_SIDE_BY_SIDE {MOST_SIDE_BY_SIDE}", c_file("cuda_level.h").rstrip()]
     loads = [f"TRY(load({symbol}, {size}));" for symbol, size in kernels.shared_bytes.items()]
     lines = paragraphs(
         [f"/* The kernels and launcher of {manifest.name}. It is compiled without FMA contraction. */"],
@@ -49,6 +61,7 @@ def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: Const
         *kernels.definitions,
         [c_file("cuda_launch.h").rstrip()],
         constants,
+        level if any(call.beside_previous for function in functions for call in function.calls) else [],
         *launchers,
         braced("static int32_t load_kernels()", [*loads, "return OPKILN_OK;"]),
         ["}"],
@@ -57,6 +70,10 @@ def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: Const
         *(writer.entry_points(space) for writer in writers),
     )
     return "\n".join(lines) + "\n"
+
+
+def _overlaps(step: Step | None) -> bool:
+    return isinstance(step, Call) and step.beside_previous
 
 
 class _CudaWriter(FunctionWriter):
@@ -108,6 +125,24 @@ class _CudaWriter(FunctionWriter):
             statement("value"),
         ]
         return ["{", *indent(lines), "}"]
+
+    def _walk(self, steps: Sequence[Step]) -> list[str]:
+        """Calls that may overlap stand in a block of their own."""
+        runs: list[list[Step]] = []
+        for step, following in zip_longest(steps, steps[1:]):
+            continues = runs and not _overlaps(runs[-1][-1]) and not _overlaps(following)
+            runs += [] if _overlaps(step) or continues else [[]]
+            runs[-1].append(step)
+        lines = []
+        for run in runs:
+            if not _overlaps(run[-1]):
+                lines += super()._walk(run)
+                continue
+            body = ["Level level(stream);"]
+            for call in run:
+                body += [*super()._walk([call]), f"TRY(level.{'join' if call is run[-1] else 'next'}());"]
+            lines += ["{", *indent(body), "}"]
+        return lines
 
     def _call(self, name: str, call: Call) -> list[str]:
         arguments = ", ".join([*map(self._argument, call.arguments), *(["at(workspace)"] if self._gated else [])])

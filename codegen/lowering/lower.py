@@ -10,9 +10,11 @@ from opkiln.codegen.graph import Graph
 from opkiln.codegen.lowering import memory
 from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.bands import Banded, in_bands
+from opkiln.codegen.lowering.feeding import with_fed_products
 from opkiln.codegen.lowering.fusion import fuse
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
+from opkiln.codegen.lowering.overlap import InLevel, in_levels
 from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import primitive_graph
@@ -34,7 +36,9 @@ from opkiln.codegen.program import (
 from opkiln.codegen.settings import Dump, KnobsFor
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import Size, covering, dimension, dimensions_in, is_open, most, open_sizes
-from opkiln.targets.machines import Cpu, Machine
+from opkiln.targets.machines import Cpu, Gpu, Machine
+
+_Planned = Launch | Banded | Siblings | InLevel | Job
 
 
 def lower(graph: Graph, machine: Machine, knobs_for: KnobsFor | None = None, dump: Dump | None = None) -> Function:
@@ -62,12 +66,16 @@ def lower_each_kernel(
 
 
 def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
+    if isinstance(machine, Gpu):
+        jobs = with_fed_products(jobs, machine)
     launches = launches_of(jobs, machine, knobs_for)
     remaining = iter(launches)
     ordered = [next(remaining) if isinstance(job.work, Workload) else job for job in jobs]
-    steps: Sequence[Launch | Banded | Siblings | Job] = ordered
-    if isinstance(machine, Cpu):
-        steps = with_siblings(in_bands(ordered, machine, knobs_for), machine)
+    steps: Sequence[_Planned] = (
+        with_siblings(in_bands(ordered, machine, knobs_for), machine)
+        if isinstance(machine, Cpu)
+        else [*in_levels(ordered)]
+    )
     chains = {number: step.scratch_bytes for number, step in enumerate(steps) if isinstance(step, Banded)}
     layout = _Layout([step.places for step in steps], chains, graph.calling.dims)
     calling = graph.calling
@@ -147,10 +155,12 @@ class _Layout:
         index = self.constants.setdefault(buffer, len(self.constants)) if buffer.space == "constant" else buffer.index
         return Pointer("output" if buffer.space == "state" else buffer.space, index, offset)
 
-    def nested(self, steps: Iterator[Launch | Banded | Siblings | Job]) -> Iterator[Step]:
+    def nested(self, steps: Iterator[_Planned]) -> Iterator[Step]:
         """Up to the end of the body that they are in."""
         for step in steps:
-            if not isinstance(step, Job):
+            if isinstance(step, InLevel):
+                yield replace(self.call(step.launch, {}), beside_previous=not step.is_first)
+            elif not isinstance(step, Job):
                 yield self.call(step, {}) if isinstance(step, Launch) else step.step(self.call)
             elif isinstance(work := step.work, ScalarSetup):
                 arguments: tuple[Pointer | Size, ...] = (*map(self.pointer, step.places), *work.sizes)

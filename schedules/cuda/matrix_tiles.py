@@ -5,11 +5,11 @@ A fragment is 16 rows or 16 columns by one unit of the depth: the 32 bytes that 
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
-from opkiln.schedules.cuda.grid import MOST_SHARED_BYTES, MULTIPROCESSORS, SHARED_BYTES, VECTOR_BYTES, WARP
-from opkiln.schedules.cuda.tiled_products import L2_BYTES_PER_CYCLE, L2_CYCLES, ProductSize
+from opkiln.schedules.cuda.grid import MOST_SHARED_BYTES, SHARED_BYTES, VECTOR_BYTES, WARP
+from opkiln.schedules.cuda.tiled_products import L2_BYTES_PER_CYCLE, L2_CYCLES, CostModel
 from opkiln.schedules.sizes import ceil_div
 
 FRAGMENT = 16
@@ -58,7 +58,7 @@ class MatrixKnobs:
 
 
 @dataclass(frozen=True)
-class UnitCounts(ProductSize):
+class UnitCounts(CostModel):
     units: int  # of the depth
     x_bytes: int  # of a unit in one row, which is more than an instruction takes where floats are narrowed
     w_bytes: int  # of a unit in one column
@@ -78,7 +78,7 @@ class UnitCounts(ProductSize):
 
     def cycles(self, knobs: MatrixKnobs) -> float:
         """A wave of blocks waits for memory whenever its pipeline runs dry. Beyond that, the busiest unit counts."""
-        steps, load, warps = self.steps(knobs), ceil_div(self.blocks(knobs), MULTIPROCESSORS), knobs.threads // WARP
+        steps, load, warps = self.steps(knobs), self.load(knobs), knobs.threads // WARP
         fragments = knobs.units * knobs.rows * knobs.columns
         read = knobs.units * FRAGMENT * (knobs.rows * self.x_bytes + knobs.columns * self.w_bytes)
         copies = self.x_copies(knobs) + knobs.step_units * knobs.width * self.w_bytes / VECTOR_BYTES / knobs.threads
@@ -94,17 +94,13 @@ class UnitCounts(ProductSize):
         waiting = waits * L2_CYCLES + steps * _CYCLES_PER_STEP + instructions * _CYCLES_PER_DEPENDENT_INSTRUCTION
         return math.hypot(ceil_div(load, resident) * waiting, load * busy)
 
+    def _is_worth_it(self, tile: MatrixKnobs) -> bool:
+        fits = self.shared_bytes(tile) <= MOST_SHARED_BYTES and self.x_copies(tile) <= _MOST_COPIES
+        is_filled = tile.step_units < 2 * self.units and tile.width < 2 * max(self.columns, FRAGMENT)
+        return fits and is_filled and tile.stages <= self.steps(tile) + 1
 
-@cache
-def ranked_tiles(sizes: UnitCounts) -> list[MatrixKnobs]:
-    tiles, powers = [], (1, 2, 4, 8)
-    for shape in itertools.product(powers[:3], powers[:3], powers[:3], powers[:3], powers):
-        if math.prod(shape[2:]) <= 8:
-            tiles += [MatrixKnobs(sizes.lanes, *shape, units, stages) for units in powers[:3] for stages in (2, 3, 4)]
-
-    def is_worth_it(tile: MatrixKnobs) -> bool:
-        fits = sizes.shared_bytes(tile) <= MOST_SHARED_BYTES and sizes.x_copies(tile) <= _MOST_COPIES
-        is_filled = tile.step_units < 2 * sizes.units and tile.width < 2 * max(sizes.columns, FRAGMENT)
-        return fits and is_filled and tile.stages <= sizes.steps(tile) + 1
-
-    return sorted(filter(is_worth_it, tiles), key=sizes.cycles)
+    def tiles(self) -> Iterator[MatrixKnobs]:
+        powers = (1, 2, 4)
+        every = itertools.product(powers, powers, powers, powers, (*powers, 8), powers, (2, 3, 4))
+        tiles = (MatrixKnobs(self.lanes, *each) for each in every)
+        return (tile for tile in tiles if tile.threads <= 256 and self._is_worth_it(tile))

@@ -12,7 +12,7 @@ from tvm import tirx
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.combining import reducer
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below, masked
-from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, TileKnobs, WordCounts, ranked_tiles
+from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, TileKnobs, WordCounts
 from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Product, Reader, Workload
@@ -22,14 +22,14 @@ from opkiln.targets.machines import Gpu
 _PACKED_COLUMNS = 8  # a row of packed weights is whole sectors of 32 bytes
 
 
-def _word(problem: Product) -> int:
+def word_of(problem: Product) -> int:
     """Elements that one instruction multiplies."""
     return 4 if problem.x.dtype == problem.w_dtype == DType.int8 else 1
 
 
 def _x_width(workload: Workload, lanes: int) -> int:
     """A vector of x also lies within one chunk."""
-    return x_lanes(workload, min(lanes, WORDS * _word(workload.problem_of(Product))))
+    return x_lanes(workload, min(lanes, WORDS * word_of(workload.problem_of(Product))))
 
 
 def _packed_row(columns: int) -> int:
@@ -39,29 +39,29 @@ def _packed_row(columns: int) -> int:
 class SharedTiles(TiledProduct):
     name = "cuda-shared-tiles"
 
-    def ranked(self, workload: Workload, size: ProductSize) -> list[TileKnobs]:
-        word = _word(problem := workload.problem_of(Product))
+    def counts(self, workload: Workload, size: ProductSize) -> WordCounts:
+        word = word_of(problem := workload.problem_of(Product))
         words = max(ceil_div(typical(math.prod(problem.depth)), word), 1)
-        return ranked_tiles(WordCounts(*astuple(size), words, WORDS * word // _x_width(workload, size.lanes)))
+        return WordCounts(*astuple(size), words, WORDS * word // _x_width(workload, size.lanes))
 
     def pack(self, workload: Workload, machine: Gpu, knobs: TileKnobs, weights: np.ndarray) -> np.ndarray:
         """As [group, word of the depth, column, element of the word]."""
-        word, columns = _word(workload.problem_of(Product)), workload.shape[-1]
-        matrices = weights.reshape(len(weights), -1, columns)
+        word, columns = word_of(workload.problem_of(Product)), workload.shape[-1]
+        matrices = np.asarray(weights).reshape(len(weights), -1, columns)
         padded = np.pad(matrices, ((0, 0), (0, -matrices.shape[1] % word), (0, _packed_row(columns) - columns)))
         return np.ascontiguousarray(padded.reshape(len(weights), -1, word, padded.shape[2]).swapaxes(2, 3))
 
     def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
-        _ProductBlock(grid, workload, knobs).add_stages()
+        ProductBlock(grid, workload, knobs).add_stages()
 
 
-class _ProductBlock:
+class ProductBlock:
     """The work of one thread block. A thread's rows are `row_threads` apart, and its columns are neighbours."""
 
     def __init__(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
         self.grid, self.workload, self.knobs = grid, workload, knobs
         self.tile = ResultTile(grid, knobs.height, knobs.width)
-        self.problem, self.word = self.tile.problem, _word(self.tile.problem)
+        self.problem, self.word = self.tile.problem, word_of(self.tile.problem)
         self.words = ceil_div(self.tile.depth, self.word)
         self.steps = ceil_div(self.words, knobs.words)
 
@@ -86,20 +86,16 @@ class _ProductBlock:
             return parts(row // knobs.row_threads, thread, column % COLUMNS + lane)
 
         finish = grid.epilogue(items, lanes, place)
-        parts = grid.exchange("parts", (knobs.rows, COLUMNS), self._sums(), COLUMNS)
+        parts = grid.exchange("parts", (knobs.rows, COLUMNS), self.sums(), COLUMNS)
         finish(grid.reduce("totals", (items, lanes), (knobs.slices,), term, reducer("sum")))
 
-    def _sums(self) -> Reader:
+    def sums(self) -> Reader:
         grid, knobs, word = self.grid, self.knobs, self.word
         chunk_size = WORDS * word
         part, row, column = unravel(grid.thread, (knobs.slices, knobs.row_threads, knobs.column_threads))
         with grid.loop("step", self.steps) as step:
-            x, x_width = self._rows(step)
+            x, x_width = self.x_of_step(step)
             w, w_width = self._weights(step)
-            if knobs.stages_x:
-                # An odd number of chunks for each row puts neighbouring rows in different banks.
-                x = grid.tile("x_tile", (knobs.height, knobs.words * word), x, x_width, (2 * chunk_size, chunk_size))
-                x_width = chunk_size
             if knobs.stages_w(packed=self.problem.w is None):
                 w = grid.tile("w_tile", (knobs.words, knobs.width * word), w, w_width)
                 w_width = COLUMNS * word
@@ -125,7 +121,7 @@ class _ProductBlock:
     def _in_depth(self, k: Expr) -> Expr:
         return below(k, self.tile.depth, self.steps * self.knobs.words * self.word)
 
-    def _rows(self, step: Expr) -> tuple[Reader, int]:
+    def x_of_step(self, step: Expr) -> tuple[Reader, int]:
         """x by (row of the tile, element of the step), and how many elements one read moves."""
         x, width = self.grid.sources[0].pointer, _x_width(self.workload, self.knobs.lanes)
         self.grid.rely_on(x, width)
@@ -134,7 +130,11 @@ class _ProductBlock:
             k = step * self.knobs.words * self.word + element
             return masked(self._in_depth(k), x(self.tile.row_start(row) + self.tile.along_row(k)))
 
-        return read, width
+        if not self.knobs.stages_x:
+            return read, width
+        # An odd number of chunks for each row puts neighbouring rows in different banks.
+        shape, chunk = (self.knobs.height, self.knobs.words * self.word), WORDS * self.word
+        return self.grid.tile("x_tile", shape, read, width, (2 * chunk, chunk)), chunk
 
     def _weights(self, step: Expr) -> tuple[Reader, int]:
         """w by (word of the step, column of the tile and element of the word), and how many elements one read moves."""

@@ -5,11 +5,11 @@ A layer at batch 1 has too few results to fill the device with large tiles, so a
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 
-from opkiln.schedules.cuda.grid import MULTIPROCESSORS, SHARED_BYTES
-from opkiln.schedules.cuda.tiled_products import L2_BYTES_PER_CYCLE, L2_CYCLES, ProductSize
+from opkiln.schedules.cuda.grid import SHARED_BYTES
+from opkiln.schedules.cuda.tiled_products import L2_BYTES_PER_CYCLE, L2_CYCLES, CostModel
 from opkiln.schedules.sizes import ceil_div
 
 COLUMNS = 4  # for each thread: one 128-bit read of weights
@@ -58,7 +58,7 @@ class TileKnobs:
 
 
 @dataclass(frozen=True)
-class WordCounts(ProductSize):
+class WordCounts(CostModel):
     """Its depth is counted in words, each of which one instruction multiplies: four int8, or one wider element."""
 
     words: int
@@ -80,7 +80,7 @@ class WordCounts(ProductSize):
 
     def cycles(self, knobs: TileKnobs) -> float:
         """Each wave of blocks waits for memory once a step. Beyond that, issue slots or the L2 cache set the pace."""
-        steps, load = self.steps(knobs), ceil_div(self.blocks(knobs), MULTIPROCESSORS)
+        steps, load = self.steps(knobs), self.load(knobs)
         multiplying = knobs.chunks * (knobs.rows * COLUMNS * WORDS + 4 * (knobs.rows + WORDS))
         finishing = ceil_div(knobs.height * knobs.width, knobs.threads) * (2 * knobs.slices + 16)
         instructions = steps * (multiplying + 10 * self.copies(knobs)) + finishing + 60
@@ -91,16 +91,15 @@ class WordCounts(ProductSize):
         fetching = 4 * self.words * (knobs.height + knobs.width) / L2_BYTES_PER_CYCLE
         return math.hypot(ceil_div(load, resident) * waiting, load * (issuing + fetching))
 
+    def fits(self, knobs: TileKnobs) -> bool:
+        return self.shared_bytes(knobs) <= _STATIC_BYTES - 256 and self.copies(knobs) <= _MOST_COPIES
 
-@cache
-def ranked_tiles(sizes: WordCounts) -> list[TileKnobs]:
-    """Every tile that fits a block, the cheapest first."""
-    tiles: dict[TileKnobs, None] = {}
-    chunks, powers = ceil_div(sizes.words, WORDS), (1, 2, 4, 8, 16, 32, 64)
-    for rows, row_threads, column_threads, slices in itertools.product(powers[:4], powers, powers[:6], powers):
-        if 32 <= row_threads * column_threads * slices <= 256:
-            for most in (1, 2, 4, 8):
-                per_step = ceil_div(chunks, slices * ceil_div(chunks, slices * most))
-                tiles[TileKnobs(sizes.lanes, rows, row_threads, column_threads, slices, per_step)] = None
-    fitting = (t for t in tiles if sizes.shared_bytes(t) <= _STATIC_BYTES - 256 and sizes.copies(t) <= _MOST_COPIES)
-    return sorted(fitting, key=sizes.cycles)
+    def tiles(self) -> Iterator[TileKnobs]:
+        tiles: dict[TileKnobs, None] = {}
+        chunks, powers = ceil_div(self.words, WORDS), (1, 2, 4, 8, 16, 32, 64)
+        for rows, row_threads, column_threads, slices in itertools.product(powers[:4], powers, powers[:6], powers):
+            if 32 <= row_threads * column_threads * slices <= 256:
+                for most in (1, 2, 4, 8):
+                    per_step = ceil_div(chunks, slices * ceil_div(chunks, slices * most))
+                    tiles[TileKnobs(self.lanes, rows, row_threads, column_threads, slices, per_step)] = None
+        return filter(self.fits, tiles)

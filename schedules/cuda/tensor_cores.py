@@ -15,7 +15,7 @@ from tvm import tirx
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.cuda.fragments import Operands, operands_of, swizzled
 from opkiln.schedules.cuda.grid import VECTOR_BYTES, WARP
-from opkiln.schedules.cuda.matrix_tiles import FRAGMENT, UNIT_BYTES, MatrixKnobs, UnitCounts, ranked_tiles
+from opkiln.schedules.cuda.matrix_tiles import FRAGMENT, UNIT_BYTES, MatrixKnobs, UnitCounts
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below
 from opkiln.schedules.cuda.statements import Statements, address
 from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
@@ -42,14 +42,14 @@ class TensorCores(TiledProduct):
             return "its operands are neither bytes nor floats that may be rounded"
         return "it has too few columns" if most(workload.shape[-1]) < _FEWEST_COLUMNS else None
 
-    def ranked(self, workload: Workload, size: ProductSize) -> list[MatrixKnobs]:
+    def counts(self, workload: Workload, size: ProductSize) -> UnitCounts:
         problem, in_unit = workload.problem_of(Product), _operands(workload).in_unit
         units, x_bytes = ceil_div(typical(math.prod(problem.depth)), in_unit), in_unit * problem.x.dtype.bytes
         w_bytes, copy_bytes = (
             UNIT_BYTES if size.packed else x_bytes,
             x_lanes(workload, size.lanes) * problem.x.dtype.bytes,
         )
-        return ranked_tiles(UnitCounts(*astuple(size), max(units, 1), x_bytes, w_bytes, copy_bytes))
+        return UnitCounts(*astuple(size), max(units, 1), x_bytes, w_bytes, copy_bytes)
 
     def pack(self, workload: Workload, machine: Gpu, knobs: MatrixKnobs, weights: np.ndarray) -> np.ndarray:
         return _operands(workload).packed(weights.reshape(len(weights), -1, workload.shape[-1]))

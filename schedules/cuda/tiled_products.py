@@ -1,16 +1,17 @@
 """What the families of products share: a block for each tile of results, and tiles for few and for many rows."""
 
 import math
-from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, cast
 
 from tvm import tirx
 
 from opkiln.schedules.addressing import flat_offset, unravel
 from opkiln.schedules.cuda.family import GpuFamily, multiples, whole_part
-from opkiln.schedules.cuda.grid import VECTOR_BYTES
+from opkiln.schedules.cuda.grid import MULTIPROCESSORS, VECTOR_BYTES
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below, vector_lanes
 from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Expr, Product, Workload
@@ -38,6 +39,26 @@ class ProductSize:
 
     def blocks(self, knobs: Any) -> int:
         return self.groups * ceil_div(self.rows, knobs.height) * ceil_div(self.columns, knobs.width)
+
+    def load(self, knobs: Any) -> int:
+        """Blocks on the busiest multiprocessor."""
+        return ceil_div(self.blocks(knobs), MULTIPROCESSORS)
+
+
+class CostModel(ProductSize, ABC):
+    """With what else a family needs to know."""
+
+    @abstractmethod
+    def tiles(self) -> Iterable[Any]:
+        """The knobs that fit a block."""
+
+    @abstractmethod
+    def cycles(self, knobs: Any) -> float: ...
+
+
+@cache
+def _cheapest(model: CostModel) -> list[Any]:
+    return sorted(model.tiles(), key=model.cycles)[:_CANDIDATES]
 
 
 def row_count(workload: Workload) -> Size:
@@ -69,19 +90,26 @@ class TiledProduct(GpuFamily):
     has_tile_for_one_row = False  # where the rows are open, however many are typical
 
     @abstractmethod
-    def ranked(self, workload: Workload, size: ProductSize) -> Sequence[Any]:
-        """Every tile that fits a block, the cheapest first."""
+    def counts(self, workload: Workload, size: ProductSize) -> CostModel: ...
 
-    def _ranked_for(self, workload: Workload, rows: int, lanes: int = VECTOR_BYTES) -> Sequence[Any]:
+    def _model(self, workload: Workload, rows: int, lanes: int = VECTOR_BYTES) -> CostModel:
         groups, columns = (max(typical(workload.shape[axis]), 1) for axis in (0, -1))
         packed = workload.problem_of(Product).w is None
-        return self.ranked(workload, ProductSize(groups, max(rows, 1), columns, packed, lanes))
+        return self.counts(workload, ProductSize(groups, max(rows, 1), columns, packed, lanes))
+
+    def _ranked_for(self, workload: Workload, rows: int, lanes: int = VECTOR_BYTES) -> list[Any]:
+        return _cheapest(self._model(workload, rows, lanes))
+
+    def cycles(self, workload: Workload) -> float:
+        """By the model, with the default knobs. It is infinite if no tile fits."""
+        model = self._model(workload, typical(row_count(workload)))
+        return min(map(model.cycles, _cheapest(model)), default=math.inf)
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> Any:
         return self._ranked_for(workload, typical(row_count(workload)))[0]
 
     def candidate_knobs(self, workload: Workload, machine: Gpu) -> Iterator[Any]:
-        yield from self._ranked_for(workload, typical(row_count(workload)))[:_CANDIDATES]
+        yield from self._ranked_for(workload, typical(row_count(workload)))
 
     def tasks(self, workload: Workload, machine: Gpu, knobs: Any) -> Tasks:
         tiles = ceil_div(row_count(workload), knobs.height) * ceil_div(workload.shape[-1], knobs.width)

@@ -28,11 +28,13 @@ pytestmark = pytest.mark.needs("nvcc")
 RELU = Clamp(name="relu", shape=("n",), min=0.0)
 LAYERS = [
     "residual_float32",
-    "residual_int8",
+    "deep_int8",
     "few_columns_int8",
     "depthwise_int8",
     "softmax_int8",
     "mean_int8",
+    "separable_float32",
+    "narrow_float32",
     "layer_norm_float32",
     "attention_float32",
     "other_types",

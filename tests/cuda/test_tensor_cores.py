@@ -17,11 +17,17 @@ from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.passes import optimize
-from opkiln.schedules.cuda import SharedTiles, TensorCores
+from opkiln.schedules.cuda import SharedTiles, Streams, TensorCores
 from opkiln.schedules.cuda.matrix_tiles import MatrixKnobs
 from opkiln.schedules.problems import Product
 from opkiln.targets.machines import Gpu
 from opkiln.targets.table import resolve_target
+
+
+@pytest.fixture(autouse=True)
+def products_stand_alone(monkeypatch):
+    """These are so small that the conversion of their input would feed them."""
+    monkeypatch.setattr("opkiln.codegen.lowering.feeding._CYCLES_SAVED", -np.inf)
 
 
 def rounded(values, precision):
@@ -63,7 +69,7 @@ def products(precision):
 
 def built(cases, precision, knobs_for):
     def choose(kernel):
-        assert kernel.family is not SharedTiles
+        assert kernel.family in (Streams, TensorCores)
         return knobs_for(kernel) if kernel.family is TensorCores else None
 
     target = resolve_target("cuda", precision=precision.replace("int8", "f32"))

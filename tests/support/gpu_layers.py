@@ -1,9 +1,10 @@
 """Single layers whose sizes lie below, on and past the tiles of the CUDA families."""
 
 import numpy as np
+from support.narrow_weights import narrow_weights
 from support.random_graphs import Sketch
 
-from opkiln.codegen.graph import Graph, Tensor
+from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, HardSwish
 from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.logic import Compare, Where
@@ -17,6 +18,10 @@ from opkiln.codegen.ops.windows import Sliding
 def _residual(s):
     x = s.input(1, 7, 7, 48)
     return s.compute(Add(), s.conv(x, 48), x)
+
+
+def _four_bits(s, depth, columns):
+    return constant(narrow_weights(s.numbers, "4 bits", columns, depth).transpose())
 
 
 _LAYERS = {
@@ -42,6 +47,8 @@ _LAYERS = {
     ),
     "rms_norm": (("float32",), lambda s: s.add(Normalize((2,), 1e-3, centered=False), s.input(3, 3, 18))),
     "attention": (("float32",), lambda s: s.add(Attention(), s.input(2, 19, 8), s.input(2, 37, 8), s.input(2, 37, 12))),
+    "separable": (("float32",), lambda s: s.conv(s.conv(s.input(1, 5, 4, 8), 8, size=3, groups=8), 6)),
+    "narrow": (("float32",), lambda s: s.add(MatMul(), s.input(2, 96), _four_bits(s, 96, 44))),
     "tail": (("float32", "int8"), lambda s: s.compute(HardSwish(), s.input(4111))),
     "broadcast": (("float32", "uint8"), lambda s: s.compute(Add(), s.input(7, 5, 48), s.input(5, 1))),
     "transpose": (("int8",), lambda s: s.add(Transpose((2, 0, 1)), s.input(6, 8, 5))),

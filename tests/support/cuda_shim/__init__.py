@@ -56,6 +56,11 @@ class Shim:
         """How many 128-bit loads and stores have reached global memory."""
         return self._hooks.shim_wide_accesses()
 
+    @property
+    def overlaps(self):
+        """How many captured kernels have not waited for the one before."""
+        return self._hooks.shim_overlaps()
+
     def bank_conflicts(self, run):
         """The cycles that `run` loses in the shared memory that launches provide."""
         self._hooks.shim_count_conflicts(True)

@@ -4,9 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include <algorithm>
 #include <chrono>
 #include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -14,8 +16,10 @@
 #include "shim.h"
 
 using Work = std::vector<std::function<void()>>;
+struct CUgraphNode_st {};
 struct CUgraph_st {
   Work work;
+  std::vector<CUgraphNode> latest, leaves;  // what the next node depends on, and what no node depends on yet
 };
 struct CUgraphExec_st {
   Work work;
@@ -41,7 +45,7 @@ static thread_local int contexts_pushed, captures;
 static thread_local bool runtime_has_context;
 static thread_local cudaStreamCaptureMode capture_mode;
 static std::string problem;
-static unsigned long long blocking_calls;
+static unsigned long long blocking_calls, overlaps;
 
 static int fail(const char *why) { return problem = why, 999; }
 static bool has_context() { return contexts_pushed || runtime_has_context; }
@@ -55,10 +59,39 @@ static int blocking() {
   return captures && capture_mode != cudaStreamCaptureModeRelaxed ? fail("a blocking call during a capture") : 0;
 }
 
+// Whether the next node would wait for all that has been captured.
+static bool is_joined(const CUgraph_st &graph) {
+  const auto is_awaited = [&](CUgraphNode leaf) { return std::count(graph.latest.begin(), graph.latest.end(), leaf); };
+  return std::all_of(graph.leaves.begin(), graph.leaves.end(), is_awaited);
+}
+
+// A node that does not wait for those before it is checked as a part of the same grid, so any conflict is a race.
+static void capture(CUgraph_st &graph, std::function<void()> task) {
+  if (is_joined(graph))
+    graph.leaves.clear();
+  else
+    graph.work.push_back(shim::overlap_next_grid), ++overlaps;
+  graph.work.push_back(task);
+  graph.latest = {graph.leaves.emplace_back(new CUgraphNode_st)};
+}
+
+static int capture_info(CUstream stream, cudaStreamCaptureStatus *status, const CUgraphNode **nodes, size_t *count) {
+  const CUgraph graph = queue(stream).capture;
+  *status = graph ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
+  if (graph) *nodes = graph->latest.data(), *count = graph->latest.size();
+  return 0;
+}
+
+static int follow(CUstream stream, CUgraphNode *nodes, size_t count, unsigned flags) {
+  if (!queue(stream).capture || flags != cudaStreamSetCaptureDependencies) return fail("no capture to update");
+  if (std::set<CUgraphNode>(nodes, nodes + count).size() < count) return fail("a dependency is named twice");
+  return queue(stream).capture->latest.assign(nodes, nodes + count), 0;
+}
+
 static int push(CUstream stream, std::function<void()> task) {
   if (!has_context()) return fail("no context is current");
-  (queue(stream).capture ? queue(stream).capture->work : queue(stream).work).push_back(task);
-  return 0;
+  if (CUgraph graph = queue(stream).capture) return capture(*graph, task), 0;
+  return queue(stream).work.push_back(task), 0;
 }
 
 static int drain(CUstream stream) {
@@ -128,6 +161,18 @@ RUNTIME(cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind 
         copy(to, from, size, kind == cudaMemcpyHostToDevice, kind == cudaMemcpyDeviceToHost, stream))
 RUNTIME(cudaMemsetAsync(void *to, int byte, size_t size, cudaStream_t stream),
         cuMemsetD8Async((CUdeviceptr)to, (unsigned char)byte, size, stream))
+#if CUDART_VERSION >= 13000
+#define EDGES(type) type,
+#else
+#define EDGES(type)
+#endif
+RUNTIME(cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus *status, unsigned long long *,
+                                 cudaGraph_t *, const cudaGraphNode_t **nodes,
+                                 EDGES(const cudaGraphEdgeData **) size_t *count),
+        capture_info(stream, status, nodes, count))
+RUNTIME(cudaStreamUpdateCaptureDependencies(cudaStream_t stream, cudaGraphNode_t *nodes,
+                                            EDGES(const cudaGraphEdgeData *) size_t count, unsigned flags),
+        follow(stream, nodes, count, flags))
 RUNTIME(cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode), std::swap(*mode, capture_mode), 0)
 RUNTIME(cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned long long,
                                          cudaDriverEntryPointQueryResult *),
@@ -163,7 +208,7 @@ DRIVER(cuStreamSynchronize(CUstream stream), drain(stream))
 DRIVER(cuStreamDestroy(CUstream stream), delete stream, 0)
 DRIVER(cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode), stream->capture = new CUgraph_st, ++captures, 0)
 DRIVER(cuStreamEndCapture(CUstream stream, CUgraph *graph), *graph = std::exchange(stream->capture, nullptr),
-       --captures, 0)
+       --captures, is_joined(**graph) ? 0 : fail("a capture ends with work that has not been joined"))
 DRIVER(cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long),
        *executable = new CUgraphExec_st{graph->work}, 0)
 DRIVER(cuGraphLaunch(CUgraphExec executable, CUstream stream), push(stream, [work = executable->work] {
@@ -183,5 +228,6 @@ DRIVER(cuEventDestroy(CUevent event), delete event, 0)
 // For tests.
 unsigned long long shim_blocking_calls() { return blocking_calls; }
 unsigned long long shim_wide_accesses() { return shim::wide_accesses; }
+unsigned long long shim_overlaps() { return overlaps; }
 void shim_reset_device() { ++primary.id, primary.symbols.clear(), primary.loaded.clear(); }
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include <map>
+#include <utility>
 #include <vector>
 
 #include "shim.h"
@@ -20,6 +21,8 @@ static std::vector<History> shared, provided;
 alignas(128) char launch_memory[MOST_SHARED_BYTES];
 static const char *shared_start;
 static unsigned epoch = BY_HOST, grid_epoch, block_epoch;
+static unsigned first_thread;  // grids that overlap number their threads apart
+static bool overlaps;
 unsigned long long wide_accesses;
 
 char *allocate(size_t size) {
@@ -48,13 +51,15 @@ void begin_grid(char *start, char *end, size_t launch_bytes) {
   shared_start = start;
   provided.assign(launch_bytes, {});
   shared.resize(end - start);
-  grid_epoch = ++epoch;
+  if (!overlaps) grid_epoch = ++epoch, first_thread = 0;
+  first_thread += std::exchange(overlaps, false) << 27;
 }
+void overlap_next_grid() { overlaps = true; }
 void begin_block() { block_epoch = ++epoch; }
 void pass_barrier() { ++epoch; }
 
 static void record(History *bytes, size_t size, bool writes, unsigned now, unsigned born, const char *space) {
-  const unsigned me = block_index().x * 1024 + thread_index().x;
+  const unsigned me = first_thread + block_index().x * 1024 + thread_index().x;
   for (History *byte = bytes; byte < bytes + size; ++byte) {
     if (byte->written_in == IN_FLIGHT) fault("a thread touches shared memory before its copy has been waited for");
     if ((byte->written_in == now && byte->writer != me) || (writes && byte->read_in == now && byte->reader != me))

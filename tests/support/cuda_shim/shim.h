@@ -38,6 +38,7 @@ void mark_written(const void *address, size_t size);
 void access(const void *address, size_t size, bool writes);
 void set_in_flight(const void *address, size_t size, bool flying);
 void begin_grid(char *shared, char *end, size_t launch_bytes);
+void overlap_next_grid();
 void begin_block();
 void pass_barrier();
 extern unsigned long long wide_accesses;  // of 16 bytes, to global memory
