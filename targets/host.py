@@ -15,7 +15,7 @@ from opkiln.targets.tools import run_tool
 
 CPUINFO = Path("/proc/cpuinfo")
 _TILE_REQUEST = (158, 0x1023, 18)  # arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA
-_HOSTS = {"linux": LINUX, "darwin": MACOS, "win32": WINDOWS}
+HOST_SYSTEMS = {"linux": LINUX, "darwin": MACOS, "win32": WINDOWS}
 
 
 @dataclass(frozen=True)
@@ -65,9 +65,9 @@ def cache_folder() -> Path:
 
 
 def host_system() -> System:
-    if sys.platform not in _HOSTS:
+    if sys.platform not in HOST_SYSTEMS:
         raise Error(f"opkiln runs on Linux, macOS and Windows, not on {sys.platform}; use a virtual machine")
-    return _HOSTS[sys.platform]
+    return HOST_SYSTEMS[sys.platform]
 
 
 def _as_permitted(processor: Processor) -> Processor:

@@ -11,12 +11,14 @@ from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.driver import CpuVariants, Driver
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest
+from opkiln.codegen.emit.pool import pool_library, write_pool
 from opkiln.codegen.emit.stack import deepest_frame
-from opkiln.codegen.emit.text import c_file, paragraphs
+from opkiln.codegen.emit.text import paragraphs
 from opkiln.codegen.emit.web import write_web_module
 from opkiln.codegen.kernels import compile_kernels
 from opkiln.codegen.settings import Settings
 from opkiln.codegen.variants import poorest_kernel
+from opkiln.targets.host import HOST_SYSTEMS
 from opkiln.targets.toolchain import Toolchain
 
 if TYPE_CHECKING:
@@ -69,8 +71,12 @@ def write_cpu_libraries(
         write_web_module(manifest, variants, symbols, paths, toolchain, stack_bytes, work, folder)
     elif toolchain.system.shared_library and settings.library != "static":
         _link_shared(manifest, combined, exported, driver.timer_symbol, toolchain, work, folder)
+        if driver.uses_threads and toolchain.system in HOST_SYSTEMS.values():
+            (folder / manifest.pool_name).write_bytes(pool_library(toolchain))
     write_pool(folder)
-    return replace(manifest, timers=tuple(driver.timers) if settings.profile else None)
+    return replace(
+        manifest, uses_threads=driver.uses_threads, timers=tuple(driver.timers) if settings.profile else None
+    )
 
 
 def _link_shared(
@@ -95,13 +101,6 @@ def _link_shared(
     toolchain.link_shared(inputs, work / files[0], flags)
     for name in files:  # and nothing else that a linker leaves
         shutil.move(work / name, folder)
-
-
-def write_pool(folder: Path) -> Path:
-    """Write the optional thread pool and its header, and return the source's path."""
-    for name in ("opkiln_pool.h", "opkiln_pool.c"):
-        (folder / name).write_text(c_file(name), encoding="ascii", newline="\n")
-    return folder / "opkiln_pool.c"
 
 
 def _write_objects(compiled: Sequence["Compiled"], work: Path) -> list[Path]:

@@ -163,6 +163,7 @@ class Manifest:
     weights_bytes: int | None = None  # of the file that holds the weights, where the library does not
     system: str = "linux"
     precision: str | None = None  # what --precision allowed, where a variant has narrower products than float32
+    uses_threads: bool = True  # or else every step is too small to share
 
     @classmethod
     def of(
@@ -189,6 +190,11 @@ class Manifest:
     def library_name(self) -> str:
         """Of the shared library. It is empty on a system that has none."""
         return (SYSTEMS[self.system].shared_library or "").format(self.name)
+
+    @property
+    def pool_name(self) -> str:
+        """Of the thread pool's library, with which Python needs no compiler. No module's name has a hyphen."""
+        return (SYSTEMS[self.system].shared_library or "").format(f"{self.name}-pool")
 
     @property
     def libraries(self) -> list[str]:

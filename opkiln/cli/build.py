@@ -28,11 +28,11 @@ def run(options: argparse.Namespace) -> int:
     from opkiln.building import build_source, source_name
     from opkiln.cli.depfile import DEPFILE_MARK, depfile_text, source_files
     from opkiln.codegen.emit.javascript import web_marks
+    from opkiln.codegen.emit.pool import POOL_FILES
     from opkiln.codegen.emit.text import check_module_name
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
     from opkiln.runtime.folders import (
-        POOL_FILES,
         check_destination,
         check_module_place,
         module_marks,

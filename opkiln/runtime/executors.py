@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.codegen.emit.pool import write_pool
 from opkiln.codegen.emit.text import c_file
 from opkiln.codegen.emit.weights import linked_weights
 from opkiln.errors import Error

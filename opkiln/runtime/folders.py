@@ -10,6 +10,7 @@ from pathlib import Path
 
 from opkiln.codegen.emit.javascript import web_marks
 from opkiln.codegen.emit.manifest import Manifest, file_digest, read_manifest
+from opkiln.codegen.emit.pool import POOL_FILES
 from opkiln.codegen.emit.text import c_file
 from opkiln.codegen.emit.weights import MAGIC
 from opkiln.codegen.ownership import check_replaceable, is_own
@@ -17,7 +18,6 @@ from opkiln.errors import Error, InvalidArgument
 from opkiln.targets.systems import SYSTEMS, System
 
 _MAKE_ONE = "`opkiln build SOURCE -o DIR` writes one"
-POOL_FILES = ("opkiln_pool.h", "opkiln_pool.c")
 _NO_MARK = r"\A(?!)"
 
 
@@ -60,7 +60,7 @@ def copy_checked(manifest_path: Path, folder: Path) -> Manifest:
         raise InvalidArgument(f"{manifest_path} is not a module; give a module's folder: {_MAKE_ONE}")
     manifest = read_manifest(manifest_path)
     shutil.copyfile(manifest_path, folder / manifest.file_name)
-    libraries = manifest.library_name, manifest.archive_name
+    libraries = manifest.library_name, manifest.archive_name, manifest.pool_name
     for name, digest in manifest.files.items():
         source = manifest_path.with_name(name)
         if not source.is_file():
@@ -112,7 +112,10 @@ def module_marks(name: str) -> dict[str, str]:
 def shared_library_marks(name: str, system: System) -> dict[str, str]:
     starts = {system.shared_library: system.format.magic, system.import_library: "!<arch>"}
     symbol = rf"\0_?{name}_\w*workspace_bytes\0"
-    return {file.format(name): rf"(?s)\A{start}.*?{symbol}" for file, start in starts.items() if file}
+    marks = {file.format(name): rf"(?s)\A{start}.*?{symbol}" for file, start in starts.items() if file}
+    if system.shared_library:
+        marks[system.shared_library.format(f"{name}-pool")] = rf"(?s)\A{system.format.magic}.*?opkiln_pool_create\0"
+    return marks
 
 
 def check_module_place(folder: Path, name: str, file_names: Iterable[str]) -> None:

@@ -2,7 +2,6 @@
 
 import _ctypes
 import ctypes
-import tempfile
 import threading
 import weakref
 from collections import defaultdict
@@ -13,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opkiln.codegen.emit.libraries import write_pool
 from opkiln.codegen.emit.manifest import Manifest, Signature
+from opkiln.codegen.emit.pool import pool_library
 from opkiln.codegen.status import describe_status
 from opkiln.errors import Error, MissingTool
 from opkiln.runtime.arguments import Arguments
@@ -43,7 +42,7 @@ class NativeLibrary:
     """The folder must be this object's alone: the dynamic loader answers a path that it knows with the old code."""
 
     def __init__(self, manifest: Manifest, folder: Path) -> None:
-        self._manifest = manifest
+        self._manifest, self._pool_path = manifest, folder / manifest.pool_name
         self._spare_workspace: dict[str, np.ndarray] = {}  # popping is atomic
         try:
             self._library = _opened(folder / manifest.library_name, manifest)
@@ -79,7 +78,8 @@ class NativeLibrary:
         function = self._functions[signature.symbol]
         tensors = [array.ctypes.data for array in (*arguments.inputs, *arguments.outputs)]
         size = signature.workspace_for(threads, dims := arguments.dims)
-        with _POOLS.borrowed(threads) as context, self._workspace(size) as workspace:
+        pool = _POOLS.borrowed(threads if self._manifest.uses_threads else 1, self._pool_path)
+        with pool as context, self._workspace(size) as workspace:
             values = (*tensors, *dims, workspace.ctypes.data, context)
             yield lambda: function(*values)
 
@@ -128,20 +128,20 @@ class _Pools:
         self._lock = threading.Lock()
 
     @contextmanager
-    def borrowed(self, threads: int) -> Iterator[Context | None]:
+    def borrowed(self, threads: int, library: Path) -> Iterator[Context | None]:
         if threads == 1:
             yield None
             return
         with self._lock:
-            context = self._idle[threads].pop() if self._idle[threads] else _new_context(threads)
+            context = self._idle[threads].pop() if self._idle[threads] else _new_context(threads, library)
         try:
             yield context
         finally:
             self._idle[threads].append(context)
 
 
-def _new_context(threads: int) -> Context:
-    library = _pool_library()
+def _new_context(threads: int, path: Path) -> Context:
+    library = _loaded_pool(path.read_bytes() if path.exists() else _compiled_pool())
     pool = library.opkiln_pool_create(threads)
     if not pool:
         raise Error(f"the system cannot start {threads} threads; ask for fewer")
@@ -150,18 +150,20 @@ def _new_context(threads: int) -> Context:
     )
 
 
-@cache
-def _pool_library() -> ctypes.CDLL:
-    """The pool that C programs use. No module holds it, so it is compiled on first use."""
+def _compiled_pool() -> bytes:
+    """For a module whose folder has none."""
     try:
-        toolchain = Toolchain.find(resolve_target("host"))
+        return pool_library(Toolchain.find(resolve_target("host")))
     except MissingTool as error:
-        raise MissingTool(f"run on one thread, or let opkiln compile its thread pool: {error}") from None
-    with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
-        folder = Path(name)
-        output = folder / (toolchain.system.shared_library or "").format("opkiln_pool")
-        path = toolchain.link_shared([write_pool(folder)], output, toolchain.system.thread_flags)
-        library = load_library(path.read_bytes())
+        raise MissingTool(
+            f"the module has no thread pool; build it again, or install a compiler: {error}"
+        ) from None
+
+
+@cache
+def _loaded_pool(content: bytes) -> ctypes.CDLL:
+    """It outlasts the module that brought it, as its threads do."""
+    library = load_library(content)
     library.opkiln_pool_create.restype = ctypes.c_void_p
     return library
 

@@ -5,6 +5,8 @@ import json
 import multiprocessing
 import os
 import shutil
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -189,6 +191,22 @@ def test_python_threads_share_a_module(steps_module):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(is_right, range(24)))
+
+
+def test_threads_need_no_compiler_unless_the_pool_was_left_behind(steps_folder, tmp_path):
+    script = (
+        "import sys, numpy, opkiln; module = opkiln.load(sys.argv[1]); sys.modules['ziglang'] = None\n"
+        f"x = numpy.ones({LARGE}, 'float32')\n"
+        "print((module(x, threads=2, function='large') == module(x, function='large')).all())"
+    )
+
+    def run(folder):
+        environment = {**os.environ, "PATH": "", "CC": ""}
+        return subprocess.run([sys.executable, "-c", script, folder], env=environment, capture_output=True, text=True)
+
+    assert run(steps_folder).stdout == "True\n"
+    shutil.copytree(steps_folder, tmp_path / "bare", ignore=shutil.ignore_patterns("*-pool.so"))
+    assert "the module has no thread pool" in run(tmp_path / "bare").stderr
 
 
 @pytest.mark.needs("armv7-neon")
