@@ -155,9 +155,7 @@ def _compiled_pool() -> bytes:
     try:
         return pool_library(Toolchain.find(resolve_target("host")))
     except MissingTool as error:
-        raise MissingTool(
-            f"the module has no thread pool; build it again, or install a compiler: {error}"
-        ) from None
+        raise MissingTool(f"the module has no thread pool; build it again, or install a compiler: {error}") from None
 
 
 @cache
