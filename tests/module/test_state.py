@@ -33,7 +33,9 @@ ATTENTION = model_of(
         shares = Softmax(scores)
         mixed = MatMul(shares, next_v)
         count = ReduceSum(total)
-        y = Add(mixed, count)
+        hidden = MatMul(mixed, w)
+        projected = MatMul(hidden, w)
+        y = Add(projected, count)
         next_total = Add(total, one)
     }""",
     w=weights(8, 8),

@@ -228,8 +228,10 @@ def _group_query(layer: OnnxLayer) -> list[Tensor]:
     # A state is appended in place, which rows of different lengths would rule out.
     is_ragged = x.shape[0] != 1 and not layer.graph.dimensions.request.states
     lengths, parts = _lengths(layer, parts, start + x.shape[1], is_ragged)
-    starts = layer.add(Maximum(), layer.add(Sub(), lengths, x.shape[1]), 0) if is_ragged else start
-    numbers = layer.add(Add(), layer.with_axis(layer.counting(x.shape[1], "int32"), 1), starts)  # of the queries
+    starts = layer.add(Maximum(), layer.add(Sub(), lengths, x.shape[1]), 0) if is_ragged else None
+    numbers = layer.add(
+        Add(), layer.with_axis(layer.counting(x.shape[1], "int32"), 1), starts or start
+    )  # of the queries
     query, key, value = (_in_heads(layer, *each) for each in zip(parts, counts, strict=True))
     tables, is_interleaved = (layer.optional(7), layer.optional(8)), bool(layer.get("rotary_interleaved"))
     if layer.choice("do_rotary", (0, 1), 0):
@@ -240,7 +242,7 @@ def _group_query(layer: OnnxLayer) -> list[Tensor]:
             cos, sin = (layer.stretch(layer.input(index), 0, start, x.shape[1]) for index in (7, 8))
         query, key = (_rotated(layer, each, cos, sin, is_interleaved) for each in (query, key))
     key, value = _after(layer, past, key), _after(layer, layer.optional(4), value)
-    if is_ragged:
+    if starts:
         key, value = (_packed(layer, cache, start, starts) for cache in (key, value))
     scores = _scores(layer, query, _for_each_head(layer, key, heads))
     if (cap := layer.get("softcap", 0)) > 0:
