@@ -103,6 +103,10 @@ class Gpu:
     def narrow_floats(self) -> tuple[str, ...]:
         return ("tf32", "f16", "bf16") if self.has_tensor_cores else ()
 
+    def for_model(self, precision: str) -> "Gpu":
+        """A half-precision model multiplies in its own type."""
+        return replace(self, precision=precision) if precision in self.narrow_floats else self
+
 
 Machine = Cpu | Gpu
 

@@ -36,6 +36,10 @@ class Target:
         used = {machine.precision for machine in self.variants}
         return next((each for each in machines.PRECISIONS[self.precision] if each in used), "f32")
 
+    def narrowest_for(self, own: str) -> str:
+        """The same for a model that itself multiplies in that precision."""
+        return gpu.for_model(own).precision if isinstance(gpu := self.variants[0], Gpu) else self.narrowest
+
     @property
     def precision_notice(self) -> str | None:
         """What to tell a user whose --precision changes nothing on some variants."""

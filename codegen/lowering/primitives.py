@@ -1,7 +1,6 @@
 """From a graph of any operators to the primitives that one machine's kernels compute."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
@@ -74,8 +73,7 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 
 
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
-    if isinstance(machine, Gpu) and graph.calling.precision in machine.narrow_floats:
-        machine = replace(machine, precision=graph.calling.precision)
+    machine = machine.for_model(graph.calling.precision) if isinstance(machine, Gpu) else machine
     byte_type = products.dot_input_type(machine)
     has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
     has_fma = isinstance(machine, Cpu) and instructions_of(machine).has_fma

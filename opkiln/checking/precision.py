@@ -7,6 +7,7 @@ import numpy as np
 from opkiln.checking.differences import Arrays, Finding, distances, sizes_of
 from opkiln.checking.tolerances import root_mean_square
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.base import Pointwise, Type
 from opkiln.codegen.ops.control import nested_nodes
 from opkiln.codegen.ops.products import Product
@@ -38,7 +39,7 @@ def allowing(graph: Graph, precision: str) -> Graph:
 
     def marked(node: Node) -> Node:
         node = node.op.with_bodies(node, lambda body: allowing(body, precision))
-        if isinstance(node.op, Product) and node.output.dtype.is_float and node.op.precision != precision:
+        if isinstance(node.op, Product | Attention) and node.output.dtype.is_float and node.op.precision != precision:
             return replace(node, op=replace(node.op, precision=precision))
         return node
 
@@ -46,17 +47,20 @@ def allowing(graph: Graph, precision: str) -> Graph:
 
 
 def sum_error(node: Node) -> float:
-    return _SUM_ERRORS[node.op.precision] if isinstance(node.op, Product) else 0.0
+    return _SUM_ERRORS[node.op.precision] if isinstance(node.op, Product | Attention) else 0.0
 
 
 def with_narrow_operands(graph: Graph) -> Graph:
     """Each marked product rounds what it reads."""
 
     def rule(new: Rewrite, node: Node) -> Tensor | None:
-        if not (isinstance(node.op, Product) and sum_error(node) and node.inputs[0].dtype == "float32"):
+        if not (isinstance(node.op, Product | Attention) and sum_error(node) and node.inputs[0].dtype == "float32"):
             return None
-        operands = (new.add(_Narrowed(node.op.precision), x) if x.dtype == "float32" else x for x in node.inputs[:2])
-        return new.add(node.op, *operands, *node.inputs[2:], like=node.output)
+        count = 3 if isinstance(node.op, Attention) else 2
+        operands = (
+            new.add(_Narrowed(node.op.precision), x) if x.dtype == "float32" else x for x in node.inputs[:count]
+        )
+        return new.add(node.op, *operands, *node.inputs[count:], like=node.output)
 
     if not any(map(sum_error, nested_nodes(graph))):
         return graph

@@ -88,7 +88,8 @@ class Testbed:
         return build_program(program, replace(self.settings, target=target))
 
     def build_graphs(self, graphs: Sequence[Graph]) -> Module:
-        if self.settings.target.narrowest != "f32":  # a check's marks would keep passes from recognising products
+        # A check's marks would keep passes from recognising products.
+        if any(self.settings.target.narrowest_for(graph.calling.precision) != "f32" for graph in graphs):
             graphs = [allowing(graph, "f32") for graph in graphs]
         return self.build(graph_program(graphs, self.settings))
 

@@ -6,7 +6,7 @@ Running the folder needs only numpy and NVIDIA's driver. The exit status is 0 if
 import argparse
 from pathlib import Path
 
-from opkiln.cli.options import add_architectures, positive_integer
+from opkiln.cli.options import add_architectures, add_precision, positive_integer
 from opkiln.cli.progress import notice
 from opkiln.errors import InvalidArgument
 
@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         type=Path,
         metavar="MODEL",
-        help="build the five operators and these models, or folders of them, with the host's results; needs no GPU",
+        help="build the five operators, every family and these models or folders, with their results; needs no GPU",
     )
     add_architectures(parser)
+    add_precision(parser)
     parser.add_argument("--sanitize", action="store_true", help="also run the checks under compute-sanitizer")
     parser.add_argument("--no-timing", action="store_true", help="only check the results")
     parser.add_argument(
@@ -39,7 +40,7 @@ def _prepare(options: argparse.Namespace) -> int:
     from opkiln.targets.table import resolve_target
 
     check_destination(options.folder)
-    settings = Settings("model", resolve_target("cuda", arch=options.arch))
+    settings = Settings("model", resolve_target("cuda", arch=options.arch, precision=options.precision))
     for name in prepare(options.folder, options.prepare, settings, notice):
         print(f"prepared {name}", flush=True)
     return 0
@@ -51,8 +52,8 @@ def _check(options: argparse.Namespace) -> int:
     from opkiln.gpu.trials import read_index
     from opkiln.targets.cuda_driver import open_device
 
-    if options.arch is not None:
-        raise InvalidArgument("--arch chooses what is built; give it with --prepare")
+    if options.arch is not None or options.precision != "f32":
+        raise InvalidArgument("--arch and --precision choose what is built; give them with --prepare")
     trials, prepared, verdicts = read_index(options.folder), PreparedFolder(options.folder), []
 
     def report(line: Finding | str) -> None:

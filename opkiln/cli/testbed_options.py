@@ -61,9 +61,9 @@ def open_testbed(options: argparse.Namespace, tuning: Tuning | None) -> Iterator
 
 def judged_functions(options: argparse.Namespace) -> list[SourceFunction]:
     """They allow results the precision that the target has of what was asked for."""
-    functions, precision = flags.functions_of(options), flags.target_of(options).narrowest
+    functions, target = flags.functions_of(options), flags.target_of(options)
     for function in functions:
-        function.precision = precision
+        function.precision = target.narrowest_for(function.graph.calling.precision)
     return functions
 
 

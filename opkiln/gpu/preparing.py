@@ -9,14 +9,19 @@ import numpy as np
 
 from opkiln.building import build_program, build_source
 from opkiln.checking import drift
+from opkiln.checking.differences import Arrays
+from opkiln.checking.precision import allowing
 from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.emit.text import Identifiers
+from opkiln.codegen.graph import Calling, Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, Operator, QuantizedAdd, Split
 from opkiln.codegen.importers.request import SizeRequest
+from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
+from opkiln.gpu.layers import LARGEST, layers, with_large_tiles
 from opkiln.gpu.trials import Tensors, Trial, check_index_place, write_index
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.sizes import dimensions
@@ -42,11 +47,17 @@ _OPERATORS: list[tuple[Operator, list[dict[str, int]]]] = [
 
 
 def prepare(folder: Path, sources: Sequence[Path], settings: Settings, notice: Callable[[str], None]) -> Iterator[str]:
-    """The five operators and each model, built for the GPU, with the host's results. Yields the modules' names."""
+    """The five operators, layers for every family and each model, with their results. Yields the modules' names."""
     check_index_place(folder)
     models, names = [model for source in sources for model in _models_in(source)], Identifiers()
     trials = list(_operator_trials(folder, replace(settings, name="operators")))
     yield "operators"
+    (gpu,) = settings.target.variants
+    for precision in ("f32", *gpu.narrow_floats):
+        target = replace(settings.target, variants=(replace(gpu, precision=precision),), precision=precision)
+        of_layers = replace(settings, name=f"kernels_{precision}", target=target, knobs_for=with_large_tiles)
+        trials += _layer_trials(folder, of_layers)
+        yield of_layers.name
     for path in models:
         title = path.parent.name if path.stem == "model" else path.stem
         trials.append(_model_trial(folder, title, path, replace(settings, name=names.claim("model", title)), notice))
@@ -80,6 +91,24 @@ def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
             yield Trial(name, settings.name, operator.name, path, None if number else operator.op)
 
 
+def _layer_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
+    """Against the reference. Of what a narrower precision rounds, only attention's shares are no whole numbers."""
+    precision = settings.target.precision
+    graphs = {name: (layer.graph, layer.feeds) for name, layer in layers(precision).items()}
+    named = [replace(graph, calling=Calling(name, is_main=False)) for name, (graph, _) in graphs.items()]
+    build_program(graph_program(named, settings), settings).save(folder / settings.name)
+    for name, (graph, feeds) in graphs.items():
+        expected, path = graph.reference(feeds), f"{settings.name}/{name}.npz"
+        rounds = precision != "f32" and any(isinstance(node.op, Attention) for node in graph.nodes)
+        allowed = {"y": np.asarray(LARGEST * 2.0**-8)} if rounds else _allowed(graph, feeds, expected)
+        Tensors(feeds, expected, allowed).save(folder / path)
+        yield Trial(f"{name} in {precision}" if precision != "f32" else name, settings.name, name, path)
+
+
+def _allowed(graph: Graph, feeds: Arrays, reference: Arrays) -> Arrays:
+    return {name: np.asarray([*each][-1].limit) for name, each in drift.tolerances_of(graph, feeds, reference).items()}
+
+
 def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notice: Callable[[str], None]) -> Trial:
     """An inputs.npz beside the model replaces random inputs, and a case.json may give `shapes`."""
     graph, inputs = read_model(path, SizeRequest(case_shapes(path)), notice).functions[0], path.with_name("inputs.npz")
@@ -87,7 +116,7 @@ def _model_trial(folder: Path, title: str, path: Path, settings: Settings, notic
     build_source(graph, SizeRequest(), settings, notice).save(folder / settings.name)
     expected = build_source(graph, SizeRequest(), _for_host(settings), notice).run(feeds)
     tensors = f"{settings.name}/tensors.npz"
-    ladders = drift.tolerances_of(graph, feeds, graph.reference(feeds))
-    allowed = {name: np.asarray([*ladder][-1].limit) for name, ladder in ladders.items()}
+    judged = allowing(graph, settings.target.narrowest_for(graph.calling.precision))
+    allowed = _allowed(judged, feeds, graph.reference(feeds))
     Tensors(feeds, expected, allowed).save(folder / tensors)
     return Trial(title, settings.name, None, tensors)

@@ -54,6 +54,8 @@ def _slices(feeder: Workload) -> int:
 
 
 def can_feed(feeder: Workload) -> bool:
+    if isinstance(feeder.problem, Window) and feeder.problem.group > 1:  # a vector's channels would turn
+        return False
     return 0 < ceil_div(_terms(feeder), _slices(feeder)) <= _MOST_TERMS or feeder.problem.combination is None
 
 

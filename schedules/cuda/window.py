@@ -53,6 +53,8 @@ class Patches(GpuFamily):
 
     def why_not(self, workload: Workload, machine: Gpu) -> str | None:
         problem = workload.problem_of(Window)
+        if problem.group > 1:
+            return "its channels mix"
         return "the window itself is open" if is_open(*problem.size, *problem.strides, *problem.dilations) else None
 
     def default_knobs(self, workload: Workload, machine: Gpu) -> PatchKnobs:
@@ -105,8 +107,11 @@ def _combined_taps(grid: WorkloadGrid, problem: Window, knobs: PatchKnobs, at: I
         small = replace(problem, image=(1, columns), dilations=(1, 1), pads=(0, 0))
         loaded = [x.vectors(columns, lanes, read)]
         for w in grid.sources[1:]:
-            loaded.append(w.vectors(taps, lanes, lambda tap, lane, w=w: w(tap_row, first_tap + tap, channel + lane)))
-        readers = [lambda *index, values=values: values(*index[-2:]) for values in loaded]
+            loaded.append(w.vectors(taps, lanes, lambda tap, lane, w=w: w(tap_row, first_tap + tap, 0, channel + lane)))
+        readers = [
+            lambda *i, tap=tap, values=values: values(i[tap], i[-1])
+            for tap, values in zip((2, 1), loaded, strict=False)
+        ]
 
         def term(pixel: Expr, lane: Expr, tap: Expr) -> Expr:
             return small.term(readers, (0, 0, pixel, lane), (0, tap))

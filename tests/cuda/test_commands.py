@@ -13,11 +13,18 @@ import numpy as np
 import onnx
 import pytest
 from support.networks import convolutions
+from support.onnx_models import model_of, weights
 
 from opkiln.checking import timing
 from opkiln.cli import main
+from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.passes import optimize
 from opkiln.errors import Error
+from opkiln.gpu.layers import layers, with_large_tiles
 from opkiln.gpu.trials import Tensors, read_index, write_index
+from opkiln.schedules.cuda import FAMILIES, TensorCores
+from opkiln.schedules.cuda.fragments import operands_of
+from opkiln.targets.machines import Gpu
 
 # As on a server where only numpy is installed.
 WITHOUT_COMPILER = """
@@ -77,6 +84,32 @@ def test_the_check_needs_no_compiler_and_reports_a_sanitizers_finding(shim, prep
     (failure,) = (line for line in done.stdout.splitlines() if line.startswith("FAIL"))
     assert failure.startswith("FAIL  racecheck: hazard") and failure.endswith(f"gpu-check {prepared} --no-timing")
     assert done.returncode == 1 and "ok    my nét: " in done.stdout and "ok    memcheck" in done.stdout
+    assert "ok    large_tiles_float32 in bf16: identical" in done.stdout
+
+
+def test_the_check_reaches_every_family_and_every_matrix_instruction():
+    kernels = []
+    for precision in ("f32", *Gpu().narrow_floats):
+        for layer in layers(precision).values():
+            kernels += [
+                c.kernel for c in lower(optimize(layer.graph), Gpu(precision=precision), with_large_tiles).calls
+            ]
+    assert {kernel.family for kernel in kernels} == set(FAMILIES)
+    large = [kernel for kernel in kernels if kernel.family is TensorCores and kernel.knobs.rows == 4]
+    assert {operands_of(kernel.workload.problem).name for kernel in large} == {"s8", "tf32", "f16", "bf16"}
+
+
+def test_a_half_precision_encoder_verifies(shim, tmp_path, capsys):
+    text = """(float16[1, 9, 16] x) => (float16[1, 9, 16] y) {
+        q = MatMul(x, w)
+        k = Transpose<perm = [0, 2, 1]>(x)
+        scores = MatMul(q, k)
+        shares = Softmax(scores)
+        y = MatMul(shares, q)
+    }"""
+    onnx.save(model_of(text, w=weights(16, 16).astype(np.float16) / 4), path := tmp_path / "half.onnx")
+    assert main(["verify", str(path), "--target", "cuda"]) == 0
+    assert "cost of --precision f16" in capsys.readouterr().out
 
 
 def test_speeds_are_set_against_their_targets(prepared, tmp_path, capsys, monkeypatch):
@@ -137,6 +170,7 @@ def test_no_driver(model, monkeypatch, capsys):
         (["build", "{model}", "--target", "cuda", "--arch", "sm_80,sm_999"], "cannot build for sm_999"),
         (["build", "{model}", "--target", "cuda", "--profile"], "no timers"),
         (["build", "{model}", "--arch", "sm_90"], "add --target cuda"),
+        (["gpu-check", ".", "--precision", "tf32"], "give them with --prepare"),
         (["gpu-check", "."], "no prepared folder"),
         (["gpu-check", "new", "--prepare", "nothing"], "no .onnx or .tflite model"),
     ],
