@@ -217,6 +217,7 @@ class Function:
     definitions: dict[str, Size] = field(default_factory=dict)  # further dimensions, each worked out once a call
     states: tuple[StatePart, ...] = ()
     bounds: Sequence[Dimension] = ()  # of the dimensions that the ports name
+    fullest_layers: tuple[str, ...] = ()  # of the step that needs most of the workspace
 
     @property
     def inner_dims(self) -> list[str]:

@@ -1,7 +1,7 @@
 """The one interface of kernel families."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -66,6 +66,10 @@ class Family(KnobSpace):
     def pack(self, workload: Workload, machine: Any, knobs: Any, weights: np.ndarray) -> np.ndarray:
         """The problem's constant weights in the order and type in which the kernel reads them."""
         return weights
+
+    def knobs_for_weights(self, workload: Workload, knobs: Any, weights: Callable[[], np.ndarray]) -> Any:
+        """With those knobs set that depend on the constant weights' values."""
+        return knobs
 
     def knobs_sharing(self, workload: Workload, machine: Any, other: "Kernel") -> Any:
         """The best knobs that pack the same weights as another kernel of the family does, if there are any."""

@@ -249,7 +249,9 @@ class BlockProduct(Product, key="BlockProduct(x, depth, w, w_dtype, encoding, st
 
 
 @dataclass(frozen=True)
-class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, pads, weighted, accumulator; group)"):
+class Window(
+    Problem, key="Window(combiner, x, image, size, strides, dilations, pads, weighted, accumulator; group, zero_points)"
+):
     """A depthwise convolution or a pooling. The kernel's shape is (batch, height, width, channels).
 
     In a `group` of several channels, each tap has that many sets of weights. Set j takes each channel to the one that
@@ -266,10 +268,18 @@ class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, 
     weighted: bool
     accumulator: DType
     group: int = 1
+    zero_points: tuple[int, int] | None = None  # of x and of the weights, if both are bytes and yet to be centered
 
     @property
     def weight_type(self) -> DType:
-        return DType.float32 if DType(self.accumulator).is_float else DType.int16
+        return DType.float32 if DType(self.accumulator).is_float else DType.int8 if self.zero_points else DType.int16
+
+    def tap(self, x: Expr, weight: Callable[[], Expr]) -> Expr:
+        """One term, in the accumulator's type."""
+        x, *weights = (value.astype(self.accumulator) for value in ((x, weight()) if self.weighted else (x,)))
+        if self.zero_points:
+            return (x - self.zero_points[0]) * (weights[0] - self.zero_points[1])
+        return x * weights[0] if weights else x
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
         taps = (*self.size, self.group, shape[3])
@@ -288,9 +298,7 @@ class Window(Problem, key="Window(combiner, x, image, size, strides, dilations, 
         turn = step[2] if self.group > 1 else 0
         if self.group > 1:
             channel += (channel + turn) % self.group - channel % self.group
-        tap = operands[0](image, y, x, channel).astype(self.accumulator)
-        if self.weighted:
-            tap *= operands[1](*step[:2], turn, channel).astype(self.accumulator)
+        tap = self.tap(operands[0](image, y, x, channel), lambda: operands[1](*step[:2], turn, channel))
         inside = tirx.all(y >= 0, y < self.image[0], x >= 0, x < self.image[1])
         return tirx.if_then_else(inside, tap, tirx.const(identity(self.combiner, self.accumulator), self.accumulator))
 

@@ -47,5 +47,5 @@ def _description(triple: str, core: str, *attributes: str) -> dict[str, Any]:
         # LLVM reads a triple's parts by position. With no vendor it misses the ABI, and miscalls armv7's helpers.
         triple = triple.replace("-", "-unknown-", 1)
     # TVM warns of a triple whose vectors it does not know. It uses their width only to align large local arrays.
-    width = {"vector-width": 128} if triple.startswith("wasm") else {}
+    width = {"vector-width": 128} if triple.startswith(("wasm", "thumb")) else {}
     return {"kind": "llvm", "mtriple": triple, "mcpu": core, "mattr": list(attributes), **width}

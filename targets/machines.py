@@ -3,7 +3,18 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from opkiln.targets.systems import ANDROID, EMSCRIPTEN, IOS, IOS_SIMULATOR, LINUX, MACOS, WASI, WINDOWS, System
+from opkiln.targets.systems import (
+    ANDROID,
+    BARE_METAL,
+    EMSCRIPTEN,
+    IOS,
+    IOS_SIMULATOR,
+    LINUX,
+    MACOS,
+    WASI,
+    WINDOWS,
+    System,
+)
 
 # For each --precision, the forms to which it lets a float product round its operands, the narrowest first.
 PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f16", "tf32")}
@@ -11,6 +22,17 @@ PRECISIONS = {"f32": (), "tf32": ("tf32",), "bf16": ("bf16", "tf32"), "f16": ("f
 _PRODUCT_FEATURES = frozenset(
     ("avxvnni", "avx512vnni", "avx512bf16", "amx-tile", "amx-int8", "amx-bf16", "dotprod", "i8mm", "fullfp16", "bf16")
 )
+
+
+@dataclass(frozen=True)
+class Board:
+    """One of QEMU's microcontroller boards."""
+
+    name: str
+    hertz: int
+    boot_address: int  # of the vector table
+    memory_address: int  # of its largest RAM
+    memory_bytes: int = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -39,8 +61,15 @@ class Architecture:
     compiler_flags: tuple[str, ...] = ()  # for the cross compiler
     zig_name: str | None = None  # if zig calls it otherwise
     zig_abi: str = ""
+    foreign_macros: frozenset[str] = frozenset()  # what only a compiler for its relatives predefines
+    boards: Mapping[str, Board] = field(default_factory=dict, hash=False)  # by core, if it runs on no system
+    saved_stack_bytes: int = 512  # callee-saved registers, realignment, the return address and x86's red zone
+    driver_stack_bytes: int = 4096  # its few nested frames, and the leaf functions of libc and libm that it calls
     zig_flags: tuple[str, ...] = ()
     runs_in_javascript: bool = False  # whose engines refuse a whole binary for one instruction that they lack
+
+    def is_built_with(self, macros: frozenset[str]) -> bool:
+        return self.macros <= macros and self.foreign_macros.isdisjoint(macros)
 
     def __str__(self) -> str:
         return self.name
@@ -65,6 +94,8 @@ class Cpu:
     l2_bytes: int = 256 << 10
     one_integer_multiplier: bool = False  # for vectors, beside several adders
     system: System = LINUX  # the C compiler's replaces it
+    scarce_memory: bool = False  # so that bytes count for more than time
+    one_core: bool = False
     narrow_floats: tuple[str, ...] = ()  # the precisions that it has products for
     precision: str = "f32"  # the one among them that a build may use
 
@@ -84,6 +115,16 @@ class Cpu:
             return False
         theirs = {key: getattr(other, key) for key in ("name", "features", "byte_dot", "narrow_floats", "precision")}
         return replace(self, **theirs) == other
+
+    @property
+    def board(self) -> Board | None:
+        """The one with its core, or else with the architecture's usual core."""
+        boards = self.architecture.boards
+        return boards.get(self.core) or next(iter(boards.values()), None)
+
+    def lanes_for(self, element_bytes: int) -> int:
+        """A register of 4 bytes is no vector, and holds one value of any size."""
+        return self.vector_bytes // element_bytes if self.lanes > 1 else 1
 
 
 @dataclass(frozen=True)
@@ -200,6 +241,66 @@ ARM64_I8MM = replace(ARM64_NEON, name="arm64-i8mm", features=("neon", "dotprod",
 ARM64_FP16 = replace(ARM64_DOTPROD, name="arm64-fp16", features=("neon", "dotprod", "fullfp16"), narrow_floats=("f16",))
 ARM64_BF16 = replace(
     ARM64_I8MM, name="arm64-bf16", features=(*ARM64_I8MM.features, "fullfp16", "bf16"), narrow_floats=("bf16", "f16")
+)
+
+ARMV7E_M = Architecture(
+    "armv7e-m",
+    macros=frozenset({"__ARMEL__", "__ARM_FEATURE_DSP"}),
+    cross_compiler="arm-none-eabi-gcc",
+    packages="gcc-arm-none-eabi libnewlib-arm-none-eabi",
+    emulator="qemu-system-arm",
+    stack_reservations=ARM.stack_reservations,
+    core_feature="mclass",
+    instructions="opkiln.schedules.cortex_m.instructions:Dsp",
+    address_bits=32,
+    hard_float_macro="__ARM_PCS_VFP",
+    systems=(BARE_METAL,),
+    compiler_flags=("-mcpu=cortex-m4", "-mfloat-abi=hard"),
+    zig_name="thumb",
+    zig_abi="eabihf",
+    zig_flags=("-mcpu=cortex_m4+vfp4d16sp",),
+    foreign_macros=frozenset({"__ARM_ARCH_ISA_ARM"}),
+    boards={
+        "cortex-m4": Board("mps2-an386", 25_000_000, 0, 0x2100_0000),
+        "cortex-m7": Board("mps2-an500", 25_000_000, 0, 0x6000_0000),
+        "cortex-m33": Board("mps2-an505", 20_000_000, 0x1000_0000, 0x8000_0000),
+    },
+    saved_stack_bytes=176,
+    driver_stack_bytes=192,
+)
+ARMV81_M = replace(
+    ARMV7E_M,
+    name="armv8.1-m",
+    macros=frozenset({"__ARMEL__", "__ARM_FEATURE_MVE"}),
+    core_feature="mve.fp",
+    instructions="opkiln.schedules.cortex_m.instructions:Helium",
+    compiler_flags=("-mcpu=cortex-m55", "-mfloat-abi=hard"),
+    zig_flags=("-mcpu=cortex_m55+mve_fp+fp_armv8d16",),
+    boards={"cortex-m55": Board("mps3-an547", 32_000_000, 0, 0x6000_0000, 256 << 20)},
+)
+CORTEX_M4 = Cpu(
+    "cortex-m4",
+    ARMV7E_M,
+    "thumbv7em-none-eabihf",
+    ("dsp", "vfp4d16sp"),
+    vector_bytes=4,
+    vector_registers=32,  # of one float each
+    core="cortex-m4",
+    l1_bytes=1 << 30,  # all of its RAM is as near as a first cache
+    l2_bytes=1 << 30,
+    system=BARE_METAL,
+    scarce_memory=True,
+    one_core=True,
+)
+CORTEX_M55 = replace(
+    CORTEX_M4,
+    name="cortex-m55",
+    architecture=ARMV81_M,
+    triple="thumbv8.1m.main-none-eabihf",
+    features=("mve.fp",),
+    vector_bytes=16,
+    vector_registers=8,
+    core="cortex-m55",
 )
 
 WASM32 = Architecture(

@@ -232,15 +232,20 @@ def _signal_in_bands(links: Sequence[Link], machine: Cpu, knobs_for: KnobsFor | 
     return _cut_at_the_call(links, budget, budget + halo, machine) if bands else chain
 
 
-def in_bands(steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | None) -> list[Launch | Banded | Job]:
-    """Chain neighbours wherever the tensor between them would crowd the second cache, and nothing else reads it."""
+def in_bands(
+    steps: Sequence[Launch | Job], machine: Cpu, knobs_for: KnobsFor | None, most_whole: int | None = None
+) -> list[Launch | Banded | Job]:
+    """Chain neighbours wherever nothing else reads the tensor between them, and it has over `most_whole` bytes.
+
+    By default those are the tensors that would crowd the second cache.
+    """
     uses = Counter(place.buffer for step in steps for place in step.places)
 
     def feeds(producer: Launch, consumer: Launch) -> bool:
         place = producer.places[-1]
         whole = place.is_dense and place.bytes_touched == place.buffer.size and place == consumer.places[0]
         private = place.buffer.space == "workspace" and uses[place.buffer] == 2
-        crowds = whole and private and most(place.buffer.size) > machine.l2_bytes // 2
+        crowds = whole and private and most(place.buffer.size) > (most_whole or machine.l2_bytes // 2)
         return bool(crowds and _fills_rows_in_order(producer) and consumer.job.reach and _runs_single_rows(consumer))
 
     done: list[Launch | Banded | Job] = []

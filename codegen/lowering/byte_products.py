@@ -23,14 +23,14 @@ from opkiln.schedules.dtypes import DType
 _FEWEST_COLUMNS_TO_OFFSET = 32  # with fewer, summing each row costs as much as the bytes save
 
 
-def multiply_bytes(graph: Graph, dtype: DType) -> Graph:
-    """`dtype` is the type in which the instruction takes activations."""
-    return graph.rewritten(_ByteProducts(dtype).rewrite)
+def multiply_bytes(graph: Graph, dtypes: Sequence[DType], always: bool) -> Graph:
+    """The instruction takes activations of these types. `always` keeps weights bytes even where that is slower."""
+    return graph.rewritten(_ByteProducts(dtypes, always).rewrite)
 
 
 class _ByteProducts:
-    def __init__(self, dtype: DType) -> None:
-        self.dtype = dtype
+    def __init__(self, dtypes: Sequence[DType], always: bool) -> None:
+        self.dtypes, self.always = dtypes, always
         self._made: dict[tuple[Op, Tensor], Tensor] = {}
 
     def rewrite(self, graph: Rewrite, node: Node) -> Tensor | None:
@@ -44,24 +44,27 @@ class _ByteProducts:
             return None
         q, zero_point = center.inputs
         if zero_point.size == 1:
-            if zero_point.data is not None:
+            if zero_point.data is not None and (fits_int8(w.data) or not self.always):
                 return self._with_known_zero_point(graph, node, op, q, views, zero_point.data.item())
             zero_point = graph.add(Reshape(()), zero_point)
         elif views or isinstance(op, Conv) or zero_point.shape[-1] != 1:
             return None
         return self._with_any_zero_point(graph, node, op, q, views, zero_point)
 
+    def _type_for(self, q: Tensor) -> DType:
+        return q.dtype if q.dtype in self.dtypes else self.dtypes[0]
+
     def _with_known_zero_point(
         self, graph: Rewrite, node: Node, op: Conv | MatMul, q: Tensor, views: Sequence[Op], zero_point: int
     ) -> Tensor | None:
-        x, w = node.inputs
+        (x, w), dtype = node.inputs, self._type_for(q)
         if not fits_int8(np.asarray(w.data)):
             return None
-        zero_point += self.dtype.limits[0] - q.dtype.limits[0]
-        if q.dtype == self.dtype:
+        zero_point += dtype.limits[0] - q.dtype.limits[0]
+        if q.dtype == dtype:
             q = reduce(lambda seen, step: graph.add(step, seen), (Stored(), *views), q)
         else:
-            q = graph.add(Uncenter(self.dtype), x, constant(zero_point, "int16"))
+            q = graph.add(Uncenter(dtype), x, constant(zero_point, "int16"))
         if isinstance(op, Conv):
             q, op = padded(graph, q, op, zero_point), without_pads(op)
         total = graph.add(op, q, constant(w.data, "int8", w.name), name=node.output.name)
@@ -71,15 +74,16 @@ class _ByteProducts:
     def _with_any_zero_point(
         self, graph: Rewrite, node: Node, op: Conv | MatMul, q: Tensor, views: Sequence[Op], zero_point: Tensor
     ) -> Tensor | None:
-        w = node.inputs[1]
+        w, dtype = node.inputs[1], self._type_for(q)
         lowest, highest = _by_column(np.max, op, w) - 127, _by_column(np.min, op, w) + 128
         offsets = np.clip(0, lowest, highest)
-        can_offset = offsets.size >= _FEWEST_COLUMNS_TO_OFFSET and (isinstance(op, MatMul) or op.groups == 1)
+        pays = self.always or offsets.size >= _FEWEST_COLUMNS_TO_OFFSET
+        can_offset = pays and (isinstance(op, MatMul) or op.groups == 1)
         if (lowest > highest).any() or (offsets.any() and not can_offset):
             return None
-        if shift := self.dtype.limits[0] - q.dtype.limits[0]:
+        if shift := dtype.limits[0] - q.dtype.limits[0]:
             zero_point = graph.add(Add(), zero_point, constant(shift, "int16"))
-        for step in (OtherSign(self.dtype) if shift else Stored(), *views):
+        for step in (OtherSign(dtype) if shift else Stored(), *views):
             q = self._once(graph, step, q)
         if isinstance(op, Conv):
             q, op = _bordered(graph, q, op, zero_point), without_pads(op)

@@ -46,15 +46,17 @@ class Depthwise(Op):
     sliding: Sliding
     accumulator: str
     group: int = 1
+    zero_points: tuple[int, int] | None = None  # of x and of the weights, if both are bytes and yet to be centered
 
     def infer(self, x: Tensor, w: Tensor) -> Type:
         return Type(self.sliding.output_shape(x.shape, w.shape[:2]), self.accumulator)
 
     def reference(self, node: Node, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        x, w = (each.astype(np.float64) - zero for each, zero in zip((x, w), self.zero_points or (0, 0), strict=True))
         outputs, inputs = np.ogrid[: x.shape[3], : self.group]
         places = (inputs - outputs) % self.group * x.shape[3] + outputs - outputs % self.group + inputs
-        weights = w[:, :, places].transpose(2, 0, 1, 3).astype(np.float64)
-        return Conv(self.sliding, x.shape[3] // self.group).multiply(x.astype(np.float64), weights)
+        weights = w[:, :, places].transpose(2, 0, 1, 3)
+        return Conv(self.sliding, x.shape[3] // self.group).multiply(x, weights)
 
 
 class RoundScaledWide(Elementwise, key="RoundScaledWide(dtype)"):

@@ -166,7 +166,7 @@ def stay_wide(graph: Rewrite, node: Node, floats: bool) -> Tensor | None:
     return rounded if isinstance(node.op, Cast) else graph.add(node.op, rounded, *node.inputs[1:])
 
 
-def _reach(graph: Rewrite, x: Tensor) -> float:
+def reach(graph: Rewrite, x: Tensor) -> float:
     """A bound on the size of an accumulator's values."""
     if x.data is not None:
         return float(np.abs(x.data.astype(np.float64)).max(initial=0))
@@ -177,7 +177,7 @@ def _reach(graph: Rewrite, x: Tensor) -> float:
     if graph.producer(x, Rounded | RoundScaledWide):
         return 2.0**15
     if node := graph.producer(x, Additive | Cast | Mul | PRelu):
-        bounds = [_reach(graph, operand) for operand in node.inputs]
+        bounds = [reach(graph, operand) for operand in node.inputs]
         return sum(bounds) if isinstance(node.op, Additive) else math.prod(bounds)
     return math.inf
 
@@ -186,8 +186,8 @@ def clamp_when_narrow(graph: Rewrite, node: Node) -> Tensor | None:
     if not isinstance(node.op, RoundScaled):
         return None
     value, factor, *bounds = node.inputs
-    largest = math.inf if factor.data is None else _reach(graph, factor)
-    if not (largest < 1 and largest * _reach(graph, value) <= 2**31 - 128):  # the last float32 that int32 holds
+    largest = math.inf if factor.data is None else reach(graph, factor)
+    if not (largest < 1 and largest * reach(graph, value) <= 2**31 - 128):  # the last float32 that int32 holds
         return None
     rounded = graph.add(RoundShrunk(), value, factor)
     return graph.add(Clip(), rounded, *(constant(bound.data, "int16") for bound in bounds))

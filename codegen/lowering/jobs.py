@@ -159,9 +159,12 @@ class _Planner(Placer):
             bool(weights),
             node.output.dtype,
             op.group if isinstance(op, Depthwise) else 1,
+            op.zero_points if isinstance(op, Depthwise) else None,
         )
         reach = RowReach(sliding.strides[0], (size[0] - 1) * sliding.dilations[0] + 1, sliding.pads[0][0])
-        return replace(epilogue.job(epilogue.shape, epilogue.strides, problem, x, *weights), reach=reach)
+        packed = weights.pop() if problem.zero_points else None  # bytes are constants, in the order that a family wants
+        job = epilogue.job(epilogue.shape, epilogue.strides, problem, x, *weights)
+        return replace(job, weights=packed, reach=replace(reach, stays_inside=bool(problem.zero_points)))
 
 
 def _reduction(op: Reduce, x: Place, epilogue: PlacedEpilogue, accumulator: DType) -> Job:

@@ -81,6 +81,10 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
                 return replace(first, workload=workload, knobs=knobs)
         return tuned(kernel_for(workload, machine), knobs_for)
 
+    @cache
+    def fitted(kernel: Kernel, weights: Place) -> Kernel:
+        return replace(kernel, knobs=kernel.family().knobs_for_weights(kernel.workload, kernel.knobs, weights.values))
+
     @cache  # every step of a recurrent layer has the same weights
     def packed(kernel: Kernel, weights: Place) -> Place:
         problem = kernel.workload.problem
@@ -105,6 +109,7 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
             return Launch(job, kernel, job.places)
         if isinstance(kernel.workload.problem, TileTransform):
             return Launch(job, kernel, (x, *shared_weights(kernel, job.weights), *others))
+        kernel = fitted(kernel, job.weights)
         products[job.weights.buffer] = Launch(job, kernel, (x, packed(kernel, job.weights), *others))
         return products[job.weights.buffer]
 

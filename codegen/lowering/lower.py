@@ -1,5 +1,6 @@
 """From a graph to a function: kernels with their knobs and packed weights, in a planned workspace."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -12,6 +13,7 @@ from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.bands import Banded, in_bands
 from opkiln.codegen.lowering.feeding import with_fed_products
 from opkiln.codegen.lowering.fusion import fuse
+from opkiln.codegen.lowering.in_place import InPlace, with_in_place
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES, Launch, launches_of
 from opkiln.codegen.lowering.overlap import InLevel, in_levels
@@ -38,7 +40,8 @@ from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import Size, covering, dimension, dimensions_in, is_open, most, open_sizes
 from opkiln.targets.machines import Cpu, Gpu, Machine
 
-_Planned = Launch | Banded | Siblings | InLevel | Job
+_SIZES_TO_CHAIN = 6  # the largest of a model's tensors
+_Planned = Launch | Banded | Siblings | InPlace | InLevel | Job
 
 
 def lower(graph: Graph, machine: Machine, knobs_for: KnobsFor | None = None, dump: Dump | None = None) -> Function:
@@ -71,13 +74,15 @@ def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: Kn
     launches = launches_of(jobs, machine, knobs_for)
     remaining = iter(launches)
     ordered = [next(remaining) if isinstance(job.work, Workload) else job for job in jobs]
-    steps: Sequence[_Planned] = (
-        with_siblings(in_bands(ordered, machine, knobs_for), machine)
-        if isinstance(machine, Cpu)
-        else [*in_levels(ordered)]
-    )
-    chains = {number: step.scratch_bytes for number, step in enumerate(steps) if isinstance(step, Banded)}
-    layout = _Layout([step.places for step in steps], chains, graph.calling.dims)
+    steps: Sequence[_Planned]
+    if isinstance(machine, Cpu) and machine.scarce_memory and machine.one_core:  # in place, bands must run in order
+        steps = _in_least_memory(ordered, machine, graph.calling.dims)
+    elif isinstance(machine, Cpu):
+        steps = with_siblings(in_bands(ordered, machine, knobs_for), machine)
+    else:
+        steps = [*in_levels(ordered)]
+    chains = _scratch_by_step(steps)
+    layout = _Layout(steps, chains, graph.calling.dims)
     calling = graph.calling
     function = Function(
         "" if calling.is_main else calling.function,
@@ -92,6 +97,8 @@ def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: Kn
         alias=(calling.function or None) if calling.is_main else None,
     )
     function.steps += layout.nested(iter(steps))
+    if function.blocks:
+        function.fullest_layers = _layers_of(steps[layout.fullest_step])
     function.constants = [np.asarray(buffer.data, order="C") for buffer in layout.constants if buffer.data is not None]
     read_past = [layout.blocks.get(launch.places[0].buffer) for launch in launches if launch.overreads]
     end = max([memory.extent(function.blocks), *(b.offset + b.size + OVERREAD_BYTES for b in read_past if b)])
@@ -99,6 +106,33 @@ def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: Kn
     if layout.open_bytes is not None:
         function.workspace_bytes = layout.open_bytes + OVERREAD_BYTES
     return function
+
+
+def _scratch_by_step(steps: Sequence[_Planned]) -> dict[int, int]:
+    return {number: step.scratch_bytes for number, step in enumerate(steps) if isinstance(step, Banded)}
+
+
+def _in_least_memory(ordered: Sequence[Launch | Job], machine: Cpu, dims: Sequence[str]) -> Sequence[_Planned]:
+    """Layers run in place. Chains of bands replace ever smaller tensors too, if that saves a tenth."""
+    sizes = {place.buffer.size for step in ordered for place in step.places if place.buffer.space == "workspace"}
+    best, least = list[_Planned](ordered), math.inf
+    for most_whole in [None] if is_open(*sizes) else sorted(sizes, reverse=True)[:_SIZES_TO_CHAIN]:
+        chained = in_bands(ordered, machine, None, most_whole)
+        steps: list[_Planned] = [*with_in_place(chained, [step.places for step in chained])]
+        scratch = _scratch_by_step(steps)
+        if (
+            size := memory.extent_with_scratch([*_Layout(steps, scratch, dims).blocks.values()], scratch)
+        ) < 0.9 * least:
+            best, least = steps, size
+    return best
+
+
+def _layers_of(step: _Planned) -> tuple[str, ...]:
+    if isinstance(step, Job):
+        return step.layers
+    single = step.launch if isinstance(step, InPlace | InLevel) else step
+    launches = [single] if isinstance(single, Launch) else single.launches
+    return tuple(dict.fromkeys(layer for launch in launches for layer in launch.job.layers))
 
 
 def _stated_sizes(graph: Graph) -> list[Size]:
@@ -117,22 +151,28 @@ def _size_workspace(function: Function, end: int, chains: Mapping[int, int]) -> 
 
 
 class _Layout:
-    """Turns places into pointers, given the places that each step touches."""
+    """Turns the steps' places into pointers."""
 
-    def __init__(self, uses: Sequence[Sequence[Place]], scratch: Mapping[int, int], dims: Sequence[str]) -> None:
+    def __init__(self, steps: Sequence[_Planned], scratch: Mapping[int, int], dims: Sequence[str]) -> None:
         blocks: dict[Buffer, Block] = {}
-        for step, places in enumerate(uses):
+        for step, places in enumerate(each.places for each in steps):
             for buffer in (place.buffer for place in places if place.buffer.space == "workspace"):
                 first = blocks[buffer].first_step if buffer in blocks else step
                 blocks[buffer] = Block(buffer.name, 0, memory.aligned(covering(buffer.size, dims)), first, step)
         self.constants: dict[Buffer, int] = {}
         self.definitions: dict[str, Size] = {}
         self.open_bytes: Size | None = None
+        overlaps: memory.Overlaps = {}
         if is_open(*(block.size for block in blocks.values())):
             self._plan_open(blocks)
         else:
-            self.blocks = dict(zip(blocks, memory.plan(list(blocks.values()), scratch), strict=True))
+            numbers = {buffer: number for number, buffer in enumerate(blocks)}
+            in_place = (step for step in steps if isinstance(step, InPlace))
+            overlaps = {(numbers[each.buffers[0]], numbers[each.buffers[1]]): each.overlap for each in in_place}
+            self.blocks = dict(zip(blocks, memory.plan(list(blocks.values()), scratch, overlaps), strict=True))
             self._offsets = {buffer: block.offset for buffer, block in self.blocks.items()}
+        alive = memory.alive_by_step([*self.blocks.values()], overlaps)
+        self.fullest_step = max(range(len(alive)), key=lambda step: alive[step] + scratch.get(step, 0))
 
     def _plan_open(self, blocks: Mapping[Buffer, Block]) -> None:
         """`blocks` then shows the plan at the bounds."""

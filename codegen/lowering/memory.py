@@ -3,11 +3,24 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate, product
+from typing import NamedTuple
 
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Block
 from opkiln.schedules.sizes import Size, ceil_div, least, maximum, most
 
 Priority = Callable[[Block], tuple[int, ...]]  # the least is placed first
+
+
+class Overlap(NamedTuple):
+    """A step's output may share bytes with its input if it starts at least this far below it, or above it."""
+
+    below: int
+    above: int
+
+
+Overlaps = Mapping[tuple[int, int], Overlap]  # by the numbers of the input's block and the output's
 
 
 def aligned(size: Size) -> Size:
@@ -18,30 +31,42 @@ def extent(blocks: Sequence[Block]) -> int:
     return max((block.offset + block.size for block in blocks), default=0)
 
 
-def most_alive(blocks: Sequence[Block]) -> int:
-    """The most bytes alive at one step, which no plan can beat."""
-    changes: dict[int, int] = defaultdict(int)
+def alive_by_step(blocks: Sequence[Block], overlaps: Overlaps | None = None) -> list[int]:
+    """The bytes that each step needs."""
+    changes = [0] * (2 + max((block.last_step for block in blocks), default=0))
     for block in blocks:
         changes[block.first_step] += block.size
         changes[block.last_step + 1] -= block.size
-    alive = most = 0
-    for step in sorted(changes):
-        alive += changes[step]
-        most = max(most, alive)
-    return most
+    alive = [*accumulate(changes)]
+    for (x, y), (below, above) in (overlaps or {}).items():
+        source, target = blocks[x].size, blocks[y].size
+        together = min(max(source + below, target), max(target + above, source))
+        alive[blocks[y].first_step] -= max(source + target - together, 0)
+    return alive
 
 
-def _first_fit(blocks: Sequence[Block], priority: Priority) -> list[Block]:
+def most_alive(blocks: Sequence[Block], overlaps: Overlaps | None = None) -> int:
+    """The most bytes alive at one step, which no plan can beat."""
+    return max(alive_by_step(blocks, overlaps))
+
+
+def _first_fit(blocks: Sequence[Block], priority: Priority, overlaps: Overlaps) -> list[Block]:
+    def barred(number: int, other: int) -> tuple[int, int]:
+        """The offsets between which a block would collide with one that is placed."""
+        start, before, after = placed[other].offset, blocks[number].size, blocks[other].size
+        below, above = overlaps.get((other, number)) or overlaps.get((number, other), (after, before))[::-1]
+        return start - min(before, below), start + min(after, above)
+
     placed: dict[int, Block] = {}
     alive_at: dict[int, list[int]] = defaultdict(list)
     for number in sorted(range(len(blocks)), key=lambda number: priority(blocks[number])):
         block, offset = blocks[number], 0
         steps = range(block.first_step, block.last_step + 1)
         neighbours = {other for step in steps for other in alive_at[step]}
-        for start, size in sorted((placed[other].offset, placed[other].size) for other in neighbours):
-            if start - offset >= block.size:
+        for low, high in sorted(barred(number, other) for other in neighbours):
+            if offset <= low:
                 break
-            offset = max(offset, start + size)
+            offset = max(offset, high)
         placed[number] = replace(block, offset=offset)
         for step in steps:
             alive_at[step].append(number)
@@ -62,23 +87,31 @@ def alive_in(blocks: Sequence[Block], steps: Collection[int]) -> list[Block]:
     return [block for block in blocks if any(block.first_step <= step <= block.last_step for step in steps)]
 
 
-def plan(blocks: Sequence[Block], scratch: Mapping[int, int] | None = None) -> list[Block]:
+def extent_with_scratch(blocks: Sequence[Block], scratch: Mapping[int, int]) -> int:
+    return max(extent(blocks), extent(alive_in(blocks, scratch)) + max(scratch.values(), default=0))
+
+
+def plan(
+    blocks: Sequence[Block], scratch: Mapping[int, int] | None = None, overlaps: Overlaps | None = None
+) -> list[Block]:
     """The same blocks with offsets. No one order of placing is best, so orders are tried until one wastes little.
 
     `scratch` has the bytes that some steps need besides. They lie above every block that is alive in any such step.
+    `overlaps` are used only at steps that would otherwise need more than the fullest.
     """
     scratch = scratch or {}
     beside, most_scratch = set(alive_in(blocks, scratch)), max(scratch.values(), default=0)
 
-    def size(placed: Sequence[Block]) -> int:
-        return max(extent(placed), extent(alive_in(placed, scratch)) + most_scratch)
+    size = partial(extent_with_scratch, scratch=scratch)
 
     def beside_first(priority: Priority) -> Priority:
         return lambda block: (block not in beside, *priority(block))
 
-    plans, floor = [], max(most_alive(blocks), most_alive(list(beside)) + most_scratch)
-    for priority in (*_PRIORITIES, *map(beside_first, _PRIORITIES if beside else ())):
-        plans.append(_first_fit(blocks, priority))
+    floor, alive = max(most_alive(blocks, overlaps), most_alive(list(beside)) + most_scratch), alive_by_step(blocks)
+    needed = {pair: each for pair, each in (overlaps or {}).items() if alive[blocks[pair[1]].first_step] > floor}
+    plans, priorities = [], (*_PRIORITIES, *map(beside_first, _PRIORITIES if beside else ()))
+    for allowed, priority in product((needed, overlaps) if overlaps else ({},), priorities):
+        plans.append(_first_fit(blocks, priority, allowed))
         if size(plans[-1]) <= 1.02 * floor:
             break
     return min(plans, key=size)

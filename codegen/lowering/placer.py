@@ -23,10 +23,13 @@ class RowReach:
     extent: int = 1
     above: int = 0
     axis: int = 1  # of the operand's rows; a signal's are its pixels
+    stays_inside: bool = False  # at an edge it may read `extent` rows all the same, and multiply some by zero
 
     def rows(self, begin: int, end: int, height: int) -> tuple[int, int]:
         """The rows of an input of that height that a range of output rows reads."""
         first, past = begin * self.stride - self.above, (end - 1) * self.stride - self.above + self.extent
+        if self.stays_inside:
+            first, past = min(first, height - self.extent), max(past, self.extent)
         return min(max(first, 0), height), min(max(past, 0), height)
 
 

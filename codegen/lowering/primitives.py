@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
-from opkiln.codegen.lowering import digit_sums, float_hardswish, integers, products, short_hardswish
+from opkiln.codegen.lowering import byte_forms, digit_sums, float_hardswish, integers, products, short_hardswish
 from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
@@ -74,12 +74,16 @@ def _in_turn(*rules: Rule) -> Callable[[Graph], Graph]:
 
 def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) -> Graph:
     machine = machine.for_model(graph.calling.precision) if isinstance(machine, Gpu) else machine
-    byte_type = products.dot_input_type(machine)
+    byte_types = products.dot_input_types(machine)
+    scarce = isinstance(machine, Cpu) and machine.scarce_memory
+    roomy = isinstance(machine, Cpu) and not scarce
+    lanes = machine.lanes if isinstance(machine, Cpu) else 0
+    cancel_centering = byte_forms.convert_once if scarce else integers.cancel_centering
     has_byte_pairs = isinstance(machine, Cpu) and instructions_of(machine).has_byte_pairs
     has_fma = isinstance(machine, Cpu) and instructions_of(machine).has_fma
     narrows = isinstance(machine, Cpu) and machine.precision != "f32"
     # Winograd saves about what narrow vectors do, and far less than tile registers.
-    transforms = isinstance(machine, Cpu) and not (narrows and machine.has_tiles)
+    transforms = isinstance(machine, Cpu) and not scarce and not (narrows and machine.has_tiles)
     stages: dict[str, Callable[[Graph], Graph] | None] = {
         "add_by_digits": _in_turn(digit_sums.add_by_digits) if has_byte_pairs else None,
         "spell_out_attention": partial(spell_out_attention, machine=machine),
@@ -87,28 +91,31 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "tie_tables": tie_tables if isinstance(machine, Cpu) else None,
         "multiply_blocks": partial(multiply_blocks, machine=machine) if isinstance(machine, Cpu) else None,
         "decode_picked_rows": decode_picked_rows,
+        "end_early_operands": _in_turn(byte_forms.end_early_operands) if scarce else None,
         "expand_composites": _expanded,
         "choose_schedules": _in_turn(partial(choose_schedule, machine=machine)),
         "lower_bodies": lambda graph: graph.with_bodies(lambda body: primitive_graph(body, machine)),
         "fold_known": _in_turn(_fold_known),
         "compose_tables": _in_turn(integers.compose_tables),
         "shorten_hardswish": _in_turn(short_hardswish.hardswish_in_16_bits) if has_byte_pairs else None,
-        "hardswish_in_floats": _in_turn(float_hardswish.hardswish_in_floats) if isinstance(machine, Cpu) else None,
+        "hardswish_in_floats": _in_turn(float_hardswish.hardswish_in_floats) if roomy else None,
         "divide_by_reciprocals": _in_turn(divide_by_reciprocals) if has_fma else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
-        "multiply_bytes": partial(multiply_bytes, dtype=byte_type) if byte_type else None,
+        "read_bytes": _in_turn(partial(byte_forms.read_bytes, dot_types=byte_types)) if scarce else None,
+        "multiply_bytes": partial(multiply_bytes, dtypes=byte_types, always=scarce) if byte_types else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms)) if transforms else None,
-        "spread_taps": _in_turn(partial(spread_taps, lanes=machine.lanes)) if isinstance(machine, Cpu) else None,
+        "spread_taps": _in_turn(partial(spread_taps, lanes=lanes)) if roomy else None,
         "narrow_floats": _in_turn(NarrowFloats(machine.precision)) if narrows else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),
-        "cancel_centering": _in_turn(integers.cancel_centering, *[integers.stay_centered] * (byte_type is None)),
+        "cancel_centering": _in_turn(cancel_centering, *[integers.stay_centered] * (not byte_types)),
         "narrow_before_reshaping": _in_turn(integers.narrow_before_reshaping),
         "share_conversions": _share_conversions,
         "store_once": integers.store_once,
         "simplify_sums": _in_turn(integers.sum_bytes_directly, integers.merge_offsets, integers.keep_sums_in_float),
         "spread_reductions": _in_turn(spread_reduction) if isinstance(machine, Gpu) else None,
         "stay_wide": _in_turn(partial(integers.stay_wide, floats=products.sums_integers_as_floats(machine))),
+        "round_to_bytes": _in_turn(byte_forms.round_to_bytes) if scarce else None,
         "clamp_when_narrow": _in_turn(integers.clamp_when_narrow) if isinstance(machine, Cpu) else None,
         "compute_progressions": compute_progressions,
     }

@@ -20,8 +20,8 @@ _EXACT_IN_FLOAT = 2**24
 _MOST_OPEN_PARTS = 8  # of a depth; each is a kernel that runs even when it is empty
 
 
-def dot_input_type(machine: Machine) -> DType | None:
-    return instructions_of(machine).byte_input_type if isinstance(machine, Cpu) else DType.int8
+def dot_input_types(machine: Machine) -> tuple[DType, ...]:
+    return instructions_of(machine).byte_input_types if isinstance(machine, Cpu) else (DType.int8,)
 
 
 def sums_integers_as_floats(machine: Machine) -> bool:

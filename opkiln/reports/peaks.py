@@ -9,7 +9,7 @@ import numpy as np
 from opkiln.codegen.lowering.fusion import Fused
 from opkiln.codegen.lowering.launches import OVERREAD_BYTES
 from opkiln.codegen.lowering.memory import aligned
-from opkiln.codegen.lowering.products import dot_input_type
+from opkiln.codegen.lowering.products import dot_input_types
 from opkiln.codegen.program import Call, Function, Pointer
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.families import kernel_for
@@ -39,7 +39,7 @@ def measure_peaks(builder: ProgramBuilder) -> Peaks:
     machine = builder.machine
     probes = [
         _products(machine, DType.float32, DType.float32),
-        _products(machine, DType(dot_input_type(machine) or DType.int16), DType.int8),
+        _products(machine, (*dot_input_types(machine), DType.int16)[0], DType.int8),
         [_copy(machine, machine.l2_bytes // 4)],
         [_copy(machine, _MEMORY_BYTES)],
     ]

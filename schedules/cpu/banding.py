@@ -12,6 +12,7 @@ from opkiln.targets.machines import Cpu
 # Below it there is little to gain, and each thread would repeat its border rows. Above it, bands win on Skylake even
 # where the tensors fit the second cache, since they push the weights out.
 _MOST_BYTES_LEFT_WHOLE = 512 << 10
+MOST_BANDS_IN_FLASH = 24  # each takes a call, and a row of the driver's table
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class BandCounts(KnobSpace):
     name = "bands"
 
     def default_knobs(self, workload: Chain, machine: Cpu) -> BandKnobs:
+        if machine.scarce_memory:
+            return BandKnobs(min(workload.rows, MOST_BANDS_IN_FLASH))
         if workload.bytes_between <= most_bytes_left_whole(machine):
             return BandKnobs(0)
         # A band shares the second cache with weights, inputs and outputs. Each band reads all the weights again,

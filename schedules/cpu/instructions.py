@@ -31,9 +31,9 @@ class Instructions:
         self.machine = machine
 
     @property
-    def byte_input_type(self) -> DType | None:
-        """The type in which a dot instruction takes activations, if one multiplies bytes."""
-        return next((dot.x_type for dot in self.packed_dots if dot.x_type.is_byte), None)
+    def byte_input_types(self) -> tuple[DType, ...]:
+        """The types in which a dot instruction takes activations, if one multiplies bytes. The best comes first."""
+        return tuple(dot.x_type for dot in self.packed_dots if dot.x_type.is_byte)[:1]
 
     def dot(self, problem: Product) -> Dot:
         fitting = (dot for dot in self.packed_dots if problem.w is None and dot.takes(problem))

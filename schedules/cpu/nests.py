@@ -223,7 +223,7 @@ class Nest:
     def store_rows(self, rows: int, width: int, vector_bytes: int, sums: Tensor, locate: Locator) -> list[Store]:
         """Store the first `width` columns of a tile of sums, in vectors that fill registers of the output's type."""
         lanes = vector_bytes // 4
-        widest = max(lanes, vector_bytes // self._epilogue.output.dtype.bytes)
+        widest = max(lanes, vector_bytes // self._epilogue.output.dtype.bytes) if lanes > 1 else 1
 
         def part(start: int, count: int, length: int) -> Store:
             return self.store(

@@ -38,7 +38,7 @@ class ColumnReduction(Vectors):
         if least(math.prod(problem.extents)) <= _MOST_BYTES_IN_16_BITS:
             problem = _in_16_bits(problem) or problem
         # Eight sums in flight cover the latency of a float addition on two pipes.
-        return fitted(workload.shape[-1], machine.vector_bytes // problem.accumulator.bytes, 8)
+        return fitted(workload.shape[-1], machine.lanes_for(problem.accumulator.bytes), 8)
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[VectorKnobs]:
         yield (default := self.default_knobs(workload, machine))

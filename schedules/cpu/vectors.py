@@ -98,11 +98,11 @@ class Vectors(Family):
 
     def _lanes(self, workload: Workload, machine: Cpu) -> int:
         if combination := workload.problem.combination:
-            return machine.vector_bytes // combination.accumulator.bytes
+            return machine.lanes_for(combination.accumulator.bytes)
         epilogue, sources = workload.epilogue, workload.problem.sources(workload.shape)
         accesses = [*(access for access, _ in sources), *epilogue.operands, epilogue.output]
         streamed = [access.dtype for access in accesses if any(access.strides[-1:])]
-        return machine.vector_bytes // min(dtype.bytes for dtype in streamed or [epilogue.output.dtype])
+        return machine.lanes_for(min(dtype.bytes for dtype in streamed or [epilogue.output.dtype]))
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> VectorKnobs:
         lanes = self._lanes(workload, machine)

@@ -82,7 +82,7 @@ def _stretches(problem: Window, width: int, widest: int) -> list[_Stretch]:
 
 def _lanes(workload: Workload, machine: Cpu) -> int:
     accumulator = workload.problem_of(Window).accumulator
-    channels, lanes = workload.shape[3], max(machine.lanes, machine.vector_bytes // accumulator.bytes)
+    channels, lanes = workload.shape[3], max(machine.lanes, machine.lanes_for(accumulator.bytes))
     return lanes if channels >= lanes else channels if channels <= 8 else 1 << (channels.bit_length() - 1)
 
 
@@ -202,11 +202,11 @@ class _Builder:
             tap = across - pixel * stride if by_input else across
             y = row * problem.strides[0] - problem.pads[0] + (first + down) * problem.dilations[0]
             x = column * stride - problem.pads[1] + (reach := across if by_input else pixel * stride + tap * dilation)
-            term = self.nest.readers[0](image, y, x, channel + lane).astype(problem.accumulator)
-            if problem.weighted:
-                term *= self.nest.readers[1](first + down, tap, turns[0] if turns else 0, channel + lane).astype(
-                    problem.accumulator
-                )
+            pixels_at, *weights_at = self.nest.readers
+            term = problem.tap(
+                pixels_at(image, y, x, channel + lane),
+                lambda: weights_at[0](first + down, tap, turns[0] if turns else 0, channel + lane),
+            )
             ends = [] if is_inside else [x >= 0, x < problem.image[1]]
             if self.ladder:  # once the tile is unrolled, only its outermost columns keep a test
                 left, right = self.overhangs
