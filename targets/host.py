@@ -6,6 +6,7 @@ import platform
 import sys
 from dataclasses import dataclass, replace
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from opkiln.errors import Error
@@ -82,9 +83,8 @@ def host_processor() -> Processor:
     """This machine's processor."""
     if host_system() == LINUX:
         return _as_permitted(read_processor(platform.machine(), CPUINFO.read_text(encoding="utf-8")))
-    from numpy._core import _multiarray_umath  # it has asked the processor, for its own loops
-
-    architecture, found = _architecture_of(platform.machine()), vars(_multiarray_umath)["__cpu_features__"]
+    numpy_core = import_module("numpy._core._multiarray_umath")  # it has asked the processor, for its own loops
+    architecture, found = _architecture_of(platform.machine()), numpy_core.__cpu_features__
     features = [own for name, implied in architecture.numpy_names.items() if found.get(name) for own in implied]
     is_mac = host_system() == MACOS
     name = run_tool(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).strip() if is_mac else platform.processor()

@@ -17,6 +17,7 @@ from opkiln.targets.processes import CAN_FORK, usable_cores
 
 COMPILE_SECONDS = 30.0  # a hundred times what a kernel usually takes
 _TICK = 0.1
+_STARTER = multiprocessing.get_context("fork") if CAN_FORK else multiprocessing.get_context("spawn")
 
 
 @dataclass
@@ -46,9 +47,7 @@ def compile_each(symbols: Mapping[Kernel, str], until: float) -> Generator[tuple
         while (waiting or workers) and time.monotonic() < until:
             while waiting and len(workers) < cores:
                 ours, theirs = multiprocessing.Pipe()
-                process = multiprocessing.get_context("fork" if CAN_FORK else "spawn").Process(
-                    target=_serve, args=(theirs, jobs, scratch.name), daemon=True
-                )
+                process = _STARTER.Process(target=_serve, args=(theirs, jobs, scratch.name), daemon=True)
                 _start_deaf_to_ctrl_c(process)
                 theirs.close()
                 workers[ours] = _Worker(process)
