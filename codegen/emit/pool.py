@@ -21,4 +21,6 @@ def write_pool(folder: Path) -> Path:
 def pool_library(toolchain: Toolchain) -> bytes:
     with tempfile.TemporaryDirectory(prefix="opkiln-") as name:
         output = Path(name, (toolchain.system.shared_library or "").format("opkiln_pool"))
-        return toolchain.link_shared([write_pool(Path(name))], output, toolchain.system.thread_flags).read_bytes()
+        flags = toolchain.system.thread_flags
+        code = toolchain.compile(write_pool(Path(name)), Path(name, "opkiln_pool.o"), flags)
+        return toolchain.link_shared([code], output, flags).read_bytes()

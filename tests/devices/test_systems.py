@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support.functions import add_ramp_twice, build_functions
+from support.functions import LARGE, add_ramp_twice, build_functions
 
 import opkiln
 from opkiln.cli import main
@@ -31,8 +31,10 @@ def no_compiler(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
-def build(target, system, **options):
-    return build_functions(lambda machine: [add_ramp_twice(machine)], resolve_target(target, system=system), **options)
+def build(target, system, size=64, **options):
+    return build_functions(
+        lambda machine: [add_ramp_twice(machine, size)], resolve_target(target, system=system), **options
+    )
 
 
 def inspected(tool, module, name, *flags):
@@ -87,6 +89,13 @@ def test_a_dll_exports_the_interface_and_needs_only_windows(target):
     assert all(re.fullmatch(r"api-ms-win-crt-.*|KERNEL32.dll", name) for name in needed)
     assert {*re.findall(r"__imp_(\w+)", inspected("nm", module, "net.lib"))} == INTERFACE
     assert ".drectve" not in inspected("objdump", module, "libnet.a", "-h")  # which MSVC's linker would obey
+
+
+@pytest.mark.parametrize("target", ["x86-sse2", "arm64-neon"])
+def test_the_pool_that_python_loads_is_exported(target):
+    exports = inspected("readobj", build(target, "windows", LARGE), "net-pool.dll", "--coff-exports")
+    assert "opkiln_pool_create" in exports and "opkiln_pool_parallel_for" in exports
+    assert "opkiln_pool_parallel_for" in symbols(build(target, "macos", LARGE), "libnet-pool.dylib", "-gU")
 
 
 @pytest.mark.parametrize(("system", "needed"), [("linux", {"libc.so.6"}), ("android", {"libc.so", "libm.so"})])
