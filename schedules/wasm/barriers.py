@@ -13,7 +13,7 @@ _DEFINITIONS = {
   %r = call {_WORDS} asm sideeffect "", "=r,0"({_WORDS} %a) nounwind willreturn memory(inaccessiblemem: readwrite)
   ret {_WORDS} %r
 }}""",
-    "held": f"""define {_WORDS} @held({_WORDS} %a) {{
+    "hidden": f"""define {_WORDS} @hidden({_WORDS} %a) {{
   %r = call {_WORDS} asm "", "=r,0"({_WORDS} %a) nounwind willreturn memory(none)
   ret {_WORDS} %r
 }}""",
@@ -34,9 +34,9 @@ def in_turn(register: Expr) -> Expr:
     return _through("in_turn", register)
 
 
-def held(register: Expr) -> Expr:
-    """A constant that is made once. LLVM would repeat it at each use, where V8 builds it in four instructions."""
-    return _through("held", register)
+def hidden(register: Expr) -> Expr:
+    """The same register, of which LLVM knows nothing."""
+    return _through("hidden", register)
 
 
 def anchor(address: Expr) -> Expr:

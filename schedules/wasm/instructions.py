@@ -1,5 +1,7 @@
 """What WebAssembly does by instructions of its own. Their costs are those of what V8 makes of them on x86."""
 
+from collections.abc import Callable
+
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -13,6 +15,7 @@ from opkiln.schedules.intrinsics import (
     intrinsic,
     is_call,
     lanes_of,
+    nodes_of,
     saturated,
     shuffle,
     splat,
@@ -20,12 +23,13 @@ from opkiln.schedules.intrinsics import (
 )
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, dtype_of, named
-from opkiln.schedules.wasm.barriers import held, in_turn, with_definitions
+from opkiln.schedules.wasm.barriers import hidden, in_turn, with_definitions
 from opkiln.schedules.wasm.dots import FloatDot, PairDot
 from opkiln.schedules.wasm.offsets import with_offsets
 
 _REGISTER_BYTES = 16
 _NARROWINGS = (("int32", "int16"), ("int16", "int8"), ("int16", "uint8"))
+_LONG_CHAIN = 6  # named steps; with fewer, the processor looks far enough ahead by itself
 _SHIFT_BITS = 0x4B400000  # of ROUNDING_SHIFT
 
 
@@ -44,9 +48,9 @@ class Wasm(Instructions):
         return (bits if is_clamped else tirx.Max(bits, splat(0, "int32", lanes))) - splat(_SHIFT_BITS, "int32", lanes)
 
     def rewrite_last(self, body: Stmt) -> Stmt:
-        rules = [(tirx.Select, _choice), ((tirx.Max, tirx.Min), _extreme), (tirx.Cast, _narrowing)]
+        rules = [(tirx.Select, _choice), ((tirx.Max, tirx.Min), _extreme), (tirx.Cast, _conversion)]
         body = tvm_ffi.structural_map(body, [*rules, (tirx.Evaluate, _unless_prefetch)])
-        return _with_held_constants(tvm_ffi.structural_map(body, (tirx.BufferStore, _sum_in_turn)))
+        return _with_held_constants(tvm_ffi.structural_map(body, (tirx.BufferStore, _in_order)))
 
     def rewrite_unrolled(self, body: Stmt) -> Stmt:
         return with_definitions(with_offsets(body))
@@ -96,10 +100,19 @@ def _extreme(node: Expr) -> Expr:
     return _pseudo(name, node.b, node.a) if _is_float_vector(node) else node
 
 
+def _conversion(cast: Expr) -> Expr:
+    if lanes_of(cast) == 1:
+        return cast
+    if DType.of(cast) == DType.float32 and DType.of(cast.value).is_integer and DType.of(cast.value).bits < 32:
+        # Where it sees that integers were narrow, LLVM converts them one by one.
+        return _by_registers(cast.value.astype(with_element(cast, "int32")), hidden).astype(dtype_of(cast))
+    return _narrowing(cast)
+
+
 def _narrowing(cast: Expr) -> Expr:
     """LLVM finds a saturating cast only of whole pairs of registers."""
     dtype, lanes = DType.of(cast), lanes_of(cast)
-    if lanes == 1 or (DType.of(cast.value), dtype) not in _NARROWINGS or (wide := saturated(cast)) is None:
+    if (DType.of(cast.value), dtype) not in _NARROWINGS or (wide := saturated(cast)) is None:
         return cast
 
     def narrowed(name: Expr) -> Expr:
@@ -110,15 +123,33 @@ def _narrowing(cast: Expr) -> Expr:
     return named(wide, narrowed)
 
 
-def _sum_in_turn(update: Stmt) -> Stmt:
-    """Steps of a sum stay in the schedule's order, which is the one that fits the registers."""
+def _by_registers(vector: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    if lanes_of(vector) * DType.of(vector).bytes == _REGISTER_BYTES:
+        return change(vector)
+    return named(vector, lambda name: _joined([*map(change, _registers(name))], lanes_of(vector)))
+
+
+def _is_computed_in_words(value: Expr) -> bool:
+    if isinstance(value, tirx.Shuffle):
+        return any(map(_is_computed_in_words, value.vectors))
+    is_moved = isinstance(value, tvm.ir.TensorLoad | tirx.Broadcast | tirx.Var)
+    return not is_moved and DType.of(value).bits == 32 and lanes_of(value) % 4 == 0
+
+
+def _in_order(update: Stmt) -> Stmt:
+    """Keep the schedule's order: that of a sum's steps fits the registers, and that of a long chain hides latency."""
     value = update.value
-    is_step = (
-        isinstance(value, tirx.Add) and isinstance(value.a, tvm.ir.TensorLoad) and value.a.source.same_as(update.buffer)
-    )
-    if not (is_step and DType.of(value).bytes * lanes_of(value) == _REGISTER_BYTES):
-        return update
-    return tirx.BufferStore(update.buffer, in_turn(value), update.indices)
+
+    def step(let: Expr) -> Expr:
+        kept = _by_registers(let.value, in_turn) if _is_computed_in_words(let.value) else let.value
+        return tirx.Let(let.var, kept, let.body)
+
+    is_sum = isinstance(value, tirx.Add) and isinstance(value.a, tvm.ir.TensorLoad)
+    if is_sum and value.a.source.same_as(update.buffer) and _is_computed_in_words(value):
+        value = _by_registers(value, in_turn)
+    elif sum(_is_computed_in_words(let.value) for let in nodes_of(value, tirx.Let)) >= _LONG_CHAIN:
+        value = tvm_ffi.structural_map(value, (tirx.Let, step))
+    return tirx.BufferStore(update.buffer, value, update.indices)
 
 
 def _unless_prefetch(statement: Stmt) -> Stmt:
@@ -127,7 +158,10 @@ def _unless_prefetch(statement: Stmt) -> Stmt:
 
 
 def _with_held_constants(body: Stmt) -> Stmt:
-    """Integers are held only where LLVM has nothing to gain from knowing them."""
+    """Made once each. LLVM would repeat one at each use, where V8 takes three or four instructions to build it.
+
+    Integers are held only where LLVM has nothing to gain from knowing them.
+    """
     names: dict[tuple[DType, float], tuple[Expr, Expr]] = {}
 
     def hold(vector: Expr) -> Expr:
@@ -146,4 +180,4 @@ def _with_held_constants(body: Stmt) -> Stmt:
         return hold(vector) if DType.of(vector).is_float else vector
 
     body = tvm_ffi.structural_map(body, [(tirx.Broadcast, of_floats), ((tirx.Add, tirx.Sub), operands)])
-    return sequence([*(tirx.Bind(name, held(value)) for name, value in names.values()), body])
+    return sequence([*(tirx.Bind(name, hidden(value)) for name, value in names.values()), body])

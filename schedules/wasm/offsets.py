@@ -14,7 +14,7 @@ from tvm import tirx
 from tvm.sym import Analyzer
 
 from opkiln.schedules.cpu.nests import sequence
-from opkiln.schedules.intrinsics import is_call, lanes_of, load_at, nodes_of, ramp
+from opkiln.schedules.intrinsics import constant_of, is_call, lanes_of, load_at, nodes_of, ramp, substituted
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.wasm.barriers import anchor
@@ -73,6 +73,9 @@ class _Anchoring:
         ):
             if (chosen := statement.then_case if known.value else statement.else_case) is not None:
                 yield from self._flattened(chosen)
+        elif isinstance(statement, tirx.For) and constant_of(statement.extent) == 1:
+            # LLVM would move all loads out of it, ahead of their uses, before it saw that it runs once.
+            yield from self._flattened(substituted(statement.body, {statement.loop_var: statement.min}))
         else:
             yield statement
 
