@@ -1,7 +1,5 @@
 """What WebAssembly does by instructions of its own. Their costs are those of what V8 makes of them on x86."""
 
-from collections.abc import Callable
-
 import tvm
 import tvm_ffi
 from tvm import tirx
@@ -26,8 +24,9 @@ from opkiln.schedules.problems import Expr, dtype_of, named
 from opkiln.schedules.wasm.barriers import hidden, in_turn, with_definitions
 from opkiln.schedules.wasm.dots import FloatDot, PairDot
 from opkiln.schedules.wasm.offsets import with_offsets
+from opkiln.schedules.wasm.registers import REGISTER_BYTES, by_registers, joined, registers
 
-_REGISTER_BYTES = 16
+_FLOATS = (DType.float32, DType.float64)
 _NARROWINGS = (("int32", "int16"), ("int16", "int8"), ("int16", "uint8"))
 _LONG_CHAIN = 6  # named steps; with fewer, the processor looks far enough ahead by itself
 _SHIFT_BITS = 0x4B400000  # of ROUNDING_SHIFT
@@ -56,56 +55,42 @@ class Wasm(Instructions):
         return with_definitions(with_offsets(body))
 
 
-def _registers(vector: Expr) -> list[Expr]:
-    """The last is filled up with copies of the last lane."""
-    count, each = lanes_of(vector), _REGISTER_BYTES // DType.of(vector).bytes
-    if count == each:
-        return [vector]
-    return [shuffle([vector], [min(start + i, count - 1) for i in range(each)]) for start in range(0, count, each)]
-
-
-def _joined(registers: list[Expr], lanes: int) -> Expr:
-    return registers[0] if lanes_of(registers[0]) == lanes else shuffle(registers, range(lanes))
-
-
 def _pseudo(name: str, first: Expr, second: Expr) -> Expr:
-    """`pmin` or `pmax`, which give the first unless the second is beyond it.
-
-    LLVM would take the relaxed forms, which differ between engines where there is a NaN.
-    """
+    """`pmin` or `pmax`, which give the first unless the second is beyond it."""
 
     def of(a: Expr, b: Expr) -> Expr:
-        pairs = zip(_registers(a), _registers(b), strict=True)
-        return _joined([intrinsic(f"wasm.{name}", dtype_of(x), x, y) for x, y in pairs], lanes_of(a))
+        pairs = zip(registers(a), registers(b), strict=True)
+        return joined([intrinsic(f"wasm.{name}", dtype_of(x), x, y) for x, y in pairs], lanes_of(a))
 
     return named(first, lambda a: named(second, lambda b: of(a, b)))
 
 
-def _is_float_vector(node: Expr) -> bool:
-    return DType.of(node) in (DType.float32, DType.float64) and lanes_of(node) > 1
-
-
 def _choice(node: Expr) -> Expr:
-    if not (_is_float_vector(node) and isinstance(test := node.condition, tirx.LT | tirx.GT)):
+    """LLVM must not find a minimum or maximum by itself. It takes the relaxed ones, on whose NaN engines differ."""
+    test, chosen, otherwise = node.condition, node.true_value, node.false_value
+    if DType.of(node) not in _FLOATS:
         return node
-    less, more = (test.a, test.b) if isinstance(test, tirx.LT) else (test.b, test.a)
-    for name, operands in (("pmax", (less, more)), ("pmin", (more, less))):
-        if all(map(tvm_ffi.structural_equal, operands, (node.false_value, node.true_value))):
-            return _pseudo(name, *operands)
-    return node
+    if isinstance(test, tirx.LT | tirx.GT):
+        less, more = (test.a, test.b) if isinstance(test, tirx.LT) else (test.b, test.a)
+        for name, operands in (("pmax", (less, more)), ("pmin", (more, less))):
+            if all(map(tvm_ffi.structural_equal, operands, (otherwise, chosen))):
+                return _pseudo(name, *operands)
+    if constant_of(chosen) is None:
+        return tirx.Select(test, by_registers(chosen, hidden), otherwise)
+    return tirx.Select(test, chosen, by_registers(otherwise, hidden))
 
 
 def _extreme(node: Expr) -> Expr:
     name = "pmax" if isinstance(node, tirx.Max) else "pmin"
-    return _pseudo(name, node.b, node.a) if _is_float_vector(node) else node
+    return _pseudo(name, node.b, node.a) if DType.of(node) in _FLOATS else node
 
 
 def _conversion(cast: Expr) -> Expr:
     if lanes_of(cast) == 1:
         return cast
-    if DType.of(cast) == DType.float32 and DType.of(cast.value).is_integer and DType.of(cast.value).bits < 32:
+    if DType.of(cast) in _FLOATS and DType.of(cast.value).is_integer and DType.of(cast.value).bits < 32:
         # Where it sees that integers were narrow, LLVM converts them one by one.
-        return _by_registers(cast.value.astype(with_element(cast, "int32")), hidden).astype(dtype_of(cast))
+        return by_registers(cast.value.astype(with_element(cast, "int32")), hidden).astype(dtype_of(cast))
     return _narrowing(cast)
 
 
@@ -116,17 +101,11 @@ def _narrowing(cast: Expr) -> Expr:
         return cast
 
     def narrowed(name: Expr) -> Expr:
-        parts, narrow = _registers(name), f"{dtype}x{_REGISTER_BYTES // dtype.bytes}"
+        parts, narrow = registers(name), f"{dtype}x{REGISTER_BYTES // dtype.bytes}"
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-        return _joined([intrinsic(f"wasm.narrow.{dtype.kind}", narrow, *pair) for pair in pairs], lanes)
+        return joined([intrinsic(f"wasm.narrow.{dtype.kind}", narrow, *pair) for pair in pairs], lanes)
 
     return named(wide, narrowed)
-
-
-def _by_registers(vector: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    if lanes_of(vector) * DType.of(vector).bytes == _REGISTER_BYTES:
-        return change(vector)
-    return named(vector, lambda name: _joined([*map(change, _registers(name))], lanes_of(vector)))
 
 
 def _is_computed_in_words(value: Expr) -> bool:
@@ -141,12 +120,12 @@ def _in_order(update: Stmt) -> Stmt:
     value = update.value
 
     def step(let: Expr) -> Expr:
-        kept = _by_registers(let.value, in_turn) if _is_computed_in_words(let.value) else let.value
+        kept = by_registers(let.value, in_turn) if _is_computed_in_words(let.value) else let.value
         return tirx.Let(let.var, kept, let.body)
 
     is_sum = isinstance(value, tirx.Add) and isinstance(value.a, tvm.ir.TensorLoad)
     if is_sum and value.a.source.same_as(update.buffer) and _is_computed_in_words(value):
-        value = _by_registers(value, in_turn)
+        value = by_registers(value, in_turn)
     elif sum(_is_computed_in_words(let.value) for let in nodes_of(value, tirx.Let)) >= _LONG_CHAIN:
         value = tvm_ffi.structural_map(value, (tirx.Let, step))
     return tirx.BufferStore(update.buffer, value, update.indices)
