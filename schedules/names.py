@@ -97,6 +97,14 @@ def _side_by_side(store: Any, loops: list[Any], together: int) -> Any:
     return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
 
 
+def _names_an_earlier_pass(store: Any, loops: list[Any]) -> bool:
+    """Whether several passes update one place, such as a running maximum, and a name holds what it was before."""
+    placing = {variable for index in store.indices for variable in nodes_of(index, tirx.Var)}
+    loads = (load for let in nodes_of(store.value, tirx.Let) for load in nodes_of(let.value, tvm.ir.TensorLoad))
+    repeats = any(int(loop.extent) > 1 and loop.loop_var not in placing for loop in loops)
+    return repeats and any(load.source.same_as(store.buffer) for load in loads)
+
+
 def names_to_variables(body: Any, bytes_in_flight: int) -> Any:
     """Compute the values that a store names before the store. They must be safe to compute unconditionally."""
 
@@ -107,6 +115,7 @@ def names_to_variables(body: Any, bytes_in_flight: int) -> Any:
             store = store.body
         if not (isinstance(store, tirx.BufferStore) and (widest := _widest_name(store))):
             return statement
-        return _side_by_side(store, loops, max(1, bytes_in_flight // widest))
+        together = 1 if _names_an_earlier_pass(store, loops) else max(1, bytes_in_flight // widest)
+        return _side_by_side(store, loops, together)
 
     return tvm_ffi.structural_map(body, ((tirx.For, tirx.BufferStore), hoist), order="pre")

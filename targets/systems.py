@@ -75,6 +75,7 @@ class System:
     module_flags: tuple[str, ...] = ()  # more of those, for a module's own library
     import_library: str | None = None  # what programs link in place of the shared library
     stack_flag: str = ""  # where a library brings its own stack, of {} bytes
+    archiver: str | None = None  # beside a compiler that cannot be asked for its tools
     program: str = "{}"
     program_flags: tuple[str, ...] = ()
 
@@ -164,8 +165,10 @@ EMSCRIPTEN = replace(
     name="emscripten",
     title="Emscripten",
     macro="__EMSCRIPTEN__",
-    shared_library_flags=("--no-entry", "-sSTANDALONE_WASM", "-sALLOW_MEMORY_GROWTH", "-sMAXIMUM_MEMORY=4GB"),
+    # Above -O1, Binaryen would reorder the kernels' instructions.
+    shared_library_flags=("-O1", "--no-entry", "-sSTANDALONE_WASM", "-sALLOW_MEMORY_GROWTH", "-sMAXIMUM_MEMORY=4GB"),
     stack_flag="-sTOTAL_STACK={}",
+    archiver="emar",
 )
 BARE_METAL = System(
     "none", "bare metal", "__ELF__", ELF, zig="freestanding-{abi}", compile_flags=("-ffunction-sections",), libraries=()

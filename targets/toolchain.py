@@ -59,7 +59,7 @@ class Toolchain:
 
     def identity(self) -> list[str]:
         """The command, the programs that it starts and its version: what else than the source decides a library."""
-        names = () if zig.is_zig(self.command) else ("as", "ld", "objcopy", "ar")
+        names = () if zig.is_zig(self.command) or self.system.archiver else ("as", "ld", "objcopy", "ar")
         helpers = [run_tool([*self.command, f"-print-prog-name={name}"]).strip() for name in names]
         return [*self.command, *helpers, compilers.definitions_of(self.command)]
 
@@ -91,7 +91,7 @@ class Toolchain:
         """Write a static library that holds no dates, owners or modes."""
         output.unlink(missing_ok=True)  # ar would add to it
         run_tool(
-            [*_binary_tool(self.command, "ar"), self.system.format.archive_flags, output, *objects],
+            [*self._archiver(), self.system.format.archive_flags, output, *objects],
             variables={"ZERO_AR_DATE": "1"},
         )
         return output
@@ -109,6 +109,10 @@ class Toolchain:
         output = output.with_name(self.system.program.format(output.name))
         self.for_programs._run([*self.system.program_flags, *inputs, *flags, *self.system.libraries, "-o", output])
         return output
+
+    def _archiver(self) -> Command:
+        own = self.system.archiver
+        return (str(Path(self.command[0]).with_name(own)),) if own else _binary_tool(self.command, "ar")
 
     def _run(self, arguments: Sequence[str | Path], folder: Path | None = None) -> None:
         command = [*self.command, *_OWN_FLAGS, *self.system.compile_flags]

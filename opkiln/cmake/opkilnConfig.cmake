@@ -97,7 +97,9 @@ endfunction()
 # A target that runs on every processor of the kind that the project is built for.
 function(_opkiln_default_target result)
   _opkiln_processor(processor)
-  if(processor MATCHES "^(x86_64|amd64|AMD64|x64)$")
+  if(EMSCRIPTEN OR processor STREQUAL "wasm32")  # Emscripten calls its processor x86
+    set(${result} wasm32 PARENT_SCOPE)
+  elseif(processor MATCHES "^(x86_64|amd64|AMD64|x64)$")
     set(${result} x86-64 PARENT_SCOPE)
   elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
     set(${result} arm64 PARENT_SCOPE)

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 from support.attention import attention, attention_feeds
-from support.compiled import compile_graph, run_all_fenced
+from support.compiled import compile_graph, run_all_fenced, run_compiled
 from support.lowered import families_of, lowered
 
 from opkiln.codegen.graph import constant
@@ -69,6 +69,14 @@ def test_masked_rows_and_blocks_give_what_is_written(queries, penalty):
         feeds["mask"][:, 0][(slice(None), *np.index_exp[masked])] = penalty
     calls[0]["k"][..., 150] = 4096  # a score that outweighs a finite penalty
     assert_right("bias", calls)
+
+
+@pytest.mark.needs("wasm32")
+def test_a_running_maximum_sees_every_key_where_its_operands_get_names():
+    graph = attention(12, 6, 3, 4, "flagged", zeroes_nan=True)
+    feeds = attention_feeds(np.random.default_rng(0), graph)
+    found = run_compiled(graph, feeds, "wasm32-simd128")["y"]
+    np.testing.assert_allclose(found, graph.reference(feeds)["y"], 2e-5, 2e-5)
 
 
 def test_large_values_do_not_overflow_in_their_sum():

@@ -1,12 +1,12 @@
 """`bench --profile`, and the pages of `bench` and `tune`."""
 
-import os
 import re
 import subprocess
 from collections import Counter
 from html.parser import HTMLParser
 
 import pytest
+from support.browser import chromium_command
 from support.networks import convolutions
 from support.tuning import CPU_FAMILIES, choice, keep_few_candidates, saved, sites_in, tuning_file
 
@@ -65,10 +65,8 @@ def test_a_profile_names_every_layer_and_its_page_keeps_them_text(source, tmp_pa
     assert rows == sorted(rows, key=float, reverse=True)
     assert all(layer in printed for layer in ("stem", SHOWN, "mix", "pool"))
 
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'browser'}"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)  # it does not start as root otherwise
-    rendered = subprocess.run(["chromium", *flags, "--dump-dom", path.as_uri()], capture_output=True, encoding="utf-8")
+    command = [*chromium_command(tmp_path / "browser"), "--dump-dom", path.as_uri()]
+    rendered = subprocess.run(command, capture_output=True, encoding="utf-8")
     for text in (path.read_text(encoding="utf-8"), rendered.stdout):
         page = check_page(text, drawings=4)
         assert page.tags["circle"] == len(rows) and SHOWN in page.texts and page.texts.count("<b>.onnx") == 2

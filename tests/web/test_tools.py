@@ -126,7 +126,8 @@ def test_cmake_links_an_archive_that_needs_no_relaxed_simd(source, monkeypatch):
     Path("main.c").write_text(PROGRAM)
     zig, *arguments = Toolchain.find(resolve_target("wasm32")).command
     settings = {"SYSTEM_NAME": "Generic", "SYSTEM_PROCESSOR": "wasm32", "C_COMPILER": ";".join([zig, *arguments])}
-    settings |= {"C_COMPILER_WORKS": "1", "C_FLAGS": "-O2", "LINK_DEPENDS_USE_LINKER": "0"}
+    # With these flags zig takes the C library that it has compiled for modules already.
+    settings |= {"C_COMPILER_WORKS": "1", "C_FLAGS": "-O2 -g0 -s", "LINK_DEPENDS_USE_LINKER": "0"}
     flags = [f"-DCMAKE_{name}={value}" for name, value in settings.items()]
     package = Path(opkiln.__file__).with_name("cmake")
     subprocess.run(["cmake", "-B", "out", "-G", "Ninja", f"-Dopkiln_DIR={package}", *flags], check=True)
