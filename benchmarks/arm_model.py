@@ -7,6 +7,7 @@ import argparse
 import re
 import tempfile
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +25,15 @@ from opkiln.targets.tools import find_tool, run_tool
 
 # LLVM describes the Cortex-A76 with its tables for the A57. Neoverse N1 has the A76's pipeline, and tables of its own.
 MODELS = {"cortex-a53": "cortex-a53", "cortex-a55": "cortex-a55", "cortex-a76": "neoverse-n1"}
+# What the target `arm64` picks on each.
+VARIANTS = {"cortex-a53": "arm64-neon", "cortex-a55": "arm64-dotprod", "cortex-a76": "arm64-dotprod"}
 ITERATIONS = 100
 
 
 @dataclass(frozen=True)
 class Layer:
     label: str
-    target: str
+    target: str | None  # or else the core's own variant
     dtype: str
     instruction: str
     depthwise: bool = False
@@ -47,18 +50,19 @@ class Layer:
 
 
 LAYERS = [
-    Layer("float32 product", "arm64-neon", "float32", "fmla"),
+    Layer("float32 product", None, "float32", "fmla"),
     Layer("int8 product", "arm64-neon", "int8", "smlal"),
     Layer("int8 product", "arm64-dotprod", "int8", "sdot"),
-    Layer("float32 depthwise 3x3", "arm64-neon", "float32", "fmla", depthwise=True),
-    Layer("int8 depthwise 3x3", "arm64-neon", "int8", "smlal", depthwise=True),
+    Layer("float32 depthwise 3x3", None, "float32", "fmla", depthwise=True),
+    Layer("int8 depthwise 3x3", None, "int8", "smlal", depthwise=True),
 ]
 
 
-def inner_loop(layer: Layer, core: str | None) -> list[str]:
+@cache
+def inner_loop(layer: Layer, target: str, core: str | None) -> list[str]:
     """Of the loops without another inside, the one with the most multiply-adds."""
     kernels: list[Kernel] = []
-    lower(layer.graph(), resolve_target(layer.target, core).cpus[0], kernels.append)
+    lower(layer.graph(), resolve_target(target, core).cpus[0], kernels.append)
     (kernel,) = (kernel for kernel in kernels if kernel.family in (ProductTiles, WindowTiles))
     assembly = compile_kernel(kernel, "kernel", listings=True).assembly
     loops = re.findall(r"^(\.LBB\w+):\n((?:(?!\.LBB).*\n)*?.*\1\n)", assembly, re.MULTILINE)
@@ -91,15 +95,16 @@ def main() -> None:
     print("| Layer | Target | Core (model) | Peak a cycle | Default build | With `--cpu` | Spills |")
     print("| --- " * 7 + "|")
     for layer in LAYERS:
-        default, instruction = inner_loop(layer, None), layer.instruction
+        instruction = layer.instruction
         for core, model in MODELS.items():
             if (core, instruction) == ("cortex-a53", "sdot"):  # which it lacks
                 continue
-            loops = [default, inner_loop(layer, core)]
-            peak = rate(mca, model, alone(default, instruction), instruction)
+            target = layer.target or VARIANTS[core]
+            loops = [inner_loop(layer, target, named) for named in (None, core)]
+            peak = rate(mca, model, alone(loops[0], instruction), instruction)
             shares = [f"{rate(mca, model, loop, instruction) / peak:.0%}" for loop in loops]
             spills = sum("[sp" in line for loop in loops for line in loop)
-            cells = [layer.label, layer.target, f"{core} ({model})", f"{peak:.0f} `{instruction}`", *shares]
+            cells = [layer.label, target, f"{core} ({model})", f"{peak:.0f} `{instruction}`", *shares]
             print(f"| {' | '.join(cells)} | {spills} |")
 
 

@@ -23,6 +23,8 @@ def lowers_alike(graphs: Sequence[Graph], machine: Machine, poorer: Machine) -> 
     if any(isinstance(node.op, Contract) and node.op.schedules for node in nodes):  # a user's may name the machine
         return False
     products = [node for node in nodes if node.op.multiply_adds(node)]
+    if products and machine.loads_beside_vectors != poorer.loads_beside_vectors:
+        return False
     has_integers = any(not x.dtype.is_float for node in products for x in node.inputs[:2])
     has_integers |= any(isinstance(node.op, RoundInBlocks) for node in nodes)
     has_narrow_floats = machine.precision != "f32" and any(node.output.dtype.is_float for node in products)

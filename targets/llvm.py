@@ -20,7 +20,9 @@ def llvm_target(cpu: Cpu) -> dict[str, Any]:
         allowed = _instructions(cpu.triple, plain_core, *attributes)
         extra = _instructions(cpu.triple, cpu.core) - allowed
         attributes = [*(f"-{feature}" for feature in sorted(extra)), *(f"+{feature}" for feature in sorted(allowed))]
-    description = _description(cpu.triple, cpu.core, *attributes, *architecture.core_attributes.get(cpu.core, ()))
+    description = _description(
+        cpu.triple, cpu.core, *attributes, *architecture.core_attributes.get(cpu.assumed_core, ())
+    )
     return description | ({"mfloat-abi": "hard"} if architecture.hard_float_macro else {})
 
 

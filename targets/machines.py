@@ -52,6 +52,9 @@ class Architecture:
     hard_float_macro: str | None = None  # if there is a soft-float calling convention too
     llvm_attributes: tuple[str, ...] = ()
     core_attributes: Mapping[str, tuple[str, ...]] = field(default_factory=dict, hash=False)
+    # For each, whether it issues a load beside vector arithmetic.
+    in_order_cores: Mapping[str, bool] = field(default_factory=dict, hash=False)
+    weakest_cores: Mapping[str | None, str] = field(default_factory=dict, hash=False)  # common ones, by their byte dot
     emulator_lacks: frozenset[str] = frozenset()  # features
     unames: tuple[str, ...] = ()  # what systems call it, in lower case
     cpuinfo_names: Mapping[str, str] = field(default_factory=dict, hash=False)  # of features, where LLVM's differ
@@ -125,6 +128,20 @@ class Cpu:
     def lanes_for(self, element_bytes: int) -> int:
         """A register of 4 bytes is no vector, and holds one value of any size."""
         return self.vector_bytes // element_bytes if self.lanes > 1 else 1
+
+    @property
+    def assumed_core(self) -> str:
+        """The one that is named, or else the weakest common one for which this is the best row."""
+        return self.architecture.weakest_cores.get(self.byte_dot, self.core) if self.core == "generic" else self.core
+
+    @property
+    def loads_beside_vectors(self) -> bool | None:
+        """None for a core that reorders instructions itself."""
+        return self.architecture.in_order_cores.get(self.assumed_core)
+
+    @property
+    def may_issue_in_order(self) -> bool:
+        return self.loads_beside_vectors is not None
 
 
 @dataclass(frozen=True)
@@ -227,8 +244,11 @@ AARCH64 = Architecture(
     instructions="opkiln.schedules.neon.arm64:Arm64",
     feature_check="aarch64.c",
     llvm_attributes=("+reserve-x18",),  # all but Linux reserve it, and LLVM uses it even under an Android triple
-    # In LLVM's own model of this core, a load of two vectors stalls for longer than two loads of one.
-    core_attributes={"cortex-a55": ("+slow-paired-128",)},
+    # In LLVM's own model of the A55, a load of two vectors stalls for longer than two loads of one. It may also
+    # run what is built for an A53, which does not mind.
+    core_attributes=dict.fromkeys(("cortex-a53", "cortex-a55"), ("+slow-paired-128",)),
+    in_order_cores={f"cortex-a{number}": number >= 55 for number in (34, 35, 53, 55, 320, 510, 520)},
+    weakest_cores={None: "cortex-a53", "sdot": "cortex-a55", "smmla": "cortex-a510"},
     unames=("aarch64", "arm64"),
     numpy_names={"ASIMD": ("neon",), "ASIMDDP": ("dotprod",), "ASIMDHP": ("fullfp16",)},
     systems=(LINUX, ANDROID, MACOS, IOS, WINDOWS),

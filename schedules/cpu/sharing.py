@@ -5,7 +5,7 @@ from opkiln.schedules.cpu.encoded_product import EncodedTiles
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.problems import Product
+from opkiln.schedules.problems import Product, Window
 from opkiln.targets.machines import Cpu
 
 
@@ -13,6 +13,8 @@ def has_same_code(kernel: Kernel, poorer: Cpu) -> bool:
     """With the same knobs, it reads its operands in the same order and is as fast."""
     machine, problem = kernel.machine, kernel.workload.problem
     if not (isinstance(machine, Cpu) and machine.extends(poorer)):
+        return False
+    if isinstance(problem, Product | Window) and machine.loads_beside_vectors != poorer.loads_beside_vectors:
         return False
     if not isinstance(problem, Product):
         return True

@@ -1,7 +1,9 @@
 """NEON on arm64, with its 32 registers and its dot instructions."""
 
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of
+from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.neon.dots import ByteBlockDot, ByteDot, FloatDot, MatrixDot, WideningDot
+from opkiln.schedules.neon.in_order import order_inner_loops
 from opkiln.schedules.neon.instructions import Neon
 from opkiln.schedules.neon.narrow_floats import BfloatMatrixDot, HalfDot
 from opkiln.schedules.problems import Expr
@@ -26,3 +28,6 @@ class Arm64(Neon):
         if lanes_of(value) == 1:
             return super().rounded(value)
         return by_register(value, 4, lambda part: intrinsic("aarch64.neon.fcvtns", "int32x4", part))
+
+    def rewrite_unrolled(self, body: Stmt) -> Stmt:
+        return order_inner_loops(body, self.machine) if self.machine.may_issue_in_order else body

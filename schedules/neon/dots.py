@@ -97,7 +97,14 @@ class WideningDot(LaneDot):
     multiply = "aarch64.neon.smull"
     most_terms = 8
 
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        super().__init__(problem, machine)
+        if machine.may_issue_in_order:
+            self.most_unrolled = max(self.most_unrolled, 2)
+
     def registers(self, rows: int, vectors: int) -> int:
+        if self.machine.may_issue_in_order and rows * vectors >= 16:  # `in_order` then gives the rows the lower half
+            return rows * vectors + rows + 5
         return rows * vectors + 2 * rows + 2  # lanes come only from the lower half of the registers
 
     def cycles(self, rows: int, vectors: int) -> float:

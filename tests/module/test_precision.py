@@ -75,7 +75,7 @@ def test_a_library_holds_only_the_variants_that_differ():
         return manifest_of(opkiln.build(model, "arm64", **keywords))
 
     plain = manifest(network())
-    assert (plain.variants, plain.precision) == (("arm64-neon",), None)
+    assert (plain.variants, plain.precision) == (("arm64-dotprod", "arm64-neon"), None)  # ordered for an A55 and an A53
     with pytest.warns(UserWarning, match="no instructions on arm64-i8mm, arm64-dotprod, arm64-neon"):
         narrow = manifest(network(), precision="f16")
-    assert (narrow.variants, narrow.precision) == (("arm64-fp16", "arm64-neon"), "f16")
+    assert (narrow.variants, narrow.precision) == (("arm64-fp16", "arm64-dotprod", "arm64-neon"), "f16")

@@ -18,7 +18,7 @@ from opkiln.schedules.cpu.reduction import ColumnReduction
 from opkiln.schedules.cpu.vectors import Vectors
 from opkiln.schedules.cpu.window import WindowTiles
 from opkiln.targets.machines import CPUS
-from opkiln.targets.table import TARGETS
+from opkiln.targets.table import TARGETS, resolve_target
 from opkiln.targets.toolchain import Toolchain
 
 _rng = np.random.default_rng(0)
@@ -160,3 +160,27 @@ def test_x86_requantizes_with_packs(target):
 def test_armv7_quantizes_by_a_true_division():
     assembly = compiled("armv7-neon", "quantize").assembly
     assert "vdiv.f32" in assembly and not re.search(r"vrecp|\tblx?\t", assembly)
+
+
+def _loads_and_sums(target, core, name):
+    """The busiest loop, with L for each load and S for each multiply-add."""
+    family, graph = LAYERS[name]
+    kernel = kernel_of(graph, resolve_target(target, core).cpus[0], family)
+    loops = hot_loops(compile_kernel(kernel, "kernel", listings=True).assembly, INTENDED[target][name])
+    names = re.findall(r"^\t(ld|fmla|smlal|sdot)", max(loops, key=len), re.MULTILINE)
+    return "".join("L" if each == "ld" else "S" for each in names)
+
+
+@pytest.mark.builds_nothing
+@pytest.mark.parametrize(("target", "core"), [("arm64-neon", None), ("arm64-dotprod", "cortex-a53")])
+@pytest.mark.parametrize("name", ["float product", "float depthwise", "int8 depthwise"])
+def test_an_a53_loads_in_a_few_batches(target, core, name):
+    order = _loads_and_sums(target, core, name)
+    assert order.startswith("L" * 8) and order.count("SL") <= 2 and 2 * order.count("L") < order.count("S")
+
+
+@pytest.mark.builds_nothing
+@pytest.mark.parametrize(("target", "core"), [("arm64-dotprod", None), ("arm64-neon", "cortex-a55")])
+def test_an_a55_loads_between_multiply_adds(target, core):
+    later = _loads_and_sums(target, core, "float product").lstrip("L")
+    assert "LL" not in later and later.count("L") > 10
