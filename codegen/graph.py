@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 MAX_RANK = 8
 MAX_FOLDED_BYTES = 2**30
+_LARGEST_COPIED_BYTES = 2**20  # larger weights are transposed only once, as they are packed
 
 
 @dataclass(frozen=True)
@@ -296,7 +297,8 @@ def folded(node: Node) -> Tensor:
     if not y.size:
         return replace(y, data=np.zeros(y.shape, y.dtype))
     values = [np.zeros(x.shape, x.dtype) if x.data is None else x.data for x in node.inputs]
-    return replace(y, data=np.asarray(evaluate_node(node, values), order="C"))
+    stays_a_view = node.op.keeps_encoding and y.nbytes > _LARGEST_COPIED_BYTES
+    return replace(y, data=np.asarray(evaluate_node(node, values), order=None if stays_a_view else "C"))
 
 
 class Rewrite(Graph):

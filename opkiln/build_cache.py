@@ -19,7 +19,7 @@ from opkiln.codegen.lock import BUILD_LOCK
 from opkiln.codegen.settings import Settings
 from opkiln.errors import Error
 from opkiln.runtime.cache import Entry, most_bytes, spelled
-from opkiln.runtime.module import Module, contents_of, module_from
+from opkiln.runtime.module import Module, contents_of, files_of, module_from
 from opkiln.targets.cuda import Nvcc
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import Gpu
@@ -67,7 +67,8 @@ def cached_module(
         warn(text)
 
     module = build(warn_and_keep)
-    if key() == before:  # or a file was changed during the build
+    fits = sum(path.stat().st_size for path in files_of(module)) <= most_bytes()
+    if fits and key() == before:  # or a file was changed during the build
         with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
             for name, content in {_WARNINGS: json.dumps(said).encode(), **contents_of(module)}.items():
                 archive.writestr(name, content)

@@ -25,7 +25,7 @@ from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.runtime.folders import check_destination, checked_path
 from opkiln.runtime.install import require_compiler
-from opkiln.runtime.module import Module
+from opkiln.runtime.module import Module, manifest_of
 from opkiln.targets.table import resolve_target, target_name
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning_file.choices import Tuning
@@ -112,7 +112,10 @@ def build_source(source: Any, request: SizeRequest, settings: Settings, notice: 
         notice(text)
     with BUILD_LOCK:
         settings.progress("Reading", 0, 1)
-        return build_program(graph_program(_graphs_of(source, request, notice), settings), settings)
+        module = build_program(graph_program(_graphs_of(source, request, notice), settings), settings)
+    if settings.weights != "external" and (manifest := manifest_of(module)).weights_bytes:
+        notice(f"the weights do not fit a library, so they are in {manifest.weights_name}, as with --weights external")
+    return module
 
 
 def build_program(program: Program, settings: Settings) -> Module:

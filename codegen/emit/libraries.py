@@ -18,11 +18,14 @@ from opkiln.codegen.emit.web import write_web_module
 from opkiln.codegen.kernels import compile_kernels
 from opkiln.codegen.settings import Settings
 from opkiln.codegen.variants import poorest_kernel
+from opkiln.errors import InvalidArgument
 from opkiln.targets.host import HOST_SYSTEMS
 from opkiln.targets.toolchain import Toolchain
 
 if TYPE_CHECKING:
     from opkiln.schedules.cpu.native import Compiled
+
+MOST_EMBEDDED_BYTES = 2**31 - 2**27  # code reaches 2 GiB far, and the rest of a program needs room too
 
 _TIMERS_NOTE = (
     "/* Each kernel call adds its time here, summed over threads. The manifest's timers name the elements. */"
@@ -46,7 +49,7 @@ def write_cpu_libraries(
     # An archive with a richer variant would keep the whole program that links it from loading on some engines.
     is_for_web = toolchain.target.architecture.runs_in_javascript
     archived = dict([*variants.items()][-1:]) if is_for_web else variants
-    external = ConstantPool.of(name, variants) if settings.weights == "external" else None
+    external = _external_pool(variants, settings)
     driver = Driver(manifest, archived, symbols, settings.profile, external)
     kernel_objects = [*dict.fromkeys(paths[kernel] for kernel in driver.used_kernels)]
     if external:
@@ -77,6 +80,19 @@ def write_cpu_libraries(
     return replace(
         manifest, uses_threads=driver.uses_threads, timers=tuple(driver.timers) if settings.profile else None
     )
+
+
+def _external_pool(variants: CpuVariants, settings: Settings) -> ConstantPool | None:
+    """The constants, if they are asked for in a file or are too many for a library."""
+    arrays = (array for functions in variants.values() for each in functions for array in each.constants)
+    if settings.weights != "external" and sum(array.nbytes for array in arrays) <= MOST_EMBEDDED_BYTES:
+        return None
+    pool = ConstantPool.of(settings.name, variants)
+    if settings.weights != "external" and pool.size <= MOST_EMBEDDED_BYTES:
+        return None
+    if settings.tvm_ffi:
+        raise InvalidArgument(f"{pool.size:,} bytes of weights do not fit a library; leave --export tvm-ffi out")
+    return pool
 
 
 def _link_shared(

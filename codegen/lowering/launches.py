@@ -10,6 +10,7 @@ from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.tied_tables import PickColumns
+from opkiln.codegen.mapped_files import release_pages
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.packed_columns import packed_columns
 from opkiln.schedules.cpu.product_nest import ProductKnobs
@@ -90,7 +91,9 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         problem = kernel.workload.problem
         depth = problem.depth if isinstance(problem, Product) else weights.shape[1:-1]
         values = weights.values().reshape(weights.shape[0], *depth, weights.shape[-1])
-        return Place.dense(constant(kernel.pack(values)), "constant")
+        place = Place.dense(constant(kernel.pack(values)), "constant")
+        release_pages()
+        return place
 
     products: dict[Buffer, Launch] = {}  # by their weights
 

@@ -17,7 +17,6 @@ from opkiln.codegen.ops.control import Loop, Restated, Result
 from opkiln.codegen.ops.movement import Concat, Pad, Reshape, Slice, Transpose
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.problems import Access
 from opkiln.schedules.sizes import Shape, ceil_div, dense_strides, dimensions_in
 
@@ -73,16 +72,20 @@ class Place:
     def values(self) -> np.ndarray:
         """Of a constant."""
         assert self.buffer.data is not None
-        if isinstance(self.buffer.data, EncodedArray) and (moved := self._by_moves(self.buffer.data)) is not None:
+        if self.buffer.data.dtype == self.dtype.numpy and (moved := self._by_moves(self.buffer.data)) is not None:
             return moved
         data, strides = np.asarray(self.buffer.data, order="C"), [stride * self.dtype.bytes for stride in self.strides]
         return np.ndarray(self.shape, self.dtype, data, self.offset * self.dtype.bytes, strides)
 
-    def _by_moves(self, data: EncodedArray) -> np.ndarray | None:
-        """Narrow weights stay so where the place is all of them or one of their equal parts, in any order of axes."""
+    def _by_moves(self, data: np.ndarray) -> np.ndarray | None:
+        """Where it is all of the data or one of its equal parts, in any order of axes. Narrow weights stay so."""
         order, size = np.argsort([-stride for stride in self.strides]).tolist(), math.prod(self.shape)
         shape, strides = (permuted(each, order) for each in (self.shape, self.strides))
-        if not replace(self, shape=shape, strides=strides).is_dense or self.offset % size or data.size % size:
+        if (
+            not (size and replace(self, shape=shape, strides=strides).is_dense)
+            or self.offset % size
+            or data.size % size
+        ):
             return None
         part = data if size == data.size else data.reshape(-1, *shape).take([self.offset // size], 0)
         return part.reshape(shape).transpose(np.argsort(order))

@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from support.onnx_models import model_of, weights
 
 from opkiln.cli.depfile import source_files
+from opkiln.codegen import mapped_files
 from opkiln.codegen.importers import common, read_model
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.errors import Error, UnsupportedModel
@@ -62,6 +63,14 @@ def test_a_depfile_lists_external_data_wherever_it_is_used(tmp_path):
     model.functions.add(node=[constant("function")], attribute_proto=[helper.make_attribute("a", stored("default"))])
     (tmp_path / "net.onnx").write_bytes(model.SerializeToString())
     assert sorted(source_files(tmp_path / "net.onnx")) == sorted(tmp_path.iterdir())
+
+
+def test_large_external_data_is_mapped_and_outlasts_the_release_of_its_pages(external, monkeypatch):
+    monkeypatch.setattr(mapped_files, "LEAST_MAPPED_BYTES", 0)
+    graph = read(external)
+    assert mapped_files.mapped(external.with_name("weights 1.bin")) is graph.nodes[0].inputs[1].data.base.base.obj
+    mapped_files.release_pages()
+    np.testing.assert_allclose(graph.reference({"x": X})["y"], X @ W, atol=1e-5)
 
 
 def test_missing_external_data_is_named(external):

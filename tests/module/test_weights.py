@@ -85,3 +85,12 @@ def test_each_build_leaves_only_its_own_files_and_runs(tmp_path):
 def test_bad_choices_are_refused(keywords, message):
     with pytest.raises(opkiln.Error, match=message):
         opkiln.build(dense(), **keywords)
+
+
+def test_weights_that_do_not_fit_a_library_go_into_a_file(monkeypatch, tmp_path):
+    monkeypatch.setattr("opkiln.codegen.emit.libraries.MOST_EMBEDDED_BYTES", W.nbytes - 1)
+    monkeypatch.setenv("OPKILN_CACHE_MB", "0")
+    with pytest.warns(UserWarning, match=r"they are in net\.weights"):
+        opkiln.build(dense(), name="net").save(tmp_path)
+    assert (tmp_path / "net.weights").stat().st_size > W.nbytes
+    np.testing.assert_allclose(opkiln.load(tmp_path)(X), X @ W, atol=1e-6)

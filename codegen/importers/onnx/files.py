@@ -10,6 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 from onnx import NodeProto, TensorProto, external_data_helper, helper, numpy_helper
 
+from opkiln.codegen import mapped_files
 from opkiln.codegen.importers.common import Unsupported, check_folded_size, read_model_file
 from opkiln.errors import Error
 from opkiln.schedules.dtypes import DType
@@ -106,7 +107,7 @@ def _values(tensor: TensorProto, folder: Path | None) -> np.ndarray:
         if not (folder / location).exists():
             raise Error(f"{source} is missing; keep it beside the model, under the name it was exported with")
     try:
-        return numpy_helper.to_array(_loaded(tensor, folder) if folder and is_external else tensor)
+        return _loaded(tensor, folder) if folder and is_external else numpy_helper.to_array(tensor)
     except (ValueError, OSError, onnx.checker.ValidationError) as error:
         raise Error(f"cannot read tensor {tensor.name!r} from {source} ({error}); {remedy}") from None
 
@@ -115,7 +116,7 @@ def _location(tensor: TensorProto) -> str:
     return next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
 
 
-def _loaded(tensor: TensorProto, folder: Path) -> TensorProto:
+def _loaded(tensor: TensorProto, folder: Path) -> np.ndarray:
     """The model may name only files in its folder. These may be links, which onnx's own reader refuses."""
     location, info = Path(_location(tensor)), external_data_helper.ExternalDataInfo(tensor)
     if location.is_absolute() or ".." in location.parts:
@@ -126,9 +127,15 @@ def _loaded(tensor: TensorProto, folder: Path) -> TensorProto:
     length = size - start if info.length is None else info.length
     if not 0 <= start <= start + length <= size:
         raise ValueError(f"it has {size} bytes, and the tensor takes {length} from byte {start}")
+    dtype = DTYPES.get(tensor.data_type)
+    if size >= mapped_files.LEAST_MAPPED_BYTES and dtype and length and (start | length) % dtype.bytes == 0:
+        values = np.frombuffer(mapped_files.mapped(folder / location), dtype.numpy, length // dtype.bytes, start)
+        return values.reshape(tensor.dims)
     with (folder / location).open("rb") as file:
         file.seek(start)
-        return TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=file.read(length))
+        return numpy_helper.to_array(
+            TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=file.read(length))
+        )
 
 
 def external_files(path: Path) -> list[Path]:
