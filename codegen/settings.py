@@ -41,6 +41,7 @@ class Settings:
     progress: Progress = ignore
     weights: str = "embedded"
     library: str = "both"
+    ram_bytes: int | None = None  # the most that a call may need
 
     def __post_init__(self) -> None:
         for flag, value, choices in (("weights", self.weights, WEIGHTS), ("library", self.library, LIBRARIES)):
@@ -49,6 +50,12 @@ class Settings:
         if self.weights == "external" and (self.tvm_ffi or not self.target.cpus):
             other = "--export tvm-ffi" if self.tvm_ffi else f"the target {self.target.name}"
             raise InvalidArgument(f"--weights external does not go with {other}; leave it out")
+        if self.ram_bytes is not None and not (isinstance(self.ram_bytes, int) and self.ram_bytes > 0):
+            raise InvalidArgument(f"--ram is {self.ram_bytes!r}; give a number of bytes")
+        if self.ram_bytes and not self.target.usual_system.is_freestanding:
+            raise InvalidArgument(f"--ram is for a microcontroller, which {self.target.name} is not; leave it out")
+        if self.profile and self.target.usual_system.is_freestanding:
+            raise InvalidArgument(f"--profile needs a clock, which the target {self.target.name} lacks; leave it out")
         if self.library == "static" and not self.target.cpus:
             raise InvalidArgument(f"a {self.target.name} module needs its shared library; leave --library static out")
 

@@ -51,6 +51,7 @@ def build(
     library: str = "both",
     precision: str = "f32",
     system: str | None = None,
+    ram: int | None = None,
     cpu: str | None = None,
     arch: str | Sequence[str] | None = None,
     cc: str | None = None,
@@ -67,6 +68,7 @@ def build(
     `weights="external"` puts the weights in a file, and `library` may be "static" or "shared" for one library alone.
     `precision` may be "tf32", "bf16" or "f16", which allows narrower float products where the target has them.
     `system` is "linux", "android", "macos", "ios" or "windows"; without it, the C compiler decides.
+    `ram` is the most bytes that a call may need on a microcontroller.
     """
     name = source_name(source) if name is None else name
     dump_folder = None if dump is None else checked_path("dump", dump)
@@ -78,7 +80,7 @@ def build(
     require_compiler()
     # Naming a core imports TVM, which an answer from the cache does without.
     any_core = resolve_target(target, None, arch, precision, system)
-    plain = Settings(name, any_core, cc, dump_folder=dump_folder, weights=weights, library=library)
+    plain = Settings(name, any_core, cc, dump_folder=dump_folder, weights=weights, library=library, ram_bytes=ram)
 
     def compiled(warn: Callable[[str], None]) -> Module:
         with BUILD_LOCK:

@@ -38,7 +38,7 @@ def environment_compiler(architecture: Architecture, system: System | None) -> C
     if not (text := os.environ.get("CC", "").strip()):
         return None
     command = split_command(text, "$CC")
-    fits = architecture.macros <= macros_of(command) and system in (None, system_of(command, architecture))
+    fits = architecture.is_built_with(macros_of(command)) and system in (None, system_of(command, architecture))
     return command if fits else None
 
 

@@ -45,6 +45,8 @@ def _instructions(triple: str, core: str, *attributes: str) -> frozenset[str]:
 def _description(triple: str, core: str, *attributes: str) -> dict[str, Any]:
     # Code for MinGW may call GNU's functions, such as sincos, and code for MSVC needs a symbol of its runtime.
     triple = re.sub("-(mingw32|windows-gnu)$", "-windows-itanium", triple)
+    # A compiler for microcontrollers has one name for both calling conventions, and was checked for hard float.
+    triple = re.sub(r"^(thumb[^-]*)-.*", r"\1-unknown-none-eabihf", triple)
     if triple.split("-")[1] == "linux":
         # LLVM reads a triple's parts by position. With no vendor it misses the ABI, and miscalls armv7's helpers.
         triple = triple.replace("-", "-unknown-", 1)

@@ -78,6 +78,7 @@ class System:
     archiver: str | None = None  # beside a compiler that cannot be asked for its tools
     program: str = "{}"
     program_flags: tuple[str, ...] = ()
+    is_freestanding: bool = False  # it has no threads, files or clock, and perhaps no C library
 
     def __str__(self) -> str:
         return self.name
@@ -171,7 +172,15 @@ EMSCRIPTEN = replace(
     archiver="emar",
 )
 BARE_METAL = System(
-    "none", "bare metal", "__ELF__", ELF, zig="freestanding-{abi}", compile_flags=("-ffunction-sections",), libraries=()
+    "none",
+    "bare metal",
+    "__ELF__",
+    ELF,
+    zig="freestanding-{abi}",
+    compile_flags=("-ffunction-sections",),
+    libraries=(),
+    program_flags=("-nostartfiles", "-Wl,--gc-sections"),
+    is_freestanding=True,
 )
 
 SYSTEMS = {system.name: system for system in (LINUX, ANDROID, MACOS, IOS, WINDOWS, WASI, EMSCRIPTEN, BARE_METAL)}

@@ -148,7 +148,7 @@ def _checked_system(command: Command, target: Target) -> System:
     """The compiler's system, once the compiler is known to fit the target."""
     macros, architecture = compilers.macros_of(command), target.architecture
     system, wanted = compilers.system_of(command, architecture), target.system
-    if not architecture.macros <= macros:
+    if not architecture.is_built_with(macros):
         problem = f"does not build {architecture} code, which the target {target.name} needs"
     elif system is None or wanted not in (None, system):
         problem = f"does not build for {' or '.join(s.title for s in ([wanted] if wanted else architecture.systems))}"
@@ -157,7 +157,8 @@ def _checked_system(command: Command, target: Target) -> System:
     else:
         return system
     usual = architecture.cross_compiler and wanted in (None, architecture.systems[0])
-    example = f", such as {architecture.cross_compiler} (apt install {architecture.packages})" if usual else ""
+    line = shlex.join([architecture.cross_compiler, *architecture.compiler_flags])
+    example = f", such as {line} (apt install {architecture.packages})" if usual else ""
     raise InvalidArgument(
         f"the compiler {shlex.join(command)} ({compilers.triple_of(command)}) {problem}; "
         f"pass --cc with one that does{example}, or leave it out and run {zig.INSTALL}"

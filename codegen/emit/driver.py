@@ -26,8 +26,7 @@ STEPS_PER_CHUNK = 1 << 16
 # Elementwise kernels wait for memory: a byte costs them about as much time as two multiply-adds cost a product.
 STEPS_PER_BYTE = 2
 
-_FIXED_STACK_BYTES = 4096  # the driver's few nested frames, and the leaf functions of libc and libm that it calls
-_STACK_BYTES_PER_VALUE = 32  # an argument is passed on, stored in the frame, and may be spilled
+_STACK_WORDS_PER_VALUE = 4  # an argument is passed on, stored in the frame, and may be spilled
 _VALUES_IN_STAGE = 6  # as many bytes as a stage of a chain takes in its table
 
 
@@ -67,7 +66,10 @@ class Driver:
             widest += max((sum(_VALUES_IN_STAGE + len(s.reads) for s in chain.stages) for chain in chains), default=0)
             return len(function.inputs) + len(function.outputs) + len(function.dims) + len(function.inner_dims) + widest
 
-        return _FIXED_STACK_BYTES + _STACK_BYTES_PER_VALUE * max(map(values, self.functions))
+        machine = next(iter(self.variants))
+        word_bytes = 4 if machine.one_core else 8  # the frames that threads share hold sizes of 64 bits
+        words = _STACK_WORDS_PER_VALUE * max(map(values, self.functions))
+        return machine.architecture.driver_stack_bytes + word_bytes * words
 
     def compile(self, toolchain: Toolchain, work: Path, flags: Sequence[str] = ()) -> list[Path]:
         """The objects of the driver and of the constants."""
@@ -82,11 +84,13 @@ class Driver:
         timing = [c_file("timer.c").rstrip(), "", f"int64_t {self.timer_symbol}[{max(len(self.timers), 1)}];"]
         embedded = [f"extern {self.pool.declaration}"]
         constants = embedded if self._has_weights else weights.definitions(self.manifest, self.pool)
+        hosted = ["#include <float.h>", "#include <math.h>", "#include <string.h>"]
+        is_freestanding = next(iter(self.variants)).system.is_freestanding
         lines = paragraphs(
             [f"/* The driver of {name}. It is compiled for the baseline processor, without FMA contraction. */"],
             ["#define _POSIX_C_SOURCE 200809L"],
             [f'#include "{name}.h"'],
-            ["#include <float.h>", "#include <math.h>", "#include <string.h>"],
+            [c_file("freestanding.h").rstrip()] if is_freestanding else hosted,
             _assembly(stack_probe(next(iter(self.variants)))),
             dispatch_lines(list(self.variants)),
             [f"int32_t {self.manifest.supported_symbol}(void) {{ return variant() >= 0; }}"],
@@ -153,7 +157,7 @@ class _CpuWriter(FunctionWriter):
 
     def _call(self, name: str, call: Call) -> list[str]:
         chunks, tasks = _useful_chunks([call]), self._size(call.tasks)
-        if most(chunks) < 2 or most(call.tasks) < 2 * call.grain:
+        if self._machine.one_core or most(chunks) < 2 or most(call.tasks) < 2 * call.grain:
             guard = f"if ({tasks} > 0) " if is_open(call.tasks) else ""
             return [guard + self._kernel_call(call, self._arguments(call), "0", tasks)]
         self._step_function(name, [self._kernel_call(call, self._arguments(call, in_step=True), "begin", "end")])
@@ -182,9 +186,10 @@ class _CpuWriter(FunctionWriter):
         self._step_function(name, [*tables, *loop])
         chain = [stage.call for stage in bands.stages]
         count, layers = len(bands.stages[0].ranges), [layer for call in chain for layer in call.layers]
+        shared = f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});"
         return [
             comment(f"in {count} bands of rows: {', '.join(dict.fromkeys(layers))}"),
-            f"share(&threads, {name}, {count}, 1, {_useful_chunks(chain)});",
+            f"{name}(&frame, threads.scratch, 0, {count});" if self._machine.one_core else shared,
         ]
 
     def _open_bands(self, name: str, bands: OpenBands) -> list[str]:

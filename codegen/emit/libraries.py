@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from opkiln.codegen.emit import weights
 from opkiln.codegen.emit.constants import ConstantPool
 from opkiln.codegen.emit.driver import CpuVariants, Driver
+from opkiln.codegen.emit.footprint import check_ram, measured_footprint
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest
 from opkiln.codegen.emit.pool import pool_library, write_pool
@@ -76,6 +77,10 @@ def write_cpu_libraries(
         _link_shared(manifest, combined, exported, driver.timer_symbol, toolchain, work, folder)
         if driver.uses_threads and toolchain.system in HOST_SYSTEMS.values():
             (folder / manifest.pool_name).write_bytes(pool_library(toolchain))
+    if toolchain.system.is_freestanding:
+        footprint = measured_footprint(combined, manifest.functions, driver.functions, stack_bytes)
+        check_ram(footprint, settings.ram_bytes or footprint.ram_bytes)
+        return replace(manifest, uses_threads=False, footprint=footprint)
     write_pool(folder)
     return replace(
         manifest, uses_threads=driver.uses_threads, timers=tuple(driver.timers) if settings.profile else None

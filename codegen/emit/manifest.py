@@ -152,6 +152,23 @@ class Timer:
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What a module takes of a microcontroller."""
+
+    flash_bytes: int
+    ram_bytes: int  # the next three, and the library's own variables
+    workspace_bytes: int
+    tensor_bytes: int  # of the inputs, outputs and state
+    stack_bytes: int
+    fullest_layers: tuple[str, ...]  # of the step that needs most of the workspace
+
+    @property
+    def ram_text(self) -> str:
+        parts = f"workspace {self.workspace_bytes:,}, inputs and outputs {self.tensor_bytes:,}"
+        return f"{self.ram_bytes:,} bytes ({parts}, stack {self.stack_bytes:,})"
+
+
+@dataclass(frozen=True)
 class Manifest:
     name: str
     target: str
@@ -164,6 +181,7 @@ class Manifest:
     system: str = "linux"
     precision: str | None = None  # what --precision allowed, where a variant has narrower products than float32
     uses_threads: bool = True  # or else every step is too small to share
+    footprint: Footprint | None = None
 
     @classmethod
     def of(
@@ -267,7 +285,9 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     timers = None if fields.get("timers") is None else tuple(_record(Timer, timer) for timer in fields["timers"])
     variants, functions = tuple(fields["variants"]), tuple(map(_signature, fields["functions"]))
     files = dict(fields["files"].items())
-    return _record(Manifest, fields, variants=variants, functions=functions, files=files, timers=timers)
+    footprint = fields.get("footprint") and _record(Footprint, fields["footprint"])
+    converted = {"variants": variants, "functions": functions, "files": files, "timers": timers, "footprint": footprint}
+    return _record(Manifest, fields, **converted)
 
 
 def _signature(fields: dict[str, Any]) -> Signature:

@@ -4,14 +4,13 @@ import re
 
 from opkiln.targets.machines import Architecture
 
-_SAVED_BYTES = 512  # callee-saved registers, realignment, the return address and x86's red zone
 _FUNCTION = re.compile(r"^[0-9a-f]+ <[^$].*>:$|^\s*\.globl\s", re.MULTILINE)  # $ starts Arm's section marks
 
 
 def deepest_frame(listing: str, architecture: Architecture) -> int:
     """A bound on any one function's frame in objdump's or LLVM's listing, where all frames have fixed sizes."""
     functions = _FUNCTION.split(listing)
-    return _SAVED_BYTES + max(_reserved(function, architecture) for function in functions)
+    return architecture.saved_stack_bytes + max(_reserved(function, architecture) for function in functions)
 
 
 def _reserved(function: str, architecture: Architecture) -> int:

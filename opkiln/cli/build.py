@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_source(parser)
     flags.add_target(parser)
     flags.add_tuning(parser)
+    flags.add_ram(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="where to write (default: build/NAME)")
     parser.add_argument("--name", help="what files and C symbols are called (default: after SOURCE)")
     parser.add_argument(
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> int:
     foreign = {file for each in SYSTEMS.values() for file in shared_library_marks(name, each)}
     foreign -= {*shared_library_marks(name, Toolchain.find(target, options.cc).system)}
     names = [file for file in names if file not in foreign]
-    names += POOL_FILES if target.cpus else ()
+    names += POOL_FILES if target.cpus and not target.usual_system.is_freestanding else ()
     flags.check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
     flags.check_writable([], [options.depfile], DEPFILE_MARK)
     check_module_place(folder, name, names)
@@ -71,6 +72,7 @@ def run(options: argparse.Namespace) -> int:
             progress=progress,
             weights=options.weights,
             library=options.library,
+            ram_bytes=options.ram,
         )
         module = build_source(options.source, flags.request_of(options), settings, notice)
 
@@ -88,5 +90,7 @@ def run(options: argparse.Namespace) -> int:
     weights = f", weights {external:,} bytes" if (external := manifest_of(module).weights_bytes) else ""
     workspace = max(function.workspace_bytes for function in module.functions)
     sizes = f"library {size:,} bytes{weights}, workspace {workspace:,} bytes"
+    if footprint := manifest_of(module).footprint:
+        sizes = f"flash {footprint.flash_bytes:,} bytes{weights}, RAM {footprint.ram_text}"
     print(f"built {name} for {module.target} in {folder}: {sizes}")
     return 0

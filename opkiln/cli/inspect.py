@@ -2,7 +2,7 @@
 
 import argparse
 
-from opkiln.cli.options import add_json, add_precision, add_source, functions_of, print_json
+from opkiln.cli.options import add_compiler, add_json, add_precision, add_ram, add_source, functions_of, print_json
 from opkiln.errors import UnsupportedModel
 
 
@@ -10,21 +10,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_source(parser)
     parser.add_argument("--target", default="host", metavar="T", help="whose packing and workspace to count")
     add_precision(parser)
+    add_compiler(parser)
+    add_ram(parser)
     add_json(parser)
 
 
 def run(options: argparse.Namespace) -> int:
+    from opkiln.codegen.settings import Settings
     from opkiln.reports.inspection import describe, inspected
     from opkiln.targets.table import resolve_target
 
-    machine = resolve_target(options.target, precision=options.precision).variants[0]
+    target = resolve_target(options.target, precision=options.precision)
+    settings = Settings("model", target, options.cc, ram_bytes=options.ram)
     try:
         functions = functions_of(options)
     except UnsupportedModel as error:
         if options.json:
             print_json({"source": str(options.source), "functions": [], "blockers": error.blockers})
         raise
-    facts = [inspected(function.graph, machine) for function in functions]
+    facts = [inspected(function.graph, settings) for function in functions]
     if options.json:
         print_json({"source": str(options.source), "functions": facts, "blockers": []})
     else:

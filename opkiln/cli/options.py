@@ -105,6 +105,11 @@ def add_compiler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--cc", metavar="CC", help="the C compiler and its flags, such as 'clang --sysroot=DIR'")
 
 
+def add_ram(parser: argparse.ArgumentParser) -> None:
+    text = "on a microcontroller, fail if a call needs more RAM than this, such as 65536 or 64K"
+    parser.add_argument("--ram", type=_byte_count, metavar="BYTES", help=text)
+
+
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", type=positive_integer, default=1, metavar="N", help="threads to use (default: 1)")
 
@@ -243,6 +248,12 @@ def number(kind: type, is_valid: Callable[[Any], bool], wanted: str) -> Callable
 
 
 positive_integer = number(int, lambda value: value >= 1, "a whole number of at least 1")
+
+
+def _byte_count(text: str) -> int:
+    if not (match := re.fullmatch(r"([1-9]\d*) ?(?:([km])(?:i?b)?)?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of bytes, such as 65536, 64K or 1M")
+    return int(match[1]) << {None: 0, "k": 10, "m": 20}[match[2]]
 
 
 def _named_shape(text: str) -> tuple[str, tuple[int | str, ...]]:

@@ -99,6 +99,11 @@ function(_opkiln_default_target result)
   _opkiln_processor(processor)
   if(EMSCRIPTEN OR processor STREQUAL "wasm32")  # Emscripten calls its processor x86
     set(${result} wasm32 PARENT_SCOPE)
+  elseif(CMAKE_SYSTEM_NAME STREQUAL "Generic" AND CMAKE_C_FLAGS MATCHES "cortex[-_]m(52|55|85)|[+]mve" AND
+         NOT CMAKE_C_FLAGS MATCHES "[+]nomve")
+    set(${result} cortex-m55 PARENT_SCOPE)
+  elseif(CMAKE_SYSTEM_NAME STREQUAL "Generic")
+    set(${result} cortex-m4 PARENT_SCOPE)
   elseif(processor MATCHES "^(x86_64|amd64|AMD64|x64)$")
     set(${result} x86-64 PARENT_SCOPE)
   elseif(processor MATCHES "^(aarch64|arm64|ARM64)$")
@@ -114,16 +119,16 @@ endfunction()
 # opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <input>=<shape>...]
 #                   [DIM <name>=<least>..<most>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]
 #                   [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <input>:uint8:<description>...]
-#                   [WEIGHTS external] [PRECISION <precision>] [PLUGIN <file>...])
+#                   [WEIGHTS external] [PRECISION <precision>] [RAM <bytes>] [PLUGIN <file>...])
 #
 # Defines the library <name>. Linking it gives a program lib<name>.a, and <name>.h on its include path.
 function(opkiln_add_module name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS;PRECISION"
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "SOURCE;TARGET;CPU;TUNING;DATA_LIMIT;WEIGHTS;PRECISION;RAM"
     "PLUGIN;SHAPE;DIM;STATE;OUTPUTS;INPUTS_AT;INPUT")
   set(usage "opkiln_add_module(<name> SOURCE <file> [TARGET <target>] [CPU <core>] [TUNING <file>] [SHAPE <shape>...]")
   string(APPEND usage " [DIM <bounds>...] [DATA_LIMIT <n>] [STATE <input>=<output>...]")
   string(APPEND usage " [OUTPUTS <tensor>...] [INPUTS_AT <tensor>...] [INPUT <frame>...] [WEIGHTS external]")
-  string(APPEND usage " [PRECISION <precision>] [PLUGIN <file>...])")
+  string(APPEND usage " [PRECISION <precision>] [RAM <bytes>] [PLUGIN <file>...])")
   if(DEFINED arg_UNPARSED_ARGUMENTS)
     message(FATAL_ERROR "opkiln_add_module(${name}): \"${arg_UNPARSED_ARGUMENTS}\" is not expected; use ${usage}")
   elseif(DEFINED arg_KEYWORDS_MISSING_VALUES)
@@ -158,7 +163,7 @@ function(opkiln_add_module name)
     list(APPEND inputs "${plugin}")
     list(APPEND options "--plugin=${plugin}")
   endforeach()
-  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT WEIGHTS PRECISION)
+  foreach(keyword IN ITEMS SHAPE DIM STATE DATA_LIMIT OUTPUTS INPUTS_AT INPUT WEIGHTS PRECISION RAM)
     string(TOLOWER "${keyword}" flag)
     string(REPLACE "_" "-" flag "${flag}")
     foreach(value IN LISTS arg_${keyword})

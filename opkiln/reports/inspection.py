@@ -1,10 +1,12 @@
-"""What a function holds, and what it will cost on a target. Nothing is compiled."""
+"""What a function holds, and what it will cost on a target. Only a microcontroller's is compiled, for its size."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from opkiln.building import build_program
 from opkiln.checking.drift import is_quantized
+from opkiln.codegen.emit.manifest import Footprint
 from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
@@ -13,9 +15,10 @@ from opkiln.codegen.ops.control import Control, Result, nested_graphs, nested_no
 from opkiln.codegen.ops.quantized import Conversion, Dequantize, Lookup, Quantize
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Port
+from opkiln.codegen.settings import Settings
 from opkiln.runtime.arguments import listed
+from opkiln.runtime.module import manifest_of
 from opkiln.schedules.sizes import is_open, most
-from opkiln.targets.machines import Machine
 
 _LISTED = 4  # inputs, and outputs, in the summary
 
@@ -37,11 +40,14 @@ class Inspection:
     workspace_bytes_per_thread: int
     is_quantized: bool
     in_float: dict[str, list[str]]  # layers by the reason
+    footprint: Footprint | None
 
 
-def inspected(graph: Graph, machine: Machine) -> Inspection:
-    optimized = optimize(graph)
+def inspected(graph: Graph, settings: Settings) -> Inspection:
+    optimized, machine = optimize(graph), settings.target.variants[0]
     function, products = lower(optimized, machine), multiply_adds(graph)
+    is_measured = settings.target.usual_system.is_freestanding
+    module = build_program(lambda fitted: [lower(optimized, fitted)], settings) if is_measured else None
     counts = Counter(node.op.label for node in nested_nodes(optimized) if not isinstance(node.op, Result))
     weights = {x for node in nested_nodes(graph) for x in node.inputs if x.data is not None}
     return Inspection(
@@ -53,6 +59,7 @@ def inspected(graph: Graph, machine: Machine) -> Inspection:
         workspace_bytes_per_thread=function.scratch_bytes,
         is_quantized=is_quantized(graph),
         in_float=_float_parts(graph, optimized),
+        footprint=manifest_of(module).footprint if module else None,
     )
 
 
@@ -73,6 +80,10 @@ def describe(facts: Inspection) -> Iterator[str]:
     yield _row("weights", f"{facts.weight_bytes:,} bytes; {facts.packed_bytes:,} as packed")
     more = f", and {scratch:,} for each further thread" if scratch else ""
     yield _row("workspace", f"{facts.workspace_bytes:,} bytes on {facts.machine}{more}")
+    if footprint := facts.footprint:
+        yield _row("flash", f"{footprint.flash_bytes:,} bytes, with the code")
+        yield _row("RAM", footprint.ram_text)
+        yield _row("fullest layer", ", ".join(map(repr, footprint.fullest_layers)) or "none")
     if count := len({layer for layers in facts.in_float.values() for layer in layers}):
         yield _row("float layers", f"{count}, below")
     elif facts.is_quantized:

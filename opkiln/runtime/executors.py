@@ -83,7 +83,7 @@ def link_functions(
     with_pool: bool = True,
 ) -> runners.Harness:
     entries = _entries(manifest)
-    if not with_pool or toolchain.target.architecture.runs_in_javascript:
+    if not with_pool or toolchain.target.architecture.runs_in_javascript or toolchain.system.is_freestanding:
         return runners.link_harness(toolchain, code, entries, folder, timers=timers)
     texts = map(c_file, ("context.h", "opkiln_pool.h", "harness_context.c"))
     context = "\n".join([f"#define MOST_THREADS {MOST_THREADS}", *texts])

@@ -9,6 +9,7 @@ from opkiln.errors import InvalidArgument
 from opkiln.targets.host import host_processor, host_system
 from opkiln.targets.runners.addresses import Address
 from opkiln.targets.runners.base import CallFailed, Crashed, DeviceLost, Runner, TimedOut
+from opkiln.targets.runners.board import BoardRunner
 from opkiln.targets.runners.guarded import run_guarded
 from opkiln.targets.runners.harness import Entry, Harness, Timers, link_harness, web_harness
 from opkiln.targets.runners.jobs import Invocation, Placement, Result, Timing
@@ -20,6 +21,7 @@ from opkiln.targets.systems import LINUX, WINDOWS
 from opkiln.targets.toolchain import Toolchain
 
 __all__ = [
+    "BoardRunner",
     "CallFailed",
     "Crashed",
     "DeviceLost",
@@ -71,6 +73,8 @@ def open_runner(
 
 def _local_runner(toolchain: Toolchain) -> Runner:
     target, system = toolchain.target, toolchain.system
+    if board := target.cpus[0].board:
+        return BoardRunner(board)
     is_own_system = system.kernel == host_system().kernel
     if is_own_system and host_system() == LINUX:
         return QemuRunner() if target.is_emulated else NativeRunner()

@@ -13,6 +13,7 @@ from opkiln.targets.machines import Architecture
 from opkiln.targets.table import Target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.targets.webassembly import link_binary
+from opkiln.targets.zig import is_zig
 
 _HERE = Path(__file__).parent
 
@@ -73,7 +74,7 @@ def link_harness(
     (own / "harness.o").write_bytes(_harness_object(toolchain))
     (own / "table.c").write_text(_table(entries) + _timer_table(timers) + context_source + "\n", encoding="utf-8")
     inputs = [own / "harness.o", own / "table.c", *libraries]
-    program = toolchain.link_program(inputs, own / "harness", ["-I", str(_HERE), "-s"])
+    program = toolchain.link_program(inputs, own / "harness", ["-I", str(_HERE), "-s", *_board_flags(toolchain, own)])
     target = toolchain.target
     symbols = tuple(entry.symbol for entry in entries)
     return Harness(program.absolute(), target.name, target.architecture, symbols, timers.count if timers else 0)
@@ -97,8 +98,19 @@ def web_harness(
 
 @cache
 def _harness_object(toolchain: Toolchain) -> bytes:
+    source = _HERE / ("board.c" if toolchain.system.is_freestanding else "harness.c")
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-        return toolchain.compile(_HERE / "harness.c", Path(folder, "harness.o"), ["-O1"]).read_bytes()
+        return toolchain.compile(source, Path(folder, "harness.o"), ["-O1"]).read_bytes()
+
+
+def _board_flags(toolchain: Toolchain, folder: Path) -> list[str]:
+    if (board := toolchain.target.cpus[0].board) is None:
+        return []
+    memory = {"boot": board.boot_address, "memory": board.memory_address, "memory_bytes": board.memory_bytes}
+    definitions = "".join(f"board_{name} = {value:#x};\n" for name, value in memory.items())
+    (folder / "board.ld").write_text(definitions + (_HERE / "board.ld").read_text(encoding="ascii"), encoding="ascii")
+    libm = [] if is_zig(toolchain.command) else ["-lm"]  # zig's own support library has what kernels call
+    return ["-T", str(folder / "board.ld"), *libm]
 
 
 def _timer_table(timers: Timers | None) -> str:

@@ -110,8 +110,9 @@ def hot_loops(assembly, pattern):
 
 
 def test_every_machine_is_listed():
-    """WebAssembly has no registers, and a file of its own."""
-    assert set(INTENDED) == {cpu.name for cpu in CPUS if not (cpu.architecture.runs_in_javascript or cpu.narrow_floats)}
+    """WebAssembly, which has no registers, and microcontrollers have files of their own."""
+    listed = (cpu for cpu in CPUS if not (cpu.architecture.runs_in_javascript or cpu.narrow_floats or cpu.board))
+    assert set(INTENDED) == {cpu.name for cpu in listed}
 
 
 @pytest.mark.parametrize("target", INTENDED)

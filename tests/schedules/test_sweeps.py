@@ -8,6 +8,7 @@ from support.avx512 import described_call, on_avx2
 from support.compiled import run_all_fenced, settings_for
 from support.functions import MUCH_WORK
 from support.layers import layer
+from support.microcontrollers import microcontroller_sweeps
 from support.sweeps import SWEEPS, feeds_for, knobs_of, seeded
 from support.tuning import CPU_FAMILIES
 from tvm import tirx
@@ -85,7 +86,7 @@ def extremes():
 
 
 def trials_for(name, machine):
-    for family, sweep in SWEEPS.items():
+    for family, sweep in (microcontroller_sweeps(machine) if machine.board else SWEEPS).items():
         rng = seeded(name, family.name)
         for case in sweep(rng, machine):
             kernels = []
@@ -115,8 +116,8 @@ def trials(request):
             patch.setattr(tirx, "call_llvm_pure_intrin", described_call)
         module = build_program(lambda _: [trial.function for trial in trials], settings_for(target))
     calls = [(trial.function.name, trial.feeds) for trial in trials]
-    is_for_web = machine.architecture.runs_in_javascript
-    runner, counts = (None, [1]) if is_for_web else (None if HOST.runs(machine) else QemuRunner(), THREADS)
+    has_own_runner = machine.architecture.runs_in_javascript or machine.board
+    runner, counts = (None, [1]) if has_own_runner else (None if HOST.runs(machine) else QemuRunner(), THREADS)
     runs = [run_all_fenced(module, calls, threads, runner, target) for threads in counts]
     for trial, *outputs in zip(trials, *runs, strict=True):
         trial.outputs = dict(zip(counts, outputs, strict=True))
@@ -124,7 +125,7 @@ def trials(request):
 
 
 def test_every_family_has_a_sweep():
-    assert set(SWEEPS) == set(CPU_FAMILIES)
+    assert {*SWEEPS, *(family for cpu in CPUS if cpu.board for family in microcontroller_sweeps(cpu))} == CPU_FAMILIES
     for family, sweep in SWEEPS.items():
         assert any(list(sweep(seeded(), machine)) for machine in (X86_AVX2, X86_AMX)), family.name
 
