@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
+from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Access, Formula, Transform
 from opkiln.schedules.sizes import Size, ceil_div
 
 
 @dataclass(frozen=True)
-class Segments:
+class Segments(Keyed, key="Segments(points, size, taps, stride, dilation, length, pads)"):
     """A segment is `size` outputs, a dilation apart, and a block is the segments that lie among each other.
 
     Each phase of a stride counts as channels of its own. A filter that is too long for the points is cut into pieces

@@ -45,7 +45,7 @@ def _direct(node: Node) -> Form:
 
 
 def _allowed_bytes(weights: Sequence[Tensor]) -> float:
-    encoded = {w: w.data.stored_bytes for w in weights if isinstance(w.data, EncodedArray)}
+    encoded = {w: data.stored_bytes for w in weights if isinstance(data := w.data, EncodedArray)}
     shares = (_MOST_ENCODED_GROWTH * encoded[w] if w in encoded else _MOST_GROWTH * w.nbytes for w in weights)
     return sum(shares) + (_ENCODED_SPARE_BYTES if encoded else _SPARE_BYTES)
 

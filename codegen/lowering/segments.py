@@ -6,7 +6,7 @@ The input transform also pads and activates, so a residual stack needs no pass b
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from opkiln.schedules.sizes import least, typical
 _FEWEST_CHANNELS = 16  # with fewer outputs, a segment's least is too often near zero in all of them
 _LARGEST_SIZE = 7  # longer segments lose more digits than those of an image do
 _TRANSFORM_COST = 10  # multiply-adds that take as long as transforming one point of one channel, in or out
-_LEAST_GAIN = 1.15
+_LEAST_GAIN, _LEAST_STRIDED_GAIN = 1.15, 1.3  # a stride fills phases with zeros, so its weights grow more
 
 
 class _SegmentOp(Op):
@@ -46,10 +46,8 @@ class _SegmentOp(Op):
 
     def _positions(self, blocks: int, count: int) -> np.ndarray:
         """Of that many outputs of each segment, as [blocks, dilation, count]."""
-        dilation = self.segments.dilation
-        return reduce(
-            np.add.outer, (np.arange(blocks) * self.segments.block, np.arange(dilation), np.arange(count) * dilation)
-        )
+        block, across, i = np.ogrid[:blocks, : self.segments.dilation, :count]
+        return block * self.segments.block + across + i * self.segments.dilation
 
 
 class ToSegments(_SegmentOp):
@@ -57,9 +55,8 @@ class ToSegments(_SegmentOp):
 
     def infer(self, x: Tensor) -> Type:
         each = self.segments
-        return Type(
-            (x.shape[0], each.blocks + each.pieces - 1, each.dilation, each.points * each.stride * x.shape[3]), x.dtype
-        )
+        columns = each.points * each.stride * x.shape[3]
+        return Type((x.shape[0], each.blocks + each.pieces - 1, each.dilation, columns), x.dtype)
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         each = self.segments
@@ -140,15 +137,14 @@ def segment_forms(node: Node) -> Iterator[Form]:
     (outputs, _, taps, channels), stride, dilation = w.shape, op.sliding.strides[1], op.sliding.dilations[1]
     if min(outputs, channels) < _FEWEST_CHANNELS or taps <= stride or min(stride, dilation) > 1:
         return
-    if op.precision != "f32":  # narrower products would lose what few digits they have
-        return
+    least_gain = _LEAST_STRIDED_GAIN if stride > 1 else _LEAST_GAIN
     for points in POINT_COUNTS:
         for size in range(2, min(points - 1, _LARGEST_SIZE) + 1):
             each = _segments(node, points, size)
             count, depth = typical(x.shape[0] * each.blocks) * dilation * points, each.pieces * stride * channels
             steps = count * (depth * outputs + _TRANSFORM_COST * (stride * channels + outputs))
             fits = each.pieces == 1 or each.piece_taps >= size
-            if fits and steps * _LEAST_GAIN < typical(math.prod(node.output.shape[:3])) * w.size:
+            if fits and steps * least_gain < typical(math.prod(node.output.shape[:3])) * w.size:
                 read = points * depth * outputs * x.dtype.bytes
                 yield Form(
                     steps, read, read + w.nbytes, partial(_rewrite, points, size), partial(keeps_its_digits, node)

@@ -45,7 +45,8 @@ def _turn(workload: Workload, machine: Cpu) -> _Turn | None:
         if not crossing:
             continue
         down, size = crossing[0].strides.index(1), crossing[0].dtype.bytes
-        rows, lanes = _PIECE_BYTES // size, min(machine.vector_bytes // size, 1 << most(shape[across]).bit_length() - 1)
+        widest = 2 ** most(shape[across]).bit_length() // 2
+        rows, lanes = _PIECE_BYTES // size, min(machine.vector_bytes // size, widest)
         turned = (i for i, x in enumerate(operands) if x in crossing and (x.strides[down], x.dtype.bytes) == (1, size))
         if min(most(shape[down]), lanes) >= rows:
             in_row_order = (down, across) == (0, len(shape) - 1) and most(shape[across]) <= _LONGEST_SHORT_ROW

@@ -22,6 +22,7 @@ from opkiln.schedules.cpu.segments import line_basis
 from opkiln.schedules.cpu.winograd import POINT_COUNTS
 from opkiln.schedules.sizes import dimension
 from opkiln.targets.machines import X86_AVX2
+from opkiln.tuning_file.records import kernel_key
 
 
 def conv(s, x, outputs, taps, dilation=1, stride=1, pads=None):
@@ -152,6 +153,13 @@ def test_each_kernel_matches_its_reference_beside_outliers(target):
         alone.outputs = {"y": alone.add(node.op, *(inputs.get(t, t) for t in node.inputs))}
         found = run_compiled(alone, {named.name: values[t] for t, named in inputs.items()}, target)
         assert_same_outputs(found, {"y": values[node.output]})
+
+
+def test_every_kernel_and_chain_has_a_tuning_key_of_its_own():
+    s, tunables = Sketch(), []
+    lowered(s.finish(vocoder(s, length=3000))[0], host_with().variants[0], tunables.append)
+    assert {each.family.name for each in tunables} == {"winograd_1d", "product", "bands"}
+    assert len({kernel_key(each) for each in tunables}) == len(set(tunables))
 
 
 def test_weights_that_are_not_finite_are_not_transformed():
