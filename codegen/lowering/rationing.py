@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import cast
 
 from opkiln.codegen.graph import Graph, Node, Rule, Tensor
 from opkiln.codegen.ops.products import Product
@@ -45,7 +46,7 @@ def _direct(node: Node) -> Form:
 
 
 def _allowed_bytes(weights: Sequence[Tensor]) -> float:
-    encoded = {w: data.stored_bytes for w in weights if isinstance(data := w.data, EncodedArray)}
+    encoded = {w: cast(EncodedArray, w.data).stored_bytes for w in weights if isinstance(w.data, EncodedArray)}
     shares = (_MOST_ENCODED_GROWTH * encoded[w] if w in encoded else _MOST_GROWTH * w.nbytes for w in weights)
     return sum(shares) + (_ENCODED_SPARE_BYTES if encoded else _SPARE_BYTES)
 
