@@ -1,21 +1,27 @@
 """What lowering does for narrow weights: products in bytes, and tables that are decoded as their rows are picked."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
+from opkiln.codegen.lowering.rationing import Form
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul, Sub
 from opkiln.codegen.ops.base import Op, Type
 from opkiln.codegen.ops.bits import Bitwise, Shift
 from opkiln.codegen.ops.blocks import RoundInBlocks
 from opkiln.codegen.ops.movement import Gather, Reshape
 from opkiln.codegen.ops.pooling import Reduce
-from opkiln.codegen.ops.products import MatMul
+from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import EncodedArray, Scaling, narrowest
+from opkiln.schedules.sizes import typical
 from opkiln.targets.machines import Cpu
+
+_LARGEST_WIDENED_BYTES = 32 << 10
+_WITHOUT_DECODING = 0.94  # of such a layer's time
 
 
 class BlockMatMul(Op):
@@ -55,6 +61,17 @@ def multiply_blocks(graph: Graph, machine: Cpu) -> Graph:
         return new.add(Add(), y, *bias, like=node.output) if bias else y
 
     return graph.rewritten(rule)
+
+
+def widened_forms(node: Node) -> Iterator[Form]:
+    """A small convolution's weights stay in a cache whatever their type, so decoding them is all loss."""
+    w = node.inputs[1]
+    if isinstance(node.op, Conv) and isinstance(w.data, EncodedArray) and w.nbytes <= _LARGEST_WIDENED_BYTES:
+
+        def rewrite(graph: Rewrite, node: Node) -> Tensor:
+            return graph.add(node.op, node.inputs[0], constant(np.asarray(w.data), name=w.name), like=node.output)
+
+        yield Form(_WITHOUT_DECODING * typical(node.op.multiply_adds(node)), w.data.stored_bytes, w.nbytes, rewrite)
 
 
 def decode_picked_rows(graph: Graph) -> Graph:

@@ -11,7 +11,7 @@ from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
 from opkiln.codegen.lowering.narrow_floats import NarrowFloats
-from opkiln.codegen.lowering.narrow_weights import decode_picked_rows, multiply_blocks
+from opkiln.codegen.lowering.narrow_weights import decode_picked_rows, multiply_blocks, widened_forms
 from opkiln.codegen.lowering.normalization import keep_rows_whole
 from opkiln.codegen.lowering.progressions import compute_progressions
 from opkiln.codegen.lowering.rationing import use_faster_forms
@@ -104,7 +104,9 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "read_bytes": _in_turn(partial(byte_forms.read_bytes, dot_types=byte_types)) if scarce else None,
         "multiply_bytes": partial(multiply_bytes, dtypes=byte_types, always=scarce) if byte_types else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
-        "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms)) if transforms else None,
+        "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms, widened_forms))
+        if transforms
+        else None,
         "spread_taps": _in_turn(partial(spread_taps, lanes=lanes)) if roomy else None,
         "narrow_floats": _in_turn(NarrowFloats(machine.precision)) if narrows else None,
         "keep_transposes": _in_turn(_fold_known, products.keep_transposes_for_the_product),

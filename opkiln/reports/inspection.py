@@ -11,6 +11,7 @@ from opkiln.codegen.emit.text import port_text
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.importers.common import ImportedGraph
 from opkiln.codegen.lowering.lower import lower
+from opkiln.codegen.ops.blocks import RoundInBlocks
 from opkiln.codegen.ops.control import Control, Result, nested_graphs, nested_nodes
 from opkiln.codegen.ops.quantized import Conversion, Dequantize, Lookup, Quantize
 from opkiln.codegen.passes import optimize
@@ -18,6 +19,7 @@ from opkiln.codegen.program import Port
 from opkiln.codegen.settings import Settings
 from opkiln.runtime.arguments import listed
 from opkiln.runtime.module import manifest_of
+from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.sizes import is_open, most
 
 _LISTED = 4  # inputs, and outputs, in the summary
@@ -53,7 +55,7 @@ def inspected(graph: Graph, settings: Settings) -> Inspection:
     return Inspection(
         *(function.name, machine.name, function.inputs, function.outputs, function.dims, dict(counts.most_common())),
         multiply_adds=str(products) if is_open(products) else products,
-        weight_bytes=sum(x.nbytes for x in weights),
+        weight_bytes=sum(x.data.stored_bytes if isinstance(x.data, EncodedArray) else x.nbytes for x in weights),
         packed_bytes=sum(packed.nbytes for packed in function.constants),
         workspace_bytes=most(function.workspace_bytes) + function.scratch_bytes,
         workspace_bytes_per_thread=function.scratch_bytes,
@@ -105,9 +107,11 @@ def multiply_adds(graph: Graph) -> int:
 def _float_parts(imported: Graph, optimized: Graph) -> dict[str, list[str]]:
     """The layers of a quantized model that compute in float once the passes have run, grouped by the reason."""
     parts: dict[str, dict[str, None]] = defaultdict(dict)
+    rounded = {node.output for node in nested_nodes(imported) if isinstance(node.op, RoundInBlocks)}
+    in_bytes = {node.name for node in nested_nodes(imported) if rounded.intersection(node.inputs)}
     weight_only = imported.weight_only if isinstance(imported, ImportedGraph) else ()
-    for layer in weight_only:
-        parts["only the weights are quantized, so they are dequantized at build time"][layer] = None
+    for layer in (layer for layer in weight_only if layer not in in_bytes):
+        parts["only the weights are quantized, so they are multiplied as floats"][layer] = None
     for graph in nested_graphs(optimized) if is_quantized(imported) else ():
         links = [(node.inputs, [node.output]) for node in graph.nodes]
         after_integers = _reached(links)

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper
 from support.compiled import run_compiled
 from support.layers import FLOATS, activations, layer
 from support.lowered import families_of, lowered
-from support.narrow_weights import KINDS, narrow_weights
+from support.narrow_weights import KINDS, narrow_convolution, narrow_weights
 from support.onnx_models import in_onnx_runtime, model_of, weights
 from support.open_axes import run_together
 
@@ -135,6 +135,12 @@ def test_a_tied_table_is_stored_once(target):
         graph.outputs["y"] = graph.add(MatMul(), rows, constant(table.transpose()))
         assert len(lowered(graph, resolve_target(target).variants[0]).constants) == 1
         np.testing.assert_array_equal(run_compiled(graph, feeds, target)["rows"], table[feeds["i"]])
+
+
+def test_only_small_convolutions_are_widened():
+    for outputs, family in ((16, "product"), (48, "encoded_product")):
+        graph = narrow_convolution(np.random.default_rng(0), "float16", (9, 9), 32, outputs)
+        assert families_of(lowered(graph))[-1] == family
 
 
 def test_a_table_that_differs_in_one_value_is_not_tied():

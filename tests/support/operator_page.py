@@ -26,6 +26,7 @@ Opsets {oldest} to {newest}. Functions that a model defines itself are inlined.
 | Subject | Restriction |
 | --- | --- |
 | Types | float32, bool and integers of 8 to 64 bits. float16 and bfloat16 are computed in float32. |
+| Weights | 16-bit floats, and bytes or int4 behind `DequantizeLinear`, [stay narrow](models.md#narrow-weights). |
 | float64 | Convolutions, means and most activations refuse it. |
 | Axes and scales | They must be constants, or follow from constants and fixed shapes. |
 | Shapes, pads, ends, steps and counts | They may also [depend on the data](models.md#sizes-that-depend-on-data). |

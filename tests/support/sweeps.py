@@ -105,8 +105,11 @@ def crossed_products(rng, machine):
 def encoded_products(rng, machine):
     """Few rows and many, in more than one block, and depths of one piece, of several, and with a short last one."""
     sizes = zip((2, 29, 1, 141, 4, 9, 13), (71, 1031, 96, 80, 128, 301, 1072), (70, 13, 97, 65, 33, 16, 4), strict=True)
-    yield from (Case(narrow_product(rng, kind, *each)) for kind, each in zip(KINDS, sizes, strict=True))
-    yield Case(narrow_convolution(rng, "8 bits by column", (9, 29), 40, 42, groups=2))
+    cases = list(zip(KINDS, sizes, strict=True))
+    if machine.byte_dot:  # it decodes as a poorer machine does
+        cases = [cases[rng.integers(len(cases))]]
+    yield from (Case(narrow_product(rng, kind, *each)) for kind, each in cases)
+    yield Case(narrow_convolution(rng, "8 bits by column", (9, 29), 48, 42, groups=2))
 
 
 def block_products(rng, machine):
