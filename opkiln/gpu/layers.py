@@ -9,7 +9,6 @@ from typing import cast
 
 import numpy as np
 
-from opkiln.checking.differences import Arrays
 from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Mul
 from opkiln.codegen.ops.attention import Attention
@@ -20,6 +19,7 @@ from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.cuda.tiled_products import TiledProduct
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import encoded_floats, encoded_levels
 from opkiln.schedules.kernel import Knobs, Tunable
 from opkiln.schedules.problems import Workload
@@ -34,8 +34,8 @@ class Layer:
     """A graph of floats or of bytes, with its inputs."""
 
     def __init__(self, dtype: str, build: Callable[["Layer"], Tensor]) -> None:
-        self.graph, self.dtype, self.rng = Graph(), dtype, np.random.default_rng(0)
-        self.feeds: Arrays = {}
+        self.graph, self.dtype, self.rng = Graph(), DType(dtype), np.random.default_rng(0)
+        self.feeds: dict[str, np.ndarray] = {}
         self.graph.outputs["y"] = build(self)
 
     def values(self, *shape: int) -> np.ndarray:

@@ -6,7 +6,7 @@ Blocks that share rows repeat that work, so this pays only for small layers, who
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import tirx
@@ -92,13 +92,15 @@ class FedTiles(SharedTiles):
         problem = workload.problem_of(FedProduct)
         feeder, lanes = problem.feeder, _fed_lanes(problem, size.lanes)
         terms, slices = _terms(feeder), _slices(feeder)
-        instructions = ceil_div(terms, slices) * (10 + lanes) + 12 * lanes * len(feeder.epilogue.operands) + 40
-        reads = (
-            terms // feeder.problem.size[1] if isinstance(feeder.problem, Window) else max(terms, 1)
-        )  # L1 has the rest
-        fetched = reads * lanes * problem.sources(workload.shape)[0][0].dtype.bytes
-        plain = astuple(super().counts(workload, size))
-        return _FedCounts(*plain, problem.depth[0] // lanes, slices, fetched, instructions)
+        # The L1 cache serves the taps that neighbours in a row share.
+        reads = terms // feeder.problem.size[1] if isinstance(feeder.problem, Window) else max(terms, 1)
+        return _FedCounts(
+            **vars(super().counts(workload, size)),
+            vectors=problem.depth[0] // lanes,
+            slices=slices,
+            fetched=reads * lanes * problem.sources(workload.shape)[0][0].dtype.bytes,
+            instructions=ceil_div(terms, slices) * (10 + lanes) + 12 * lanes * len(feeder.epilogue.operands) + 40,
+        )
 
     def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: TileKnobs) -> None:
         _FedBlock(grid, workload, knobs).add_stages()

@@ -6,7 +6,7 @@ Threads lie along the columns and the depth. Each loads 128 bits of a column, an
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, cast
 
 import numpy as np
@@ -139,7 +139,7 @@ class NarrowWeights(TiledProduct):
 
     def counts(self, workload: Workload, size: ProductSize) -> _VectorCounts:
         packing = _Packing.of(workload)
-        return _VectorCounts(*astuple(size), packing.vectors, packing.in_vector)
+        return _VectorCounts(**vars(size), vectors=packing.vectors, in_vector=packing.in_vector)
 
     def pack(self, workload: Workload, machine: Gpu, knobs: DecodingKnobs, weights: np.ndarray) -> np.ndarray:
         return _Packing.of(workload).packed(weights)

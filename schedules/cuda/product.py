@@ -4,7 +4,6 @@ The depth is one flat axis, padded with zeros to whole steps. int8 is multiplied
 """
 
 import math
-from dataclasses import astuple
 
 import numpy as np
 from tvm import tirx
@@ -42,7 +41,7 @@ class SharedTiles(TiledProduct):
     def counts(self, workload: Workload, size: ProductSize) -> WordCounts:
         word = word_of(problem := workload.problem_of(Product))
         words = max(ceil_div(typical(math.prod(problem.depth)), word), 1)
-        return WordCounts(*astuple(size), words, WORDS * word // _x_width(workload, size.lanes))
+        return WordCounts(**vars(size), words=words, loads_per_chunk=WORDS * word // _x_width(workload, size.lanes))
 
     def pack(self, workload: Workload, machine: Gpu, knobs: TileKnobs, weights: np.ndarray) -> np.ndarray:
         """As [group, word of the depth, column, element of the word]."""

@@ -6,7 +6,6 @@ operands lie in memory as float32 and are rounded in registers; constant weights
 
 import math
 from contextlib import nullcontext
-from dataclasses import astuple
 from typing import Any, cast
 
 import numpy as np
@@ -44,12 +43,14 @@ class TensorCores(TiledProduct):
 
     def counts(self, workload: Workload, size: ProductSize) -> UnitCounts:
         problem, in_unit = workload.problem_of(Product), _operands(workload).in_unit
-        units, x_bytes = ceil_div(typical(math.prod(problem.depth)), in_unit), in_unit * problem.x.dtype.bytes
-        w_bytes, copy_bytes = (
-            UNIT_BYTES if size.packed else x_bytes,
-            x_lanes(workload, size.lanes) * problem.x.dtype.bytes,
+        x_bytes = in_unit * problem.x.dtype.bytes
+        return UnitCounts(
+            **vars(size),
+            units=max(ceil_div(typical(math.prod(problem.depth)), in_unit), 1),
+            x_bytes=x_bytes,
+            w_bytes=UNIT_BYTES if size.packed else x_bytes,
+            x_copy_bytes=x_lanes(workload, size.lanes) * problem.x.dtype.bytes,
         )
-        return UnitCounts(*astuple(size), max(units, 1), x_bytes, w_bytes, copy_bytes)
 
     def pack(self, workload: Workload, machine: Gpu, knobs: MatrixKnobs, weights: np.ndarray) -> np.ndarray:
         return _operands(workload).packed(weights.reshape(len(weights), -1, workload.shape[-1]))

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 from tvm import tirx
 
@@ -85,7 +85,7 @@ def result_lanes(workload: Workload, lanes: int) -> int:
 class TiledProduct(GpuFamily):
     """Its knobs also give a tile's `height` and `width`. All of them pack the weights alike."""
 
-    solves = Product
+    solves: ClassVar[type[Product]] = Product
     takes_open_sizes = True
     has_tile_for_one_row = False  # where the rows are open, however many are typical
 
