@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.lowering.attention import attention
+from opkiln.codegen.lowering.block_rounding import LargestSizes, largest_sizes
 from opkiln.codegen.lowering.contractions import contraction
 from opkiln.codegen.lowering.control import add_control
 from opkiln.codegen.lowering.forms import Depthwise
@@ -110,6 +111,8 @@ class _Planner(Placer):
             return segment_transform(self, node, op, epilogue)
         if isinstance(op, NormalizeRows):
             return normalization(op, x, epilogue)
+        if isinstance(op, LargestSizes):
+            return largest_sizes(x, epilogue)
         if isinstance(op, Contract):
             return contraction(self, node, op, epilogue)
         if isinstance(op, Reduce):

@@ -6,7 +6,7 @@ from opkiln.codegen.lowering.places import Place
 from opkiln.codegen.ops.movement import Transpose
 from opkiln.codegen.ops.normalization import Normalize
 from opkiln.schedules.addressing import coalesced
-from opkiln.schedules.cuda.normalization import LONGEST_ROW
+from opkiln.schedules.cuda.whole_rows import LONGEST_ROW
 from opkiln.schedules.families import has_family
 from opkiln.schedules.problems import Access, Normalization
 from opkiln.schedules.sizes import is_open

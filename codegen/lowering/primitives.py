@@ -6,6 +6,7 @@ from functools import partial
 from opkiln.codegen.graph import Graph, Node, Rewrite, Rule, Tensor, folded, is_known
 from opkiln.codegen.lowering import byte_forms, digit_sums, float_hardswish, integers, products, short_hardswish
 from opkiln.codegen.lowering.attention import spell_out_attention
+from opkiln.codegen.lowering.block_rounding import round_whole_blocks
 from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
 from opkiln.codegen.lowering.few_outputs import spread_taps
@@ -90,6 +91,9 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "keep_rows_whole": _in_turn(partial(keep_rows_whole, machine=machine)),
         "tie_tables": tie_tables if isinstance(machine, Cpu) else None,
         "multiply_blocks": partial(multiply_blocks, machine=machine) if isinstance(machine, Cpu) else None,
+        "round_whole_blocks": _in_turn(partial(round_whole_blocks, machine=machine))
+        if isinstance(machine, Gpu)
+        else None,
         "decode_picked_rows": decode_picked_rows,
         "end_early_operands": _in_turn(byte_forms.end_early_operands) if scarce else None,
         "expand_composites": _expanded,

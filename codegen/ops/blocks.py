@@ -81,6 +81,11 @@ class RoundInBlocks(Op):
         steps = graph.add(_Step(), graph.add(Reduce("max", (1,)), graph.add(_SizeBits(), blocks)))
         return graph.add(_Level(), blocks, steps), steps
 
+    def rounded(self, graph: Graph, blocks: Tensor, largest: Tensor) -> Tensor:
+        """Given the bits of each block's largest size."""
+        steps = graph.add(_Step(), largest)
+        return graph.add(Mul(), graph.add(Cast("float32"), graph.add(_Level(), blocks, steps)), steps)
+
     def expand(self, graph: Graph, node: Node) -> Tensor:
         levels, steps = self.levels_and_steps(graph, node.inputs[0])
         rounded = graph.add(Mul(), graph.add(Cast("float32"), levels), steps)

@@ -9,15 +9,17 @@ from typing import cast
 
 import numpy as np
 
-from opkiln.codegen.graph import Graph, Quant, Tensor, constant
+from opkiln.codegen.graph import Calling, Graph, Quant, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Mul
 from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.base import Op
+from opkiln.codegen.ops.blocks import RoundInBlocks
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.normalization import Normalize, Softmax
 from opkiln.codegen.ops.pooling import Mean
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.windows import Sliding
+from opkiln.schedules.cuda.fragments import NARROW_FLOATS
 from opkiln.schedules.cuda.tiled_products import TiledProduct
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import encoded_floats, encoded_levels
@@ -26,15 +28,18 @@ from opkiln.schedules.problems import Workload
 from opkiln.targets.machines import Gpu
 
 LARGEST = 3  # of the floats
-_TALL = 130  # rows, with which a product gets the tiles of a large batch
+_TALL = 125  # rows, with which a product gets the tiles of a large batch
 _PADDED = Sliding(pads=((1, 1), (1, 1)))
 
 
 class Layer:
     """A graph of floats or of bytes, with its inputs."""
 
-    def __init__(self, dtype: str, build: Callable[["Layer"], Tensor]) -> None:
-        self.graph, self.dtype, self.rng = Graph(), DType(dtype), np.random.default_rng(0)
+    def __init__(self, name: str, kind: str, build: Callable[["Layer"], Tensor]) -> None:
+        """`kind` is int8 or a precision."""
+        self.dtype, precision = (DType.int8, "f32") if kind == "int8" else (DType.float32, kind)
+        self.graph = Graph(calling=Calling(name, is_main=False, precision=precision))
+        self.rng = np.random.default_rng(0)
         self.feeds: dict[str, np.ndarray] = {}
         self.graph.outputs["y"] = build(self)
 
@@ -87,7 +92,7 @@ def _with_halves(s: Layer) -> Tensor:
 
 
 _PRODUCTS: dict[str, Callable[[Layer], Tensor]] = {
-    "large_tiles": lambda s: s.product(MatMul(), s.input(_TALL, 528), 528, 136),
+    "large_tiles": lambda s: s.product(Conv(), s.input(1, 2, _TALL, 208), 128, 2, 1, 208),
     "deep_convolution": lambda s: s.product(Conv(_PADDED), s.input(1, 4, 5, 96), 20, 3, 3, 96),
     "first_convolution": lambda s: s.product(Conv(Sliding((2, 2))), s.input(1, 11, 11, 3), 16, 3, 3, 3),
 }
@@ -109,14 +114,15 @@ _FLOATS: dict[str, Callable[[Layer], Tensor]] = _ROUNDED | {
     "attention_of_a_token": lambda s: s.attention(1, 300),
     "levels_of_a_token": lambda s: _with_levels(s, 1),
     "levels": lambda s: _with_levels(s, _TALL),
+    "rounded_blocks": lambda s: s.add(RoundInBlocks(32), s.input(3, 96)),
     "halves_of_a_token": _with_halves,
 }
 
 
-def layers(precision: str) -> dict[str, Layer]:
-    """For a narrower precision than f32, only those that it changes."""
-    kinds = {"float32": _FLOATS, "int8": _BYTES} if precision == "f32" else {"float32": _ROUNDED}
-    return {f"{name}_{dtype}": Layer(dtype, build) for dtype, each in kinds.items() for name, build in each.items()}
+def layers() -> list[Layer]:
+    """Each is a function with a name and a precision of its own."""
+    kinds = {"f32": _FLOATS, "int8": _BYTES, **dict.fromkeys(NARROW_FLOATS, _ROUNDED)}
+    return [Layer(f"{name}_{kind}", kind, build) for kind, each in kinds.items() for name, build in each.items()]
 
 
 def with_large_tiles(kernel: Tunable) -> Knobs | None:

@@ -14,7 +14,7 @@ from opkiln.checking.precision import allowing
 from opkiln.checking.samples import case_shapes, model_inputs
 from opkiln.codegen.compiler import graph_program
 from opkiln.codegen.emit.text import Identifiers
-from opkiln.codegen.graph import Calling, Graph
+from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers import read_model
 from opkiln.codegen.importers.core import Clamp, GlobalAveragePool, HardSwish, Operator, QuantizedAdd, Split
 from opkiln.codegen.importers.request import SizeRequest
@@ -52,12 +52,9 @@ def prepare(folder: Path, sources: Sequence[Path], settings: Settings, notice: C
     models, names = [model for source in sources for model in _models_in(source)], Identifiers()
     trials = list(_operator_trials(folder, replace(settings, name="operators")))
     yield "operators"
-    (gpu,) = settings.target.variants
-    for precision in ("f32", *gpu.narrow_floats):
-        target = replace(settings.target, variants=(replace(gpu, precision=precision),), precision=precision)
-        of_layers = replace(settings, name=f"kernels_{precision}", target=target, knobs_for=with_large_tiles)
-        trials += _layer_trials(folder, of_layers)
-        yield of_layers.name
+    exact = replace(settings.target, variants=tuple(replace(gpu, precision="f32") for gpu in settings.target.variants))
+    trials += _layer_trials(folder, replace(settings, name="kernels", target=exact, knobs_for=with_large_tiles))
+    yield "kernels"
     for path in models:
         title = path.parent.name if path.stem == "model" else path.stem
         trials.append(_model_trial(folder, title, path, replace(settings, name=names.claim("model", title)), notice))
@@ -93,16 +90,15 @@ def _operator_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
 
 def _layer_trials(folder: Path, settings: Settings) -> Iterator[Trial]:
     """Against the reference. Of what a narrower precision rounds, only attention's shares are no whole numbers."""
-    precision = settings.target.precision
-    graphs = {name: (layer.graph, layer.feeds) for name, layer in layers(precision).items()}
-    named = [replace(graph, calling=Calling(name, is_main=False)) for name, (graph, _) in graphs.items()]
-    build_program(graph_program(named, settings), settings).save(folder / settings.name)
-    for name, (graph, feeds) in graphs.items():
+    made = layers()
+    build_program(graph_program([layer.graph for layer in made], settings), settings).save(folder / settings.name)
+    for layer in made:
+        graph, feeds, name = layer.graph, layer.feeds, layer.graph.calling.function
         expected, path = graph.reference(feeds), f"{settings.name}/{name}.npz"
-        rounds = precision != "f32" and any(isinstance(node.op, Attention) for node in graph.nodes)
+        rounds = graph.calling.precision != "f32" and any(isinstance(node.op, Attention) for node in graph.nodes)
         allowed = {"y": np.asarray(LARGEST * 2.0**-8)} if rounds else _allowed(graph, feeds, expected)
         Tensors(feeds, expected, allowed).save(folder / path)
-        yield Trial(f"{name} in {precision}" if precision != "f32" else name, settings.name, name, path)
+        yield Trial(name, settings.name, name, path)
 
 
 def _allowed(graph: Graph, feeds: Arrays, reference: Arrays) -> Arrays:

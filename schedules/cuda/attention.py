@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from opkiln.schedules.cuda.attention_teams import QueryBlock, QueryKnobs
 from opkiln.schedules.cuda.attention_tiles import StreamedKnobs, streamed_block
@@ -11,7 +12,7 @@ from opkiln.schedules.cuda.grid import MOST_SHARED_BYTES, MULTIPROCESSORS
 from opkiln.schedules.cuda.operands import WorkloadGrid
 from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Attention, Workload
-from opkiln.schedules.sizes import Limit, ceil_div, most, typical
+from opkiln.schedules.sizes import Limit, Size, ceil_div, most, typical
 from opkiln.targets.machines import Gpu
 
 _LANES = 4
@@ -27,10 +28,10 @@ def _for_few(workload: Workload) -> list[QueryKnobs]:
     return [QueryKnobs(_LANES, each, keys) for keys in (4, 2) for each in threads]
 
 
-def _for_many(workload: Workload) -> list[StreamedKnobs]:
+def _for_many(workload: Workload, value_of: Callable[[Size], int] = typical) -> list[StreamedKnobs]:
     """More warps share each key, as long as the blocks still fill the device."""
     problem, (*batch, queries, width) = workload.problem_of(Attention), workload.shape
-    heads, queries, block = typical(math.prod(batch)), typical(queries), streamed_block(problem)
+    heads, queries, block = value_of(math.prod(batch)), value_of(queries), streamed_block(problem)
 
     def rank(knobs: StreamedKnobs) -> tuple[int, ...]:
         is_filled = knobs.height < 2 * queries and heads * ceil_div(queries, knobs.height) >= MULTIPROCESSORS // 2
@@ -62,7 +63,11 @@ class FusedAttention(GpuFamily):
         if isinstance(knobs, QueryKnobs):
             return [(knobs, whole), (self.narrowed(knobs, 1), [])]
         many, few = Limit("the queries", workload.shape[-2], least=_FEWEST_STREAMED), _for_few(workload)[0]
-        return [(knobs, [many, *whole]), *[(few, whole)] * (not many.always_holds), (self.narrowed(knobs, 1), [])]
+        choices: list[tuple[AttentionKnobs, list[Limit]]] = [(knobs, [many, *whole])]
+        if (large := _for_many(workload, most)[0]).height > knobs.height:
+            rows = Limit("the rows", math.prod(workload.shape[:-1]), least=large.height * MULTIPROCESSORS)
+            choices.insert(0, (large, [replace(many, least=large.height), rows, *whole]))
+        return [*choices, *[(few, whole)] * (not many.always_holds), (self.narrowed(knobs, 1), [])]
 
     def tasks(self, workload: Workload, machine: Gpu, knobs: AttentionKnobs) -> Tasks:
         return Tasks(math.prod(workload.shape[:-2]) * ceil_div(workload.shape[-2], knobs.height))

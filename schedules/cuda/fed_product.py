@@ -25,7 +25,6 @@ from opkiln.schedules.sizes import Shape, ceil_div
 
 _MOST_SLICES = 8
 _MOST_TERMS = 32  # for each thread and vector, all of which are unrolled
-_MOST_FED_BYTES = 32 << 10
 
 
 @dataclass(frozen=True)
@@ -73,8 +72,9 @@ class _FedCounts(WordCounts):
     def copies(self, knobs: TileKnobs) -> int:
         return ceil_div(knobs.words * knobs.column_threads, knobs.threads)
 
-    def fits(self, knobs: TileKnobs) -> bool:
-        return super().fits(knobs) and 4 * knobs.height * self.steps(knobs) * knobs.words <= _MOST_FED_BYTES
+    def shared_bytes(self, knobs: TileKnobs) -> int:
+        """The other steps of x lie there too."""
+        return super().shared_bytes(knobs) + 4 * knobs.height * (self.steps(knobs) - knobs.stages_x) * knobs.words
 
     def cycles(self, knobs: TileKnobs) -> float:
         rounds = ceil_div(knobs.height * self.vectors * self.slices, knobs.threads)

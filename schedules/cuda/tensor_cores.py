@@ -53,7 +53,7 @@ class TensorCores(TiledProduct):
         )
 
     def pack(self, workload: Workload, machine: Gpu, knobs: MatrixKnobs, weights: np.ndarray) -> np.ndarray:
-        return _operands(workload).packed(weights.reshape(len(weights), -1, workload.shape[-1]))
+        return _operands(workload).packed(np.asarray(weights).reshape(len(weights), -1, workload.shape[-1]))
 
     def add_stages(self, grid: WorkloadGrid, workload: Workload, knobs: MatrixKnobs) -> None:
         grid.resident_threads = min(65536 // knobs.registers, 512)

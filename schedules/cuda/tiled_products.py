@@ -117,14 +117,15 @@ class TiledProduct(GpuFamily):
 
     def choices(self, workload: Workload, knobs: Any) -> list[tuple[Any, list[Limit]]]:
         """The knobs serve the typical number of rows. Far more and far fewer get tiles of their own."""
-        rows, ladder = row_count(workload), {knobs: 0}
-        if is_open(rows):
-            usual = typical(rows)
-            many, few = min(usual * _ROW_RATIO**2, most(rows)), max(usual // _ROW_RATIO**2, least(rows))
-            rungs = [(self._ranked_for(workload, many)[0], usual * _ROW_RATIO), (knobs, usual // _ROW_RATIO)]
-            if self.has_tile_for_one_row and least(rows) <= 1 < few:
-                rungs, few = [*rungs, (self._ranked_for(workload, few)[0], 2)], 1
-            ladder = dict([*rungs, (self._ranked_for(workload, few)[0], 0)])
+        rows, ladder = row_count(workload), {}
+        usual, reach = typical(rows), _ROW_RATIO**2
+        # Each rung is the rows that its tile is chosen for, and the fewest that it serves.
+        rungs = [(usual * reach**2 // 2, usual * reach * 2), (usual * reach, usual * _ROW_RATIO)]
+        rungs += [(usual, usual // _ROW_RATIO), (usual // reach, 2 * self.has_tile_for_one_row)]
+        rungs += [(1, 0)] * self.has_tile_for_one_row
+        for count, fewest in rungs if is_open(rows) else [(usual, 0)]:
+            chosen_for = min(max(count, least(rows)), most(rows))
+            ladder[knobs if chosen_for == usual else self._ranked_for(workload, chosen_for)[0]] = fewest
         whole = _whole_vectors(workload, knobs.lanes)
         wide = [(tile, [Limit("the rows", rows, least=count), *whole]) for tile, count in ladder.items()]
         return [*wide, (self._ranked_for(workload, typical(rows), lanes=1)[0], [])]

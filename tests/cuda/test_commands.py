@@ -84,16 +84,11 @@ def test_the_check_needs_no_compiler_and_reports_a_sanitizers_finding(shim, prep
     (failure,) = (line for line in done.stdout.splitlines() if line.startswith("FAIL"))
     assert failure.startswith("FAIL  racecheck: hazard") and failure.endswith(f"gpu-check {prepared} --no-timing")
     assert done.returncode == 1 and "ok    my nét: " in done.stdout and "ok    memcheck" in done.stdout
-    assert "ok    large_tiles_float32 in bf16: identical" in done.stdout
+    assert "ok    large_tiles_bf16: identical" in done.stdout
 
 
 def test_the_check_reaches_every_family_and_every_matrix_instruction():
-    kernels = []
-    for precision in ("f32", *Gpu().narrow_floats):
-        for layer in layers(precision).values():
-            kernels += [
-                c.kernel for c in lower(optimize(layer.graph), Gpu(precision=precision), with_large_tiles).calls
-            ]
+    kernels = [call.kernel for each in layers() for call in lower(optimize(each.graph), Gpu(), with_large_tiles).calls]
     assert {kernel.family for kernel in kernels} == set(FAMILIES)
     large = [kernel for kernel in kernels if kernel.family is TensorCores and kernel.knobs.rows == 4]
     assert {operands_of(kernel.workload.problem).name for kernel in large} == {"s8", "tf32", "f16", "bf16"}

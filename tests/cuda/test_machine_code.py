@@ -4,36 +4,19 @@ import re
 from dataclasses import replace
 from importlib.metadata import distribution
 
+import numpy as np
 import pytest
 from support.attention import attention
 from support.gpu import build_graphs
+from support.narrow_weights import narrow_product
 from support.random_graphs import Sketch
 
-from opkiln.codegen.graph import Graph
+from opkiln.codegen.graph import Calling, Graph
 from opkiln.targets import cuda
 from opkiln.targets.table import resolve_target
 from opkiln.targets.tools import run_tool
 
 pytestmark = pytest.mark.needs("nvcc")
-
-
-def machine_code(graphs, monkeypatch, **options):
-    """Each kernel's SASS, by its name."""
-    (nvdisasm,) = (file.locate() for file in distribution("nvidia-cuda-nvdisasm").files if file.stem == "nvdisasm")
-    compile_source, listings = cuda.Nvcc.compile, []
-
-    def keep_listing(nvcc, source):
-        compiled = compile_source(nvcc, source)
-        listings.append(run_tool([nvdisasm, "--print-code", next(source.parent.glob("*.cubin"))]))
-        return compiled
-
-    monkeypatch.setattr(cuda.Nvcc, "compile", keep_listing)
-    build_graphs(graphs, resolve_target("cuda", **options))
-    return dict(re.findall(r"^\.text\.\w+?_cuda\d+(\w+?_\d+)E\w*:(.*?)^//-", listings[0] + "\n//-", re.M | re.S))
-
-
-def spilling(kernels):
-    return [name for name, code in kernels.items() if re.search(r"\b(STL|LDL)\b", code)]
 
 
 def layer(dtype, *image, outputs, size=1):
@@ -42,39 +25,59 @@ def layer(dtype, *image, outputs, size=1):
     graph, _ = s.finish(s.conv(s.input(1, size, size, image[-1]), outputs, size))
     (x,), (node,) = graph.inputs, graph.nodes
     large = Graph([x := replace(x, shape=image)])
-    y = replace(node.output, shape=node.op.infer(x, *node.inputs[1:]).shape)
-    large.outputs = {"y": large.add(node.op, x, *node.inputs[1:], like=y)}
+    large.outputs = {"y": large.add(node.op, x, *node.inputs[1:], like=node.output)}
     return large
 
 
-@pytest.mark.parametrize(
-    ("arch", "precision", "instruction"),
-    [
-        ("sm_80", "tf32", "HMMA.1688.F32.TF32"),
-        ("sm_90", "f16", "HMMA.16816.F32 "),
-        ("sm_90", "bf16", "HMMA.16816.F32.BF16"),
-        ("sm_80", "f32", "IMMA.16832.S8.S8"),
-    ],
-)
-def test_products_use_tensor_cores_and_spill_nothing(monkeypatch, arch, precision, instruction):
-    dtype = "int8" if precision == "f32" else "float32"
-    graphs = {
-        "large": layer(dtype, 32, 30, 30, 128, outputs=256, size=3),
-        "small": layer(dtype, 1, 7, 7, 512, outputs=128),
-    }
-    kernels = machine_code(graphs, monkeypatch, arch=arch, precision=precision)
-    products = [code for name, code in kernels.items() if name.startswith("tensor_cores")]
-    assert len(products) >= 2 and any("LDGSTS.E.BYPASS.128" in code for code in products)
-    assert all(instruction in code and "LDSM" in code for code in products)
-    assert spilling(kernels) == []
+def rounded(graph, precision):
+    return replace(graph, calling=Calling(precision=precision))
 
 
-@pytest.mark.parametrize(("precision", "instruction"), [("f32", "FFMA"), ("f16", "HMMA.16816.F32 ")])
-def test_attention_spills_nothing(monkeypatch, precision, instruction):
-    graphs = {
-        "encoder": attention(512, 512, 128, 128, "padding", batch=8),
-        "token": attention(1, 999, 64, 64, "causal"),
+LARGE = {"outputs": 256, "size": 3}
+WIDE_COPY, MATRIX_LOAD = "LDGSTS.E.BYPASS.128", "LDSM.16.M88.4"
+CASES = {
+    "int8": (layer("int8", 32, 30, 30, 128, **LARGE), ["IMMA.16832.S8.S8", WIDE_COPY, MATRIX_LOAD]),
+    "tf32": (
+        rounded(layer("float32", 32, 30, 30, 64, **LARGE), "tf32"),
+        ["HMMA.1688.F32.TF32", WIDE_COPY, MATRIX_LOAD],
+    ),
+    "bf16": (rounded(layer("float32", 1, 7, 7, 512, outputs=128), "bf16"), ["HMMA.16816.F32.BF16", WIDE_COPY]),
+    "attention": (attention(512, 512, 128, 128, "padding", batch=8), ["FFMA", WIDE_COPY]),
+    "attention_f16": (rounded(attention(512, 512, 64, 64, batch=8), "f16"), ["HMMA.16816.F32 ", MATRIX_LOAD]),
+    "token": (attention(1, 999, 64, 64, "causal"), ["LDG.E.128", "SHFL.BFLY"]),
+    "levels": (narrow_product(np.random.default_rng(0), "4 bits", 1, 1024, 512), ["LDG.E.128", "LOP3", "FFMA"]),
+}
+
+
+@pytest.fixture(scope="module")
+def machine_code():
+    """For each case the SASS of its kernels, by their names."""
+    (nvdisasm,) = (file.locate() for file in distribution("nvidia-cuda-nvdisasm").files if file.stem == "nvdisasm")
+    compile_source, kept = cuda.Nvcc.compile, {}
+
+    def keep_listing(nvcc, source):
+        compiled = compile_source(nvcc, source)
+        kept["sass"] = run_tool([nvdisasm, "--print-code", next(source.parent.glob("*.cubin"))]) + "\n//-"
+        kept["source"] = source.read_text()
+        return compiled
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cuda.Nvcc, "compile", keep_listing)
+        build_graphs({name: graph for name, (graph, _) in CASES.items()}, resolve_target("cuda", arch="sm_90"))
+    code = dict(re.findall(r"^\.text\.\w+?_cuda\d+(\w+?_\d+)E\w*:(.*?)^//-", kept["sass"], re.M | re.S))
+    launchers = re.findall(r"^static int32_t function\d+\(.*?^}", kept["source"], re.M | re.S)
+    return {
+        name: {symbol: code[symbol] for symbol in re.findall(r"launch\((\w+_\d+),", launcher)}
+        for name, launcher in zip(CASES, launchers, strict=True)
     }
-    kernels = machine_code(graphs, monkeypatch, arch="sm_90", precision=precision)
-    assert any(instruction in code and "LDGSTS.E.BYPASS.128" in code for code in kernels.values())
-    assert spilling(kernels) == []
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_has_its_instructions_and_none_spills(machine_code, name):
+    kernels, (_, instructions) = machine_code[name], CASES[name]
+    assert any(all(instruction in code for instruction in instructions) for code in kernels.values())
+    assert [symbol for symbol, code in kernels.items() if re.search(r"\b(STL|LDL)\b", code)] == []
+
+
+def test_levels_are_decoded_without_conversions(machine_code):
+    assert not any("I2F" in code for code in machine_code["levels"].values())

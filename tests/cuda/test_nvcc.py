@@ -35,6 +35,7 @@ LAYERS = [
     "mean_int8",
     "separable_float32",
     "narrow_float32",
+    "rounded_blocks_float32",
     "layer_norm_float32",
     "attention_float32",
     "other_types",

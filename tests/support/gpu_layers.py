@@ -7,6 +7,7 @@ from support.random_graphs import Sketch
 from opkiln.codegen.graph import Graph, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Add, Cast, HardSwish
 from opkiln.codegen.ops.attention import Attention
+from opkiln.codegen.ops.blocks import RoundInBlocks
 from opkiln.codegen.ops.logic import Compare, Where
 from opkiln.codegen.ops.movement import Slice, Transpose
 from opkiln.codegen.ops.normalization import Normalize, Softmax
@@ -49,6 +50,7 @@ _LAYERS = {
     "attention": (("float32",), lambda s: s.add(Attention(), s.input(2, 19, 8), s.input(2, 37, 8), s.input(2, 37, 12))),
     "separable": (("float32",), lambda s: s.conv(s.conv(s.input(1, 5, 4, 8), 8, size=3, groups=8), 6)),
     "narrow": (("float32",), lambda s: s.add(MatMul(), s.input(2, 96), _four_bits(s, 96, 44))),
+    "rounded_blocks": (("float32",), lambda s: s.add(RoundInBlocks(48), s.input(5, 96))),
     "tail": (("float32", "int8"), lambda s: s.compute(HardSwish(), s.input(4111))),
     "broadcast": (("float32", "uint8"), lambda s: s.compute(Add(), s.input(7, 5, 48), s.input(5, 1))),
     "transpose": (("int8",), lambda s: s.add(Transpose((2, 0, 1)), s.input(6, 8, 5))),
