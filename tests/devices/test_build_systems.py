@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support.windows import MINGW, NEEDS_WINE
 
 import opkiln
 
@@ -104,11 +105,49 @@ def configure(folder, call, *options, check=True):
     return shell("cmake", "-B", "build", "-G", "Ninja", f"-Dopkiln_DIR={PACKAGE}", *options, cwd=folder, check=check)
 
 
-@pytest.mark.needs("cmake", "make", "armv7-neon", "clang", "ld.lld", "aarch64-linux-gnu-gcc")
-def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
-    recorder, log = tmp_path / "recorder", tmp_path / "log"
+def recorded_arguments(folder, call, *options):
+    """What the build gives `opkiln` for the module `net`."""
+    recorder, log = folder / "recorder", folder / "log"
     recorder.write_text(f"#!{sys.executable}\nimport json, sys\njson.dump(sys.argv[1:], open({str(log)!r}, 'w'))\n")
     recorder.chmod(0o755)
+    configure(folder, call, f"-DOPKILN_EXECUTABLE={recorder}", *options)
+    shell("ninja", "-C", "build", "net_opkiln", cwd=folder)
+    return json.loads(log.read_text())
+
+
+@NEEDS_WINE
+@pytest.mark.needs("cmake", "ninja")
+def test_cmake_builds_a_windows_program(project, wine):
+    lists = project / "CMakeLists.txt"
+    lists.write_text(lists.read_text().replace(" SOURCE ", " TARGET x86-sse2 SOURCE "))
+    options = ["-DCMAKE_SYSTEM_NAME=Windows", f"-DCMAKE_C_COMPILER={MINGW}"]
+    shell("cmake", "-B", "out", "-G", "Ninja", f"-Dopkiln_DIR={PACKAGE}", *options, cwd=project)
+    shell("cmake", "--build", "out", cwd=project)
+    assert wine.start(project / "out" / "two_models.exe", b"", 60).output.decode().replace("\r", "") == printed()
+
+
+@pytest.mark.needs("cmake", "ninja", "clang", "lld-link", "llvm-lib")
+@pytest.mark.parametrize(
+    ("variables", "target", "expected"),
+    [
+        ("SYSTEM_NAME=Darwin OSX_ARCHITECTURES=arm64 OSX_DEPLOYMENT_TARGET=12", "arm64", "=arm64-apple-macos12'"),
+        (
+            "SYSTEM_NAME=Windows C_COMPILER_TARGET=aarch64-pc-windows-msvc SYSTEM_PROCESSOR=ARM64",
+            "arm64",
+            "--system=windows",
+        ),
+    ],
+)
+def test_cmake_infers_the_system(variables, target, expected, tmp_path):
+    (tmp_path / "net.onnx").touch()
+    variables += " C_COMPILER=clang C_COMPILER_FORCED=ON INSTALL_NAME_TOOL=true"
+    options = (f"-DCMAKE_{each}" for each in variables.split())
+    arguments = recorded_arguments(tmp_path, "opkiln_add_module(net SOURCE net.onnx)", *options)
+    assert f"--target={target}" in arguments and any(expected in argument for argument in arguments)
+
+
+@pytest.mark.needs("cmake", "make", "armv7-neon", "clang", "ld.lld", "aarch64-linux-gnu-gcc")
+def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
     sysroot = tmp_path / "it's a root"
     sysroot.mkdir()
     for name in ("a model.onnx", "tuned.jsonl"):
@@ -122,10 +161,7 @@ def test_arguments_and_the_toolchain_reach_the_command_as_they_are(tmp_path):
     call = """opkiln_add_module(net SOURCE "a model.onnx" CPU cortex-a7 TUNING tuned.jsonl
                                 SHAPE "-a;b:0=1x3" [[it's "$x" #1=2]]
                                 OUTPUTS "a;b" c INPUTS_AT d INPUT x:uint8:mean=1,2,3 WEIGHTS external)"""
-    configure(tmp_path, call, f"-DOPKILN_EXECUTABLE={recorder}", "-DCMAKE_TOOLCHAIN_FILE=clang.cmake")
-    shell("ninja", "-C", "build", "net_opkiln", cwd=tmp_path)
-
-    arguments = json.loads(log.read_text())
+    arguments = recorded_arguments(tmp_path, call, "-DCMAKE_TOOLCHAIN_FILE=clang.cmake")
     (compiler,) = [argument.removeprefix("--cc=") for argument in arguments if argument.startswith("--cc=")]
     assert shlex.split(compiler) == [
         shutil.which("clang"),

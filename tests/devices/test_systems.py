@@ -1,5 +1,6 @@
 """Libraries for every system from the `cross` extra alone, and what Apple's and Android's hold. Nothing is run."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -139,3 +140,20 @@ def test_without_proc_the_processor_is_known_from_numpy(monkeypatch):
     found = host.host_processor.__wrapped__()
     assert found.architecture == from_proc.architecture and found.features <= from_proc.features
     assert best_target(found).cpus[0].vector_bytes == best_target(from_proc).cpus[0].vector_bytes
+
+
+def test_building_and_running_need_none_of_what_only_posix_has(tmp_path):
+    """Python's own modules are imported first, as they know that this is Linux."""
+    (tmp_path / "ops.toml").write_text(
+        'format = 1\n[ops.x]\nop = "clamp"\ndtype = "float32"\nshape = [2]\nmin = 0\nmax = 1'
+    )
+    script = """if True:
+        import asyncio, concurrent.futures.process, concurrent.futures.thread, logging, os, random, signal, sys
+        del os.fork, os.register_at_fork, os.sched_getaffinity
+        del signal.SIGHUP, signal.SIGALRM, signal.SIGPIPE, signal.setitimer, signal.pthread_sigmask
+        sys.modules["fcntl"] = sys.modules["resource"] = None
+        import numpy, opkiln.cli
+        assert opkiln.cli.main(["build", "ops.toml", "-o", "out"]) == 0
+        assert opkiln.load("out")(numpy.float32([-1, 2])).tolist() == [0, 1]
+    """
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PATH": os.defpath}, check=True)
