@@ -8,6 +8,7 @@ from support.compiled import run_all_fenced, run_fenced, settings_for
 from support.functions import MUCH_WORK
 from support.layers import BYTES, FLOATS, WIDE_WEIGHTS, activations, convolution, layer, matrix_product, values
 from support.lowered import families_of
+from support.narrow_weights import narrow_convolution, product_in_bytes
 from support.sweeps import seeded
 
 from opkiln.building import build_program
@@ -19,6 +20,7 @@ from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import Call, Repeat
+from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.sizes import dimension, dimensions_in, pinned
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import X86_AVX2
@@ -77,6 +79,8 @@ def cases(rng, machine, numbers):
     for by_line in (True, False):
         graph = convolution(rng, image, 3, 2 * lanes, numbers, 3, 1 + by_line, batch=BATCH)
         yield Case("product", graph, IMAGES, {"by_line": by_line, "rows": 3, "block": 5})
+    if instructions_of(machine).block_dot:
+        yield Case("block_product", product_in_bytes(rng, "4 bits", ROWS, 96, 5 * lanes + 27), {"rows": LENGTHS})
     yield Case("window", same_padding(rng, 2 * lanes + 1, 5, numbers), IMAGES)
     yield Case("window", convolution(rng, image, lanes, lanes, numbers, 3, 1, 2, lanes, BATCH), IMAGES)
     pool = Pool("max", (3, 3), Sliding(pads=((1, 1), (1, 1))))
@@ -84,6 +88,8 @@ def cases(rng, machine, numbers):
     large = {name: [size + 3 for size in each[:9]] for name, each in IMAGES.items() if name != "batch"}
     sides = dimension("height", 4, 43), dimension("width", 4, 40)
     if numbers is FLOATS:
+        graph = narrow_convolution(rng, "4 bits", image, 32, 33)
+        yield Case("encoded_product", graph, {n: IMAGES[n] for n in ("height", "width")}, {"by_line": True, "block": 3})
         yield Case("window", convolution(rng, image, lanes, lanes, numbers, 3, groups=2, batch=BATCH), IMAGES)
         yield Case("winograd", convolution(rng, sides, 48, 48, numbers, 3, batch=BATCH), IMAGES | large)
     reduction = Reduce("sum" if numbers is FLOATS else "max", (2,))
