@@ -28,9 +28,10 @@ int main(void) {
   /* The models run one after the other, so they can share a workspace and a pool. */
   size_t bytes = edges_workspace_bytes(THREADS);
   if (bytes < direction_workspace_bytes(THREADS)) bytes = direction_workspace_bytes(THREADS);
-  void *workspace = aligned_alloc(64, bytes + 64);
+  char *memory = malloc(bytes + 64); /* Windows has no aligned_alloc */
   opkiln_pool *pool = opkiln_pool_create(THREADS);
-  if (!workspace || !pool) return 1;
+  if (!memory || !pool) return 1;
+  void *workspace = memory + 64 - (uintptr_t)memory % 64;
   const opkiln_context context = {sizeof context, THREADS, opkiln_pool_parallel_for, pool, NULL};
 
   for (int vertical = 1; vertical >= 0; vertical--) {
@@ -45,6 +46,6 @@ int main(void) {
   }
 
   opkiln_pool_destroy(pool);
-  free(workspace);
+  free(memory);
   return 0;
 }

@@ -143,12 +143,12 @@ def test_without_proc_the_processor_is_known_from_numpy(monkeypatch):
 
 
 def test_building_and_running_need_none_of_what_only_posix_has(tmp_path):
-    """Python's own modules are imported first, as they know that this is Linux."""
+    """Python's own modules and TVM are imported first, as they know that this is Linux."""
     (tmp_path / "ops.toml").write_text(
         'format = 1\n[ops.x]\nop = "clamp"\ndtype = "float32"\nshape = [2]\nmin = 0\nmax = 1'
     )
     script = """if True:
-        import asyncio, concurrent.futures.process, concurrent.futures.thread, logging, os, random, signal, sys
+        import asyncio, concurrent.futures.process, concurrent.futures.thread, logging, os, random, signal, sys, tvm
         del os.fork, os.register_at_fork, os.sched_getaffinity
         del signal.SIGHUP, signal.SIGALRM, signal.SIGPIPE, signal.setitimer, signal.pthread_sigmask
         sys.modules["fcntl"] = sys.modules["resource"] = None
