@@ -80,7 +80,7 @@ class _CutAtTheCall(Banded):
         pointers = {buffer: Pointer("scratch", i) for i, buffer in enumerate(self.between)}
 
         def stage(link: Link) -> OpenStage:
-            tasks = (_first_task(link.launch), tasks_in_row(link.launch), link.launch.job.rows[1])
+            tasks = (first_task(link.launch), tasks_in_row(link.launch), link.launch.job.rows[1])
             return OpenStage(call(link.launch, pointers), *tasks, link.unit, link.held, link.reads)
 
         return OpenBands(tuple(map(stage, self.links)), self.launches[-1].job.rows[0], self.budget, self.room)
@@ -111,7 +111,7 @@ class _Tabled(Banded):
 
     def _stage(self, stage: int, call: Call, offset: int) -> Stage:
         launch, bands = self.launches[stage], self.rows[stage]
-        first, tasks = _first_task(launch), tasks_in_row(launch)
+        first, tasks = first_task(launch), tasks_in_row(launch)
         sources = [self.between.index(p.buffer) if p.buffer in self.between else None for p in launch.places]
 
         def shifts(band: int) -> tuple[int, ...]:
@@ -133,7 +133,7 @@ class _Tabled(Banded):
         )
 
 
-def _first_task(launch: Launch) -> Size:
+def first_task(launch: Launch) -> Size:
     """Of those that follow the rows."""
     return launch.kernel.tasks.count if launch.kernel.tasks.for_bands else 0
 

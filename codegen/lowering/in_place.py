@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-from opkiln.codegen.lowering.bands import CallMaker
+from opkiln.codegen.lowering.bands import CallMaker, first_task
 from opkiln.codegen.lowering.launches import Launch
 from opkiln.codegen.lowering.memory import Overlap, aligned
 from opkiln.codegen.lowering.placer import RowReach
@@ -18,7 +18,7 @@ from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.ops.quantized import Lookup
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.schedules.cpu.banding import MOST_BANDS_IN_FLASH
-from opkiln.schedules.problems import Elementwise, Indexed
+from opkiln.schedules.problems import Elementwise, Indexed, Product, Window
 from opkiln.schedules.sizes import Shape, is_open, open_sizes
 
 _LEAST_BAND_BYTES = 256
@@ -90,14 +90,15 @@ def _rows(launch: Launch, source: int) -> tuple[_Rows | None, _Rows | None, RowR
             RowReach(),
         )
     is_side = source >= len(launch.places) - 1 - len(epilogue.operands)
-    if launch.job.reach is None or y.shape[0] != 1 or (source and not is_side):
+    is_image = isinstance(problem, Product | Window) and y.shape[0] == 1
+    if not (is_image and launch.job.reach) or (source and not is_side):
         return None, None, RowReach()
     images = (_Rows.of(place, place.shape[1:], place.strides[1:]) for place in (x, y))
     return next(images), next(images), RowReach() if is_side else launch.job.reach
 
 
 def _in_place(launch: Launch, source: int) -> InPlace | None:
-    (x, y, reach), tasks = _rows(launch, source), launch.kernel.tasks
+    (x, y, reach), tasks = _rows(launch, source), launch.kernel.tasks.for_bands or launch.kernel.tasks
     if not (x and y and tasks.in_row_order) or tasks.count % y.height:
         return None
     each = tasks.count // y.height
@@ -109,7 +110,7 @@ def _in_place(launch: Launch, source: int) -> InPlace | None:
     spans = [(x.span(*reach.rows(*band, x.height)), y.span(*band)) for band in pairwise(cuts)]
     below = max(written[1] - read[0] for read, written in spans)
     above = max(read[1] - written[0] for read, written in spans)
-    ranges = tuple(pairwise(cut * each for cut in cuts))
+    ranges = tuple(pairwise(first_task(launch) + cut * each for cut in cuts))
     return InPlace(launch, source, ranges, Overlap(aligned(max(below, 1)), aligned(max(above, 1))))
 
 

@@ -13,6 +13,7 @@ import pytest
 from support.compiled import compile_graph, run_compiled
 from support.layers import BYTES, matrix_product
 from support.needs import SHARED
+from support.random_graphs import assert_same_outputs
 from support.sweeps import feeds_for
 
 import opkiln
@@ -160,3 +161,17 @@ def test_real_models_give_the_references_bits_within_their_stack_and_flash(targe
     assert 0 < usage.stack_bytes <= manifest.footprint.stack_bytes
     weights = {x for node in graph.nodes for x in node.inputs if x.data is not None}
     assert manifest.footprint.flash_bytes <= sum(x.nbytes for x in weights) + (40 << 10)
+
+
+@pytest.mark.shared
+@pytest.mark.needs("cortex-m55")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_float_model_with_narrow_weights_runs_in_place():
+    case = SHARED / "models/tiny_kws_f32"
+    module = opkiln.build(case / "model.tflite", "cortex-m55")
+    assert module.functions[0].workspace_bytes < 1.25 * 25 * 5 * 64 * 4  # of one layer's output
+    graph, feeds = (
+        read_model(case / "model.tflite", SizeRequest(), print).functions[0],
+        dict(np.load(case / "inputs.npz")),
+    )
+    assert_same_outputs(module.run(feeds), graph.reference(feeds))

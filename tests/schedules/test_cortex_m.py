@@ -25,7 +25,7 @@ _pixels = activations((1, 9, 9, 16), BYTES)
 LAYERS = {  # with the instruction that its hottest loop has on each target
     "int8 product": (convolution(_rng, (9, 9), 192, 16, BYTES, size=3), "smlad", r"vmlava?\.s8"),
     "int8 depthwise": (convolution(_rng, (9, 16), 16, 16, BYTES, size=3, stride=2, groups=16), "smlad", r"vmul\.i32"),
-    "float product": (convolution(_rng, (9, 9), 32, 32, FLOATS), r"vfma\.f32\s+s", r"vfma\.f32\s+q"),
+    "float product": (convolution(_rng, (9, 9), 32, 32, FLOATS), r"vmul\.f32\s+s", r"vfma\.f32\s+q"),
     "add": (layer(Add(), _pixels, activations(_pixels.shape, BYTES, "other"), like=_pixels), "vcvtr", "vcvtn"),
     "quantize": (layer(Quantize("int8", BYTES.quant(3)), activations((64,), FLOATS)), "vcvtr", "vcvtn"),
     "mean": (layer(Mean((1, 2)), _pixels), "vcvtr", "vcvtn"),
