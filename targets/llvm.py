@@ -31,7 +31,8 @@ def core_names(cpu: Cpu) -> list[str]:
     from tvm.target import Target, codegen
 
     names = map(str, codegen.llvm_get_cpu_archlist(Target(_description(cpu.triple, cpu.core))))
-    return sorted(name for name in names if cpu.architecture.core_feature in _instructions(cpu.triple, name))
+    wanted = set(cpu.architecture.core_feature.split())
+    return sorted(name for name in names if wanted <= _instructions(cpu.triple, name))
 
 
 @cache

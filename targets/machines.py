@@ -45,7 +45,7 @@ class Architecture:
     packages: str  # Debian's, for that compiler
     emulator: str
     stack_reservations: tuple[str, ...]  # patterns of assembly lines that take `bytes`, perhaps in a larger unit
-    core_feature: str  # tells its cores from the others that LLVM lists, such as 32-bit ones and microcontrollers
+    core_feature: str  # one or more, which tell its cores from the others that LLVM lists, such as 32-bit ones
     instructions: str = "opkiln.schedules.cpu.instructions:Instructions"  # these leave every choice to LLVM
     feature_check: str | None = None  # a file in features/. With none, every processor has every feature.
     address_bits: int = 64
@@ -270,7 +270,7 @@ ARMV7E_M = Architecture(
     packages="gcc-arm-none-eabi libnewlib-arm-none-eabi",
     emulator="qemu-system-arm",
     stack_reservations=ARM.stack_reservations,
-    core_feature="mclass",
+    core_feature="mclass dsp",
     instructions="opkiln.schedules.cortex_m.instructions:Dsp",
     address_bits=32,
     hard_float_macro="__ARM_PCS_VFP",

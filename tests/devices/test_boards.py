@@ -87,6 +87,7 @@ def test_inspect_states_what_build_makes_and_ram_holds_it_to_that(model, tmp_pat
         (["--ram", "64K"], "--ram is for a microcontroller"),
         (["--target", "cortex-m4", "--profile"], "--profile needs a clock"),
         (["--target", "cortex-m4", "--library", "shared"], "has no shared library"),
+        (["--target", "cortex-m4", "--cpu", "cortex-m0"], "is no armv7e-m core"),
         (["--target", "cortex-m4", "--cpu", "cortex-a53"], "is no armv7e-m core"),
         (["--target", "cortex-m4", "--cc", "arm-linux-gnueabihf-gcc"], "does not build armv7e-m code"),
         (["--target", "cortex-m55", "--cc", "arm-none-eabi-gcc"], "such as arm-none-eabi-gcc -mcpu=cortex-m55"),
