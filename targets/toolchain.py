@@ -90,18 +90,18 @@ class Toolchain:
     def archive(self, objects: Sequence[Path], output: Path) -> Path:
         """Write a static library that holds no dates, owners or modes."""
         output.unlink(missing_ok=True)  # ar would add to it
-        run_tool(
-            [*self._archiver(), self.system.format.archive_flags, output, *objects],
-            variables={"ZERO_AR_DATE": "1"},
-        )
+        folder, members = _from_their_folder(objects)
+        command = [*self._archiver(), self.system.format.archive_flags, output.absolute(), *members]
+        run_tool(command, folder, {"ZERO_AR_DATE": "1"})
         return output
 
     def link_shared(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
         """Link objects or C sources into a shared library."""
         options = [flag.format(output.name) for flag in self.system.shared_library_flags]
-        with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
-            own = zig.library_flags(self.command[0], self.system, Path(folder), self._run) if self.is_bundled else []
-            self._run([*options, *inputs, *flags, *own, *self.system.libraries, "-o", output])
+        folder, names = _from_their_folder(inputs)
+        with tempfile.TemporaryDirectory(prefix="opkiln-") as work:
+            own = zig.library_flags(self.command[0], self.system, Path(work), self._run) if self.is_bundled else []
+            self._run([*options, *names, *flags, *own, *self.system.libraries, "-o", output.absolute()], folder)
         return output
 
     def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
@@ -130,6 +130,12 @@ def ffi_include_flags() -> list[str]:
     from tvm_ffi import libinfo
 
     return ["-isystem", libinfo.find_include_path(), "-isystem", libinfo.find_dlpack_include_path()]
+
+
+def _from_their_folder(paths: Sequence[Path]) -> tuple[Path, list[str | Path]]:
+    """Where to run a tool, and the paths from there. Hundreds of whole ones would not fit a command on Windows."""
+    folder = paths[0].absolute().parent
+    return folder, [f"./{path.name}" if path.parent == folder else path for path in map(Path.absolute, paths)]
 
 
 def _on_system(target: Target, system: System, rest_of_triple: str | None) -> Target:

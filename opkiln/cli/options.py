@@ -83,13 +83,16 @@ def add_shape(parser: argparse.ArgumentParser) -> None:
 def add_target(parser: argparse.ArgumentParser) -> None:
     """--target, --system, --cpu, --precision, --arch and --cc; read them with `target_of`."""
     parser.add_argument("--target", default="host", metavar="T", help="one of `opkiln targets` (default: host)")
-    parser.add_argument(
-        "--system", metavar="S", help="linux, android, macos, ios or windows (default: the C compiler's)"
-    )
+    add_system(parser)
     parser.add_argument("--cpu", metavar="CORE", help="the core to order instructions for, such as cortex-a55")
     add_precision(parser)
     add_architectures(parser)
     add_compiler(parser)
+
+
+def add_system(parser: argparse.ArgumentParser) -> None:
+    text = "linux, android, macos, ios or windows (default: the C compiler's)"
+    parser.add_argument("--system", metavar="S", help=text)
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:

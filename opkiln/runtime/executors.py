@@ -1,5 +1,6 @@
 """Where a module's functions run: in this process if they can, else in a harness under QEMU or on a device."""
 
+import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from opkiln.runtime.cuda import GpuLibrary
 from opkiln.runtime.native import NativeLibrary
 from opkiln.targets import runners
 from opkiln.targets.host import host_processor, host_system
-from opkiln.targets.systems import SYSTEMS
+from opkiln.targets.systems import ANDROID, SYSTEMS
 from opkiln.targets.table import TARGETS, Target, on_system
 from opkiln.targets.toolchain import Toolchain
 
@@ -31,7 +32,9 @@ def open_executor(manifest: Manifest, folder: Path, cc: str | None, device: Devi
         target = on_system(target, system.name)
     if not device and not target.cpus:
         return GpuLibrary(manifest, folder)
-    is_native = (target.architecture, system) == (host_processor().architecture, host_system())
+    # Python on Android calls its system Linux.
+    is_own_system = system == host_system() or (system == ANDROID and hasattr(sys, "getandroidapilevel"))
+    is_native = is_own_system and target.architecture == host_processor().architecture
     if not device and not manifest.is_static and is_native:
         library = NativeLibrary(manifest, folder)
         if library.supported or not target.is_emulated:

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from support.functions import LARGE, add_ramp_twice, build_functions
@@ -115,13 +116,20 @@ def test_builds_repeat_their_bytes_and_replace_another_systems_files(tmp_path):
         assert {path.name for path in (tmp_path / "out").iterdir()} == common | names
 
 
+def test_the_temporary_folder_changes_no_byte(monkeypatch, tmp_path):
+    plain = build("x86-sse2", "windows")
+    (tmp_path / "a user's é").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "a user's é"))
+    assert manifest_of(build("x86-sse2", "windows")).files == manifest_of(plain).files
+
+
 def test_what_cannot_be_built_or_run_is_refused(tmp_path, capsys):
     (source := tmp_path / "ops.toml").write_text(
         'format = 1\n[ops.x]\nop = "hardswish"\ndtype = "float32"\nshape = [4]'
     )
     for arguments, message in [
         (["build", "--system=beos"], "is built for linux, android, macos, ios, windows"),
-        (["build", "--system=windows", "--target=armv7"], "is built for linux"),
+        (["inspect", "--system=windows", "--target=armv7"], "is built for linux"),
         (["build", "--system=macos", "--export=tvm-ffi"], "for Linux and Android"),
         (["build", "--system=macos", "--cc=/usr/bin/cc"], "does not build for macOS"),
         (["verify", "--system=ios"], "cannot run .* for iOS.*--system linux"),
