@@ -286,7 +286,7 @@ def kept_narrow(node: Node) -> Tensor | None:
     """The output of a node that `is_known`, if it can be held in fewer bits than its type has."""
     values = [x.data for x in node.inputs]
     result = node.op.encoded(node, *values) if node.output.size and all(x is not None for x in values) else None
-    return replace(node.output, data=result) if isinstance(result, EncodedArray) else None
+    return replace(node.output, data=as_held(result)) if isinstance(result, EncodedArray) else None
 
 
 def folded(node: Node) -> Tensor:

@@ -70,6 +70,9 @@ class EncodedArray(NDArrayOperatorsMixin):
             return joined
         return function(*_decoded(arguments), **{name: _decoded(value) for name, value in keywords.items()})
 
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *operands: Any, **keywords: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), operands, keywords)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
