@@ -101,6 +101,10 @@ class Call:
     steps: Size  # multiply-adds or elements, which decide whether threads pay
     bytes_moved: Size = 0
     beside_previous: bool = False  # a GPU may run it at the same time as the calls since the last without this
+    # In a program for tuning, a rival runs in its place while the harness's choice number `selector` is its `option`.
+    rivals: tuple["Call", ...] = ()
+    selector: int = 0
+    option: int = 0
 
 
 @dataclass(frozen=True)
@@ -126,6 +130,7 @@ class Stage:
     resumes: tuple[int, ...]  # where the range starts if the same worker has just run the band before
     shifts: tuple[tuple[int, ...], ...]  # bytes to add to each argument
     carries: tuple[tuple[int, int, int], ...]  # on resuming, first memmove scratch (to, from, bytes)
+    rivals: tuple["Stage", ...] = ()  # of its call's rivals, with the same shifts and carries
 
 
 @dataclass(frozen=True)

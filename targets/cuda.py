@@ -80,6 +80,15 @@ class Nvcc:
         run_tool([*self.command, *options, *(path.name for path in objects), "-o", output.name], output.parent)
         return output
 
+    def link_program(self, inputs: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
+        """Of C sources, objects and archives, which get links beside it. It needs only the driver and libc."""
+        names = [f"part{number}{path.suffix}" for number, path in enumerate(inputs)]
+        for name, path in zip(names, inputs, strict=True):
+            output.with_name(name).symlink_to(path.absolute())
+        options = ["-O1", "-cudart=static", "--no-device-link", "-cudadevrt=none", "-Xlinker=--as-needed,-s"]
+        run_tool([*self.command, *options, *flags, *names, "-o", output.name], output.parent)
+        return output
+
 
 @cache
 def _known_architectures(nvcc: str) -> list[str]:

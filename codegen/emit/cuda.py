@@ -3,15 +3,18 @@
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.cuda_launcher import HEADER_NAME, LAST_ERROR, WAIT, launcher_text, verdict_bytes
+from opkiln.codegen.emit.cuda_kernels import KernelSet
+from opkiln.codegen.emit.cuda_launcher import HEADER_NAME, LAST_ERROR, WAIT, CudaWriter, launcher_text, verdict_bytes
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
+from opkiln.schedules.cuda.source import kernel_source
 from opkiln.targets.cuda import Nvcc
 from opkiln.targets.machines import Gpu
 from opkiln.targets.toolchain import Toolchain
@@ -31,23 +34,34 @@ _NOTES = """\
    unwritten. */"""
 
 
+def nvcc_for(gpu: Gpu, toolchain: Toolchain, settings: Settings) -> Nvcc:
+    return Nvcc.find(gpu.architectures, toolchain.command if settings.cc else ())
+
+
+def with_verdict(function: Function) -> Function:
+    return replace(function, workspace_bytes=function.workspace_bytes + verdict_bytes(function))
+
+
+def cuda_header(manifest: Manifest, gpu: Gpu) -> str:
+    notes = _NOTES.format(architectures=", ".join(gpu.architectures), last_error=LAST_ERROR.format(manifest.name))
+    return header_text(manifest, extra=[notes, *(f"{WAIT.format(each.prefix)};" for each in manifest.functions)])
+
+
 def write_cuda_libraries(
     gpu: Gpu, functions: Sequence[Function], toolchain: Toolchain, settings: Settings, work: Path, folder: Path
 ) -> Manifest:
     """Write all of the module but its manifest into `folder`, and what comes between into `work`."""
     if settings.profile:
-        raise InvalidArgument("a CUDA module has no timers of its own; time its kernels with Nsight Systems")
-    nvcc = Nvcc.find(gpu.architectures, toolchain.command if settings.cc else ())
-    name, pool = settings.name, ConstantPool(settings.name)
-    functions = [replace(f, workspace_bytes=f.workspace_bytes + verdict_bytes(f)) for f in functions]
+        raise InvalidArgument("a CUDA module has no timers of its own; `opkiln bench --profile` times its kernels")
+    nvcc, name, pool = nvcc_for(gpu, toolchain, settings), settings.name, ConstantPool(settings.name)
+    functions = list(map(with_verdict, functions))
     manifest = Manifest.of(name, settings.target.name, toolchain.triple, {gpu: functions})
-    notes = _NOTES.format(architectures=", ".join(nvcc.architectures), last_error=LAST_ERROR.format(name))
-    header = header_text(manifest, extra=[notes, *(f"{WAIT.format(each.prefix)};" for each in manifest.functions)])
     for path in (work / HEADER_NAME, folder / f"{name}.h"):
-        path.write_text(header, encoding="ascii")
+        path.write_text(cuda_header(manifest, gpu), encoding="ascii")
 
     settings.progress("Scheduling kernels", 0, 1)
-    launcher = launcher_text(manifest, functions, pool, settings)
+    kernels = KernelSet(partial(kernel_source, listing=settings.dump_folder is not None), settings.dump)
+    launcher = launcher_text(manifest, functions, pool, kernels, CudaWriter)
     settings.dump(f"{name}.cu", launcher)
     source = work / f"{name}_launcher.cu"  # nvcc derives its registration symbols from the file's name
     source.write_text(launcher, encoding="utf-8")

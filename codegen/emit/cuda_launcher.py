@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import zip_longest
 
 from opkiln.codegen.emit.constants import ConstantPool
-from opkiln.codegen.emit.cuda_kernels import KernelSet
+from opkiln.codegen.emit.cuda_kernels import Choice, KernelSet
 from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, variables
 from opkiln.codegen.emit.manifest import Manifest, Signature
 from opkiln.codegen.emit.steps import FunctionWriter
@@ -20,7 +20,6 @@ from opkiln.codegen.program import (
     Step,
     every_step,
 )
-from opkiln.codegen.settings import Settings
 from opkiln.schedules.sizes import Size
 
 HEADER_NAME = "module.h"  # NAME.h could hide one of CUDA's own headers
@@ -34,49 +33,64 @@ def verdict_bytes(function: Function) -> int:
     return WORKSPACE_ALIGNMENT if any(isinstance(step, SetupCall) for step in every_step(function.steps)) else 0
 
 
-def launcher_text(manifest: Manifest, functions: Sequence[Function], pool: ConstantPool, settings: Settings) -> str:
+def device_file(module: str, definitions: Sequence[list[str]], before: list[str], after: list[str]) -> str:
+    """Kernels with all that they call, and `after` them the rest of the module's namespace."""
+    text = "".join(line for definition in definitions for line in definition)
+    headers = [*_HEADERS, *(["cuda_fp16.h"] if "half" in text else [])]
+    lines = paragraphs(
+        [f"/* The kernels and launcher of {module}. It is compiled without FMA contraction. */"],
+        [*(f"#include <{header}>" for header in headers), *before],
+        [f"namespace {module}_cuda {{"],
+        [c_file("cuda_device.h").rstrip()],
+        [c_file("cuda_matrix.h").rstrip()] if "await_copies" in text else [],
+        *definitions,
+        after,
+        ["}"],
+    )
+    return "\n".join(lines) + "\n"
+
+
+def launcher_text(
+    manifest: Manifest,
+    functions: Sequence[Function],
+    pool: ConstantPool,
+    kernels: KernelSet,
+    writer: Callable[..., "CudaWriter"],
+) -> str:
     """Also fills the pool."""
-    kernels, space = KernelSet(settings), f"{manifest.name}_cuda"
+    space = f"{manifest.name}_cuda"
     writers = [
-        _CudaWriter(kernels, signature, function, f"function{number}", pool)
+        writer(kernels, signature, function, f"function{number}", pool)
         for number, (signature, function) in enumerate(zip(manifest.functions, functions, strict=True))
     ]
-    launchers = [writer.lines() for writer in writers]
-    text = "".join(line for definition in kernels.definitions for line in definition)
-    headers = [*_HEADERS, *(["cuda_fp16.h"] if "half" in text else [])]
+    launchers = [each.lines() for each in writers]
     constants = [
         f"#define CONSTANT_BYTES {pool.size}",
         f"#define HOST_CONSTANTS {pool.symbol}",
         c_file("cuda_context.h").rstrip(),
     ]
     level = [f"#define MOST_SIDE_BY_SIDE {MOST_SIDE_BY_SIDE}", c_file("cuda_level.h").rstrip()]
-    loads = [f"TRY(load({symbol}, {size}));" for symbol, size in kernels.shared_bytes.items()]
-    lines = paragraphs(
-        [f"/* The kernels and launcher of {manifest.name}. It is compiled without FMA contraction. */"],
-        [f'#include "{HEADER_NAME}"', *(f"#include <{header}>" for header in headers)],
-        [f'extern "C" {pool.declaration}'],
-        [f"namespace {space} {{"],
-        [c_file("cuda_device.h").rstrip()],
-        [c_file("cuda_matrix.h").rstrip()] if "await_copies" in text else [],
-        *kernels.definitions,
+    inner = paragraphs(
         [c_file("cuda_launch.h").rstrip()],
         constants,
         level if any(call.beside_previous for function in functions for call in function.calls) else [],
         *launchers,
-        braced("static int32_t load_kernels()", [*loads, "return OPKILN_OK;"]),
-        ["}"],
+        braced("static int32_t load_kernels()", [*kernels.loads(), "return OPKILN_OK;"]),
+    )
+    outer = paragraphs(
         [f"int32_t {manifest.supported_symbol}(void) {{ return {space}::is_supported(); }}"],
         [f"{LAST_ERROR.format(manifest.name)} {{ return {space}::last_error; }}"],
-        *(writer.entry_points(space) for writer in writers),
+        *(each.entry_points(space) for each in writers),
     )
-    return "\n".join(lines) + "\n"
+    declarations = [f'#include "{HEADER_NAME}"', "", f'extern "C" {pool.declaration}']
+    return "\n".join([device_file(manifest.name, kernels.definitions, declarations, inner), *outer, ""])
 
 
 def _overlaps(step: Step | None) -> bool:
     return isinstance(step, Call) and step.beside_previous
 
 
-class _CudaWriter(FunctionWriter):
+class CudaWriter(FunctionWriter):
     """Once a kernel of set-ups has been launched, later kernels are gated by its verdict."""
 
     setup_qualifiers = "static __device__"
@@ -138,23 +152,32 @@ class _CudaWriter(FunctionWriter):
             if not _overlaps(run[-1]):
                 lines += super()._walk(run)
                 continue
-            body = ["Level level(stream);"]
+            body = self._level()
             for call in run:
                 body += [*super()._walk([call]), f"TRY(level.{'join' if call is run[-1] else 'next'}());"]
             lines += ["{", *indent(body), "}"]
         return lines
 
+    def _level(self) -> list[str]:
+        return ["Level level(stream);"]
+
     def _call(self, name: str, call: Call) -> list[str]:
-        arguments = ", ".join([*map(self._argument, call.arguments), *(["at(workspace)"] if self._gated else [])])
+        return self._launches(call, self._gated)
+
+    def _launches(self, call: Call, gated: bool) -> list[str]:
+        arguments = ", ".join([*map(self._argument, call.arguments), *(["at(workspace)"] if gated else [])])
         lines = []
-        for number, choice in enumerate(self._kernels.choices(call, self._gated)):
+        for number, choice in enumerate(self._kernels.choices(call, gated)):
             tests = list(map(self._test, choice.limits))
             tests += [f"is_aligned({self._argument(pointer)}, {size})" for pointer, size in choice.alignments]
             opening = f"{'else ' if number else ''}if ({' && '.join(tests)})" if tests else "else" if number else ""
-            extents = f"{self._size(choice.blocks)}, {choice.threads}, {choice.shared_bytes}"
-            launch = f"TRY(launch({choice.symbol}, {extents}, stream, {arguments}));"
+            launch = self._launch(choice, arguments)
             lines += [opening, *indent([launch])] if opening else [launch]
         return lines
+
+    def _launch(self, choice: Choice, arguments: str) -> str:
+        extents = f"{self._size(choice.blocks)}, {choice.threads}, {choice.shared_bytes}"
+        return f"TRY(launch({choice.symbol}, {extents}, stream, {arguments}));"
 
     def _argument(self, argument: Pointer | Size) -> str:
         bases = {"constant": "(char *)constants"}

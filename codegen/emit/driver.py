@@ -9,7 +9,7 @@ from opkiln.codegen.emit.dispatch import dispatch_lines
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.interface import entry_points, forwarded, parameters, variables
 from opkiln.codegen.emit.manifest import Manifest, Signature, Timer
-from opkiln.codegen.emit.steps import FunctionWriter, described
+from opkiln.codegen.emit.steps import FunctionWriter, described, switched
 from opkiln.codegen.emit.text import braced, c_file, comment, indent, paragraphs
 from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Stage, every_step
 from opkiln.codegen.status import Status
@@ -81,6 +81,7 @@ class Driver:
     def _text(self) -> str:
         name = self.manifest.name
         definitions = [self._definitions(*numbered) for numbered in enumerate(self.manifest.functions)]
+        has_choices = any(call.rivals for function in self.functions for call in function.calls)
         timing = [c_file("timer.c").rstrip(), "", f"int64_t {self.timer_symbol}[{max(len(self.timers), 1)}];"]
         embedded = [f"extern {self.pool.declaration}"]
         constants = embedded if self._has_weights else weights.definitions(self.manifest, self.pool)
@@ -96,6 +97,7 @@ class Driver:
             [f"int32_t {self.manifest.supported_symbol}(void) {{ return variant() >= 0; }}"],
             [c_file("share.c").rstrip()] if self.uses_threads else [],
             [c_file("open_bands.c").rstrip()] if self.uses_open_bands else [],
+            [c_file("choices.h").rstrip()] if has_choices else [],
             timing if self.timer_symbol else [],
             [*constants, *self._kernel_declarations()],
             *definitions,
@@ -117,7 +119,7 @@ class Driver:
 
     def _kernel_declarations(self) -> list[str]:
         declarations = {}
-        for call in (call for function in self.functions for call in function.calls):
+        for call in (each for f in self.functions for call in f.calls for each in (call, *call.rivals)):
             types = ["const void *" if isinstance(argument, Pointer) else "int32_t" for argument in call.arguments]
             symbol = self.kernels[call.kernel]
             declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"
@@ -169,18 +171,15 @@ class _CpuWriter(FunctionWriter):
             return self._open_bands(name, bands)
         tables, carries, calls = [], [], []
         for number, stage in enumerate(bands.stages):
-            row = f"stage{number}[band]"
-            columns = _band_columns(stage)
-            tables += _table(f"stage{number}", columns)
-            if "bytes" in columns:
+            versions = []
+            for each in (stage, *stage.rivals):
+                table = f"stage{number}_{each.call.option}" if each.call.option else f"stage{number}"
+                tables += _table(table, _band_columns(each))
+                versions.append(self._stage_call(each, f"{table}[band]"))
+            if "bytes" in _band_columns(stage):
+                row = f"stage{number}[band]"
                 carries.append(f"memmove(scratch + {row}.to, scratch + {row}.from, {row}.bytes);")
-            arguments = self._arguments(stage.call, in_step=True)
-            arguments = [f"{a} + {row}.shift{i}" if f"shift{i}" in columns else a for i, a in enumerate(arguments)]
-            calls += [
-                described(stage.call),
-                f"first = band == begin ? {row}.begin : {row}.resume;",
-                f"if (first < {row}.end) {self._kernel_call(stage.call, arguments, 'first', f'{row}.end')}",
-            ]
+            calls += [described(stage.call), *switched(stage.call, versions[0], versions[1:])]
         resuming = braced("if (band > begin)", carries) if carries else []
         loop = braced("for (int64_t band = begin, first; band < end; band++)", [*resuming, *calls])
         self._step_function(name, [*tables, *loop])
@@ -190,6 +189,14 @@ class _CpuWriter(FunctionWriter):
         return [
             comment(f"in {count} bands of rows: {', '.join(dict.fromkeys(layers))}"),
             f"{name}(&frame, threads.scratch, 0, {count});" if self._machine.one_core else shared,
+        ]
+
+    def _stage_call(self, stage: Stage, row: str) -> list[str]:
+        columns, arguments = _band_columns(stage), self._arguments(stage.call, in_step=True)
+        arguments = [f"{a} + {row}.shift{i}" if f"shift{i}" in columns else a for i, a in enumerate(arguments)]
+        return [
+            f"first = band == begin ? {row}.begin : {row}.resume;",
+            f"if (first < {row}.end) {self._kernel_call(stage.call, arguments, 'first', f'{row}.end')}",
         ]
 
     def _open_bands(self, name: str, bands: OpenBands) -> list[str]:
@@ -242,7 +249,8 @@ class _CpuWriter(FunctionWriter):
         if driver.timer_symbol is None:
             return f"{expression};"
         steps, moved = (0 if is_open(size) else size for size in (call.steps, call.bytes_moved))
-        driver.timers.append(Timer(self.signature.name, self._machine.name, call.layers, family, steps, moved))
+        if not call.option:  # a rival adds to the timer of the call before it
+            driver.timers.append(Timer(self.signature.name, self._machine.name, call.layers, family, steps, moved))
         return f"TIMED({driver.timer_symbol}[{len(driver.timers) - 1}], {expression});"
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import count, zip_longest
+from itertools import chain, count, zip_longest
 from typing import ClassVar
 
 from opkiln.codegen.emit.constants import ConstantPool
@@ -68,8 +68,12 @@ class FunctionWriter(ABC):
                 case Bands() | OpenBands():
                     lines += self._bands(name, step)
                 case Call() if step.tasks != 0:
-                    lines += [described(step), *self._call(name, step)]
+                    lines += [described(step), *self._call_or_rival(name, step)]
         return lines
+
+    def _call_or_rival(self, name: str, call: Call) -> list[str]:
+        own = self._call(name, call)
+        return switched(call, own, [self._call(f"{name}_{rival.option}", rival) for rival in call.rivals])
 
     def _repeat(self, repeat: Repeat) -> list[str]:
         def leaving(flag: str) -> str:
@@ -128,6 +132,13 @@ class FunctionWriter(ABC):
         size = self._size(limit.size, "(double)" * (most(limit.size) >= 2**62))
         test = f"{size} >= {limit.least} && {size} <= {limit.most}"
         return test if limit.multiple == 1 else f"{test} && ({self._size(limit.size)}) % {limit.multiple} == 0"
+
+
+def switched(call: Call, own: list[str], of_rivals: Sequence[list[str]]) -> list[str]:
+    """Statements that run a call's own, or those of the rival that is chosen."""
+    labels = ["default:", *(f"case {rival.option}:" for rival in call.rivals)]
+    cases = (braced(label, lines, "} break;") for label, lines in zip(labels, [own, *of_rivals], strict=True))
+    return braced(f"switch (harness_choices[{call.selector}])", [*chain(*cases)]) if call.rivals else own
 
 
 def described(call: Call) -> str:

@@ -54,7 +54,9 @@ def open_runner(
     if ssh is not None and tracker is not None:
         raise InvalidArgument("--ssh and --tracker each name a device; give one of them")
     if not toolchain.target.cpus:
-        raise InvalidArgument(f"the target {toolchain.target.name} runs only on this machine's GPU, not on a device")
+        if tracker is not None:
+            raise InvalidArgument(f"the target {toolchain.target.name} runs here or with --ssh, and not with --tracker")
+        return NativeRunner() if ssh is None else SshRunner(ssh)
     if toolchain.target.architecture.runs_in_javascript:
         if ssh is not None or tracker is not None:
             raise InvalidArgument(f"the target {toolchain.target.name} runs only under this machine's Node")

@@ -14,6 +14,7 @@ DEFAULT_TIME_LIMIT = 600.0
 GRACE_SECONDS = 60.0  # the harness ends itself at its limit; the host waits this much longer for transfers
 
 _FAILURE = re.compile(r"^opkiln-harness (\w+) (\d+) (.*)$", re.MULTILINE)
+_GPU = re.compile(r"^opkiln-gpu (.*)$", re.MULTILINE)
 
 
 class CallFailed(Error):
@@ -48,11 +49,17 @@ class Runner(AbstractContextManager["Runner"]):
 
     place: str  # for messages: "on this machine", "under QEMU"
     lost: Sequence[str] = ()  # one line for each time that a job had to move to another device
+    _gpu_name: str | None = None
 
     @property
     @abstractmethod
     def processor_name(self) -> str:
-        """What tuning records measured here are keyed by."""
+        """Of the CPU."""
+
+    @property
+    def device_name(self) -> str:
+        """What tuning records measured here are keyed by: the GPU once a job has run on one, and else the CPU."""
+        return self._gpu_name or self.processor_name
 
     @property
     def concurrency(self) -> int:
@@ -78,6 +85,8 @@ class Runner(AbstractContextManager["Runner"]):
             self.require_timing()
         self.require_threads(max((call.threads for call in calls), default=1))
         ended = self._execute(harness, encode_job(calls, harness.symbols, timing, time_limit), time_limit)
+        if gpu := _GPU.search(ended.errors):
+            self._gpu_name = gpu[1]
         results = decode_answer(ended.output, calls, timing, harness.timer_count) if ended.status == 0 else None
         if results is None:
             raise self._explain(ended, harness, calls, time_limit)
@@ -109,6 +118,10 @@ class Runner(AbstractContextManager["Runner"]):
             return Crashed(f"{symbol} crashed {self.place}: it {detail}", index)
         if kind == "timeout":
             return TimedOut(f"{symbol} did not finish within {time_limit:g} s {self.place}", index)
+        if kind == "unsupported" and self._gpu_name:
+            return InvalidArgument(
+                f"{symbol} has no code for the {self._gpu_name} {self.place}; give that GPU's architecture in --arch"
+            )
         if kind == "unsupported":
             return InvalidArgument(
                 f"{symbol} cannot run {self.place}: the processor lacks instructions of the target {harness.target}; "

@@ -11,7 +11,11 @@
 
 #include "harness.h"
 
-enum { ALIGNMENT = 64 };
+#ifdef HARNESS_GPU
+enum { ALIGNMENT = 256, MARGIN = 4096 }; /* a device has no guard pages, so poison lies on both sides */
+#else
+enum { ALIGNMENT = 64, MARGIN = 0 };
+#endif
 enum placement { ALIGNED, AT_START, AT_END, ONE_ELEMENT_IN };
 
 typedef struct {
@@ -32,6 +36,7 @@ typedef struct {
   void *header;
   int32_t status;
   uint64_t repeats;
+  struct replay *replay; /* on a GPU */
 } call;
 
 static call *calls;
@@ -97,20 +102,42 @@ static void report_if_stray(const unsigned char *address) {
 
 static buffer place(const call *c, uint64_t bytes, size_t element) {
   if (bytes > SIZE_MAX / 2) fail("broken", "a buffer does not fit the machine's address space");
-  buffer b = {.bytes = bytes, .page_bytes = (bytes + ALIGNMENT + page - 1) / page * page};
+  buffer b = {.bytes = bytes, .page_bytes = (bytes + ALIGNMENT + 2 * MARGIN + page - 1) / page * page};
   b.pages = fenced_pages(b.page_bytes);
   if (!b.pages) fail("broken", "the machine has no memory for a buffer of %zu bytes", b.bytes);
   memset(b.pages, c->poison, b.page_bytes);
-  size_t slack = b.page_bytes - b.bytes;
+  size_t slack = b.page_bytes - 2 * MARGIN - b.bytes;
   size_t offsets[] = {
       [ALIGNED] = slack - slack % ALIGNMENT,
       [AT_START] = 0,
       [AT_END] = slack - slack % element,
       [ONE_ELEMENT_IN] = element,
   };
-  b.data = b.pages + offsets[c->placement];
+  b.data = b.pages + MARGIN + offsets[c->placement];
   return b;
 }
+
+#ifdef HARNESS_GPU
+#include "harness_gpu.h"
+#else
+static void open_device(void) {}
+
+static void attach(call *c) {
+  for (size_t i = 0; i <= c->inputs + c->outputs; i++) c->pointers[i] = c->buffers[i].data;
+}
+
+static int32_t run_to_end(call *c) { return c->function->run(c->pointers, c->dims, c->context); }
+
+static uint64_t time_repeats(call *c, uint64_t repeats) {
+  uint64_t start = nanoseconds();
+  for (uint64_t i = 0; i < repeats; i++) {
+    /* A cache would otherwise grow until calls are refused. */
+    if (c->header_bytes) memcpy(c->pointers[c->inputs + c->outputs - 1], c->header, c->header_bytes);
+    c->function->run(c->pointers, c->dims, c->context);
+  }
+  return nanoseconds() - start;
+}
+#endif
 
 static void receive_call(call *c) {
   c->function = &harness_functions[receive_word()];
@@ -145,7 +172,7 @@ static void receive_call(call *c) {
     }
   }
   c->buffers[tensors] = place(c, c->function->workspace_bytes(c->dims, threads), ALIGNMENT);
-  for (size_t i = 0; i <= tensors; i++) c->pointers[i] = c->buffers[i].data;
+  attach(c);
 }
 
 static void check_poison(const call *c, size_t index, const unsigned char *from, const unsigned char *to) {
@@ -154,7 +181,7 @@ static void check_poison(const call *c, size_t index, const unsigned char *from,
 }
 
 static void run_once(call *c) {
-  c->status = c->function->run(c->pointers, c->dims, c->context);
+  c->status = run_to_end(c);
   send_word((uint64_t)(int64_t)c->status);
   for (size_t i = c->inputs; i <= c->inputs + c->outputs; i++) {
     const buffer *b = &c->buffers[i];
@@ -162,16 +189,6 @@ static void run_once(call *c) {
     check_poison(c, i, b->data + b->bytes, b->pages + b->page_bytes);
     if (i < c->inputs + c->outputs) fwrite(b->data, 1, b->bytes, stdout);
   }
-}
-
-static uint64_t time_repeats(const call *c, uint64_t repeats) {
-  uint64_t start = nanoseconds();
-  for (uint64_t i = 0; i < repeats; i++) {
-    /* A cache would otherwise grow until calls are refused. */
-    if (c->header_bytes) memcpy(c->pointers[c->inputs + c->outputs - 1], c->header, c->header_bytes);
-    c->function->run(c->pointers, c->dims, c->context);
-  }
-  return nanoseconds() - start;
 }
 
 /* Warming up also finds how many repeats fill a round. */
@@ -196,6 +213,7 @@ int main(int argc, char **argv) {
   uint64_t warm_up_ns = receive_word();
   size_t count = receive_word();
   calls = allocate(count, sizeof *calls);
+  open_device();
 
   for (current = 0; current < count; current++) receive_call(&calls[current]);
   fputs("opkiln-answer\n", stdout);

@@ -1,7 +1,8 @@
-"""Linking libraries with harness.c into one static program."""
+"""Linking libraries with harness.c into one program, which is static unless it is for a GPU."""
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -9,7 +10,8 @@ from functools import cache
 from pathlib import Path
 
 from opkiln.errors import InvalidArgument
-from opkiln.targets.machines import Architecture
+from opkiln.targets.cuda import Nvcc
+from opkiln.targets.machines import Architecture, Gpu
 from opkiln.targets.table import Target
 from opkiln.targets.toolchain import Toolchain
 from opkiln.targets.webassembly import link_binary
@@ -71,11 +73,19 @@ def link_harness(
         exported += [timers.symbol] if timers else []
         binary = link_binary(toolchain, libraries, exported, own / "harness.wasm")
         return web_harness(toolchain.target, binary, entries, own, timers=timers)
-    (own / "harness.o").write_bytes(_harness_object(toolchain))
-    (own / "table.c").write_text(_table(entries) + _timer_table(timers) + context_source + "\n", encoding="utf-8")
-    inputs = [own / "harness.o", own / "table.c", *libraries]
-    program = toolchain.link_program(inputs, own / "harness", ["-I", str(_HERE), "-s", *_board_flags(toolchain, own)])
-    target = toolchain.target
+    target, gpu = toolchain.target, toolchain.target.variants[0]
+    table = _table(entries, isinstance(gpu, Gpu)) + _timer_table(timers) + context_source + "\n"
+    (own / "table.c").write_text(table, encoding="utf-8")
+    if isinstance(gpu, Gpu):
+        for header in _HERE.glob("*.h"):
+            shutil.copy(header, own)
+        inputs = [_HERE / "harness.c", own / "table.c", *libraries]
+        program = Nvcc.find(gpu.architectures).link_program(inputs, own / "harness", ["-DHARNESS_GPU", "-I."])
+    else:
+        (own / "harness.o").write_bytes(_harness_object(toolchain))
+        inputs = [own / "harness.o", own / "table.c", *libraries]
+        flags = ["-I", str(_HERE), "-s", *_board_flags(toolchain, own)]
+        program = toolchain.link_program(inputs, own / "harness", flags)
     symbols = tuple(entry.symbol for entry in entries)
     return Harness(program.absolute(), target.name, target.architecture, symbols, timers.count if timers else 0)
 
@@ -119,8 +129,8 @@ def _timer_table(timers: Timers | None) -> str:
     return f"{declaration}int64_t *const harness_timers = {symbol};\nconst size_t harness_timer_count = {count};\n"
 
 
-def _table(entries: Sequence[Entry]) -> str:
-    lines = ['#include "harness.h"']
+def _table(entries: Sequence[Entry], is_for_gpu: bool) -> str:
+    lines, rows = ['#include "harness.h"', "const int64_t *harness_choices;"], []
     for index, entry in enumerate(entries):
         dims = [f"dims[{i}]" for i in range(entry.dims)]
         buffers = [f"buffers[{i}]" for i in range(entry.buffers + 1)]
@@ -130,11 +140,14 @@ def _table(entries: Sequence[Entry]) -> str:
             f"size_t {entry.workspace_symbol}({'int64_t, ' * entry.dims}int32_t);",
             f"int32_t {entry.supported_symbol}(void);",
             f"static int32_t run{index}(void *const *buffers, const int64_t *dims, const void *context) {{",
+            f"  harness_choices = dims + {entry.dims};",
             f"  return {entry.symbol}({', '.join([*buffers[:-1], *dims, buffers[-1], 'context'])});",
             "}",
             f"static size_t size{index}(const int64_t *dims, int32_t threads) {{",
             f"  return {entry.workspace_symbol}({', '.join([*dims, 'threads'])});",
             "}",
         ]
-    rows = [f"  {{run{index}, size{index}, {entry.supported_symbol}}}," for index, entry in enumerate(entries)]
+        wait = f"{entry.symbol.removesuffix('_run')}_wait" if is_for_gpu else "NULL"
+        lines += [f"int32_t {wait}(const void *, const void *);"] if is_for_gpu else []
+        rows.append(f"  {{run{index}, size{index}, {entry.supported_symbol}, {wait}}},")
     return "\n".join([*lines, "const harness_function harness_functions[] = {", *rows, "};", ""])

@@ -39,6 +39,7 @@ class Invocation:
     # If not 0, the last output is a state. It starts with its pattern's bytes, and each timed call with this many.
     state_header_bytes: int = 0
     results: Callable[[Sequence[np.ndarray]], Mapping[Any, np.ndarray]] = _numbered  # what of the outputs is defined
+    choices: Sequence[int] = ()  # harness.h's `harness_choices`
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,9 @@ def encode_job(calls: Sequence[Invocation], symbols: Sequence[str], timing: Timi
     times = (round(timing.round_seconds * 1e9), round(timing.warm_up_seconds * 1e9))
     parts = [_words(limit, timing.rounds, *times, len(calls))]
     for call in calls:
-        counts = (call.state_header_bytes, len(call.dims), len(call.inputs), len(call.outputs))
-        parts.append(_words(symbols.index(call.symbol), call.threads, call.placement, call.poison, *counts, *call.dims))
+        dims = (*call.dims, *call.choices)
+        counts = (call.state_header_bytes, len(dims), len(call.inputs), len(call.outputs))
+        parts.append(_words(symbols.index(call.symbol), call.threads, call.placement, call.poison, *counts, *dims))
         for array in call.inputs:
             memory = _poisoned(array, call.poison)
             _view(memory, array)[...] = array

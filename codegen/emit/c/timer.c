@@ -17,9 +17,13 @@ static int64_t now(void) {
 }
 #endif
 
-#define TIMED(total, call)                                       \
-  do {                                                           \
-    const int64_t start = now();                                 \
-    call;                                                        \
-    __atomic_fetch_add(&total, now() - start, __ATOMIC_RELAXED); \
+#ifndef TIMERS_RUN
+#define TIMERS_RUN 1
+#endif
+
+#define TIMED(total, call)                                                       \
+  do {                                                                           \
+    const int64_t start = TIMERS_RUN ? now() : 0;                                \
+    call;                                                                        \
+    if (TIMERS_RUN) __atomic_fetch_add(&total, now() - start, __ATOMIC_RELAXED); \
   } while (0)

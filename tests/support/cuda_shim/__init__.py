@@ -39,6 +39,7 @@ class Shim:
         flags = [*_KERNEL_FLAGS.split(), *headers]
         run_tool(["g++", *flags, "-x", "c++-header", _SOURCES / "kernel_side.h", "-o", folder / "kernel_side.h.gch"])
         (folder / "flags").write_text(shlex.join([*flags, "-include", str(folder / "kernel_side.h")]), encoding="utf-8")
+        (folder / "headers").write_text(shlex.join(headers), encoding="utf-8")
         self._hooks = ctypes.CDLL(str(self.library))
 
     @property

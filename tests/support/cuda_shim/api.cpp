@@ -149,6 +149,7 @@ RUNTIME(shim::symbol_address(void **address, const void *symbol, size_t size), *
 
 #undef cuEventElapsedTime  // opkiln calls the version that every driver has
 extern "C" {
+CUresult cuEventElapsedTime(float *, CUevent, CUevent);
 RUNTIME(cudaFuncGetAttributes(cudaFuncAttributes *, const void *kernel), loaded(kernel), 0)
 RUNTIME(cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int bytes),
         attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && (size_t)bytes <= shim::MOST_SHARED_BYTES
@@ -179,6 +180,22 @@ RUNTIME(cudaGetDriverEntryPointByVersion(const char *name, void **function, unsi
         *function = strcmp(name, "cuCtxGetId") ? nullptr : (void *)cuCtxGetId, 0)
 RUNTIME(cudaDriverGetVersion(int *version), *version = CUDA_VERSION, 0)
 RUNTIME(cudaGetLastError(), 0)
+RUNTIME(cudaGetDeviceProperties(cudaDeviceProp *device, int), cuDeviceGetName(device->name, sizeof device->name, 0))
+RUNTIME(cudaMalloc(void **address, size_t size), cuMemAlloc((CUdeviceptr *)address, size))
+RUNTIME(cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode),
+        cuStreamBeginCapture(stream, (CUstreamCaptureMode)mode))
+RUNTIME(cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph), cuStreamEndCapture(stream, graph))
+RUNTIME(cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable, cudaGraph_t graph, unsigned long long flags),
+        cuGraphInstantiateWithFlags(executable, graph, flags))
+RUNTIME(cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream), cuGraphLaunch(executable, stream))
+RUNTIME(cudaEventCreate(cudaEvent_t *event), cuEventCreate(event, 0))
+RUNTIME(cudaEventRecord(cudaEvent_t event, cudaStream_t stream), cudaEventRecordWithFlags(event, stream, 0))
+RUNTIME(cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags),
+        (flags == cudaEventRecordExternal) == !!queue(stream).capture
+            ? (int)cuEventRecord(event, stream)
+            : fail("an event with a time must be external in a capture, and only there"))
+RUNTIME(cudaEventElapsedTime(float *milliseconds, cudaEvent_t start, cudaEvent_t end),
+        cuEventElapsedTime(milliseconds, start, end))
 const char *cudaGetErrorString(cudaError_t) { return problem.c_str(); }
 
 DRIVER(cuInit(unsigned), has_device() ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE)

@@ -7,9 +7,13 @@ for argument; do
   case $argument in
     --list-gpu-code) echo sm_75 sm_80 sm_90; exit ;;
     -shared) linking=yes ;;
+    -DHARNESS_GPU) program=yes ;;
     -o | [!-]*) files="$files $argument" ;;
   esac
 done
+if [ "${program:-}" ]; then
+  exec gcc -Wall -Werror -Wno-unused-function -DHARNESS_GPU -I. @"$here/headers" $files "$here/libshim.so" -lstdc++ -lm
+fi
 if [ "${linking:-}" ]; then
   exec g++ -shared -Wl,-z,defs $files "$here/libshim.so"
 fi
