@@ -24,10 +24,6 @@ def run(options: argparse.Namespace) -> int:
     repeat, races = repeat_of(options), []
     show: Callable[[str], None] = ignore if options.json else partial(print, flush=True)
     with open_testbed(options, tuning := tuning_of(options)) as testbed:
-        if (options.profile or options.report) and not testbed.settings.target.cpus:
-            raise InvalidArgument(
-                "--profile and --report are for CPU targets; on a GPU, Nsight Systems times each kernel"
-            )
         testbed.require_timing()
         samples = [function.sample(options.inputs, options.seed) for function in chosen_functions(options)]
         module = testbed.build_graphs([sample.function.graph for sample in samples])

@@ -4,6 +4,7 @@ import math
 import sys
 import time
 
+from opkiln.cli.progress import shows_bar
 from opkiln.codegen.settings import Progress
 
 _LOG_SECONDS = 5.0
@@ -17,7 +18,7 @@ class Display:
     def announce(self, stage: str) -> None:
         self._stage, elapsed = stage, time.monotonic() - self._started
         self._show(stage)
-        if not sys.stderr.isatty() and elapsed >= self._logged + _LOG_SECONDS:
+        if not shows_bar() and elapsed >= self._logged + _LOG_SECONDS:
             print(f"opkiln: {elapsed:.0f} of {self._seconds:g} s: {stage}", file=sys.stderr, flush=True)
             self._logged = elapsed
 

@@ -3,16 +3,22 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from opkiln.codegen.settings import Progress
 
 
+def shows_bar() -> bool:
+    """An install that only runs modules and bundles lacks rich."""
+    return sys.stderr.isatty() and find_spec("rich") is not None
+
+
 @contextmanager
 def terminal_progress() -> Iterator["Progress"]:
     """Yield the hook that moves the bar. The bar is gone afterwards."""
-    if not sys.stderr.isatty():
+    if not shows_bar():
         yield lambda *_: None
         return
     from rich import progress

@@ -9,8 +9,8 @@ from opkiln.reports.page import Engines, Report, TuningHistory
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import Profile, measure_profile
 from opkiln.tuning.programs import open_builder
-from opkiln.tuning.sites import matched, sites_of
-from opkiln.tuning.subjects import Subject
+from opkiln.tuning.sites import matched
+from opkiln.tuning.subjects import Subject, sites_of
 from opkiln.tuning_file.choices import Tuning
 from opkiln.tuning_file.records import CHOSEN, Record, target_key
 

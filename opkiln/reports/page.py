@@ -64,7 +64,7 @@ class Report:
         yield _section(
             "Roofline",
             "A circle is a kernel call, and grows with its time. A step is a multiply-add, or an element where there "
-            "are none. The roofs are the peaks of one core. Point at a mark for its layers.",
+            f"are none. The roofs are the peaks of {profile.peaks.scope}. Point at a mark for its layers.",
             charts.legend(colours),
             charts.roofline(profile),
         )

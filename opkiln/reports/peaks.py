@@ -1,4 +1,4 @@
-"""The most that one core computes and moves, measured with opkiln's own kernels on their best behaviour."""
+"""The most that one core or a GPU computes and moves, measured with opkiln's own kernels on their best behaviour."""
 
 import itertools
 import math
@@ -15,13 +15,16 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.problems import Access, Elementwise, Epilogue, Product, Workload
-from opkiln.targets.machines import Cpu
+from opkiln.targets.machines import Gpu, Machine
 from opkiln.targets.runners import Timing
-from opkiln.tuning.programs import ProgramBuilder, timed_calls
+from opkiln.tuning.experiments import timed_calls
+from opkiln.tuning.programs import ProgramBuilder
 from opkiln.tuning_file.records import candidates_of
 
-_ROWS, _DEPTH, _COLUMNS = 96, 256, 48  # most tiles divide it, and the operands stay in the cache
+_PRODUCT = 96, 256, 48  # rows, depth and columns that most tiles divide, and whose operands stay in the cache
 _MEMORY_BYTES = 64 << 20  # read, and as many written: more than one core's share of any cache
+GPU_PRODUCT = 4096, 2048, 4096  # enough tiles to fill the largest GPU several times
+GPU_CACHE_BYTES, GPU_MEMORY_BYTES = 8 << 20, 256 << 20  # twice the first fits the second cache of an A100 or H100
 _TILES = 3  # of a product's likeliest candidates
 
 
@@ -33,18 +36,27 @@ class Peaks:
     integer_steps: float
     cache_bytes: float  # read plus written by a copy within the second cache
     memory_bytes: float
+    is_of_gpu: bool = False
+
+    @property
+    def scope(self) -> str:
+        return "the GPU" if self.is_of_gpu else "one core"
 
 
 def measure_peaks(builder: ProgramBuilder) -> Peaks:
-    machine = builder.machine
+    if isinstance(machine := builder.machine, Gpu):
+        shape, integers, copied = GPU_PRODUCT, DType.int8, (GPU_CACHE_BYTES, GPU_MEMORY_BYTES)
+    else:
+        shape, integers = _PRODUCT, (*dot_input_types(machine), DType.int16)[0]
+        copied = machine.l2_bytes // 4, _MEMORY_BYTES
     probes = [
-        _products(machine, DType.float32, DType.float32),
-        _products(machine, (*dot_input_types(machine), DType.int16)[0], DType.int8),
-        [_copy(machine, machine.l2_bytes // 4)],
-        [_copy(machine, _MEMORY_BYTES)],
+        _products(machine, shape, DType.float32, DType.float32),
+        _products(machine, shape, integers, DType.int8),
+        *([_copy(machine, size)] for size in copied),
     ]
     builder.compile(call.kernel for probe in probes for call in timed_calls(probe))
-    return Peaks(*(_best_rate(probe, builder) for probe in probes))
+    floats, whole, cache, memory = (_best_rate(probe, builder) for probe in probes)
+    return Peaks(floats, whole, cache, memory, isinstance(machine, Gpu))
 
 
 def _best_rate(probe: list[Function], builder: ProgramBuilder) -> float:
@@ -55,19 +67,22 @@ def _best_rate(probe: list[Function], builder: ProgramBuilder) -> float:
     return (call.bytes_moved or call.kernel.workload.steps) / min(float(run.seconds.min()) for run in runs)
 
 
-def _products(machine: Cpu, x_type: DType, w_type: DType) -> list[Function]:
-    problem = Product(Access(x_type, (0, _DEPTH, 1)), (_DEPTH,), None, w_type)
-    output = Access(DType.float32 if x_type.is_float else DType.int32, (0, _COLUMNS, 1))
-    default = kernel_for(Workload((1, _ROWS, _COLUMNS), problem, Epilogue(Fused(), (), output)), machine)
+def _products(machine: Machine, shape: tuple[int, int, int], x_type: DType, w_type: DType) -> list[Function]:
+    """A GPU multiplies floats in the precision that was allowed."""
+    rows, depth, columns = shape
+    precision = machine.precision if isinstance(machine, Gpu) and x_type.is_float else "f32"
+    problem = Product(Access(x_type, (0, depth, 1)), (depth,), None, w_type, precision=precision)
+    output = Access(DType.float32 if x_type.is_float else DType.int32, (0, columns, 1))
+    default = kernel_for(Workload((1, rows, columns), problem, Epilogue(Fused(), (), output)), machine)
     functions = []
     for kernel in (replace(default, knobs=knobs) for knobs in candidates_of(default)[:_TILES]):
-        weights = kernel.pack(np.zeros((1, _DEPTH, _COLUMNS), w_type))
-        x_bytes = _ROWS * _DEPTH * x_type.bytes + OVERREAD_BYTES
+        weights = kernel.pack(np.zeros((1, depth, columns), w_type))
+        x_bytes = rows * depth * x_type.bytes + OVERREAD_BYTES
         functions.append(_in_workspace(kernel, [x_bytes, weights.nbytes, 4 * math.prod(kernel.workload.shape)]))
     return functions
 
 
-def _copy(machine: Cpu, size: int) -> Function:
+def _copy(machine: Machine, size: int) -> Function:
     floats = Access(DType.float32, (1,))
     kernel = kernel_for(Workload((size // 4,), Elementwise(), Epilogue(Fused(), (floats,), floats)), machine)
     return _in_workspace(kernel, [size, size], 2 * size)

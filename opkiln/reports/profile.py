@@ -17,7 +17,8 @@ from opkiln.reports.peaks import Peaks
 from opkiln.schedules.problems import Product
 from opkiln.schedules.sizes import Shape, Size, is_open, pinned
 from opkiln.targets.runners import Timing
-from opkiln.tuning.programs import ProgramBuilder, Run, timed_calls
+from opkiln.tuning.experiments import Run, timed_calls
+from opkiln.tuning.programs import ProgramBuilder
 from opkiln.tuning.subjects import Subject
 
 _TICK = 1e-9  # a coarse clock can read zero

@@ -1,14 +1,18 @@
 """The tables of `bench --profile` and `tune`, as cells for the page and as lines for a terminal."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opkiln.reports.columns import in_columns, printable
-from opkiln.reports.peaks import Peaks
-from opkiln.reports.profile import Profile
 from opkiln.tuning.decision import Decision
 from opkiln.tuning.sites import Site
+
+if TYPE_CHECKING:  # they import TVM, and the table of a bundle's search is made without it
+    from opkiln.reports.peaks import Peaks
+    from opkiln.reports.profile import Profile
 
 _NAME_WIDTH = 60
 
@@ -41,7 +45,7 @@ def microseconds(seconds: float) -> str:
 
 def peaks_line(peaks: Peaks) -> str:
     return (
-        f"peaks of one core: float32 {peaks.float_steps / 1e9:,.1f} GMAC/s, "
+        f"peaks of {peaks.scope}: float32 {peaks.float_steps / 1e9:,.1f} GMAC/s, "
         f"int8 {peaks.integer_steps / 1e9:,.1f} GMAC/s, "
         f"cache {peaks.cache_bytes / 1e9:,.1f} GB/s, memory {peaks.memory_bytes / 1e9:,.1f} GB/s"
     )
@@ -76,7 +80,8 @@ def profile_lines(profile: Profile) -> Iterator[str]:
 
 
 def total_line(profile: Profile) -> str:
-    return f"{len(profile.rows)} kernel calls take {microseconds(profile.seconds)} us, summed over threads"
+    how = "one after the other" if profile.peaks.is_of_gpu else "summed over threads"
+    return f"{len(profile.rows)} kernel calls take {microseconds(profile.seconds)} us, {how}"
 
 
 def tuning_table(sites: Sequence[Site], decision: Decision) -> Table:
@@ -87,8 +92,8 @@ def tuning_table(sites: Sequence[Site], decision: Decision) -> Table:
             microseconds(site.seconds * decision.ratios.get(site, 1)),
             f"{decision.ratios[site] - 1:+.1%}" if site in decision.plan else "",
             f"{site.tried}/{site.tried + len(site.untried)}",
-            site.kernel.family.name,
-            _changes(site.kernel.knobs, decision.plan.get(site)),
+            site.blank.family,
+            _changes(site.default, decision.plan.get(site)),
             _first_layer(site.layers),
         ]
         for site in sorted(sites, key=lambda site: -site.seconds)

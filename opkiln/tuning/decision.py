@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from opkiln.tuning.pairs import Pairs
-from opkiln.tuning.search import Pick, plans_of
-from opkiln.tuning.sites import Plan, Site
+from opkiln.tuning.search import plans_of
+from opkiln.tuning.sites import Pick, Plan, Site
 from opkiln.tuning.trials import Duel, Trials
 
 KERNEL_MARGIN = 0.015  # smaller gains come and go with where the linker puts the code
@@ -40,7 +40,7 @@ def decide(trials: Trials, until: float, is_hurried: bool, announce: Callable[[s
         announce(doing)
         return trials.repeat(plans, time.monotonic() + share * (until - time.monotonic()), profile)
 
-    ready = [pick for pick in shortlist(trials.sites) if all(map(trials.builder.has, pick[0].code_for(pick[1])))]
+    ready = [*filter(trials.stock.has, shortlist(trials.sites))]
     earlier = {site: knobs for site, knobs in ready if knobs == site.chosen}
     ratios = {(site, knobs): site.ratios[knobs] for site, knobs in ready}
     doubts: dict[Pick, bool] = {}  # by each candidate's latest times

@@ -4,150 +4,100 @@ import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-
-import numpy as np
 
 from opkiln.checking.differences import Arrays
 from opkiln.checking.testbed import Testbed
-from opkiln.codegen.emit.driver import Driver
-from opkiln.codegen.emit.manifest import Manifest, Signature
-from opkiln.codegen.program import Call, Function
-from opkiln.codegen.status import describe_status
+from opkiln.codegen.emit.manifest import Manifest
+from opkiln.codegen.program import Function
+from opkiln.codegen.settings import Settings
 from opkiln.errors import Error
-from opkiln.runtime.arguments import bind
-from opkiln.runtime.executors import harness_call, link_functions
+from opkiln.runtime.executors import link_functions
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
-from opkiln.targets.machines import Cpu
-from opkiln.targets.runners.base import DEFAULT_TIME_LIMIT
+from opkiln.targets.machines import Machine
+from opkiln.targets.toolchain import Toolchain
+from opkiln.tuning.backends import NAME, KernelObject, backend_of
+from opkiln.tuning.experiments import Experiment, Linked, Use, timed_calls
 from opkiln.tuning.workers import compile_each
-from opkiln.tuning_file.records import CRASHED, HUNG
-
-_NAME = "trial"
 
 
-@dataclass(frozen=True)
-class Fault:
-    result: str  # one of the records' FAULTS
-    detail: str
+class Linker:
+    """It keeps its objects in `folder`."""
 
-
-@dataclass(frozen=True)
-class Run:
-    """What one function computed, and how long it took in each round."""
-
-    outputs: Arrays
-    seconds: np.ndarray
-    call_seconds: np.ndarray  # [round, call of `timed_calls`]; it has no columns unless the program profiles
-
-
-def timed_calls(functions: Iterable[Function]) -> list[Call]:
-    """In the order of their timers."""
-    return [call for function in functions for call in function.calls if call.tasks != 0]
-
-
-@dataclass(frozen=True)
-class Experiment:
-    """A linked program, with a call of each of its functions."""
-
-    runner: runners.Runner
-    harness: runners.Harness
-    signatures: Sequence[Signature]
-    calls: Sequence[runners.Invocation]
-    timers: Sequence[slice]
-
-    def run(self, timing: runners.Timing | None, time_limit: float) -> list[Run | Fault]:
-        """The functions take turns in one process. One that crashes or hangs is left out, and the rest start again."""
-        outcomes: dict[int, Run | Fault] = {}
-        suspects: set[int] = set()
-        while alive := [index for index in range(len(self.calls)) if index not in outcomes]:
-            try:
-                results = self.runner.run(
-                    self.harness, [self.calls[index] for index in alive], timing, time_limit * (1 + bool(suspects))
-                )
-            except runners.CallFailed as failure:
-                if failure.call is None:
-                    raise
-                index, timed_out = alive[failure.call], isinstance(failure, runners.TimedOut)
-                if not timed_out or index in suspects:  # once, the machine may have stalled: try with more patience
-                    detail = str(failure).removeprefix(f"{self.calls[index].symbol} ")
-                    outcomes[index] = Fault(HUNG if timed_out else CRASHED, detail)
-                suspects.add(index)
-            else:
-                outcomes |= {index: self._outcome(index, result) for index, result in zip(alive, results, strict=True)}
-        return [outcomes[index] for index in range(len(self.calls))]
-
-    def run_trusted(self, timing: runners.Timing | None = None) -> list[Run]:
-        """For code with default or chosen knobs, whose failure ends the command."""
-        return list(map(trusted, self.run(timing, DEFAULT_TIME_LIMIT)))
-
-    def _outcome(self, index: int, result: runners.Result) -> Run | Fault:
-        if result.status:
-            return Fault(CRASHED, f"returned {describe_status(result.status)}")
-        outputs = dict(self.calls[index].results(result.outputs))
-        return Run(outputs, np.array(result.seconds), result.timers[:, self.timers[index]])
-
-
-def trusted(outcome: Run | Fault) -> Run:
-    if isinstance(outcome, Fault):
-        raise Error(f"the code that was to be measured {outcome.detail}; `opkiln verify` finds the layer")
-    return outcome
-
-
-class ProgramBuilder:
-    """Builds for the best variant that the testbed's device runs."""
-
-    def __init__(self, testbed: Testbed, folder: Path) -> None:
-        machine = testbed.runnable_variants()[0]
-        assert testbed.runner and isinstance(machine, Cpu)
-        self.testbed, self.runner, self.machine, self._folder = testbed, testbed.runner, machine, folder
-        self.broken: dict[Kernel, str] = {}  # why each could not be compiled
+    def __init__(self, machine: Machine, toolchain: Toolchain, settings: Settings, folder: Path) -> None:
+        self.machine, self.toolchain, self.settings, self._folder = machine, toolchain, settings, folder
+        self._backend = backend_of(machine, toolchain, settings)
+        self._broken: dict[Kernel, str] = {}
         self._symbols: dict[Kernel, str] = {}
-        self._objects: dict[Kernel, Path] = {}
+        self._objects: dict[Kernel, KernelObject] = {}
 
     def has(self, kernel: Kernel) -> bool:
-        return kernel in self._objects
+        return all(part in self._objects for part in self._backend.parts(kernel))
+
+    def why_broken(self, kernel: Kernel) -> str | None:
+        """If it has turned out not to compile."""
+        return next(filter(None, map(self._broken.get, self._backend.parts(kernel))), None)
 
     def compile(self, kernels: Iterable[Kernel], until: float = math.inf) -> None:
         """In order, on every core, for as long as the clock is short of `until`."""
+        self._compile_parts((part for kernel in kernels for part in self._backend.parts(kernel)), until)
+
+    def _compile_parts(self, parts: Iterable[Kernel], until: float) -> None:
         missing = {
-            kernel: self._symbols.setdefault(kernel, f"kernel{len(self._symbols)}")
-            for kernel in kernels
-            if kernel not in self._objects and kernel not in self.broken
+            part: self._symbols.setdefault(part, f"kernel{len(self._symbols)}")
+            for part in parts
+            if part not in self._objects and part not in self._broken
         }
-        with closing(compile_each(missing, until)) as results:
-            for done, (kernel, result) in enumerate(results, 1):
-                self.testbed.settings.progress("Compiling kernels", done, len(missing))
+        with closing(compile_each(self._backend.compile, missing, until, self._backend.slowness)) as results:
+            for done, (part, result) in enumerate(results, 1):
+                self.settings.progress("Compiling kernels", done, len(missing))
                 if isinstance(result, str):
-                    self.broken[kernel] = result
+                    self._broken[part] = result
                 else:
-                    self._objects[kernel] = self._folder / f"{missing[kernel]}.o"
-                    self._objects[kernel].write_bytes(result)
+                    (path := self._folder / f"{missing[part]}.o").write_bytes(result[0])
+                    self._objects[part] = KernelObject(missing[part], path, result[1])
+
+    def _object_of(self, part: Kernel) -> KernelObject:
+        if part not in self._objects:
+            self._compile_parts([part], math.inf)
+        if part in self._broken:
+            raise Error(f"a {part.family.name} kernel cannot be compiled: {self._broken[part]}")
+        return self._objects[part]
+
+    @contextmanager
+    def linked(self, functions: Sequence[Function], profile: bool, threads: int = 1) -> Iterator[Linked]:
+        """Equal constants are stored once."""
+        named = [self._backend.fitted(replace(function, name=f"f{i}")) for i, function in enumerate(functions)]
+        self.compile(each.kernel for f in named for call in f.calls for each in (call, *call.rivals))
+        manifest = Manifest.of(NAME, self.machine.name, self.toolchain.triple, {self.machine: named}, self.toolchain.system.name)
+        with tempfile.TemporaryDirectory(dir=self._folder) as work:
+            code, timers = self._backend.code(manifest, named, self._object_of, profile, Path(work))
+            harness = link_functions(manifest, code, Path(work), self.toolchain, timers, with_pool=threads > 1)
+            yield Linked(manifest, harness, [len(timed_calls([function])) for function in named])
+
+
+class ProgramBuilder(Linker):
+    """Builds for the best variant that the testbed's device runs."""
+
+    def __init__(self, testbed: Testbed, folder: Path) -> None:
+        super().__init__(testbed.runnable_variants()[0], testbed.toolchain, testbed.settings, folder)
+        self.testbed = testbed
+
+    @cached_property
+    def runner(self) -> runners.Runner:
+        """Also this machine's GPU gets a process of its own, since a kernel that faults spoils its context."""
+        return self.testbed.runner or runners.NativeRunner()
 
     @contextmanager
     def experiment(
         self, functions: Sequence[Function], feeds: Sequence[Arrays], profile: bool = False
     ) -> Iterator[Experiment]:
-        """Each function with its own feeds. Equal constants are stored once."""
-        named = [replace(function, name=f"f{number}") for number, function in enumerate(functions)]
-        kernels = dict.fromkeys(call.kernel for function in named for call in function.calls)
-        self.compile(kernels)
-        for kernel in kernels.keys() & self.broken.keys():
-            raise Error(f"a {kernel.family.name} kernel cannot be compiled: {self.broken[kernel]}")
-        variants, toolchain, threads = {self.machine: named}, self.testbed.toolchain, self.testbed.threads
-        manifest = Manifest.of(_NAME, self.machine.name, toolchain.triple, variants)
-        signatures, driver = manifest.functions, Driver(manifest, variants, self._symbols, profile)
-        calls = [harness_call(s, bind(s, x), threads) for s, x in zip(signatures, feeds, strict=True)]
-        ends = np.cumsum([0, *(len(timed_calls([function])) for function in named)])
-        timers = runners.Timers(driver.timer_symbol, len(driver.timers)) if driver.timer_symbol else None
-        with tempfile.TemporaryDirectory(dir=self._folder) as work:
-            # Timers lie right around the kernels, so optimising the driver would only cost time.
-            code = driver.compile(toolchain, Path(work), ["-O0"] if timers else [])
-            code += [self._objects[kernel] for kernel in kernels]
-            harness = link_functions(manifest, code, Path(work), toolchain, timers, with_pool=threads > 1)
-            yield Experiment(self.runner, harness, signatures, calls, list(map(slice, ends, ends[1:])))
+        """Each function with its own feeds."""
+        with self.linked(functions, profile, self.testbed.threads) as program:
+            yield program.experiment(self.runner, [Use(*each) for each in enumerate(feeds)], self.testbed.threads)
 
 
 @contextmanager

@@ -5,9 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opkiln.tuning.sites import Plan, Site
-
-Pick = tuple[Site, Any]
+from opkiln.tuning.sites import Pick, Plan, Site
 
 _LEAST_URGENCY = 1 / 16  # of the most urgent kernel's: a round is not filled up with kernels that hardly matter
 _NEARNESS = 4  # a measured candidate says this many times less about another for each knob in which they differ
@@ -28,7 +26,7 @@ def next_picks(sites: Sequence[Site], count: int, most_each: int) -> list[Pick]:
 
 def _most_promising(site: Site) -> list[Any]:
     """The family's order, changed by how the nearest measured settings did."""
-    known = {site.kernel.knobs: 1.0, **site.ratios}
+    known = {site.default: 1.0, **site.ratios}
 
     def expected(rank: int) -> float:
         settings = vars(site.untried[rank]).items()

@@ -8,12 +8,12 @@ from typing import Any
 
 from opkiln.targets.processes import usable_cores
 from opkiln.tuning.decision import Decision, decide, shortlist
-from opkiln.tuning.programs import Fault, ProgramBuilder
+from opkiln.tuning.experiments import Fault
 from opkiln.tuning.search import next_picks, plans_of
 from opkiln.tuning.sites import Site, estimated_seconds, matched
-from opkiln.tuning.subjects import Subject
+from opkiln.tuning.stock import Stock
 from opkiln.tuning.trials import Trials
-from opkiln.tuning_file.records import CHOSEN, TIMED, Record, Warn, append_records, target_key
+from opkiln.tuning_file.records import CHOSEN, TIMED, Record, Warn, append_records
 
 _PLANS = 4  # on each device in a round; each costs a lowering, a copy of the weights and a turn
 _PICKS_PER_CORE = 64  # with fewer, linking and timing take most of a round
@@ -28,21 +28,19 @@ class Session:
 
     def __init__(
         self,
-        subject: Subject,
-        builder: ProgramBuilder,
+        stock: Stock,
         path: Path,
         records: Sequence[Record],
         announce: Callable[[str], None],
         warn: Warn,
     ) -> None:
         self.path, self._announce, self._warn = path, announce, warn
-        self.processor, self.target = builder.runner.processor_name, target_key(builder.machine)
         self.history: list[tuple[Record, Site]] = []  # of earlier runs too
         self.decision: Decision | None = None
         append_records(path, [])  # a file that cannot be written fails now
         announce("Timing the defaults")
-        self.trials = Trials(subject, builder, self._blame)
-        self.sites = self.trials.sites
+        self.trials = Trials(stock, self._blame)
+        self.stock, self.sites, self.target, self.processor = stock, stock.sites, stock.target, stock.runner.device_name
         own = [record for record in records if (record.target, record.processor) == (self.target, self.processor)]
         known = matched(own, self.sites)
         for record, site, knobs in known:
@@ -83,8 +81,8 @@ class Session:
         """Try more candidates, compiling none after `stop`. Return how long all but the compiling took."""
         self._announce(f"Searching: {self.tried} trials, up to {self.hoped_gain:.1%} gained")
         trials, cores = self.trials, usable_cores()
-        picks = next_picks(self.sites, _PICKS_PER_CORE * cores, _PLANS * trials.builder.runner.concurrency)
-        trials.builder.compile((kernel for site, knobs in picks for kernel in site.code_for(knobs)), stop)
+        picks = next_picks(self.sites, _PICKS_PER_CORE * cores, _PLANS * self.stock.runner.concurrency)
+        self.stock.compile(picks, stop)
         compiled = time.monotonic()
         rounds = min(max(int(_SCREENING_SECONDS / trials.turn_seconds), _LEAST_ROUNDS), _MOST_ROUNDS)
         for duel in trials.screen(plans_of(trials.admitted(picks, stop)), rounds):
@@ -99,12 +97,12 @@ class Session:
         """A record that chooses the default knobs takes an earlier choice back."""
         changed = [site for site in self.sites if decision.plan.get(site) != site.chosen]
         self._write(
-            [(s, decision.plan.get(s, s.kernel.knobs), CHOSEN, decision.ratios.get(s, 1.0), None) for s in changed]
+            [(s, decision.plan.get(s, s.default), CHOSEN, decision.ratios.get(s, 1.0), None) for s in changed]
         )
         self.decision = decision
 
     def _write(self, entries: Sequence[tuple[Site, Any, str, float | None, str | None]]) -> None:
-        records = [Record.of(entry[0].kernel, self.processor, *entry[1:]) for entry in entries]
+        records = [entry[0].blank.filled(self.processor, *entry[1:]) for entry in entries]
         append_records(self.path, records)
         for record, (site, knobs, *_) in zip(records, entries, strict=True):
             site.learn(knobs, record)

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.pool import ThreadPool
@@ -13,12 +13,11 @@ import numpy as np
 
 from opkiln.errors import WrongResult
 from opkiln.targets.runners import Timing
+from opkiln.tuning.experiments import Experiment, Fault, Run, trusted
 from opkiln.tuning.isolation import Isolation
 from opkiln.tuning.pairs import LEAST_PAIRS, Pairs
-from opkiln.tuning.programs import Experiment, Fault, ProgramBuilder, Run, timed_calls, trusted
-from opkiln.tuning.search import Pick
-from opkiln.tuning.sites import Plan, Site, knobs_of, sites_of
-from opkiln.tuning.subjects import Subject
+from opkiln.tuning.sites import Pick, Plan, Site
+from opkiln.tuning.stock import Stock
 from opkiln.tuning_file.records import UNCOMPILABLE, WRONG
 
 Result = TypeVar("Result")
@@ -26,7 +25,8 @@ Blame = Callable[[Site, Any, Fault], None]
 
 ROUND_SECONDS = 0.002  # short, so that most rounds escape the other programs of a busy machine
 _PATIENCE = 10  # a job has hung once it takes this many times as long as it should
-_LEAST_TIME_LIMIT = 2.0
+_LEAST_TIME_LIMIT, _GPU_START_SECONDS = 2.0, 10.0
+_GPU_TIMERS_COST = 20  # times a run's own time: each kernel is launched eight times, and a round has two runs
 _UNTIMED_TURNS = 2  # in each process: one is checked, and one warms up
 _PROCESSES, _MOST_ROUNDS = 6, 40  # of repeated trials, if time allows
 
@@ -72,17 +72,16 @@ class Duel:
 class Trials:
     """Making one builds the defaults, checks them against the reference, and finds what each kernel costs."""
 
-    def __init__(self, subject: Subject, builder: ProgramBuilder, blame: Blame) -> None:
-        self.subject, self.builder, self._blame = subject, builder, blame
-        self.defaults, self.sites = sites_of(subject)
-        with builder.experiment(self.defaults, subject.feeds, profile=True) as experiment:
+    def __init__(self, stock: Stock, blame: Blame) -> None:
+        self.stock, self.sites, self._blame = stock, stock.sites, blame
+        with stock.versions([], profile=True) as experiment:
             runs = experiment.run_trusted(Timing(5, ROUND_SECONDS, 0))
         self._outputs = [run.outputs for run in runs]
-        if fault := subject.fault(self._outputs):
+        if fault := stock.fault(self._outputs):
             raise WrongResult(f"the source is compiled wrongly even untuned: {fault}; `opkiln verify` finds the layer")
         self._fastest = RoundTimes.of(runs).calls
         self._price(RoundTimes.of(runs))
-        self._isolation = Isolation(subject.inner_jobs(), builder)
+        self._isolation = Isolation(stock)
 
     def _price(self, default: RoundTimes) -> None:
         """Noise only ever adds time, so each call costs the least of its medians."""
@@ -93,31 +92,36 @@ class Trials:
     @property
     def turn_seconds(self) -> float:
         """How long one version of the subject takes in one round."""
-        return float(self._fastest.sum()) + ROUND_SECONDS * len(self.defaults)
+        cost = _GPU_TIMERS_COST if self.stock.is_for_gpu else 1
+        return cost * float(self._fastest.sum()) + ROUND_SECONDS * len(self.stock.feeds)
 
     def _time_limit(self, turns: int) -> float:
-        return _LEAST_TIME_LIMIT + _PATIENCE * turns * self.turn_seconds
+        return _LEAST_TIME_LIMIT + _GPU_START_SECONDS * self.stock.is_for_gpu + _PATIENCE * turns * self.turn_seconds
 
     def admitted(self, picks: Sequence[Pick], until: float) -> list[Pick]:
-        """Those that were compiled by the time `until`, and that are right on their own."""
-        code = {kernel: pick for pick in picks for kernel in pick[0].code_for(pick[1])}
-        self.builder.compile(code, until)
-        broken, compiled = self.builder.broken, list(filter(self.builder.has, code))
-        faults = {kernel: Fault(UNCOMPILABLE, broken[kernel]) for kernel in code if kernel in broken}
-        faults |= self._isolation.faults(compiled, self._time_limit(len(compiled)))
-        for kernel, fault in faults.items():
-            self._blame(*code[kernel], fault)
-        sound = set(compiled) - faults.keys()
-        return [(site, knobs) for site, knobs in picks if sound.issuperset(site.code_for(knobs))]
+        """Those that were compiled and checked by about the time `until`, and that are right on their own."""
+        self.stock.compile(picks, until)
+        for pick in picks:
+            if reason := self.stock.why_broken(pick):
+                self._blame(*pick, Fault(UNCOMPILABLE, reason))
+        sound: list[Pick] = []
+        for batch in self._isolation.batches([*filter(self.stock.has, picks)]):
+            faults = self._isolation.faults(batch, self._time_limit(len(batch)))
+            for pick, fault in faults.items():
+                self._blame(*pick, fault)
+            sound += (pick for pick in batch if pick not in faults)
+            if time.monotonic() > until:
+                break
+        return sound
 
     def screen(self, plans: Sequence[Plan], rounds: int) -> Iterator[Duel]:
         """Share the plans among the devices. One that fails is halved until the candidate at fault stands alone."""
         while plans:
-            devices = min(self.builder.runner.concurrency, len(plans))
+            devices = min(self.stock.runner.concurrency, len(plans))
             groups = [plans[device::devices] for device in range(devices)]
             plans = []
             with ExitStack() as stack:
-                experiments = [stack.enter_context(self._experiment(group, profile=True)) for group in groups]
+                experiments = [stack.enter_context(self.stock.versions(group, profile=True)) for group in groups]
                 jobs = [partial(self._duels, *job, rounds) for job in zip(experiments, groups, strict=True)]
                 for plan, outcome in (pair for pairs in _at_once(jobs, devices) for pair in pairs):
                     picks = list(plan.items())
@@ -133,8 +137,8 @@ class Trials:
         """Of the plans that do not fail. It pools several processes, as each gets pages of its own luck."""
         if not plans:
             return []
-        devices, answers = self.builder.runner.concurrency, list[list[tuple[Plan, Duel | Fault]]]()
-        with self._experiment(plans, profile) as experiment:
+        devices, answers = self.stock.runner.concurrency, list[list[tuple[Plan, Duel | Fault]]]()
+        with self.stock.versions(plans, profile) as experiment:
             turns = (until - time.monotonic()) * devices / self.turn_seconds / (len(plans) + 1) / _PROCESSES
             rounds = min(max(int(turns) - _UNTIMED_TURNS, LEAST_PAIRS // 2), _MOST_ROUNDS)
             job, is_late = partial(self._duels, experiment, plans, rounds), False
@@ -145,24 +149,16 @@ class Trials:
         by_plan = ([duel for _, duel in pairs if isinstance(duel, Duel)] for pairs in zip(*answers, strict=True))
         return [Duel.pooled(duels) for duels in by_plan if len(duels) == len(answers)]
 
-    @contextmanager
-    def _experiment(self, plans: Sequence[Plan], profile: bool) -> Iterator[Experiment]:
-        versions = [self.defaults, *(self.subject.functions(knobs_of(plan)) for plan in plans)]
-        assert len({len(timed_calls(version)) for version in versions}) == 1, "knobs changed the calls"
-        functions = [function for version in versions for function in version]
-        with self.builder.experiment(functions, self.subject.feeds * len(versions), profile) as experiment:
-            yield experiment
-
     def _duels(self, experiment: Experiment, plans: Sequence[Plan], rounds: int) -> list[tuple[Plan, Duel | Fault]]:
         time_limit = self._time_limit((rounds + _UNTIMED_TURNS) * (len(plans) + 1))
-        outcomes, each = experiment.run(Timing(rounds, ROUND_SECONDS, ROUND_SECONDS), time_limit), len(self.defaults)
+        outcomes, each = experiment.run(Timing(rounds, ROUND_SECONDS, ROUND_SECONDS), time_limit), len(self.stock.feeds)
         default = RoundTimes.of(list(map(trusted, outcomes[:each])))
 
         def judged(plan: Plan, own: Sequence[Run | Fault]) -> Duel | Fault:
             runs = [run for run in own if isinstance(run, Run)]
             if len(runs) < each:
                 return next(fault for fault in own if isinstance(fault, Fault))
-            if fault := self.subject.fault([run.outputs for run in runs], self._outputs):
+            if fault := self.stock.fault([run.outputs for run in runs], self._outputs):
                 return Fault(WRONG, fault)
             return Duel(plan, default, RoundTimes.of(runs))
 

@@ -5,10 +5,12 @@ import json
 import math
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -46,8 +48,17 @@ class Record:
         cls, kernel: Tunable, processor: str, knobs: Any, result: str, ratio: float | None, detail: str | None = None
     ) -> "Record":
         """`kernel` has its default knobs."""
-        key = (kernel_key(kernel), kernel.family.name, target_key(kernel.machine), processor)
-        return cls(*key, _default_key(kernel), asdict(knobs), result, ratio and round(ratio, 4), detail)
+        return cls.blank(kernel).filled(processor, knobs, result, ratio, detail)
+
+    @classmethod
+    def blank(cls, kernel: Tunable) -> "Record":
+        """With what all records of a kernel share. It has its default knobs."""
+        key = (kernel_key(kernel), kernel.family.name, target_key(kernel.machine))
+        return cls(*key, "", _default_key(kernel.knobs), {}, "")
+
+    def filled(self, processor: str, knobs: Any, result: str, ratio: float | None, detail: str | None) -> "Record":
+        ratio = ratio and round(ratio, 4)
+        return replace(self, processor=processor, knobs=asdict(knobs), result=result, ratio=ratio, detail=detail)
 
     def line(self) -> bytes:
         stated = {name: value for name, value in asdict(self).items() if value is not None}
@@ -55,9 +66,13 @@ class Record:
 
     def knobs_of(self, kernel: Tunable) -> Any:
         """The family's own candidate that the record names, or None if the record is stale."""
-        if self.default != _default_key(kernel):
+        return self.knobs_among(candidates_of(kernel))
+
+    def knobs_among(self, candidates: Sequence[Any]) -> Any:
+        """The first of them is the default."""
+        if self.default != _default_key(candidates[0]):
             return None
-        return next((knobs for knobs in candidates_of(kernel) if vars(knobs) == self.knobs), None)
+        return next((knobs for knobs in candidates if vars(knobs) == self.knobs), None)
 
 
 def candidates_of(kernel: Tunable) -> list[Any]:
@@ -77,8 +92,8 @@ def target_key(machine: Machine) -> str:
     return machine.name
 
 
-def _default_key(kernel: Tunable) -> str:
-    return _digest(asdict(kernel.knobs))[:6]
+def _default_key(knobs: Any) -> str:
+    return _digest(asdict(knobs))[:6]
 
 
 def _digest(value: object) -> str:
@@ -150,13 +165,23 @@ def _lines(numbers: Sequence[int]) -> str:
     return f"line {numbers[0]}" + (f" and {len(numbers) - 1} more" if len(numbers) > 1 else "")
 
 
+def _lock(file: IO[bytes]) -> None:
+    """Until it is closed. An install that only runs modules and bundles lacks portalocker, whose lock this is."""
+    if sys.platform != "win32":
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX)
+    elif find_spec("portalocker"):
+        import portalocker
+
+        portalocker.lock(file, portalocker.LockFlags.EXCLUSIVE)
+
+
 def append_records(path: Path, records: Sequence[Record]) -> None:
     """They are on the disk when this returns. Several runs may share a file."""
-    import portalocker  # an install that only runs modules lacks it
-
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as file:
-        portalocker.lock(file, portalocker.LockFlags.EXCLUSIVE)
+        _lock(file)
         file.seek(0)
         unended = file.read().rpartition(b"\n")[2]
         if any(_objects(unended.decode(errors="replace"))):

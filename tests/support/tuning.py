@@ -16,8 +16,7 @@ from opkiln.targets.host import host_processor
 from opkiln.targets.machines import CPUS
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
-from opkiln.tuning.sites import sites_of
-from opkiln.tuning.subjects import Subject
+from opkiln.tuning.subjects import Subject, sites_of
 from opkiln.tuning_file.records import CHOSEN, Record, append_records
 
 CPU_FAMILIES = {family for cpu in CPUS for family in families_of(cpu)}

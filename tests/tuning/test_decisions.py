@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from opkiln.reports.of_tuning import why_nothing
+from opkiln.reports.outcome import why_nothing
 from opkiln.schedules.kernel import Kernel
 from opkiln.tuning.decision import KERNEL_MARGIN, decide
 from opkiln.tuning.pairs import Pairs
@@ -22,7 +22,7 @@ class Knobs:
 
 
 def site_of(number, seconds=1.0, untried=(), **known):
-    return Site(Kernel(object, number, None, Knobs(0)), [number], (f"layer{number}",), list(untried), seconds, **known)
+    return Site(None, Knobs(0), [number], (f"layer{number}",), list(untried), seconds, **known)
 
 
 def noisy(rng, rounds):
@@ -71,7 +71,7 @@ def verdict_of(sites, truth, together=1.0):
 
         return [Duel(plan, times({}, 1), times(plan, together)) for plan in plans]
 
-    trials = SimpleNamespace(sites=sites, builder=SimpleNamespace(has=bool), repeat=repeat)
+    trials = SimpleNamespace(sites=sites, stock=SimpleNamespace(has=bool), repeat=repeat)
     return decide(trials, 0, False, print)
 
 
@@ -102,5 +102,5 @@ def test_a_run_that_finds_nothing_says_why(noise, untried, reason):
     def repeat(plans, until, profile):
         return [Duel(plan, times(), times()) for plan in plans]
 
-    decision = decide(SimpleNamespace(sites=[site], builder=SimpleNamespace(has=bool), repeat=repeat), 0, False, print)
+    decision = decide(SimpleNamespace(sites=[site], stock=SimpleNamespace(has=bool), repeat=repeat), 0, False, print)
     assert not decision.plan and reason in why_nothing(decision, untried)

@@ -133,11 +133,11 @@ from opkiln.checking.functions import read_functions
 from opkiln.codegen.importers.request import SizeRequest
 from opkiln.targets.table import resolve_target
 from opkiln.tuning_file import records
-from opkiln.tuning import sites, subjects
+from opkiln.tuning import subjects
 for path in ({str(model)!r}, {str(ops)!r}):
     samples = [function.sample() for function in read_functions(Path(path), SizeRequest(), print)]
     subject = subjects.Subject(samples, resolve_target("host").variants[0])
-    print(*(records.kernel_key(site.kernel) for site in sites.sites_of(subject)[1]))
+    print(*(records.kernel_key(site.kernel) for site in subjects.sites_of(subject)[1]))
 """
     first, second = (
         subprocess.check_output([sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}, text=True)

@@ -24,6 +24,7 @@ from support.tuning import (
 )
 
 from opkiln.cli import main
+from opkiln.schedules.cpu import native
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.targets.host import host_processor
 from opkiln.targets.runners.rpc import RpcRunner
@@ -96,7 +97,8 @@ def test_a_compiler_that_hangs_is_ended(sites, tmp_path, monkeypatch):
     kernel = code(sites["mix"], 0)
     tamper(monkeypatch, tmp_path, {kernel: lambda: time.sleep(3000)})
     monkeypatch.setattr(workers, "COMPILE_SECONDS", 0.2)
-    assert list(workers.compile_each({kernel: "k"}, float("inf"))) == [(kernel, "the compiler took over 0.2 s")]
+    results = workers.compile_each(native.compile_kernel, {kernel: "k"}, float("inf"))
+    assert list(results) == [(kernel, "the compiler took over 0.2 s")]
 
 
 def test_the_run_ends_when_its_time_is_up_whatever_it_waits_for(model, tmp_path, monkeypatch, capsys):
@@ -203,7 +205,7 @@ def test_a_device_that_dies_has_its_trials_run_elsewhere(model, tmp_path, monkey
     ("flags", "reason"),
     [
         pytest.param(["--target", "armv7-neon"], "measure the emulator", marks=pytest.mark.needs("armv7-neon")),
-        (["--target", "cuda"], "CPU targets only"),
+        (["--target", "cuda", "--tracker", "127.0.0.1:1", "--key", "k"], "not with --tracker"),
         (["--key", "pi"], "go together"),
         (["--report", "t.jsonl"], "named twice"),
         (["--report", "."], "a folder"),
