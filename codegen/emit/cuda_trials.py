@@ -1,4 +1,4 @@
-"""The launcher of a program for tuning and profiles. Its kernels are compiled one by one, so that programs share them."""
+"""The launcher of a program for tuning and profiles. Its kernels are compiled apart, for programs to share."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -68,7 +68,10 @@ class _TrialWriter(CudaWriter):
 
     def _level(self) -> list[str]:
         """A timer must see its kernel alone."""
-        return [*super()._level(), *["level.forks &= !(TIMERS_RUN && harness_is_timing());"] * (self._timed is not None)]
+        return [
+            *super()._level(),
+            *["level.forks &= !(TIMERS_RUN && harness_is_timing());"] * (self._timed is not None),
+        ]
 
     def _call(self, name: str, call: Call) -> list[str]:
         lines = self._launches(call, gated=False)

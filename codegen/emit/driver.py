@@ -119,7 +119,7 @@ class Driver:
 
     def _kernel_declarations(self) -> list[str]:
         declarations = {}
-        for call in (each for f in self.functions for call in f.calls for each in (call, *call.rivals)):
+        for call in (each for f in self.functions for own in f.calls for each in (own, *own.rivals)):
             types = ["const void *" if isinstance(argument, Pointer) else "int32_t" for argument in call.arguments]
             symbol = self.kernels[call.kernel]
             declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"

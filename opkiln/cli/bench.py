@@ -6,7 +6,6 @@ from functools import partial
 
 from opkiln.cli.options import REPORT_MARK, add_report, check_writable, print_json, tuning_of
 from opkiln.cli.testbed_options import add_testbed, chosen_functions, open_testbed, repeat_of
-from opkiln.errors import InvalidArgument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

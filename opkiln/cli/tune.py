@@ -107,7 +107,9 @@ def _samples(options: argparse.Namespace) -> list["Sample"]:
 
 def _build_flags(options: argparse.Namespace, is_here: bool) -> Sequence[str]:
     """Those that decide which kernels a build has, and whose records it takes."""
-    names = (name for name in ("system", "cpu", "precision", "arch") if getattr(options, name) != options.default_of(name))
+    names = (
+        name for name in ("system", "cpu", "precision", "arch") if getattr(options, name) != options.default_of(name)
+    )
     target = [] if is_here and options.target == "host" else ["--target", flags.target_of(options).name]
     return [*target, *(word for name in names for word in (f"--{name}", getattr(options, name)))]
 
@@ -141,12 +143,14 @@ def _open_bundle(options: argparse.Namespace, stack: ExitStack) -> "Bundle":
 
 def _prepare(options: argparse.Namespace, started: float) -> None:
     from opkiln.cli.display import Display
-    from opkiln.tuning.bundle import SMALL_BYTES, bundled_toolchain, check_bundle_place
+    from opkiln.tuning.bundle import SMALL_BYTES, bundled_toolchain, check_bundle_place, is_bundle
     from opkiln.tuning_file.records import read_records
 
     path = options.prepare
     if flags.device_of(options) or options.report:
         raise InvalidArgument("--prepare runs nothing, so it takes no device and writes no report; leave those out")
+    if is_bundle(options.source):
+        raise InvalidArgument(f"{options.source} is a bundle already; time it with -o FILE in place of --prepare")
     flags.check_writable([options.source, options.tuning], [path])
     check_bundle_place(path)
     records = read_records(options.tuning, warning) if options.tuning else []

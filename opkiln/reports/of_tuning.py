@@ -1,23 +1,18 @@
 """What `tune` adds for --report."""
 
-import shlex
-from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
-
-import numpy as np
 
 from opkiln.checking import peers
 from opkiln.checking.timing import take_turns
+from opkiln.reports.outcome import closing_lines
 from opkiln.reports.page import Engines, Report, TuningHistory
 from opkiln.reports.peaks import measure_peaks
 from opkiln.reports.profile import measure_profile
-from opkiln.reports.tables import microseconds, tuning_table
+from opkiln.reports.tables import tuning_table
 from opkiln.tuning.decision import Decision
 from opkiln.tuning.session import Session
 from opkiln.tuning.subjects import knobs_of
 from opkiln.tuning.workshop import Workshop
-from opkiln.reports.outcome import closing_lines
 
 
 class TuningReport:

@@ -30,10 +30,10 @@ def closing_lines(session: Session) -> Iterator[str]:
         yield f"tuned {len(decision.plan)} of {len(session.sites)} kernels; build with {flags}"
     else:
         yield f"tuned 0 of {len(session.sites)} kernels: nothing was surely faster, so the defaults stay"
-        yield why_nothing(decision, total - session.tried)
+        yield why_nothing(decision, total - session.tried, session.stock.left_out)
 
 
-def why_nothing(decision: Decision, untried: int) -> str:
+def why_nothing(decision: Decision, untried: int, left_out: int = 0) -> str:
     if decision.in_doubt:
         return (
             f"the times were too noisy to tell for {decision.in_doubt} kernel{'s' * (decision.in_doubt > 1)}; "
@@ -41,4 +41,6 @@ def why_nothing(decision: Decision, untried: int) -> str:
         )
     if untried:
         return f"the defaults are best of what was tried; run again to go on with the other {untried} candidates"
+    if left_out:
+        return f"the defaults are best of the bundle's; `--prepare --tuning` goes on with {left_out} other candidates"
     return "the defaults are best: every candidate was tried, and none gains enough to count"

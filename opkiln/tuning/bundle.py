@@ -11,7 +11,7 @@ import tarfile
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, make_dataclass, replace
+from dataclasses import asdict, dataclass, make_dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -54,12 +54,15 @@ class Contents:
     limits: Sequence[Limits]
     parts: Sequence[Part]
     alone: Mapping[Site, Alone]
+    left_out: int
 
 
 class Bundle(Stock):
+    limits: Sequence[Limits]
+
     def __init__(self, contents: Contents, program: Linked, runner: runners.Runner) -> None:
         vars(self).update(vars(contents))
-        self.runner, self._program, self._limits = runner, program, contents.limits
+        self.runner, self._program = runner, program
         self._options = {site: [site.default, *site.untried] for site in self.sites}
 
     def compile(self, picks: Sequence[Pick], until: float) -> None:
@@ -84,7 +87,7 @@ class Bundle(Stock):
         return self._experiment([Use(numbers[site], x, self._choices({site: knobs})) for (site, knobs), x in pairs])
 
     def fault(self, outputs: Sequence[Arrays], defaults: Sequence[Arrays] | None = None) -> str | None:
-        return next(filter(None, map(Limits.fault, self._limits, outputs)), None)
+        return next(filter(None, map(Limits.fault, self.limits, outputs)), None)
 
     def _choices(self, plan: Plan, profile: bool = False) -> list[int]:
         return [profile, *(options.index(plan.get(site, site.default)) for site, options in self._options.items())]
@@ -98,7 +101,9 @@ def open_bundle(path: Path, ssh: str | None) -> Iterator[Bundle]:
     with tempfile.TemporaryDirectory(prefix="opkiln-") as folder:
         contents, program = read_bundle(path, Path(folder))
         wanted, found = program.harness.architecture, host_processor().architecture
-        if ssh is None and (wanted not in (found, *found.also_runs) or host_system() != SYSTEMS[program.manifest.system]):
+        if ssh is None and (
+            wanted not in (found, *found.also_runs) or host_system() != SYSTEMS[program.manifest.system]
+        ):
             raise InvalidArgument(
                 f"{path} holds {wanted} code for {SYSTEMS[program.manifest.system].title}, which this machine cannot "
                 "time; carry it to the device, or name that with --ssh HOST"
@@ -135,7 +140,9 @@ def check_bundle_place(path: Path) -> None:
         except (tarfile.TarError, lzma.LZMAError, EOFError):
             is_own = False
         if not is_own:
-            raise InvalidArgument(f"{path} would be replaced, and is no bundle; move or remove it, or name another file")
+            raise InvalidArgument(
+                f"{path} would be replaced, and is no bundle; move or remove it, or name another file"
+            )
 
 
 def write_bundle(path: Path, contents: Contents, program: Linked) -> None:
@@ -186,7 +193,9 @@ def read_bundle(path: Path, folder: Path) -> tuple[Contents, Linked]:
         return _read(folder)
     except (tarfile.TarError, lzma.LZMAError, EOFError, FileNotFoundError, LookupError, TypeError, ValueError) as error:
         cause = "a part is missing" if isinstance(error, FileNotFoundError | LookupError) else error
-        raise InvalidArgument(f"{path} is cut short, damaged or no bundle ({cause}); copy it anew, or {_AGAIN}") from error
+        raise InvalidArgument(
+            f"{path} is cut short, damaged or no bundle ({cause}); copy it anew, or {_AGAIN}"
+        ) from error
 
 
 def _unpacked(path: Path, folder: Path) -> Iterator[str]:
@@ -208,7 +217,10 @@ def _read(folder: Path) -> tuple[Contents, Linked]:
             return stated
         return np.ndarray(stated["shape"], DType(stated["dtype"]).numpy, tensors, stated["tensor"]).copy()
 
-    index, manifest = json.loads((folder / _INDEX).read_bytes(), object_hook=with_arrays), read_manifest(folder / _MANIFEST)
+    index, manifest = (
+        json.loads((folder / _INDEX).read_bytes(), object_hook=with_arrays),
+        read_manifest(folder / _MANIFEST),
+    )
     sites = [_site(**site) for site in index["sites"]]
     limits = [
         Limits(each["expected"], {name: Tolerance(**tolerance) for name, tolerance in each["tolerances"].items()})
@@ -218,6 +230,7 @@ def _read(folder: Path) -> tuple[Contents, Linked]:
         *(index["target"], index["build_flags"], index["is_for_gpu"], sites, index["feeds"], limits),
         [Part(**part) for part in index["parts"]],
         {sites[number]: Alone(**alone) for number, alone in index["alone"]},
+        index["left_out"],
     )
     program = (folder / _PROGRAM).rename(folder / SYSTEMS[manifest.system].program.format("trial"))
     program.chmod(0o700)

@@ -1,7 +1,6 @@
 """Compiling the likeliest candidates into one program, for a machine that has no compiler."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -53,7 +52,9 @@ class Bundler:
         self.candidate_count = sum(len(site.untried) for site in real)
         self._price(defaults)
         self._layers, self._whole = Layers(self._subject.inner_jobs(), self.sites, linker.machine), Merger(defaults)
-        self._alone = {site: Merger([self._layers.function_of(*code_for((site, site.default)))]) for site in self._layers.alone}
+        self._alone = {
+            site: Merger([self._layers.function_of(*code_for((site, site.default)))]) for site in self._layers.alone
+        }
         self._limits = [*map(limits_of, light)]
         linker.compile(call.kernel for function in (*defaults, *self._layers.keeping) for call in function.calls)
         self.included: dict[Site, list[Any]] = {site: [] for site in self.sites}
@@ -130,11 +131,14 @@ class Bundler:
         machine, alone = self._linker.machine, {site: self._layers.alone[site] for site in self._alone}
         functions = [*self._whole.functions(), *self._layers.keeping]
         functions += [function for merger in self._alone.values() for function in merger.functions()]
-        sites = {site: Site(site.blank, site.default, site.calls, site.layers, self.included[site]) for site in self.sites}
+        sites = {
+            site: Site(site.blank, site.default, site.calls, site.layers, self.included[site]) for site in self.sites
+        }
         contents = Contents(
             *(target_key(machine), build_flags, isinstance(machine, Gpu), [*sites.values()]),
             *(self._subject.feeds, self._limits, self._layers.parts),
             {sites[site]: each for site, each in alone.items()},  # type: ignore[index]
+            self.candidate_count - self.count,
         )
         with self._linker.linked(functions, profile=True) as program:
             write_bundle(path, contents, program)

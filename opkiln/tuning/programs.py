@@ -72,7 +72,9 @@ class Linker:
         """Equal constants are stored once."""
         named = [self._backend.fitted(replace(function, name=f"f{i}")) for i, function in enumerate(functions)]
         self.compile(each.kernel for f in named for call in f.calls for each in (call, *call.rivals))
-        manifest = Manifest.of(NAME, self.machine.name, self.toolchain.triple, {self.machine: named}, self.toolchain.system.name)
+        manifest = Manifest.of(
+            NAME, self.machine.name, self.toolchain.triple, {self.machine: named}, self.toolchain.system.name
+        )
         with tempfile.TemporaryDirectory(dir=self._folder) as work:
             code, timers = self._backend.code(manifest, named, self._object_of, profile, Path(work))
             harness = link_functions(manifest, code, Path(work), self.toolchain, timers, with_pool=threads > 1)

@@ -96,9 +96,7 @@ class Session:
     def _choose(self, decision: Decision) -> None:
         """A record that chooses the default knobs takes an earlier choice back."""
         changed = [site for site in self.sites if decision.plan.get(site) != site.chosen]
-        self._write(
-            [(s, decision.plan.get(s, s.default), CHOSEN, decision.ratios.get(s, 1.0), None) for s in changed]
-        )
+        self._write([(s, decision.plan.get(s, s.default), CHOSEN, decision.ratios.get(s, 1.0), None) for s in changed])
         self.decision = decision
 
     def _write(self, entries: Sequence[tuple[Site, Any, str, float | None, str | None]]) -> None:

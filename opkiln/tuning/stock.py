@@ -43,6 +43,7 @@ class Stock(ABC):
     feeds: Sequence[Arrays]  # of each function
     parts: Sequence[Part]
     alone: Mapping[Site, Alone]  # of the kernels that can be run apart
+    left_out = 0  # how many candidates there are beyond those of the sites
 
     @abstractmethod
     def compile(self, picks: Sequence[Pick], until: float) -> None:

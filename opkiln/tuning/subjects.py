@@ -9,6 +9,7 @@ from opkiln.checking.differences import Arrays
 from opkiln.checking.functions import Sample
 from opkiln.checking.straight_parts import straight, visits
 from opkiln.codegen.graph import Graph
+from opkiln.codegen.lowering.feeding import with_fed_products
 from opkiln.codegen.lowering.jobs import jobs_of
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.lowering.placer import Job
@@ -16,14 +17,13 @@ from opkiln.codegen.lowering.primitives import primitive_graph
 from opkiln.codegen.ops.control import Control
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Call, Function
-from opkiln.codegen.lowering.feeding import with_fed_products
+from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.banding import Chain
 from opkiln.schedules.kernel import Kernel, Tunable
+from opkiln.targets.machines import Gpu, Machine
 from opkiln.tuning.experiments import timed_calls
 from opkiln.tuning.sites import Pick, Plan, Site
 from opkiln.tuning_file.records import Record, candidates_of
-from opkiln.codegen.settings import KnobsFor
-from opkiln.targets.machines import Gpu, Machine
 
 
 class Subject:

@@ -36,7 +36,8 @@ static void watch(cudaError_t error) {
 
 static void open_device(void) {
   struct cudaDeviceProp device;
-  need(cudaGetDeviceProperties(&device, 0));
+  const cudaError_t error = cudaGetDeviceProperties(&device, 0);
+  if (error != cudaSuccess) fail("broken", "CUDA finds no GPU (%s); see what nvidia-smi says", cudaGetErrorString(error));
   fprintf(stderr, "\nopkiln-gpu %s\n", device.name);
   need(cudaStreamCreateWithFlags(&gpu.stream, cudaStreamNonBlocking));
   need(cudaEventCreate(&round_start));

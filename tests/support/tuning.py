@@ -1,6 +1,7 @@
 """Small subjects for the tuner, and kernels that misbehave on purpose."""
 
 import json
+import os
 import subprocess
 import sys
 from dataclasses import replace
@@ -50,6 +51,14 @@ def lines_of(path):
 def start_tune(*arguments, **options):
     command = [sys.executable, "-m", "opkiln", "tune", *map(str, arguments)]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def on_bare_machine(*arguments):
+    """Run a command as where only numpy is installed, and no program is."""
+    hidden = ["tvm", "tvm_ffi", "onnx", "tflite", "flatbuffers", "rich", "portalocker", "ml_dtypes"]
+    script = f"import sys; sys.modules.update(dict.fromkeys({hidden})); from opkiln.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | {"PATH": ""}, capture_output=True, text=True)
 
 
 def keep_few_candidates(monkeypatch, families, count):

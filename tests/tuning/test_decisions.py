@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from opkiln.reports.outcome import why_nothing
-from opkiln.schedules.kernel import Kernel
 from opkiln.tuning.decision import KERNEL_MARGIN, decide
 from opkiln.tuning.pairs import Pairs
 from opkiln.tuning.search import next_picks, plans_of

@@ -14,6 +14,7 @@ _SOURCES = Path(__file__).parent
 
 # The sanitizers' own libraries are not linked: memory.cpp defines their hooks.
 _KERNEL_FLAGS = """-std=c++17 -O1 -fPIC -w -ffp-contract=off -fno-strict-aliasing -fno-exceptions
+-fno-threadsafe-statics
 -fsanitize=thread,alignment,bounds --param=tsan-instrument-func-entry-exit=0 -fno-tree-loop-distribute-patterns"""
 
 
