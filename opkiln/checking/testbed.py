@@ -68,7 +68,7 @@ class Testbed:
         target = self.toolchain.target
         if self.runner is None:
             open_device()
-        if not target.cpus or isinstance(self.runner, runners.QemuRunner | runners.BoardRunner):
+        if not (self.runner and target.cpus) or isinstance(self.runner, runners.QemuRunner | runners.BoardRunner):
             return list(target.variants)
         processor = self.runner.processor if isinstance(self.runner, RemoteRunner) else host_processor()
         if processor.architecture != target.architecture:  # the runner knows which mixtures work, and explains the rest

@@ -48,7 +48,7 @@ def race_facts(races: Sequence[Race], testbed: Testbed) -> dict[str, object]:
 
 
 def place_of(testbed: Testbed) -> str:
-    if not testbed.settings.target.cpus:
+    if not (testbed.runner and testbed.settings.target.cpus):
         name = testbed.runner.device_name if testbed.runner else open_device().name
         return f"{testbed.place} ({name}), replayed as a CUDA graph between CUDA events"
     return f"{testbed.place} ({testbed.runner.processor_name}), {testbed.threads} thread{'s' * (testbed.threads > 1)}"

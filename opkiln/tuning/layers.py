@@ -23,7 +23,7 @@ _TWO_STEPS_OF_FLOAT16, _TWO_STEPS_OF_BFLOAT16 = 2.0**-9, 2.0**-6
 
 class Layers:
     def __init__(self, pieces: Sequence[tuple[Sequence[Job], Arrays]], sites: Sequence[KernelSite], machine: Machine):
-        self._jobs = {job.work: job for jobs, _ in pieces for job in reversed(jobs)}
+        self._jobs: dict[object, Job] = {job.work: job for jobs, _ in pieces for job in reversed(jobs)}
         self._numbers: dict[Buffer, int] = {}
         self.parts: list[Part] = []
         self.keeping: list[Function] = []  # of each part

@@ -18,7 +18,7 @@ from opkiln.tuning import backends, trials
 from opkiln.tuning.bundle import read_bundle
 from opkiln.tuning.subjects import code_for
 
-CUDA = ["--target", "cuda", "--arch", "sm_90"]
+CUDA = ["--target", "cuda"]
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def test_a_bundle_survives_faults_and_a_build_takes_its_winner(device, model, br
         *((first.key, result) for result in ("timed", "timed", "chosen")),
     ]
     assert {line["processor"] for line in lines_of(path)} == {getattr(device, "name", "fibers on the CPU")}
-    assert "--target cuda --arch sm_90" in done.stdout
+    assert "--target cuda" in done.stdout
     assert main(["bench", str(model), *CUDA, "--tuning", str(path), "--repeat", "1"]) == 0
     assert "tuned 1 of 2 kernels" in capsys.readouterr().out
 
@@ -99,7 +99,7 @@ def test_nvcc_links_a_bundle_that_needs_only_the_driver(model, tmp_path, monkeyp
     monkeypatch.setenv("CUDACXX", find_cuda_tool("nvcc", "for this test"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     keep_few_candidates(monkeypatch, FAMILIES, 1)
-    assert main(["tune", str(model), *CUDA, "--prepare", str(tmp_path / "b"), "--seconds", "3000"]) == 0
+    assert main(["tune", str(model), *CUDA, "--arch=90", "--prepare", str(tmp_path / "b"), "--seconds=3000"]) == 0
     program = read_bundle(tmp_path / "b", tmp_path)[1].harness.path
     needed = subprocess.check_output(["readelf", "-d", program], text=True)
     assert "libc.so" in needed and "cudart" not in needed and "libstdc++" not in needed
