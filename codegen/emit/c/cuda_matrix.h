@@ -1,5 +1,7 @@
 /* Asynchronous copies and the matrix instructions of sm_80 and newer. */
-static __device__ __forceinline__ uint in_shared(const void *address) { return (uint)__cvta_generic_to_shared(address); }
+static __device__ __forceinline__ uint in_shared(const void *address) {
+  return (uint)__cvta_generic_to_shared(address);
+}
 
 /* Where `inside` is false, nothing is read and zeros are written. Only 16 bytes can bypass the L1 cache. */
 template <int bytes>

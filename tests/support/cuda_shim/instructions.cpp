@@ -84,7 +84,8 @@ static void commit_copies() {
 
 static void await_copies(size_t pending) {
   for (auto &own = groups[thread_index().x]; own.size() > pending + 1; own.pop_front())
-    for (const Copy &copy : own.front()) set_in_flight(copy.to, copy.size, false), memcpy(copy.to, copy.bytes, copy.size);
+    for (const Copy &copy : own.front())
+      set_in_flight(copy.to, copy.size, false), memcpy(copy.to, copy.bytes, copy.size);
 }
 
 static void load_matrices(const Operands &operands, const char *site) {
@@ -102,7 +103,9 @@ static void load_matrices(const Operands &operands, const char *site) {
 static float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 static uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
 static uint32_t to_f16(uint32_t bits) { return __builtin_bit_cast(uint16_t, (_Float16)as_float(bits)); }
-static uint32_t to_bf16(uint32_t bits) { return isnan(as_float(bits)) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16; }
+static uint32_t to_bf16(uint32_t bits) {
+  return isnan(as_float(bits)) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
 static uint32_t to_tf32(uint32_t bits) { return isnan(as_float(bits)) ? 0x7FFFE000 : (bits + 0x1000) & ~0x1FFFu; }
 
 struct Form {
@@ -130,7 +133,8 @@ static void multiply(const Operands &operands, const Form &form, const char *sit
     for (int value = 0; value < 6 * packed; ++value) {
       const bool in_a = value < 4 * packed;
       const Element at = element_of(in_a ? 'A' : 'B', packed, other, value % (4 * packed));
-      (in_a ? a : b)[at.outer][at.inner] = form.value(offers[other].words[value / packed] >> value % packed * 32 / packed);
+      const uint32_t bits = offers[other].words[value / packed] >> value % packed * 32 / packed;
+      (in_a ? a : b)[at.outer][at.inner] = form.value(bits);
     }
   for (int value = 0; value < 4; ++value) {
     const Element at = element_of('C', 1, lane, value);

@@ -37,7 +37,9 @@ static inline void ptx(const char *text, Operands... given) {
 }
 }  // namespace shim
 
-static inline size_t __cvta_generic_to_shared(const void *address) { return (const char *)address - shim::launch_memory; }
+static inline size_t __cvta_generic_to_shared(const void *address) {
+  return (const char *)address - shim::launch_memory;
+}
 
 static inline int __dp4a(int a, int b, int sum) {
   for (int shift = 0; shift < 32; shift += 8) sum += (signed char)(a >> shift) * (signed char)(b >> shift);
@@ -59,7 +61,8 @@ static cudaError_t launch_on_fibers(const cudaLaunchConfig_t *config, void (*ker
                                     Arguments... given) {
   auto bound = [kernel](Parameters... values) { return [=] { kernel(values...); }; }(given...);
   auto call = [](void *closure) { (*(decltype(bound) *)closure)(); };
-  return shim::enqueue(*config, (const void *)kernel, call, &bound, sizeof bound, __start_shared_memory, __stop_shared_memory);
+  return shim::enqueue(*config, (const void *)kernel, call, &bound, sizeof bound, __start_shared_memory,
+                       __stop_shared_memory);
 }
 #define cudaLaunchKernelEx launch_on_fibers
 #define cudaGetSymbolAddress(address, symbol) shim::symbol_address(address, symbol, sizeof symbol)

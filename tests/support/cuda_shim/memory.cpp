@@ -95,7 +95,8 @@ void access(const void *address, size_t size, bool writes) {
   if (on_own_stack(address)) return;
   if (const size_t offset = (const char *)address - shared_start; offset < shared.size())
     return record(&shared[offset], size, writes, epoch, block_epoch, "shared");
-  if (History *bytes = provided_history(address, size)) return record(bytes, size, writes, epoch, block_epoch, "shared");
+  if (History *bytes = provided_history(address, size))
+    return record(bytes, size, writes, epoch, block_epoch, "shared");
   History *bytes = history_of(address, size);
   if (!bytes) fault("a thread %s %zu bytes outside every buffer", writes ? "writes" : "reads", size);
   wide_accesses += size == 16;
