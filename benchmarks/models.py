@@ -1,7 +1,9 @@
 """Races models against the installed engines on one thread, and writes a Markdown table and an SVG bar chart.
 
 A source is a model file, a case folder, or a folder of case folders. A case folder holds model.onnx or model.tflite,
-inputs.npz, expected.npz, and case.json with `atol`, `rtol` and perhaps `shapes`.
+inputs.npz, expected.npz, and case.json. That has `atol` and `rtol`, or the `error` allowed as a share of the norm, and
+perhaps `shapes`, the bounds of `dims`, and `flags` with a --data-limit. With `dims`, one module is also raced on
+inputs_2.npz and so on.
 """
 
 import argparse
@@ -9,11 +11,12 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -58,29 +61,47 @@ def find_sources(paths: Sequence[Path]) -> Iterator[Path]:
         yield from [case.parent for case in cases] or [path]
 
 
-def measure(source: Path, testbed: Testbed) -> Result:
-    model, facts, files, expected = source, {}, [], {}
+def is_close(found: np.ndarray, wanted: np.ndarray, facts: Mapping[str, Any]) -> bool:
+    found, wanted = (array.ravel().astype(np.float64) for array in (found, wanted))
+    if found.size != wanted.size:
+        return False
+    if "error" in facts:
+        return bool(np.linalg.norm(found - wanted) <= facts["error"] * np.linalg.norm(wanted))
+    return np.allclose(found, wanted, facts["rtol"], facts["atol"], equal_nan=True)
+
+
+def request_of(model: Path, facts: Mapping[str, Any]) -> SizeRequest:
+    flags = argparse.ArgumentParser(prog=f"the flags of {model.parent}")
+    flags.add_argument("--data-limit", type=int)
+    dims = {name: (least, most) for name, (least, most) in facts.get("dims", {}).items()}
+    return SizeRequest(case_shapes(model), dims, flags.parse_args(facts.get("flags", [])).data_limit)
+
+
+def measure(source: Path, testbed: Testbed) -> Iterator[Result]:
+    model, facts, runs = source, {}, [None]
     if source.is_dir():
         model = source / ("model.onnx" if (source / "model.onnx").exists() else "model.tflite")
         facts = json.loads((source / "case.json").read_text(encoding="utf-8-sig"))
-        files, expected = [str(source / "inputs.npz")], dict(np.load(source / "expected.npz"))
+        runs = sorted(source.glob("inputs*.npz" if "dims" in facts else "inputs.npz"))
     start = time.perf_counter()
-    graph = read_model(model, SizeRequest(case_shapes(model)), ignore).functions[0]
+    graph = read_model(model, request_of(model, facts), ignore).functions[0]
     module = testbed.build_graphs([graph])
     build_seconds = time.perf_counter() - start
-    raced = race(ModelFunction(model, graph).sample(files), module, testbed)
-
-    def is_close(found: np.ndarray, wanted: np.ndarray) -> bool:
-        tolerances = (facts["rtol"], facts["atol"])
-        return found.size == wanted.size and np.allclose(found.ravel() * 1.0, wanted.ravel() * 1.0, *tolerances, True)
-
-    inexact = {
-        e for e, outputs in raced.outputs.items() if not all(is_close(outputs[n], expected[n]) for n in expected)
-    }
-    if OURS in inexact:
-        raise Error(f"the outputs of {source} are outside its tolerance")
-    name = source.name if source.is_dir() else source.stem
-    return Result(name, {engine: times.median for engine, times in raced.times.items()}, inexact, build_seconds)
+    for file in runs:
+        sample = ModelFunction(model, graph).sample([str(file)] if file else [])
+        expected = dict(np.load(file.with_name(file.name.replace("inputs", "expected")))) if file else {}
+        raced = race(sample, module, testbed)
+        inexact = {
+            engine
+            for engine, outputs in raced.outputs.items()
+            if not all(is_close(outputs[name], wanted, facts) for name, wanted in expected.items())
+        }
+        if OURS in inexact:
+            raise Error(f"the outputs of {source} are outside its tolerance")
+        name = source.name if source.is_dir() else source.stem
+        if "dims" in facts:
+            name += f", {'x'.join(map(str, next(iter(sample.feeds.values())).shape))}"
+        yield Result(name, {engine: times.median for engine, times in raced.times.items()}, inexact, build_seconds)
 
 
 def method(target: str) -> list[str]:
@@ -156,7 +177,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         testbed.require_timing()
         for source in list(find_sources(options.sources)):
             print(f"timing {source}", file=sys.stderr)
-            results.append(measure(source, testbed))
+            results += measure(source, testbed)
     notes = method(testbed.settings.target.name)
     print(markdown(results, notes), end="")
     for path, render in ((options.table, markdown), (options.chart, chart)):
