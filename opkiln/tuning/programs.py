@@ -13,15 +13,18 @@ from opkiln.checking.testbed import Testbed
 from opkiln.codegen.emit.manifest import Manifest
 from opkiln.codegen.program import Function
 from opkiln.codegen.settings import Settings
+from opkiln.codegen.workers import compile_each
 from opkiln.errors import Error
 from opkiln.runtime.executors import link_functions
 from opkiln.schedules.kernel import Kernel
 from opkiln.targets import runners
 from opkiln.targets.machines import Machine
+from opkiln.targets.processes import usable_cores
 from opkiln.targets.toolchain import Toolchain
 from opkiln.tuning.backends import NAME, KernelObject, backend_of
 from opkiln.tuning.experiments import Experiment, Linked, Use, timed_calls
-from opkiln.tuning.workers import compile_each
+
+COMPILE_SECONDS = 30.0  # a hundred times what a CPU's kernel usually takes
 
 
 class Linker:
@@ -51,14 +54,17 @@ class Linker:
             for part in parts
             if part not in self._objects and part not in self._broken
         }
-        with closing(compile_each(self._backend.compile, missing, until, self._backend.slowness)) as results:
-            for done, (part, result) in enumerate(results, 1):
-                self.settings.progress("Compiling kernels", done, len(missing))
-                if isinstance(result, str):
-                    self._broken[part] = result
+        jobs, patience = [*missing.items()], self._backend.slowness * COMPILE_SECONDS
+        with closing(compile_each(self._backend.compile, jobs, usable_cores(), until, patience)) as results:
+            for done, (job, result) in enumerate(results, 1):
+                self.settings.progress("Compiling kernels", done, len(jobs))
+                part, symbol = jobs[job]
+                if isinstance(result, Exception):
+                    text = str(result) if isinstance(result, Error) else f"{type(result).__name__}: {result}"
+                    self._broken[part] = text.strip().splitlines()[-1][:200]
                 else:
-                    (path := self._folder / f"{missing[part]}.o").write_bytes(result[0])
-                    self._objects[part] = KernelObject(missing[part], path, result[1])
+                    (path := self._folder / f"{symbol}.o").write_bytes(result[0])
+                    self._objects[part] = KernelObject(symbol, path, result[1])
 
     def _object_of(self, part: Kernel) -> KernelObject:
         if part not in self._objects:

@@ -24,11 +24,12 @@ from support.tuning import (
 )
 
 from opkiln.cli import main
+from opkiln.codegen.workers import compile_each
 from opkiln.schedules.cpu import native
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.targets.host import host_processor
 from opkiln.targets.runners.rpc import RpcRunner
-from opkiln.tuning import subjects, workers
+from opkiln.tuning import subjects
 from opkiln.tuning_file.records import kernel_key
 
 AMPLE = "3000"  # seconds; these searches end when their few candidates have been tried
@@ -96,9 +97,8 @@ def test_wrong_defaults_are_not_tuned(model, sites, tmp_path, monkeypatch, capsy
 def test_a_compiler_that_hangs_is_ended(sites, tmp_path, monkeypatch):
     kernel = code(sites["mix"], 0)
     tamper(monkeypatch, tmp_path, {kernel: lambda: time.sleep(3000)})
-    monkeypatch.setattr(workers, "COMPILE_SECONDS", 0.2)
-    results = workers.compile_each(native.compile_kernel, {kernel: "k"}, float("inf"))
-    assert list(results) == [(kernel, "the compiler took over 0.2 s")]
+    ((_, error),) = compile_each(native.compile_kernel, [(kernel, "k")], 1, patience=0.2)
+    assert str(error) == "the compiler took over 0.2 s"
 
 
 def test_the_run_ends_when_its_time_is_up_whatever_it_waits_for(model, tmp_path, monkeypatch, capsys):
