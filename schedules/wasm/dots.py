@@ -13,7 +13,19 @@ from opkiln.targets.machines import Cpu
 _LANES = 4
 
 
-class FloatDot(Dot):
+class LoadedDot(Dot):
+    """Up to version 12, V8 makes all of a pass's loads first, so a second step or a fifth row spills.
+
+    Float products then take half as long again there, and would gain only 6% in later versions.
+    """
+
+    most_unrolled = 1
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return rows * vectors + rows + vectors - 1
+
+
+class FloatDot(LoadedDot):
     """`relaxed_madd`, or a multiplication and an addition. Both take the same tiles, and so share their weights."""
 
     def cycles(self, rows: int, vectors: int) -> float:
@@ -21,7 +33,7 @@ class FloatDot(Dot):
         return max(rows * vectors / 2, (rows + vectors) / 2, 4.5) + (2 * rows + vectors) / 16
 
 
-class PairDot(Dot):
+class PairDot(LoadedDot):
     """`i32x4.dot_i16x8_s`. The relaxed dot of bytes is exact on every engine only if one operand has seven bits."""
 
     depth = 2
