@@ -47,7 +47,9 @@ def race(sample: Sample, module: Module, testbed: Testbed, repeat: int | None = 
         timing = Timing(ROUNDS, ROUND_SECONDS) if repeat is None else Timing(repeat, round_seconds=0)
         calls = [harness_call(signature, arguments, testbed.threads)]
         (result,) = testbed.runner.run(testbed.harness(module), calls, timing)
-        return Race(sample, {OURS: Times(result.seconds)}, {OURS: actual}, ["the peers run only on this machine"])
+        return Race(
+            sample, {OURS: Times(result.seconds)}, {OURS: actual}, ["the peers run only natively, on this machine"]
+        )
     if testbed.runner is None:
         library = library_of(module)
         with library.stream() as stream:
