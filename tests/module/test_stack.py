@@ -1,9 +1,13 @@
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
+import tvm
 
 from opkiln.codegen.emit.stack import deepest_frame
+from opkiln.schedules.cpu.linkage import linkable
+from opkiln.targets.llvm import llvm_target
 from opkiln.targets.stack_probes import stack_probe
 from opkiln.targets.table import resolve_target
 from opkiln.targets.toolchain import Toolchain
@@ -54,3 +58,24 @@ def test_windows_stack_probe_opens_a_frames_pages_in_order(target, tmp_path):
     emulator = [linux.target.architecture.emulator] if linux.target.is_emulated else []
     for frame, pages in [(256, 0), (4096 + 256, 1), (4096 + 272, 2), (70_000, 18)]:
         assert subprocess.check_output([*emulator, program, str(frame)]) == str(pages).encode()
+
+
+@pytest.mark.needs("llvm-nm")
+@pytest.mark.builds_nothing
+@pytest.mark.parametrize("target", ["x86-sse2", "arm64-neon"])
+def test_a_windows_kernel_with_a_large_frame_calls_its_own_probe(target, tmp_path):
+    machine = Toolchain.find(resolve_target(target, system="windows")).target.cpus[0]
+    text = f"""target triple = "{llvm_target(machine)["mtriple"]}"
+define dllexport void @kernel() #0 {{
+  %block = alloca [70000 x i8]
+  store volatile i8 1, ptr %block
+  ret void
+}}
+attributes #0 = {{ nounwind }}
+"""
+    (tmp_path / "kernel.ll").write_text(linkable(text, machine))
+    built = tvm.get_global_func("ffi.Module.load_from_file.ll")(str(tmp_path / "kernel.ll"), "ll")
+    built.write_to_file(str(tmp_path / "kernel.o"))
+    assert subprocess.check_output(["llvm-nm", "-gj", tmp_path / "kernel.o"]).split() == [b"kernel"]
+    assert re.search(r"(callq|bl)\s+__chkstk", listing := built.inspect_source("asm"))
+    assert 70_000 < deepest_frame(listing, machine.architecture) < 71_000
