@@ -4,6 +4,7 @@ import itertools
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from opkiln.codegen.emit.libraries import write_cpu_libraries
@@ -26,6 +27,7 @@ Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lower
 def graph_program(graphs: Sequence[Graph], settings: Settings) -> Program:
     """A function for each graph. The passes run once, and lowering once for each variant."""
     from opkiln.codegen.lowering.lower import lower
+    from opkiln.codegen.lowering.shared_packings import SharedPackings
     from opkiln.codegen.passes import optimize
 
     numbers = itertools.count()
@@ -41,15 +43,20 @@ def graph_program(graphs: Sequence[Graph], settings: Settings) -> Program:
         if dump := dump_hook(""):
             dump("imported", str(graph))
         optimized.append(optimize(graph, dump))
-    lowered: dict[Machine, Sequence[Function]] = {}
+    has_variants = len(settings.target.variants) > 1
+    packings = SharedPackings() if has_variants else None
+    # A tuning file may hold other knobs for each variant.
+    rows = (
+        Toolchain.find(settings.target, settings.cc).target.variants if has_variants and not settings.knobs_for else ()
+    )
+
+    @cache
+    def lowered(machine: Machine) -> Sequence[Function]:
+        dump = dump_hook(f"{machine.name}-")
+        return [lower(each, machine, settings.knobs_for, dump, packings) for each in optimized]
 
     def program(machine: Machine) -> Sequence[Function]:
-        # A tuning file may hold other knobs for each variant.
-        alike = [] if settings.knobs_for else [each for each in lowered if lowers_alike(optimized, machine, each)]
-        dump = dump_hook(f"{machine.name}-")
-        own = (lower(each, machine, settings.knobs_for, dump) for each in optimized)
-        lowered[machine] = lowered[alike[0]] if alike else [*own]
-        return lowered[machine]
+        return lowered(next((poorer for poorer in reversed(rows) if lowers_alike(optimized, machine, poorer)), machine))
 
     return program
 
@@ -67,7 +74,7 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
     machines = toolchain.target.variants
     with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as work:
         variants = {}
-        for done, machine in enumerate(reversed(machines)):  # the poorest first, for others to build on
+        for done, machine in enumerate(machines):  # the best first, whose packed weights the others read
             settings.progress(f"Lowering for {machine.name}", done, len(machines))
             variants[machine] = program(machine)
         if isinstance(gpu := machines[0], Gpu):

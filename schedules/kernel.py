@@ -1,13 +1,14 @@
 """The one interface of kernel families."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 
 from opkiln.schedules.keys import Keyed
+from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Problem, Workload
 from opkiln.schedules.sizes import Size
 from opkiln.targets.machines import Machine
@@ -75,6 +76,14 @@ class Family(KnobSpace):
         """The best knobs that pack the same weights as another kernel of the family does, if there are any."""
         return None
 
+    def packing(self, kernel: "Kernel") -> Packing | None:
+        """What `pack` makes, if other machines' kernels could read it."""
+        return None
+
+    def following(self, kernel: "Kernel", packings: Sequence[Packing]) -> "Kernel":
+        """One for the same work that reads one of these, if that is possible and worth it, and otherwise the kernel."""
+        return kernel
+
     @abstractmethod
     def schedule(self, workload: Workload, machine: Any, knobs: Any) -> PrimFunc:
         """The scheduled function. On a CPU it takes the pointers, the open sizes, then int64 begin and end."""
@@ -109,6 +118,10 @@ class Kernel(Tunable):
     @property
     def tasks(self) -> Tasks:
         return self.family().tasks(self.workload, self.machine, self.knobs)
+
+    @property
+    def packing(self) -> Packing | None:
+        return self.family().packing(self)
 
     def pack(self, weights: np.ndarray) -> np.ndarray:
         return self.family().pack(self.workload, self.machine, self.knobs, weights)

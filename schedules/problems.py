@@ -15,6 +15,7 @@ from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import Encoding
 from opkiln.schedules.keys import Keyed
+from opkiln.schedules.packings import Packing
 from opkiln.schedules.sizes import Shape, Size, dense_strides
 
 Expr = Any  # a TVM scalar expression
@@ -197,6 +198,7 @@ class Product(Problem, key="Product(x, depth, w, w_dtype, small; precision, enco
     small: bool = False  # integers so small that any x plus any w fits int16
     precision: str = "f32"  # float operands may be rounded to this, and are summed in float32
     encoding: Encoding | None = None  # constant float32 weights come as an `EncodedArray`, and may be packed in this
+    packing: Packing | None = None  # in which another variant has packed the constant weights, for this one too
 
     def sources(self, shape: Shape) -> list[tuple[Access, Shape]]:
         weights = (shape[0], *self.depth, shape[-1])

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from opkiln.codegen.graph import constant
 from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
+from opkiln.codegen.lowering.shared_packings import SharedPackings
 from opkiln.codegen.lowering.tied_tables import PickColumns
 from opkiln.codegen.mapped_files import release_pages
 from opkiln.codegen.settings import KnobsFor
 from opkiln.schedules.cpu.packed_columns import packed_columns
-from opkiln.schedules.cpu.product_nest import ProductKnobs
 from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel, Tunable
@@ -70,9 +70,13 @@ def _leaders(jobs: Sequence[Job]) -> dict[Job, Workload]:
     return {job: max(group.values(), key=lambda work: most(work.steps)) for group in sharing.values() for job in group}
 
 
-def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | None) -> list[Launch]:
-    """Of the jobs that are kernels."""
-    leaders = _leaders(jobs)
+def launches_of(
+    jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | None, packings: SharedPackings | None = None
+) -> list[Launch]:
+    """Of the jobs that are kernels. `packings` are those of the library's other variants, if it has any."""
+    leaders, default_of, likeness = _leaders(jobs), cache(partial(kernel_for, machine=machine)), cache(_likeness)
+    transforms = (job for job in jobs if isinstance(job.work, Workload) and isinstance(job.work.problem, TileTransform))
+    read_by_transforms = {job.weights.buffer for job in transforms if job.weights}
 
     @cache
     def kernel_of(workload: Workload, leader: Workload) -> Kernel:
@@ -80,7 +84,14 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
             first = kernel_of(leader, leader)
             if knobs := first.family().knobs_sharing(workload, machine, first):
                 return replace(first, workload=workload, knobs=knobs)
-        return tuned(kernel_for(workload, machine), knobs_for)
+        return tuned(default_of(workload), knobs_for)
+
+    @cache
+    def following(kernel: Kernel, leader: Workload, weights: Place) -> Kernel:
+        """Tuned knobs were measured with their own packing, and keep it."""
+        if not packings or kernel_of(leader, leader) != default_of(leader):
+            return kernel
+        return packings.following(kernel, likeness(weights), keeps_padding=weights.buffer in read_by_transforms)
 
     @cache
     def fitted(kernel: Kernel, weights: Place) -> Kernel:
@@ -91,7 +102,10 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         problem = kernel.workload.problem
         depth = problem.depth if isinstance(problem, Product) else weights.shape[1:-1]
         values = weights.values().reshape(weights.shape[0], *depth, weights.shape[-1])
-        place = Place.dense(constant(kernel.pack(values)), "constant")
+        array = kernel.pack(values)
+        place = Place.dense(
+            constant(packings.kept(kernel, likeness(weights), array) if packings else array), "constant"
+        )
         release_pages()
         return place
 
@@ -101,18 +115,20 @@ def launches_of(jobs: Sequence[Job], machine: Machine, knobs_for: KnobsFor | Non
         """For a Winograd transform. The panels' width is data, so that tuning the product changes no other kernel."""
         assert isinstance(machine, Cpu)
         if product := products.get(weights.buffer):
-            place, vectors = product.places[1], product.kernel.knobs_of(ProductKnobs).vectors
+            place, packing = product.places[1], product.kernel.packing
+            assert packing
+            width = packing.width
         else:  # it runs alone, to be checked
-            place, vectors = packed(kernel, weights), ceil_div(weights.shape[-1], machine.lanes)
-        return [place, Place.dense(constant(vectors * machine.lanes, "int32"), "constant")]
+            place, width = packed(kernel, weights), ceil_div(weights.shape[-1], machine.lanes) * machine.lanes
+        return [place, Place.dense(constant(width, "int32"), "constant")]
 
     def launch(job: Job) -> Launch:
-        kernel, (x, *others) = kernel_of(job.work, leaders.get(job, job.work)), job.places
+        kernel, (x, *others) = kernel_of(job.work, leader := leaders.get(job, job.work)), job.places
         if job.weights is None:
             return Launch(job, kernel, job.places)
         if isinstance(kernel.workload.problem, TileTransform):
             return Launch(job, kernel, (x, *shared_weights(kernel, job.weights), *others))
-        kernel = fitted(kernel, job.weights)
+        kernel = following(fitted(kernel, job.weights), leader, job.weights)
         products[job.weights.buffer] = Launch(job, kernel, (x, packed(kernel, job.weights), *others))
         return products[job.weights.buffer]
 

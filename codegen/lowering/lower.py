@@ -20,6 +20,7 @@ from opkiln.codegen.lowering.overlap import InLevel, in_levels
 from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.primitives import primitive_graph
+from opkiln.codegen.lowering.shared_packings import SharedPackings
 from opkiln.codegen.lowering.siblings import Siblings, with_siblings
 from opkiln.codegen.lowering.state import StateLayout
 from opkiln.codegen.ops.base import ScalarSetup, View
@@ -44,18 +45,25 @@ _SIZES_TO_CHAIN = 6  # the largest of a model's tensors
 _Planned = Launch | Banded | Siblings | InPlace | InLevel | Job
 
 
-def lower(graph: Graph, machine: Machine, knobs_for: KnobsFor | None = None, dump: Dump | None = None) -> Function:
+def lower(
+    graph: Graph,
+    machine: Machine,
+    knobs_for: KnobsFor | None = None,
+    dump: Dump | None = None,
+    packings: SharedPackings | None = None,
+) -> Function:
     """`knobs_for` sees each distinct kernel with its default knobs, and may answer with others."""
     if not graph.calling.states:
         primitives = replace(primitive_graph(graph, machine, dump), calling=graph.calling)
-        return _function(jobs_of(primitives), graph, machine, knobs_for)
+        return _function(jobs_of(primitives), graph, machine, knobs_for, packings)
     layout = StateLayout(spell_out_attention(graph, machine))
-    function = _function(layout.jobs(primitive_graph(layout.graph, machine, dump)), layout.graph, machine, knobs_for)
+    jobs = layout.jobs(primitive_graph(layout.graph, machine, dump))
+    function = _function(jobs, layout.graph, machine, knobs_for, packings)
     return replace(function, inputs=layout.inputs, outputs=layout.outputs, states=layout.parts)
 
 
 def lower_each_kernel(
-    primitives: Graph, machine: Machine, knobs_for: KnobsFor | None = None
+    primitives: Graph, machine: Machine, knobs_for: KnobsFor | None = None, packings: SharedPackings | None = None
 ) -> list[tuple[Graph, Function]]:
     """Each fused group of a primitive graph as a graph and a function of its own, whose inputs are that graph's."""
     lowered = []
@@ -64,14 +72,16 @@ def lower_each_kernel(
             made = {node.output for node in group.nodes}
             read = dict.fromkeys(t for node in group.nodes for t in node.inputs if t.data is None and t not in made)
             part = Graph(list(read), {group.output.name: group.output}, group.nodes)
-            lowered.append((part, _function(jobs_of(part), part, machine, knobs_for)))
+            lowered.append((part, _function(jobs_of(part), part, machine, knobs_for, packings)))
     return lowered
 
 
-def _function(jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: KnobsFor | None) -> Function:
+def _function(
+    jobs: Sequence[Job], graph: Graph, machine: Machine, knobs_for: KnobsFor | None, packings: SharedPackings | None
+) -> Function:
     if isinstance(machine, Gpu):
         jobs = with_fed_products(jobs, machine)
-    launches = launches_of(jobs, machine, knobs_for)
+    launches = launches_of(jobs, machine, knobs_for, packings)
     remaining = iter(launches)
     ordered = [next(remaining) if isinstance(job.work, Workload) else job for job in jobs]
     steps: Sequence[_Planned]

@@ -39,7 +39,7 @@ class BlockDot(Dot):
                 levels = [self._levels(step, column, four) for four in fours]
                 for row in range(step.rows):
                     sums = vector_load(step.sums(row, column), lanes)
-                    words = [self.word(step, row, four) for four in fours]
+                    words = [self.row_word(step, row, four) for four in fours]
                     statements.append(store(sums, self.add_products(sums, levels, words)))
         return statements
 
@@ -53,7 +53,7 @@ class BlockDot(Dot):
         mask = splat((2**self.bits - 1) * 0x01010101, "int32", lanes) if self.bits < 8 else None
         return words if mask is None else words & mask
 
-    def word(self, step: StepOperands, row: int, four: int) -> Expr:
+    def row_word(self, step: StepOperands, row: int, four: int) -> Expr:
         return tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, 4 * four), 4)), self.machine.lanes)
 
     def add_products(self, sums: Expr, levels: Sequence[Expr], words: Sequence[Expr]) -> Expr:

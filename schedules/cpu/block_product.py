@@ -95,7 +95,7 @@ class _BlockBuilder(EncodedBuilder):
 
     def _fetches(self, rows: Rows, panel: Panel, block: Expr) -> list[Stmt]:
         """A low tile may be alone, and streams. Taller ones take turns to fetch the next panel."""
-        panels, fetches = self.panels, list[Stmt]()
+        panels, panel, fetches = self.panels, self.to_fetch(panel), list[Stmt]()
         for part, buffer in enumerate(map(self.nest.buffer_of, self.parts) if self.knobs.prefetch else []):
             each, gap = panels.rows[part] // panels.rows[1], LINE_BYTES // panels.types[part].bytes
             start, lines = panels.place(part, panel, block * each, 0), ceil_div(each * panel.width, gap)

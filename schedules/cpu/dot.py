@@ -35,6 +35,7 @@ class Dot:
     depth = 1
     most_unrolled = 5  # steps in one pass of the inner loop, by default
     spare_registers = 1
+    finishing_cycles = 0  # of `afterwards`, for each vector of sums
     definitions = ""  # in LLVM's language, of functions that its instructions call
     orders_sums = False  # it keeps them in its own way between `beforehand` and `afterwards`
     x_type: DType  # of a step for packed weights, which may be of any of `w_types`
@@ -55,12 +56,19 @@ class Dot:
         """Two multiply-adds or two loads a cycle, and five cycles before a sum can be added to again."""
         return max(rows * vectors / 2, (rows + vectors) / 2, 5) + (rows + vectors) / 16
 
+    @property
+    def word(self) -> int:
+        """How many of a column's weights lie together. A step has a row of such words for each part of its depth."""
+        return self.depth
+
     def arrange(self, panel: np.ndarray) -> np.ndarray:
         """From [groups, steps, depth, columns] to the order that `position` describes."""
-        return panel.transpose(0, 1, 3, 2)
+        return panel.reshape(*panel.shape[:2], -1, self.word, panel.shape[-1]).swapaxes(3, 4)
 
-    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
-        return column * self.depth + within
+    def position(self, column: Expr, within: Expr, columns: Expr) -> Expr:
+        if self.depth == self.word:
+            return column * self.word + within
+        return (within // self.word * columns + column) * self.word + within % self.word
 
     def schedule(self, sch: Any, row: Any, vector: Any, lane: Any, within: Any) -> None:
         if self.depth == 1:

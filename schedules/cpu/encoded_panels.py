@@ -23,6 +23,7 @@ _WHOLE = 2**23  # from here on, the low bits of a float count in ones
 class Panel:
     first: Expr  # of its columns, counted through all groups with their padding
     width: Expr
+    whole: "Panel | None" = None  # the one in memory, if this is a strip of it
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,8 @@ class EncodedPanels(Keyed, key="EncodedPanels(encoding, groups, depth, columns, 
     def place(self, part: int, panel: Panel, row: Expr, column: Expr) -> Expr:
         """In elements of that part's type, from the start of all parts."""
         start = self.starts[part] // self.types[part].bytes
+        if whole := panel.whole:
+            panel, column = whole, panel.first - whole.first + column
         return start + panel.first * self.rows[part] + row * panel.width + column
 
     def weight(self, parts: Sequence[Reader], panel: Panel, block: Expr, row: Expr, within: Expr, column: Expr) -> Expr:

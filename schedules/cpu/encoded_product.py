@@ -22,7 +22,8 @@ from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout, Rows
 from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.intrinsics import constant_of, int32, load_at, store
-from opkiln.schedules.kernel import PrimFunc, Stmt, Tensor
+from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt, Tensor
+from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, dense_strides, least, most
 from opkiln.targets.machines import Cpu
@@ -49,8 +50,13 @@ def panels_of(layout: ProductLayout, machine: Cpu) -> EncodedPanels:
     problem = layout.problem
     assert problem.encoding
     in_words = problem.encoding.bits < 8 or problem.x.dtype.is_integer
-    sizes = layout.groups, math.prod(problem.depth), layout.columns, layout.lanes
+    in_words |= bool(problem.packing and problem.packing.word > 1)
+    sizes = layout.groups, math.prod(problem.depth), layout.columns, layout.padding
     return EncodedPanels(problem.encoding, *sizes, in_words, instructions_of(machine).widens_halves)
+
+
+def _of_encoded(packing: Packing, panels: EncodedPanels) -> Packing:
+    return replace(packing, dtype=panels.encoding.dtype, word=panels.steps_in_row, depth=(panels.depth,))
 
 
 class EncodedTiles(ProductTiles):
@@ -83,10 +89,20 @@ class EncodedTiles(ProductTiles):
         yield from (replace(tile, prefetch=False) for tile in tiles[:2])
 
     def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
-        panels = panels_of(self.layout(workload, machine), machine)
+        panels = panels_of(layout := self.layout(workload, machine), machine)
         flat = weights.reshape(panels.groups, panels.depth, panels.columns)
         assert isinstance(flat, EncodedArray)
-        return panels.pack(flat, knobs.vectors * panels.lanes)
+        return panels.pack(flat, layout.stored_width(knobs.vectors))
+
+    def packing(self, kernel: Kernel) -> Packing:
+        assert isinstance(kernel.machine, Cpu)
+        layout = self.layout(kernel.workload, kernel.machine)
+        return _of_encoded(layout.packing(kernel.knobs_of(ProductKnobs)), panels_of(layout, kernel.machine))
+
+    def can_read(self, layout: ProductLayout, machine: Cpu) -> bool:
+        packing = layout.problem.packing
+        assert packing
+        return packing == _of_encoded(packing, panels_of(layout, machine)) and packing.columns % layout.lanes == 0
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> PrimFunc:
         return _DecodingBuilder(self.layout(workload, machine), workload, machine, knobs).function()
@@ -101,8 +117,16 @@ class EncodedBuilder(ProductBuilder):
         self.parts = [self.nest.seen_as(self.w, dtype) for dtype in self.panels.types]
 
     def panel_at(self, group: Expr, column: Expr, columns: int) -> Panel:
-        lanes = self.layout.lanes
-        return Panel(group * self.panels.padded_columns + column, ceil_div(columns, lanes) * lanes)
+        lanes, of_group = self.layout.lanes, group * self.panels.padded_columns
+        panel = Panel(of_group + column, ceil_div(columns, lanes) * lanes)
+        if packing := self.layout.problem.packing:
+            first, width = packing.panel_of(column)
+            return replace(panel, whole=Panel(of_group + first, width))
+        return panel
+
+    def to_fetch(self, panel: Panel) -> Panel:
+        """What to fetch ahead of. A strip needs all of its stored panel at once, so it takes a share of the next."""
+        return Panel(panel.first + (self.beside + self.widths[0] if self.beside else 0), panel.width)
 
     def kept(self, rows: int, width: int, value: Callable[[Expr, Expr], Expr], into: Tensor, start: Expr = 0) -> Stmt:
         """Write rows of floats to an array on the stack."""
@@ -183,7 +207,7 @@ class _DecodingBuilder(EncodedBuilder):
     def _words(self, panel: Panel, first: Expr, steps: int) -> tuple[Expr, int]:
         """About where those steps of a panel's weights start and how long they are, in floats."""
         weights_in_word = 32 // self.panels.encoding.bits
-        start = int32(panel.first * self.panels.depth + first * panel.width)
+        start = int32(self.to_fetch(panel).first * self.panels.depth + first * panel.width)
         return tirx.truncdiv(start, weights_in_word), ceil_div(steps * panel.width, weights_in_word)
 
     @cached_property

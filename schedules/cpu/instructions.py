@@ -36,8 +36,10 @@ class Instructions:
         return tuple(dot.x_type for dot in self.packed_dots if dot.x_type.is_byte)[:1]
 
     def dot(self, problem: Product) -> Dot:
-        fitting = (dot for dot in self.packed_dots if problem.w is None and dot.takes(problem))
-        return next(fitting, self.plain_dot)(problem, self.machine)
+        fitting = (dot(problem, self.machine) for dot in self.packed_dots if problem.w is None and dot.takes(problem))
+        packing = None if problem.encoding else problem.packing  # decoding arranges them anew
+        reading = (dot for dot in fitting if not packing or dot.word == packing.word)
+        return next(reading, None) or self.plain_dot(problem, self.machine)
 
     def epilogue_cycles(self, sums: int) -> int:
         """For a product's tile of that many vectors."""

@@ -42,11 +42,11 @@ def packed_columns(product: Kernel) -> PackedColumns | None:
     if not (isinstance(machine, Cpu) and isinstance(family, ProductTiles)):
         return None
     layout = family.layout(product.workload, machine)
-    width, dot = product.knobs_of(ProductKnobs).vectors * layout.lanes, layout.dot
+    width, dot = layout.stored_width(product.knobs_of(ProductKnobs).vectors), layout.dot
     if isinstance(family, EncodedTiles):
         return PackedColumns(panels_of(layout, machine), width)
-    depth, places = math.prod(layout.problem.depth), [dot.position(1, k, width) for k in range(dot.depth)]
-    is_row_major = depth % dot.depth == 0 and places == list(range(1, dot.depth * width, width))
+    depth = math.prod(layout.problem.depth)
+    is_row_major = dot.word == 1 and layout.packing(product.knobs_of(ProductKnobs)).depth == (depth,)
     if type(family) is not ProductTiles or dot.weight_type != DType.float32 or not is_row_major:
         return None
-    return PackedColumns(EncodedPanels(Encoding(DType.float32, 32), 1, depth, layout.columns, layout.lanes), width)
+    return PackedColumns(EncodedPanels(Encoding(DType.float32, 32), 1, depth, layout.columns, layout.padding), width)

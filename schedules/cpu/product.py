@@ -1,7 +1,7 @@
 """Matrix products and dense, grouped and pointwise convolutions: a tile of rows by vectors of columns in registers."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from opkiln.schedules.cpu.product_nest import (
 )
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.kernel import Family, Kernel, PrimFunc, Stmt, Tasks
+from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Problem, Product, Workload
 from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
@@ -27,6 +28,8 @@ _ROWS_PAST_A_DEEP_PANEL = 512
 _SECOND_CACHE_BYTES_A_CYCLE = 18
 _DIVISION_CYCLES = 12  # by a number that only a call knows
 _AMPLE_COLUMNS = 192  # open ones get a tile for as many, since the ladder serves fewer
+# A variant keeps a packing of its own where that is as small as this, and another's would take that much longer.
+_SMALL_PACKING_BYTES, _MOST_LOSS = 64 << 10, 1.1
 
 
 def is_bound_by_weights(rows: Size, weights: int) -> bool:
@@ -46,7 +49,8 @@ class ProductTiles(Family):
         # Weights that arrive at run time are read in place, so a vector cannot be wider than they are.
         lanes = min(machine.lanes, most(columns)) if problem.w else machine.lanes
         (*outer, run), strides, dot = problem.depth, problem.x.strides, instructions_of(machine).dot(problem)
-        run_first = bool(outer) and not problem.w and most(strides[len(row_shape)]) < most(run * strides[-1]) <= 24
+        is_free = bool(outer) and not problem.w and not problem.packing
+        run_first = is_free and most(strides[len(row_shape)]) < most(run * strides[-1]) <= 24
         return ProductLayout(groups, tuple(row_shape), columns, problem, dot, lanes, run_first)
 
     def _cost(self, layout: ProductLayout, machine: Cpu, knobs: ProductKnobs) -> float:
@@ -64,7 +68,7 @@ class ProductTiles(Family):
             step_bytes = layout.step_bytes(knobs, vectors)
             if tiles > 1 and step_bytes * steps > machine.l1_bytes:
                 step = max(step, step_bytes / _SECOND_CACHE_BYTES_A_CYCLE)
-            epilogue = instructions.epilogue_cycles(knobs.rows * vectors)
+            epilogue = instructions.epilogue_cycles(sums := knobs.rows * vectors) + sums * layout.dot.finishing_cycles
             return tiles * (steps * step + epilogue + divisions + 8)
 
         if is_open(layout.columns):
@@ -82,7 +86,7 @@ class ProductTiles(Family):
         # Weights that fit the first cache are swept for each tile of rows. Larger ones are read once for each
         # block of rows that fits the second.
         block = max(1, machine.l2_bytes // 2 // tile_bytes)
-        if weight_bytes * vectors * layout.lanes // columns > machine.l2_bytes // 3:
+        if weight_bytes * layout.stored_width(vectors) // columns > machine.l2_bytes // 3:
             # Two such panels leave no room for rows. One stays, while many rows stream past it.
             block = _ROWS_PAST_A_DEEP_PANEL // rows
         if most(sizes[1] * sizes[2]) * layout.dot.weight_type.bytes <= machine.l1_bytes // 2:
@@ -97,6 +101,8 @@ class ProductTiles(Family):
         else:
             unroll = last if last <= longest and len(layout.steps) > 1 else min(2, longest) if last % 2 == 0 else 1
         narrow = layout.problem.w_dtype != layout.dot.weight_type and is_bound_by_weights(layout.rows, depth * columns)
+        if packing := layout.problem.packing:
+            narrow = packing.dtype != layout.dot.weight_type
         # Weights come from far memory on first use. With many rows that wait is too small a part to matter,
         # unless each block has to fetch them again.
         prefetch = (
@@ -117,12 +123,14 @@ class ProductTiles(Family):
         # Weights that are read in place have no padding, so a panel is no wider than they are.
         widest = most(layout.columns) // layout.lanes if layout.problem.w else ceil_div(layout.columns, layout.lanes)
         has_open_stride = is_open(layout.problem.x.strides[len(layout.row_shape)])
+        packing = layout.problem.packing
         fitting = [
             self._with_defaults(layout, machine, rows, vectors, by_line)
             for by_line in ([False, True] if len(layout.row_shape) > 1 else [False])
             for rows in range(1, min(14, most(layout.line(by_line))) + 1)
             for vectors in range(1, min(8, widest) + 1)
             if layout.dot.registers(rows, vectors) <= machine.vector_registers
+            and (not packing or packing.width == packing.columns or packing.width % (vectors * layout.lanes) == 0)
             # Rows that are not a constant apart take a general register each.
             and (rows <= 8 or ((by_line or len(layout.row_shape) == 1) and not has_open_stride))
         ]
@@ -159,11 +167,12 @@ class ProductTiles(Family):
     def pack(self, workload: Workload, machine: Cpu, knobs: ProductKnobs, weights: np.ndarray) -> np.ndarray:
         """From [groups, *depth, columns] to each group's panels, each [*steps, its columns, the dot's depth]."""
         layout = self.layout(workload, machine)
-        padding = [(0, 0)] * (weights.ndim - 2) + [(0, -weights.shape[-2] % layout.dot.depth)]
-        padded = np.pad(weights, [*padding, (0, -layout.columns % layout.lanes)]).astype(layout.weight_type(knobs))
+        packing = layout.packing(knobs)
+        padding = [(0, packing.depth[-1] - weights.shape[-2]), (0, packing.columns - layout.columns)]
+        padded = np.pad(weights, [(0, 0)] * (weights.ndim - 2) + padding).astype(packing.dtype)
         words = padded.reshape(*padded.shape[:-2], -1, layout.dot.depth, padded.shape[-1])
         steps = (np.moveaxis(words, -3, 1) if layout.run_first else words).reshape(layout.groups, -1, *words.shape[-2:])
-        width = knobs.vectors * layout.lanes
+        width = packing.width
         panels = [layout.dot.arrange(steps[..., start : start + width]) for start in range(0, layout.columns, width)]
         return np.concatenate([panel.reshape(layout.groups, -1) for panel in panels], 1)
 
@@ -173,6 +182,41 @@ class ProductTiles(Family):
             return None
         wanted, tiles = other.knobs_of(ProductKnobs), self._tiles(self.layout(workload, machine), machine)
         return next((replace(tile, narrow=wanted.narrow) for tile in tiles if tile.vectors == wanted.vectors), None)
+
+    def packing(self, kernel: Kernel) -> Packing | None:
+        layout = self._layout_of(kernel)
+        return None if layout.run_first else layout.packing(kernel.knobs_of(ProductKnobs))
+
+    def following(self, kernel: Kernel, packings: Sequence[Packing]) -> Kernel:
+        if (own := self.packing(kernel)) is None or own in packings:
+            return kernel
+        machine, layout = kernel.machine, self._layout_of(kernel)
+        assert isinstance(machine, Cpu)
+        workloads = (replace(kernel.workload, problem=replace(layout.problem, packing=each)) for each in packings)
+        costs = {
+            replace(kernel, workload=workload, knobs=knobs): self._cost(other, machine, knobs)
+            for workload in workloads
+            if self.can_read(other := self.layout(workload, machine), machine)
+            for knobs in self._tiles(other, machine)[:1]
+        }
+        bits = layout.problem.encoding.bits if layout.problem.encoding else own.dtype.bits
+        if layout.groups * math.prod(own.depth) * own.columns * bits <= 8 * _SMALL_PACKING_BYTES:
+            costs[kernel] = _MOST_LOSS * self._cost(layout, machine, kernel.knobs_of(ProductKnobs))
+        return min(costs, key=costs.__getitem__, default=kernel)
+
+    def can_read(self, layout: ProductLayout, machine: Cpu) -> bool:
+        """Whether the tiles fit the packing that their problem names."""
+        packing, dot, depth = layout.problem.packing, layout.dot, layout.problem.depth
+        assert packing
+        has_steps = packing.depth[:-1] == depth[:-1] and packing.depth[-1] >= depth[-1]
+        has_whole_steps = has_steps and packing.depth[-1] % dot.depth == packing.columns % layout.lanes == 0
+        return (
+            has_whole_steps and dot.word == packing.word and packing.dtype in (layout.problem.w_dtype, dot.weight_type)
+        )
+
+    def _layout_of(self, kernel: Kernel) -> ProductLayout:
+        assert isinstance(kernel.machine, Cpu)
+        return self.layout(kernel.workload, kernel.machine)
 
     def use_instructions(self, workload: Workload, machine: Cpu, body: Stmt) -> Stmt:
         return use_dot(body, self.layout(workload, machine).dot)

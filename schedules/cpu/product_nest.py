@@ -15,6 +15,7 @@ from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
+from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Access, Expr, Product, Workload
 from opkiln.schedules.sizes import Size, ceil_div, dense_strides, is_open, least, most, typical
 from opkiln.targets.machines import Cpu
@@ -77,6 +78,20 @@ class ProductLayout:
     def panels(self, vectors: int) -> tuple[int, int]:
         """The number of whole panels of columns, and the columns left for a narrower one."""
         return divmod(self.columns, vectors * self.lanes)
+
+    @property
+    def padding(self) -> int:
+        """Packed columns are filled up to a multiple of it."""
+        return self.problem.packing.columns if self.problem.packing else self.lanes
+
+    def packing(self, knobs: ProductKnobs) -> Packing:
+        """Of constant weights. In another variant's, a panel may be several of this kernel's, side by side."""
+        (*outer, run), columns = self.problem.depth, ceil_div(self.columns, self.lanes) * self.lanes
+        depth, width = (*outer, run + -run % self.dot.depth), min(knobs.vectors * self.lanes, columns)
+        return self.problem.packing or Packing(self.weight_type(knobs), self.dot.word, depth, columns, width)
+
+    def stored_width(self, vectors: int) -> int:
+        return self.problem.packing.width if self.problem.packing else vectors * self.lanes
 
     def most_tiles(self, rows: int) -> int:
         """In one block."""
@@ -313,14 +328,18 @@ class ProductBuilder:
         *outer_steps, word = (*steps[1:], steps[0]) if layout.run_first else steps
         depth = [*outer_steps, word * dot.depth + within]
 
-        panel_depth = math.prod(layout.steps) * dot.depth
-        panel = (group * ceil_div(layout.columns, layout.lanes) * layout.lanes + column) * panel_depth
+        packing, extents = problem.packing, layout.steps
+        first, stored_width = packing.panel_of(column) if packing else (column, width)
+        extents = (*extents[:-1], packing.depth[-1] // dot.depth) if packing else extents
+        panel_depth = math.prod(extents) * dot.depth
+        of_group = group * ceil_div(layout.columns, layout.padding) * layout.padding
 
         def weight(j: Expr) -> Expr:
             if problem.w:
                 return self.nest.readers[1](group, *depth, column + j)
-            step = offset(steps, dense_strides(layout.steps))
-            return self.w(panel + step * (width * dot.depth) + dot.position(j, within, width))
+            step = offset(steps, dense_strides(extents))
+            place = dot.position(column - first + j if packing else j, within, stored_width)
+            return self.w((of_group + first) * panel_depth + step * (stored_width * dot.depth) + place)
 
         def total(i: Expr, j: Expr) -> Expr:
             x = self.x(self.row_start(problem.x, group, line, row + i) + offset(depth, problem.x.strides[rank:]))
@@ -340,7 +359,12 @@ class ProductBuilder:
             return tile
         if self.fetches_results and rows.height == knobs.rows:
             tile = self.nest.prefetching_results(tile, rows.height, columns, locate)
-        return self._prefetching(tile, rows, panel, panel_depth * width)
+        return self._prefetching(tile, rows, (of_group + column + self.beside) * panel_depth, panel_depth * width)
+
+    @property
+    def beside(self) -> int:
+        """The other columns of a stored panel. Each strip fetches its share of the next, as that lies in memory."""
+        return max(self.layout.stored_width(self.knobs.vectors) - self.widths[0], 0)
 
     def _prefetching(self, tile: Stmt, rows: Rows, panel: Expr, size: int) -> Stmt:
         """The tiles of a block take turns to fetch the panel after the one of `size` weights that starts at `panel`."""
@@ -349,6 +373,7 @@ class ProductBuilder:
         is_single_row, streams = height == 1 < knobs.rows, streams_to_a_lone_tile(self.machine)
         if is_single_row and not streams:
             return tile
+        streams &= not self.beside
         if streams and (in_block == 1 or is_single_row):  # it needs them at once
             return nest.prefetching(tile, self.w, panel + min(size, _STREAM_AHEAD), size, cache=1)
         if self.by_parts:

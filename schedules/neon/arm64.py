@@ -2,14 +2,22 @@
 
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.neon.dots import ByteBlockDot, ByteDot, FloatDot, MatrixDot, WideningDot
+from opkiln.schedules.neon.dots import (
+    ByteBlockDot,
+    ByteDot,
+    FloatDot,
+    MatrixDot,
+    SpreadByteDot,
+    SpreadWideningDot,
+    WideningDot,
+)
 from opkiln.schedules.neon.in_order import order_inner_loops
 from opkiln.schedules.neon.instructions import Neon
 from opkiln.schedules.neon.narrow_floats import BfloatMatrixDot, HalfDot
 from opkiln.schedules.problems import Expr
 from opkiln.targets.machines import Cpu
 
-_BYTE_DOTS = {None: (), "sdot": (ByteDot,), "smmla": (MatrixDot, ByteDot)}
+_BYTE_DOTS = {None: (), "sdot": (ByteDot, SpreadByteDot), "smmla": (MatrixDot, ByteDot)}
 _NARROW_DOTS = {"f16": HalfDot, "bf16": BfloatMatrixDot}
 
 
@@ -22,7 +30,7 @@ class Arm64(Neon):
         super().__init__(machine)
         self.block_dot, self.widens_halves = ByteBlockDot if machine.byte_dot else None, True
         narrow_dots = (_NARROW_DOTS[precision] for precision in machine.narrow_floats)
-        self.packed_dots = (FloatDot, WideningDot, *_BYTE_DOTS[machine.byte_dot], *narrow_dots)
+        self.packed_dots = (FloatDot, WideningDot, SpreadWideningDot, *_BYTE_DOTS[machine.byte_dot], *narrow_dots)
 
     def rounded(self, value: Expr) -> Expr:
         if lanes_of(value) == 1:

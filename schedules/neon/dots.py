@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.cpu.block_dot import BlockDot
 from opkiln.schedules.cpu.dot import Dot, StepOperands
+from opkiln.schedules.cpu.spread_dot import SpreadDot
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, store, vector_load
 from opkiln.schedules.neon.assembly import kept
@@ -48,12 +48,9 @@ class LaneDot(Dot):
         """An in-order core issues loads and multiply-adds in turn, and can add to a sum every fourth cycle."""
         return self.terms * (max(rows * vectors, 4) + vectors) + rows + 2
 
-    def arrange(self, panel: np.ndarray) -> np.ndarray:
-        groups, steps, _, columns = panel.shape
-        return panel.reshape(groups, steps, self.terms, self.term, columns).swapaxes(3, 4)
-
-    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
-        return (within // self.term * columns + column) * self.term + within % self.term
+    @property
+    def word(self) -> int:
+        return self.term
 
     def instructions(self, step: StepOperands) -> list[Any]:
         statements = []
@@ -144,7 +141,7 @@ class ByteBlockDot(BlockDot):
     def registers(self, rows: int, vectors: int) -> int:
         return super().registers(rows, vectors) + rows - 1
 
-    def word(self, step: StepOperands, row: int, four: int) -> Expr:
+    def row_word(self, step: StepOperands, row: int, four: int) -> Expr:
         return _lane(tirx.reinterpret("int32x4", vector_load(step.x(row, four // 4 * 16), 16)), four % 4)
 
     def add_products(self, sums: Expr, levels: Sequence[Expr], words: Sequence[Expr]) -> Expr:
@@ -208,3 +205,41 @@ class MatrixDot(LaneDot):
                 statements += [store(places[0], shuffle(blocks, [0, 1, 4, 5]))]
                 statements += [store(places[1], shuffle(blocks, [2, 3, 6, 7]))]
         return statements
+
+
+class SpreadByteDot(SpreadDot):
+    """`sdot` on the words of `smmla`: two columns to a register, times eight bytes of a row twice over."""
+
+    depth = MatrixDot.term
+    most_unrolled = 2
+    x_type, w_types = DType.int8, (DType.int8,)
+
+    def registers(self, rows: int, vectors: int) -> int:
+        return (rows + 1) * vectors * self.spread + rows
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        """As `LaneDot` counts them."""
+        return max(rows * vectors * self.spread, 4) + vectors * self.spread + rows + 1
+
+    def places(self, rows: int, columns: range) -> list[tuple[int, int]]:
+        return [(row, column) for column in columns for row in range(rows)]
+
+    def added(self, sums: Expr, x: Expr, weights: Expr) -> list[Expr]:
+        twice = tirx.reinterpret("int8x16", tirx.Broadcast(tirx.reinterpret("int64", x), 2))
+        return [intrinsic("aarch64.neon.sdot", "int32x4", sums, weights, twice)]
+
+
+class SpreadWideningDot(SpreadByteDot):
+    """`smlal` and `smlal2` on the words of `smmla`, with a register for each column."""
+
+    spread = 4
+    most_unrolled = 1
+    x_type = DType.int16
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return max(8 * rows * vectors, 8) + 6 * vectors + rows + 2
+
+    def added(self, sums: Expr, x: Expr, weights: Expr) -> list[Expr]:
+        operands = kept(weights.astype("int16x8")), x
+        halves = ([shuffle([each], range(first, first + _LANES)) for each in operands] for first in (0, _LANES))
+        return [sums + intrinsic(WideningDot.multiply, "int32x4", *half) for half in halves]

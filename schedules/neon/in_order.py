@@ -44,6 +44,7 @@ class _Value(NamedTuple):
     start: int
     lanes: int
     is_widened: bool = False
+    is_repeated: bool = False  # in both halves
 
 
 class _Operand(NamedTuple):
@@ -96,7 +97,8 @@ class _Reader:
 
     def load(self, value: _Value) -> Expr:
         buffer, base = self._arrays[value.array]
-        return load_at(buffer, base + value.start, value.lanes)
+        loaded = load_at(buffer, base + value.start, value.lanes)
+        return tirx.Broadcast(tirx.reinterpret("int64", loaded), 2) if value.is_repeated else loaded
 
     def steps(self, body: Stmt) -> Iterator[_Step]:
         if isinstance(body, tirx.SeqStmt):
@@ -139,6 +141,8 @@ class _Reader:
 
     def _operand(self, node: Expr) -> _Operand:
         node = _as_bits(node)
+        if isinstance(node, tirx.Broadcast) and dtype_of(node) == "int64x2":
+            return _Operand(self._value(_as_bits(node.value))._replace(is_repeated=True))
         if isinstance(node, tirx.Broadcast | tirx.Shuffle) and lanes_of(node) != 4:
             raise _Unknown
         if isinstance(node, tirx.Broadcast):

@@ -55,11 +55,9 @@ class HalfDot(Dot):
         wide = ceil_div(vectors, 2)
         return self.depth * (max(rows * wide, 4) + wide + rows / _HALVES) + 4 * rows * vectors
 
-    def arrange(self, panel: Any) -> Any:
-        return panel
-
-    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
-        return within * columns + column
+    @property
+    def word(self) -> int:
+        return 1
 
     def instructions(self, step: StepOperands) -> list[Any]:
         chunk, passes, ends = tirx.Var("chunk", "int32"), [], []

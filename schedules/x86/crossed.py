@@ -32,7 +32,7 @@ from opkiln.schedules.intrinsics import (
     store,
     vector_load,
 )
-from opkiln.schedules.kernel import PrimFunc, Stmt
+from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt
 from opkiln.schedules.problems import Expr, Product, Workload, named
 from opkiln.schedules.sizes import ceil_div, typical
 from opkiln.schedules.x86.dots import PairDot, pair_products
@@ -51,12 +51,6 @@ class CrossedDot(PairDot):
 
     def cycles(self, rows: int, vectors: int) -> float:
         return rows * vectors * 1.5 + (rows + vectors) / 8 + rows * (vectors % 2) / 8 + 0.5
-
-    def arrange(self, panel: np.ndarray) -> np.ndarray:
-        return panel.reshape(*panel.shape[:2], 2, 2, -1).transpose(0, 1, 2, 4, 3)
-
-    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
-        return within // 2 * (2 * columns) + column * 2 + within % 2
 
     def instructions(self, step: StepOperands) -> list[Any]:
         lanes, statements = self.machine.lanes, []
@@ -100,6 +94,9 @@ class CrossedTiles(ProductTiles):
         )
         panels = super().pack(workload, machine, knobs, weights)
         return np.concatenate([panels.ravel(), terms.astype("<i4").ravel().view(panels.dtype)])
+
+    def packing(self, kernel: Kernel) -> None:
+        """The columns' terms are part of it."""
 
     def schedule(self, workload: Workload, machine: Cpu, knobs: ProductKnobs) -> PrimFunc:
         return _CrossedBuilder(self.layout(workload, machine), workload, machine, knobs).function()

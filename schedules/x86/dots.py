@@ -3,11 +3,11 @@
 from itertools import product
 from typing import Any
 
-import numpy as np
 from tvm import tirx
 
 from opkiln.schedules.cpu import bfloat16
 from opkiln.schedules.cpu.dot import Dot, StepOperands
+from opkiln.schedules.cpu.spread_dot import SpreadDot
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, store, vector_load
 from opkiln.schedules.problems import Expr, Product
@@ -37,21 +37,16 @@ class UnfusedDot(Dot):
 class WordDot(Dot):
     """x86 multiplies the numbers within each 32-bit word, and adds the products into that word."""
 
-    def arrange(self, panel: np.ndarray) -> np.ndarray:
-        return panel.reshape(*panel.shape[:2], -1, WORD // self.x_type.bytes, panel.shape[-1]).swapaxes(3, 4)
-
-    def position(self, column: Expr, within: Expr, columns: int) -> Expr:
-        each = WORD // self.x_type.bytes
-        if self.depth == each:
-            return column * each + within
-        return (within // each * columns + column) * each + within % each
+    @property
+    def word(self) -> int:
+        return WORD // self.x_type.bytes
 
     def words(self, rows: int) -> list[tuple[int, int]]:
         """The row of each word of a step, and its place within the depth."""
-        return list(product(range(rows), range(0, self.depth, WORD // self.x_type.bytes)))
+        return list(product(range(rows), range(0, self.depth, self.word)))
 
     def instructions(self, step: StepOperands) -> list[Any]:
-        lanes, each, statements = self.machine.lanes, WORD // self.x_type.bytes, []
+        lanes, each, statements = self.machine.lanes, self.word, []
         for row, within in self.words(step.rows):
             word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, within), each)), lanes)
             for column in range(0, step.columns, lanes):
@@ -80,6 +75,21 @@ class PairDot(WordDot, UnfusedDot):
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
         pairs = f"int16x{2 * self.machine.lanes}"
         return in_order(sums + pair_products(tirx.reinterpret(pairs, word), weights.astype(pairs)))
+
+
+class SpreadPairDot(SpreadDot):
+    """`pmaddwd` on the words of `vpdpbusd`, which are widened as they are loaded."""
+
+    depth = 4
+    x_type, w_types = DType.int16, (DType.int8,)
+
+    def cycles(self, rows: int, vectors: int) -> float:
+        return max((2 * rows + 1) * vectors * 2 / 3, rows / 2 + vectors) + (rows + 2 * vectors) / 8 + 0.25
+
+    def added(self, sums: Expr, x: Expr, weights: Expr) -> list[Expr]:
+        pairs = f"int16x{2 * self.machine.lanes}"
+        repeated = tirx.Broadcast(tirx.reinterpret("int64", x), self.machine.lanes // 2)
+        return [in_order(sums + pair_products(tirx.reinterpret(pairs, repeated), weights.astype(pairs)))]
 
 
 class QuadDot(WordDot, FusedDot):

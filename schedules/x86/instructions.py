@@ -15,7 +15,7 @@ from opkiln.schedules.x86.amx import MatrixTiles
 from opkiln.schedules.x86.block_dots import PairBlockDot, QuadBlockDot
 from opkiln.schedules.x86.byte_pairs import use_pair_sums
 from opkiln.schedules.x86.crossed import CrossedTiles
-from opkiln.schedules.x86.dots import BfloatDot, FusedDot, PairDot, QuadDot, SlidingQuadDot, UnfusedDot
+from opkiln.schedules.x86.dots import BfloatDot, FusedDot, PairDot, QuadDot, SlidingQuadDot, SpreadPairDot, UnfusedDot
 from opkiln.targets.machines import Cpu
 
 _MOST_SUMS_FINISHED_IN_SHADOW = 18  # a longer epilogue no longer overlaps the next tile's products
@@ -31,7 +31,7 @@ class X86(Instructions):
         self.plain_dot = FusedDot if self.has_fma else UnfusedDot
         byte_dots = (SlidingQuadDot, QuadDot) if machine.vector_registers > 16 else (QuadDot,)
         bfloat_dots = (BfloatDot,) if "bf16" in machine.narrow_floats else ()
-        self.packed_dots = (*(byte_dots if machine.byte_dot else ()), *bfloat_dots, PairDot)
+        self.packed_dots = (*(byte_dots if machine.byte_dot else ()), *bfloat_dots, PairDot, SpreadPairDot)
         self.families = (MatrixTiles,) if machine.has_tiles else (CrossedTiles,)
         self.sums_integers_as_floats = self.has_fma  # there is no widening multiply-add across lanes
         self.has_byte_pairs = "avx2" in machine.features
