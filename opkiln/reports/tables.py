@@ -104,4 +104,4 @@ def tuning_table(sites: Sequence[Site], decision: Decision) -> Table:
 def _changes(default: Any, knobs: Any) -> str:
     if knobs is None:
         return "default"
-    return " ".join(f"{name}={value}" for name, value in vars(knobs).items() if value != getattr(default, name))
+    return " ".join(f"{name}={value}" for name, value in vars(knobs).items() if value != vars(default).get(name))

@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass, make_dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -241,7 +242,11 @@ def _read(folder: Path) -> tuple[Contents, Linked]:
 
 
 def _site(blank: dict[str, Any], calls: list[int], layers: list[str], knobs: list[dict[str, Any]]) -> Site:
-    """The family's own class of knobs is TVM's neighbour, so one with the same fields stands in."""
-    kind = make_dataclass("Knobs", [*knobs[0]], frozen=True)
-    default, *others = (kind(**each) for each in knobs)
+    default, *others = (_knobs_class(*each)(**each) for each in knobs)
     return Site(Record(**blank), default, calls, tuple(layers), others)
+
+
+@cache
+def _knobs_class(*names: str) -> type:
+    """Importing a family's own would import TVM. One family may have several."""
+    return make_dataclass("Knobs", names, frozen=True)

@@ -19,8 +19,10 @@ from support.tuning import (
 )
 
 from opkiln.cli import main
+from opkiln.reports.tables import tuning_table
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.tuning import bundle, stand_ins
+from opkiln.tuning.decision import Decision
 from opkiln.tuning.subjects import code_for
 
 AMPLE = ["--seconds", "3000"]
@@ -139,3 +141,11 @@ def test_damage_and_other_formats_are_refused(small_bundle, tmp_path, monkeypatc
     monkeypatch.setattr(bundle, "FORMAT", 0)
     assert main(["tune", str(small_bundle), "-o", str(tmp_path / "t")]) == 2
     assert "format 1, and this opkiln reads format 0" in capsys.readouterr().err
+
+
+def test_a_kernel_may_have_knobs_of_several_kinds(sites):
+    site = bundle._site(
+        vars(sites["mix"].blank), [0], ["attention"], [{"lanes": 4, "warps": 2}, {"lanes": 4, "keys": 8}]
+    )
+    decision = Decision({site: site.untried[0]}, {site: 0.5})
+    assert "keys=8" in tuning_table([site], decision).rows[0]
