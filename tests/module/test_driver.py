@@ -153,7 +153,7 @@ def test_a_small_step_is_not_handed_out(library):
 
 def test_a_profiling_build_counts_time_only_for_the_calls_that_ran():
     module = build_functions(every_kind_of_step, profile=True)
-    timers, library = manifest_of(module).timers, next(path for path in files_of(module) if path.suffix == ".so")
+    timers, library = manifest_of(module).timers, next(path for path in files_of(module) if path.name == "libnet.so")
     nanoseconds = (ctypes.c_int64 * len(timers)).in_dll(ctypes.CDLL(str(library)), "net_nanoseconds")
     module(np.ones((29, 16), np.float32), function="bands")
     counted = [timer.layers for timer, time in zip(timers, nanoseconds, strict=True) if time > 0]
