@@ -1,7 +1,7 @@
 """The one interface of kernel families."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
@@ -79,10 +79,6 @@ class Family(KnobSpace):
     def packing(self, kernel: "Kernel") -> Packing | None:
         """What `pack` makes, if other machines' kernels could read it."""
         return None
-
-    def following(self, kernel: "Kernel", packings: Sequence[Packing]) -> "Kernel":
-        """One for the same work that reads one of these, if that is possible and worth it, and otherwise the kernel."""
-        return kernel
 
     @abstractmethod
     def schedule(self, workload: Workload, machine: Any, knobs: Any) -> PrimFunc:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opkiln.schedules.cpu.following import following
 from opkiln.schedules.kernel import Kernel
 from opkiln.schedules.packings import Packing
 from opkiln.targets.machines import Machine
@@ -28,7 +29,7 @@ class SharedPackings:
         others = [each.packing for each in self._packed[likeness] if each.packing and each.machine != kernel.machine]
         if keeps_padding and (own := kernel.packing):
             others = [each for each in others if each.columns == own.columns]
-        return kernel.family().following(kernel, others) if others else kernel
+        return following(kernel, others) if others else kernel
 
     def kept(self, kernel: Kernel, likeness: Hashable, array: np.ndarray) -> np.ndarray:
         """What the kernel has packed, or an earlier copy of it, which saves the build's memory."""

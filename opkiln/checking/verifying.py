@@ -17,8 +17,9 @@ from opkiln.checking.stretches import check_stretches
 from opkiln.checking.testbed import Request, Testbed
 from opkiln.checking.tolerances import UserTolerance, closeness, compare, conclusion, first_fault
 from opkiln.codegen.graph import Graph
-from opkiln.codegen.lowering.lower import lower_each_kernel
+from opkiln.codegen.lowering.lower import lower, lower_each_kernel
 from opkiln.codegen.lowering.primitives import primitive_graph
+from opkiln.codegen.lowering.shared_packings import SharedPackings
 from opkiln.codegen.ops.control import Control, Result, nested_nodes
 from opkiln.codegen.passes import optimize
 from opkiln.codegen.program import Call, Function, output_ports
@@ -44,12 +45,15 @@ class Verification:
         groups = [[f.sample(self.inputs)] if self.inputs else f.thorough_samples(self.seed) for f in functions]
         wanted = read_inputs(self.expected, output_ports(groups[0][0].graph), "output") if self.expected else None
         variants, optimized = self.testbed.runnable_variants(), [optimize(function.graph) for function in functions]
-        kernels_are_right = True
-        for machine in self.testbed.toolchain.target.variants:
+        kernels_are_right, machines = True, self.testbed.toolchain.target.variants
+        packings = SharedPackings() if len(machines) > 1 else None
+        for machine in machines:
             if machine not in variants:
+                for graph in optimized:  # poorer variants read its weights all the same
+                    lower(graph, machine, self.testbed.settings.knobs_for, packings=packings)
                 yield Finding("skip", f"kernels for {machine.name}", "the processor lacks their instructions")
                 continue
-            yield (finding := _check_kernels(optimized, groups, self.testbed, machine))
+            yield (finding := _check_kernels(optimized, groups, self.testbed, machine, packings))
             kernels_are_right &= finding.verdict == "ok"
         module = self.testbed.build_graphs([function.graph for function in functions])
         for samples in groups:
@@ -134,7 +138,11 @@ def _check_bodies_ran(samples: Sequence[Sample]) -> Iterator[Finding]:
 
 
 def _check_kernels(
-    graphs: Sequence[Graph], groups: Sequence[Sequence[Sample]], testbed: Testbed, machine: Machine
+    graphs: Sequence[Graph],
+    groups: Sequence[Sequence[Sample]],
+    testbed: Testbed,
+    machine: Machine,
+    packings: SharedPackings | None,
 ) -> Finding:
     """Each kernel reads the reference's own values, so a fault shows where it arises and nowhere after."""
     check, functions, requests, cases = f"kernels for {machine.name}", list[Function](), [], []
@@ -144,7 +152,7 @@ def _check_kernels(
             for visit in visits(primitives, sample.feeds, sample.dims):
                 seen[visit.graph].append((sample, visit))
         for scope, runs in seen.items():
-            for part, function in lower_each_kernel(straight(scope), machine, testbed.settings.knobs_for):
+            for part, function in lower_each_kernel(straight(scope), machine, testbed.settings.knobs_for, packings):
                 # Tensors inside a graph need not have distinct names, but a function's inputs must.
                 renamed = {x: replace(x, name=f"input{index}") for index, x in enumerate(part.inputs)}
                 ports = [replace(port, name=x.name) for port, x in zip(function.inputs, renamed.values(), strict=True)]

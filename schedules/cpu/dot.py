@@ -1,7 +1,8 @@
 """The multiply-add step of a product's tile: what it costs, how it wants its weights, and its instructions.
 
 A step is written as plain loops, which are also its description. The schedule marks the outermost of them,
-and after lowering `Dot.instructions` replaces the marked loops.
+and after lowering `Dot.instructions` replaces the marked loops. The mark is the step's word, which tells a
+kernel's two kinds of step apart.
 """
 
 from collections.abc import Callable
@@ -75,10 +76,10 @@ class Dot:
             sch.reorder(within, lane)
             sch.vectorize(lane)
         else:
-            sch.annotate(row, DOT_MARK, 1)
+            sch.annotate(row, DOT_MARK, self.word)
             sch.annotate(vector, "opkiln_keep", 1)  # lowering drops a loop of one pass unless it is annotated
         if self.orders_sums:
-            sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, 1)
+            sch.annotate(sch.get_loops(sch.get_child_blocks(row)[0])[0], DEPTH_MARK, self.word)
 
     def instructions(self, step: StepOperands) -> list[Any]:
         """Statements that equal the marked loops."""

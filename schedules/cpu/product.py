@@ -1,7 +1,7 @@
 """Matrix products and dense, grouped and pointwise convolutions: a tile of rows by vectors of columns in registers."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import ClassVar
 
@@ -21,15 +21,13 @@ from opkiln.schedules.kernel import Family, Kernel, PrimFunc, Stmt, Tasks
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Problem, Product, Workload
 from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
-from opkiln.targets.machines import Cpu
+from opkiln.targets.machines import Cpu, Machine
 
 _MOST_ROWS_TO_PREFETCH_FOR = 1024
 _ROWS_PAST_A_DEEP_PANEL = 512
 _SECOND_CACHE_BYTES_A_CYCLE = 18
 _DIVISION_CYCLES = 12  # by a number that only a call knows
 _AMPLE_COLUMNS = 192  # open ones get a tile for as many, since the ladder serves fewer
-# A variant keeps a packing of its own where that is as small as this, and another's would take that much longer.
-_SMALL_PACKING_BYTES, _MOST_LOSS = 64 << 10, 1.1
 
 
 def is_bound_by_weights(rows: Size, weights: int) -> bool:
@@ -184,25 +182,20 @@ class ProductTiles(Family):
         return next((replace(tile, narrow=wanted.narrow) for tile in tiles if tile.vectors == wanted.vectors), None)
 
     def packing(self, kernel: Kernel) -> Packing | None:
-        layout = self._layout_of(kernel)
+        assert isinstance(kernel.machine, Cpu)
+        layout = self.layout(kernel.workload, kernel.machine)
         return None if layout.run_first else layout.packing(kernel.knobs_of(ProductKnobs))
 
-    def following(self, kernel: Kernel, packings: Sequence[Packing]) -> Kernel:
-        if (own := self.packing(kernel)) is None or own in packings:
-            return kernel
-        machine, layout = kernel.machine, self._layout_of(kernel)
+    def reading(self, workload: Workload, machine: Machine) -> dict[Kernel, float]:
+        """The best kernel for the packing that the problem names, if there is one, with its cost."""
         assert isinstance(machine, Cpu)
-        workloads = (replace(kernel.workload, problem=replace(layout.problem, packing=each)) for each in packings)
-        costs = {
-            replace(kernel, workload=workload, knobs=knobs): self._cost(other, machine, knobs)
-            for workload in workloads
-            if self.can_read(other := self.layout(workload, machine), machine)
-            for knobs in self._tiles(other, machine)[:1]
-        }
-        bits = layout.problem.encoding.bits if layout.problem.encoding else own.dtype.bits
-        if layout.groups * math.prod(own.depth) * own.columns * bits <= 8 * _SMALL_PACKING_BYTES:
-            costs[kernel] = _MOST_LOSS * self._cost(layout, machine, kernel.knobs_of(ProductKnobs))
-        return min(costs, key=costs.__getitem__, default=kernel)
+        layout = self.layout(workload, machine)
+        tiles = self._tiles(layout, machine)[:1] if self.can_read(layout, machine) else []
+        return {Kernel(type(self), workload, machine, knobs): self._cost(layout, machine, knobs) for knobs in tiles}
+
+    def cost(self, kernel: Kernel) -> float:
+        assert isinstance(kernel.machine, Cpu)
+        return self._cost(self.layout(kernel.workload, kernel.machine), kernel.machine, kernel.knobs_of(ProductKnobs))
 
     def can_read(self, layout: ProductLayout, machine: Cpu) -> bool:
         """Whether the tiles fit the packing that their problem names."""
@@ -213,10 +206,6 @@ class ProductTiles(Family):
         return (
             has_whole_steps and dot.word == packing.word and packing.dtype in (layout.problem.w_dtype, dot.weight_type)
         )
-
-    def _layout_of(self, kernel: Kernel) -> ProductLayout:
-        assert isinstance(kernel.machine, Cpu)
-        return self.layout(kernel.workload, kernel.machine)
 
     def use_instructions(self, workload: Workload, machine: Cpu, body: Stmt) -> Stmt:
         return use_dot(body, self.layout(workload, machine).dot)

@@ -328,18 +328,10 @@ class ProductBuilder:
         *outer_steps, word = (*steps[1:], steps[0]) if layout.run_first else steps
         depth = [*outer_steps, word * dot.depth + within]
 
-        packing, extents = problem.packing, layout.steps
-        first, stored_width = packing.panel_of(column) if packing else (column, width)
-        extents = (*extents[:-1], packing.depth[-1] // dot.depth) if packing else extents
-        panel_depth = math.prod(extents) * dot.depth
-        of_group = group * ceil_div(layout.columns, layout.padding) * layout.padding
-
         def weight(j: Expr) -> Expr:
             if problem.w:
                 return self.nest.readers[1](group, *depth, column + j)
-            step = offset(steps, dense_strides(extents))
-            place = dot.position(column - first + j if packing else j, within, stored_width)
-            return self.w((of_group + first) * panel_depth + step * (stored_width * dot.depth) + place)
+            return self.weight(group, column, width, steps, within, j)
 
         def total(i: Expr, j: Expr) -> Expr:
             x = self.x(self.row_start(problem.x, group, line, row + i) + offset(depth, problem.x.strides[rank:]))
@@ -359,7 +351,21 @@ class ProductBuilder:
             return tile
         if self.fetches_results and rows.height == knobs.rows:
             tile = self.nest.prefetching_results(tile, rows.height, columns, locate)
-        return self._prefetching(tile, rows, (of_group + column + self.beside) * panel_depth, panel_depth * width)
+        each = math.prod(layout.packing(knobs).depth)
+        return self._prefetching(tile, rows, (self._columns_before(group) + column + self.beside) * each, each * width)
+
+    def _columns_before(self, group: Expr) -> Expr:
+        return group * ceil_div(self.layout.columns, self.layout.padding) * self.layout.padding
+
+    def weight(self, group: Expr, column: Expr, width: int, steps: Sequence[Expr], within: Expr, j: Expr) -> Expr:
+        """The packed one for column `j` of a tile of that width, which starts at `column`."""
+        dot, extents, first = self.layout.dot, self.layout.steps, column
+        if packing := self.layout.problem.packing:
+            (first, width), extents = packing.panel_of(column), (*extents[:-1], packing.depth[-1] // dot.depth)
+            j = column - first + j
+        panel = (self._columns_before(group) + first) * (math.prod(extents) * dot.depth)
+        step = offset(steps, dense_strides(extents))
+        return self.w(panel + step * (width * dot.depth) + dot.position(j, within, width))
 
     @property
     def beside(self) -> int:

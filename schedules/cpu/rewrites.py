@@ -34,9 +34,9 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
     steps: list[StepOperands] = []
 
     def replace(outermost: Stmt) -> Stmt:
-        if DEPTH_MARK in outermost.annotations:
+        if outermost.annotations.get(DEPTH_MARK) == dot.word:
             return sequence([*dot.beforehand(steps[-1]), outermost, *dot.afterwards(steps[-1])])
-        if DOT_MARK not in outermost.annotations:
+        if outermost.annotations.get(DOT_MARK) != dot.word:
             return outermost
         loops, update = [], outermost
         while isinstance(update, tirx.For):

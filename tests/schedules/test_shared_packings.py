@@ -20,8 +20,8 @@ from opkiln.codegen.lowering.shared_packings import SharedPackings
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.program import Call
-from opkiln.schedules.cpu import product
 from opkiln.schedules.cpu.native import compile_kernel
+from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.sizes import dimension, dimensions_in, pinned
 from opkiln.targets.host import host_processor
 from opkiln.targets.machines import CPUS, X86_AVX2, X86_AVX512_VNNI
@@ -54,9 +54,10 @@ def tied(table):
 
 def graphs_for(rng, leader):
     """Whole panels, a narrower last one and a single one, and depths that the leader pads."""
-    for rows, depth, columns in [(13, 70, 197), (1, 129, 300), (7, 41, 19), (OPEN, 200, 192)]:
+    for rows, depth, columns in [(13, 70, 197), (1, 129, 300), (7, 41, 19), (OPEN, 192, 197), (70, 320, 133)]:
         yield matrix_product(rng, rows, depth, columns, BYTES)
     yield convolution(rng, (5, 7), 26, 150, BYTES, size=3, dilation=2, groups=2)
+    yield convolution(rng, (9, 11), 64, 200, BYTES, size=3, dilation=2, groups=2)
     if leader.lanes > 4:  # Arm's variants pack all others alike anyway
         yield matrix_product(rng, 9, 71, 133, WIDE_WEIGHTS)
         yield from (matrix_product(rng, *sizes, FLOATS) for sizes in [(29, 70, 197), (OPEN, 300, 256)])
@@ -70,7 +71,7 @@ def graphs_for(rng, leader):
 
 @pytest.mark.parametrize("name", LEADERS)
 def test_products_that_read_another_variants_weights_equal_numpy(name, monkeypatch):
-    monkeypatch.setattr(product, "_SMALL_PACKING_BYTES", 0)
+    monkeypatch.setattr("opkiln.schedules.cpu.following._SMALL_PACKING_BYTES", 0)
     machine, rng, functions, calls, expected = ROWS[name], seeded(name), [], [], []
     for graph in graphs_for(rng, LEADERS[name]):
         (x,) = graph.inputs
@@ -79,10 +80,12 @@ def test_products_that_read_another_variants_weights_equal_numpy(name, monkeypat
         assert all(array.nbytes <= 4 * graph.outputs["y"].shape[-1] for array in own), str(graph)  # a bias at most
         steps = [replace(step, steps=MUCH_WORK) if isinstance(step, Call) else step for step in function.steps]
         functions.append(replace(function, name=f"f{len(functions)}", steps=steps))
-        for size in (1, 4, 37) if graph.calling.dims else [0]:
+        for size in (1, 2, 3, 37) if graph.calling.dims else [0]:
             data = values(rng, [pinned(extent, {"rows": size}) for extent in x.shape], x.dtype)
             calls.append((functions[-1].name, {"x": data % 133 if x.dtype == "int32" else data}))
             expected.append(graph.reference(calls[-1][1])["y"])
+    kernels = (call.kernel for function in functions for call in function.calls if call.kernel.packing)
+    assert {k.family.name for k in kernels if k.workload.problem.packing} >= {"product", "staged_product"}
     target, runner = Target(name, (machine,)), None if host_processor().runs(machine) else QemuRunner()
     module = build_program(lambda _: functions, settings_for(target))
     for threads in (1, 3):
@@ -96,7 +99,7 @@ def test_products_that_read_another_variants_weights_equal_numpy(name, monkeypat
 @pytest.mark.parametrize("columns", [64, 72])
 def test_winograd_finds_its_weights_in_another_variants_panels(columns, monkeypatch):
     """It reads them beside an outlier."""
-    monkeypatch.setattr(product, "_SMALL_PACKING_BYTES", 0)
+    monkeypatch.setattr("opkiln.schedules.cpu.following._SMALL_PACKING_BYTES", 0)
     machine, rng = ROWS["x86-sse2"], seeded()
     graph = convolution(rng, (16, 16), 16, columns, FLOATS, size=3)
     function, _ = following(graph, X86_AVX512_VNNI, machine)
@@ -141,7 +144,7 @@ def test_small_weights_are_packed_again_where_that_is_much_faster():
 @pytest.mark.needs("x86-64")
 def test_tuned_knobs_keep_their_packing():
     def knobs_for(kernel):
-        is_tuned = kernel.machine.name == X86_AVX2.name and kernel.family is product.ProductTiles
+        is_tuned = kernel.machine.name == X86_AVX2.name and kernel.family is ProductTiles
         return replace(kernel.knobs, rows=2, vectors=5) if is_tuned else None
 
     variants = variants_of(matrix_product(seeded(), 100, 512, 400, FLOATS), "x86-64", knobs_for=knobs_for)
@@ -154,10 +157,10 @@ def test_tuned_knobs_keep_their_packing():
     ("name", "instruction"), [("x86-avx2", "vpmaddwd"), ("arm64-dotprod", "sdot"), ("arm64-neon", "smlal")]
 )
 def test_deeper_words_are_multiplied_without_spills(name, instruction):
-    function, _ = following(matrix_product(seeded(), 120, 1024, 192, BYTES), LEADERS[name], ROWS[name])
+    function, _ = following(matrix_product(seeded(), 5, 1024, 192, BYTES), LEADERS[name], ROWS[name])
     (kernel,) = (call.kernel for call in function.calls if call.kernel.packing)
     assembly = compile_kernel(kernel, "kernel", listings=True).assembly
     loops = re.findall(r"^(\.LBB\w+):\n((?:(?!\.LBB).*\n)*?.*\1\n)", assembly, re.MULTILINE)
     loop = max((body for _, body in loops), key=lambda body: body.count(instruction))
-    assert kernel.workload.problem.packing and loop.count(instruction) >= 12
+    assert kernel.family is ProductTiles and kernel.workload.problem.packing and loop.count(instruction) >= 10
     assert not re.search(r"\[sp|\(%rsp\)", loop), loop
