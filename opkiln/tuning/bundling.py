@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from opkiln.checking.drift import blank_outputs
 from opkiln.checking.functions import Sample
 from opkiln.codegen.program import Function
 from opkiln.schedules.problems import Product
@@ -56,6 +57,9 @@ class Bundler:
             site: Merger([self._layers.function_of(*code_for((site, site.default)))]) for site in self._layers.alone
         }
         self._limits = [*map(limits_of, light)]
+        for sample in (each for each in light if each not in samples):
+            if blank := blank_outputs(sample.graph, sample.reference):
+                warn(f"with stand-in weights {blank[0]!r} is zero or not finite; `opkiln verify --tuning` checks more")
         linker.compile(call.kernel for function in (*defaults, *self._layers.keeping) for call in function.calls)
         self.included: dict[Site, list[Any]] = {site: [] for site in self.sites}
         self.was_cut_short = False

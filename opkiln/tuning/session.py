@@ -47,7 +47,10 @@ class Session:
             if knobs is not None:
                 site.learn(knobs, record)
                 self.history.append((record, site))
-        if stale := len(known) - len(self.history):
+        choices = {site: knobs for record, site, knobs in known if record.result == CHOSEN}
+        if stock.left_out and None in choices.values():
+            warn(f"the bundle lacks earlier choices of {path}, and may replace them; prepare it with --tuning {path}")
+        if not stock.left_out and (stale := len(known) - len(self.history)):
             warn(f"{path}: passed over {stale} stale records, whose kernels now have other candidates or defaults")
         self.resumed = self.tried
 

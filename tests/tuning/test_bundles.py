@@ -18,12 +18,16 @@ from support.tuning import (
     tuning_file,
 )
 
+from opkiln.checking.functions import read_functions
 from opkiln.cli import main
+from opkiln.codegen.importers.request import SizeRequest
 from opkiln.reports.tables import tuning_table
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.tuning import bundle, stand_ins
 from opkiln.tuning.decision import Decision
+from opkiln.tuning.session import Session
 from opkiln.tuning.subjects import code_for
+from opkiln.tuning_file.records import read_records
 
 AMPLE = ["--seconds", "3000"]
 
@@ -99,11 +103,32 @@ def test_large_weights_give_way_to_stand_ins_and_records_stay_valid(tmp_path, mo
         assert "off" in stock.fault([{"y": np.roll(limits.expected["y"], 1, 1)}])
 
 
+def test_stand_ins_do_not_let_values_grow(tmp_path, monkeypatch):
+    """The real rows cancel on what they are given, as trained ones do."""
+    w = weights(128, 128)
+    w = np.float32(50 * (w - w.mean(0)) + 1 / 128)
+    text = "(float[1, 128] x) => (float[1, 128] y) { s = Sub(x, x)  o = Cos(s)  a = MatMul(o, u)  y = MatMul(a, v) }"
+    (function,) = read_functions(saved(model_of(text, u=w, v=w.copy()), tmp_path / "m.onnx"), SizeRequest(), print)
+    monkeypatch.setattr(stand_ins, "MOST_REAL_BYTES", 0)
+    light = stand_ins.with_stand_ins(function.sample())
+    assert np.abs(function.sample().reference["y"]).max() < 2 and 0.2 < light.reference["y"].std() < 2
+    np.testing.assert_array_equal(light.function.graph.reference(light.feeds)["y"], light.reference["y"])
+
+
 def test_open_sizes_and_a_rerun(small_bundle, tmp_path, capsys):
     for _ in range(2):
         assert main(["tune", str(small_bundle), "-o", str(tmp_path / "t.jsonl"), *AMPLE]) == 0
     assert [line["result"] for line in lines_of(tmp_path / "t.jsonl")].count("timed") == 2
     assert "2 of them in earlier runs" in capsys.readouterr().out
+
+
+def test_a_choice_that_the_bundle_lacks_is_pointed_out(small_bundle, tmp_path, capsys):
+    (site,) = sites_in(small_bundle.with_name("ops.toml"))
+    path = tuning_file(tmp_path / "t.jsonl", choice(site, 5))
+    with bundle.open_bundle(small_bundle, None) as stock:
+        stock.left_out = len(site.untried) - len(stock.sites[0].untried)
+        Session(stock, path, read_records(path, print), print, print)
+    assert "prepare it with --tuning" in (printed := capsys.readouterr().out) and "stale" not in printed
 
 
 def test_the_run_ends_when_its_time_is_up(small_bundle, tmp_path, monkeypatch, capsys):
