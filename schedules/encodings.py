@@ -186,12 +186,30 @@ def encoded_floats(values: np.ndarray) -> Any:
 
 
 def encoded_levels(levels: np.ndarray, scales: np.ndarray, zero_points: np.ndarray, box: Sequence[int]) -> Any:
-    """The float32 that bytes stand for, with a scale for each box. Those of only 4 or 2 bits are kept in as few."""
+    """The float32 that bytes stand for, with a scale for each box. Those of only 4 or 2 bits are kept in as few.
+
+    The levels may also be encoded themselves, if `are_bare_levels` holds.
+    """
+    if isinstance(levels, EncodedArray) and levels.scaling:
+        zero_points = np.asarray(zero_points, np.float32) + levels.scaling.zero_points.item()
+        return _scaled(levels.stored, levels.shape, levels.bits, scales, zero_points, box)
     is_signed, ends = levels.dtype == np.int8, (int(levels.min(initial=0)), int(levels.max(initial=0)))
     bits = next(bits for bits in (2, 4, 8) if max(~ends[0], ends[1]) < 2 ** (bits - is_signed))
     middle = is_signed * 2 ** (bits - 1)
     zero_points = np.asarray(zero_points, np.float32) + middle
     return _scaled(partial(_unsigned, levels, middle), levels.shape, bits, scales, zero_points, box)
+
+
+def encoded_nibbles(packed: np.ndarray, shape: Sequence[int], is_signed: bool) -> Any:
+    """The float32 of 4-bit integers, which follow each other through all axes."""
+    stored, zero_point = partial(_nibbles, packed, shape, is_signed), np.array(8 * is_signed)
+    return _scaled(stored, shape, 4, np.array(1), zero_point, shape)
+
+
+def are_bare_levels(values: Any) -> bool:
+    """Whether they are encoded, and no scale has been applied to them."""
+    scaling = values.scaling if isinstance(values, EncodedArray) else None
+    return bool(scaling and scaling.scales.size == 1 and scaling.scales.item() == 1)
 
 
 def encoded_fields(packed: np.ndarray, bits: int, scales: np.ndarray, zero_points: np.ndarray, size: int) -> Any:
@@ -221,6 +239,10 @@ def _if_large(array: EncodedArray) -> Any:
 
 def _unsigned(levels: np.ndarray, middle: int) -> np.ndarray:
     return levels.view(np.uint8) + np.uint8(middle) if middle else levels
+
+
+def _nibbles(packed: np.ndarray, shape: Sequence[int], is_signed: bool) -> np.ndarray:
+    return unpacked(packed ^ np.uint8(0x88 * is_signed), 4)[: math.prod(shape)].reshape(shape)
 
 
 def _after(stored: Stored, move: methodcaller) -> np.ndarray:

@@ -18,6 +18,10 @@ class _Packed(NamedTuple):
     array: np.ndarray
 
 
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ravel(array).view(np.uint8)
+
+
 class SharedPackings:
     """Variants are lowered best first. Each still packs for itself, so a false likeness costs bytes and no result."""
 
@@ -35,7 +39,7 @@ class SharedPackings:
         """What the kernel has packed, or an earlier copy of it, which saves the build's memory."""
         packing, packed = kernel.packing, self._packed[likeness]
         for earlier in (each.array for each in packed if each.packing == packing):
-            if earlier.dtype == array.dtype and np.array_equal(*(np.ravel(a).view(np.uint8) for a in (earlier, array))):
+            if earlier.dtype == array.dtype and np.array_equal(_bytes_of(earlier), _bytes_of(array)):
                 return earlier
         packed.append(_Packed(kernel.machine, packing, array))
         return array

@@ -1,5 +1,7 @@
 """Weights of few bits keep their size from the file to the library, and give what their float32 values give."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
@@ -39,6 +41,7 @@ def in_blocks(attributes, depth=DEPTH, **others):
 
 HALVES = typed(TensorProto.FLOAT16, weights(DEPTH, COLUMNS))
 NIBBLES = levels(TensorProto.INT4, -8, 8, DEPTH, COLUMNS)
+UNSIGNED_NIBBLES = levels(TensorProto.UINT4, 0, 16, DEPTH, COLUMNS)
 PICK = "top = ArgMax<axis=1, keepdims=0>(x)"
 # Each has its nodes and its constants.
 MODELS = {
@@ -57,6 +60,10 @@ MODELS = {
     "int4": (
         "w = DequantizeLinear<axis=0, block_size=64>(q, steps, zeros) y = MatMul(x, w)",
         {"q": NIBBLES, "steps": weights(4, COLUMNS), "zeros": NIBBLES[:4]},
+    ),
+    "uint4_table": (
+        f"{PICK} y = com.microsoft.GatherBlockQuantized<block_size=32>(q, top, steps, zeros)",
+        {"q": UNSIGNED_NIBBLES, "steps": weights(DEPTH, 3), "zeros": UNSIGNED_NIBBLES[:, :3]},
     ),
     "blocks": in_blocks("", DEPTH - 7, zeros=levels(TensorProto.UINT8, 0, 256, COLUMNS, 4)),
     "in_bytes": in_blocks(", accuracy_level=4"),
@@ -87,6 +94,24 @@ def graph_named(name):
 def test_constants_are_as_small_as_the_file(name):
     packed = sum(array.nbytes for array in lowered(graph_named(name)).constants)
     assert packed < 1.05 * model_named(name).ByteSize()
+
+
+@pytest.mark.parametrize("code", [TensorProto.INT4, TensorProto.UINT4])
+@pytest.mark.parametrize("steps", ["constant", "input"])
+def test_tensors_of_a_4_bit_type_stay_packed_in_the_graph(code, steps):
+    """With an odd count, the last byte is half used."""
+    q, scales = levels(code, 0, 16, 1023, 1001), weights(1023, 4)
+    ports = f"(float[1,1023] x{', float[1023,4] steps' * (steps == 'input')}) => (float[1,1001] y)"
+    nodes = "w = DequantizeLinear<axis=1, block_size=256>(q, steps) y = MatMul(x, w)"
+    model = model_of(f"{ports} {{ {nodes} }}", 21, q=q, **({"steps": scales} if steps == "constant" else {}))
+    tracemalloc.start()
+    graph = read_model(model, SizeRequest(), print)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert steps == "input" or held < 0.75 * q.size
+    feeds = {"x": weights(1, 1023), **({"steps": scales} if steps == "input" else {})}
+    expected = feeds["x"] @ (q.astype(np.float64) * scales.repeat(256, 1)[:, :1001])
+    np.testing.assert_allclose(graph.reference(feeds)["y"], expected, rtol=0, atol=1e-5 * abs(expected).max())
 
 
 def test_one_packing_serves_any_number_of_rows():

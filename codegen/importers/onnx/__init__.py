@@ -78,8 +78,8 @@ def _imported(
 
 def _read(scope: Scope) -> Graph:
     graph, model = scope.graph, scope.model
-    for tensor in initializers(model.graph, scope.folder):
-        scope.store(tensor.name, tensor)
+    for name, tensor in initializers(model.graph, scope.folder):
+        scope.store(name, tensor)
     for sparse in model.graph.sparse_initializer:
         scope.store(sparse.values.name, sparse)
     _declare_inputs(scope)

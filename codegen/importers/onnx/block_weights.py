@@ -11,7 +11,7 @@ from opkiln.codegen.ops.arithmetic import Add
 from opkiln.codegen.ops.base import require, with_extent
 from opkiln.codegen.ops.blocks import RoundInBlocks
 from opkiln.codegen.ops.movement import Pad
-from opkiln.schedules.encodings import encoded_fields, encoded_levels, unpacked
+from opkiln.schedules.encodings import are_bare_levels, encoded_fields, encoded_levels, unpacked
 
 _BITS = (2, 4, 8)
 _IN_BYTES = 4  # the accuracy_level at which activations are rounded to int8
@@ -57,11 +57,11 @@ def _matmul(layer: OnnxLayer) -> Tensor:
 
 
 def _gather(layer: OnnxLayer) -> Tensor:
-    """Bytes are packed. Tables of a 4-bit type arrive as int8, with one value in each element."""
+    """Bytes are packed. Tables of a 4-bit type arrive with one value in each element."""
     table, given, bits = layer.input(), layer.optional(3), layer.choice("bits", _BITS, 4)
     axis, size = checked_axis(layer.get("quantize_axis", 1), table.rank), _block_size(layer, 128)
     is_packed, scales = table.dtype == "uint8", _stored(layer.input(2))
-    require(table.dtype.is_byte, f"its table is {table.dtype}")
+    require(table.dtype.is_byte or are_bare_levels(table.data), f"its table is {table.dtype}")
     shape = with_extent(table.shape, axis, table.shape[axis] * 8 // bits) if is_packed else table.shape
     wanted = with_extent(shape, axis, -(-shape[axis] // size))
     require(scales.shape == wanted, f"its scales have the shape {scales.shape}, not {wanted}")

@@ -14,6 +14,7 @@ from opkiln.codegen import mapped_files
 from opkiln.codegen.importers.common import Unsupported, check_folded_size, read_model_file
 from opkiln.errors import Error
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.encodings import LEAST_ENCODED, encoded_nibbles
 
 DTYPES: dict[int, DType] = {helper.np_dtype_to_tensor_dtype(dtype.numpy): dtype for dtype in DType}
 _NIBBLES: dict[int, str] = {TensorProto.INT4: "int8", TensorProto.UINT4: "uint8"}
@@ -75,19 +76,41 @@ def tensor_values(tensor: TensorProto | onnx.SparseTensorProto, folder: Path | N
     return _values(tensor, folder)
 
 
-def initializers(graph: onnx.GraphProto, folder: Path | None) -> Iterator[TensorProto]:
-    """4-bit ones that only one kind of dequantizing node reads come as bytes, which hold the same numbers."""
-    readers: dict[str, set[str]] = {value.name: {"output"} for value in graph.output}
+def initializers(graph: onnx.GraphProto, folder: Path | None) -> Iterator[tuple[str, TensorProto | np.ndarray]]:
+    """By name. 4-bit ones that only one kind of dequantizing node reads come as the same numbers in another type.
+
+    Large weights in blocks stay packed, behind float32. Others are bytes.
+    """
+    readers: dict[str, list[NodeProto | None]] = {value.name: [None] for value in graph.output}
     for node in graph.node:
         for name in names_read(node):
-            readers.setdefault(name, set()).add(node.op_type)
+            readers.setdefault(name, []).append(node)
     for tensor in graph.initializer:
-        kinds = readers.get(tensor.name, set())
-        if tensor.data_type in _NIBBLES and kinds in ({"DequantizeLinear"}, {"GatherBlockQuantized"}):
-            # To GatherBlockQuantized, a uint8 is several packed values.
+        name, nodes = tensor.name, readers.get(tensor.name, [])
+        kinds = {node and node.op_type for node in nodes}
+        if tensor.data_type not in _NIBBLES or kinds not in ({"DequantizeLinear"}, {"GatherBlockQuantized"}):
+            yield name, tensor
+        elif _is_large_matrix(tensor) and all(node and _scales_in_blocks(node, name) for node in nodes):
+            yield name, _packed_nibbles(tensor, folder)
+        else:  # to GatherBlockQuantized, a uint8 is several packed values
             dtype = _NIBBLES[tensor.data_type] if "DequantizeLinear" in kinds else "int8"
-            tensor = numpy_helper.from_array(_values(tensor, folder).astype(dtype), tensor.name)
-        yield tensor
+            yield name, _values(tensor, folder).astype(dtype)
+
+
+def _is_large_matrix(tensor: TensorProto) -> bool:
+    return len(tensor.dims) > 1 and min(tensor.dims) > 0 and math.prod(tensor.dims) >= LEAST_ENCODED
+
+
+def _scales_in_blocks(node: NodeProto, name: str) -> bool:
+    has_blocks = any(each.name == "block_size" and each.i > 0 for each in node.attribute)
+    return name not in node.input[1:] and (has_blocks or node.op_type == "GatherBlockQuantized")
+
+
+def _packed_nibbles(tensor: TensorProto, folder: Path | None) -> np.ndarray:
+    as_bytes = TensorProto()
+    as_bytes.CopyFrom(tensor)
+    as_bytes.data_type, as_bytes.dims[:] = TensorProto.UINT8, [(math.prod(tensor.dims) + 1) // 2]
+    return encoded_nibbles(_values(as_bytes, folder), tuple(tensor.dims), tensor.data_type == TensorProto.INT4)
 
 
 def with_external_data(model: onnx.ModelProto, folder: Path) -> onnx.ModelProto:

@@ -19,7 +19,7 @@ from opkiln.codegen.ops.logic import Compare, Div, Where
 from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.own_range import QuantizeBy, Reach
 from opkiln.codegen.ops.quantized import Center, Dequantize, Quantize
-from opkiln.schedules.encodings import encoded_levels
+from opkiln.schedules.encodings import are_bare_levels, encoded_levels
 from opkiln.schedules.sizes import require_fixed
 
 
@@ -55,7 +55,8 @@ def _spread(layer: OnnxLayer, values: Tensor, x: Tensor, axis: int, dtype: str =
 
 def _block_weights(layer: OnnxLayer, q: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> Tensor | None:
     size = layer.get("block_size") or 0
-    if size <= 0 or not q.dtype.is_byte or q.data is None or scale.data is None or zero_point.data is None:
+    are_levels = q.dtype.is_byte or are_bare_levels(q.data)
+    if size <= 0 or not are_levels or q.data is None or scale.data is None or zero_point.data is None:
         return None
     axis = checked_axis(axis, q.rank)
     if scale.shape != with_extent(q.shape, axis, -(-q.shape[axis] // size)) or zero_point.shape not in (

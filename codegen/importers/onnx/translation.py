@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper, numpy_helper
 from onnx.defs import OpSchema
@@ -106,9 +107,11 @@ class Scope:
     refused: dict[str, Unsupported] = field(default_factory=dict)  # constants that block whatever reads them
     callers: tuple[str, ...] = ()
 
-    def store(self, name: str, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> None:
+    def store(self, name: str, tensor: onnx.TensorProto | onnx.SparseTensorProto | np.ndarray) -> None:
         try:
-            self.values[name] = self._widened(constant(files.tensor_values(tensor, self.folder), name=name))
+            if isinstance(tensor, onnx.TensorProto | onnx.SparseTensorProto):
+                tensor = files.tensor_values(tensor, self.folder)
+            self.values[name] = self._widened(constant(tensor, name=name))
         except Unsupported as reason:
             self.values[name], self.refused[name] = BLOCKED, reason
 
