@@ -1,8 +1,11 @@
 """A normalisation of contiguous rows as one workload, where a machine has a family for it."""
 
-from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor
+import numpy as np
+
+from opkiln.codegen.graph import Node, Rewrite, Tensor
 from opkiln.codegen.lowering.placer import Job, PlacedEpilogue
 from opkiln.codegen.lowering.places import Place
+from opkiln.codegen.ops.base import Op, Type
 from opkiln.codegen.ops.movement import Transpose
 from opkiln.codegen.ops.normalization import Normalize
 from opkiln.schedules.addressing import coalesced
@@ -13,9 +16,17 @@ from opkiln.schedules.sizes import is_open
 from opkiln.targets.machines import Gpu, Machine
 
 
-class NormalizeRows(Normalize):
-    def expand(self, graph: Graph, node: Node) -> None:
-        return None
+class NormalizeRows(Op):
+    """`Normalize` along the last axis, as a primitive."""
+
+    epsilon: float
+    centered: bool
+
+    def infer(self, x: Tensor) -> Type:
+        return Type(x.shape, x.dtype)
+
+    def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
+        return Normalize((x.ndim - 1,), self.epsilon, self.centered).reference(node, x)
 
 
 def keep_rows_whole(graph: Rewrite, node: Node, machine: Machine) -> Tensor | None:
@@ -27,7 +38,7 @@ def keep_rows_whole(graph: Rewrite, node: Node, machine: Machine) -> Tensor | No
         return None
     if turn and isinstance(turn.op, Transpose) and turn.op.perm[-1] != last:
         return None
-    return graph.add(NormalizeRows(op.axes, op.epsilon, op.centered), *node.inputs, like=node.output)
+    return graph.add(NormalizeRows(op.epsilon, op.centered), *node.inputs, like=node.output)
 
 
 def normalization(op: NormalizeRows, x: Place, epilogue: PlacedEpilogue) -> Job:

@@ -106,7 +106,7 @@ class Normalize(Op):
         x = x - x.mean(self.axes, keepdims=True) if self.centered else x
         return x / np.sqrt(np.square(x).mean(self.axes, keepdims=True) + self.epsilon)
 
-    def expand(self, graph: Graph, node: Node) -> Tensor | None:
+    def expand(self, graph: Graph, node: Node) -> Tensor:
         (x,) = node.inputs
         mean = graph.add(Mean(self.axes), x) if self.centered else None
         deviation = graph.add(Sub(), x, mean) if mean else x

@@ -28,7 +28,7 @@ _MOST_TERMS = 32  # for each thread and vector, all of which are unrolled
 
 
 @dataclass(frozen=True)
-class FedProduct(Product, key="FedProduct(x, depth, w_dtype, feeder)"):
+class FedProduct(Product, key="FedProduct(x, depth, w, w_dtype, feeder)"):
     """`x` is the dense result of `feeder`, and is never stored. Its operands take x's place, around the weights."""
 
     feeder: Workload = field(kw_only=True)
