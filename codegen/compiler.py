@@ -43,12 +43,9 @@ def graph_program(graphs: Sequence[Graph], settings: Settings) -> Program:
         if dump := dump_hook(""):
             dump("imported", str(graph))
         optimized.append(optimize(graph, dump))
-    has_variants = len(settings.target.variants) > 1
-    packings = SharedPackings() if has_variants else None
-    # A tuning file may hold other knobs for each variant.
-    rows = (
-        Toolchain.find(settings.target, settings.cc).target.variants if has_variants and not settings.knobs_for else ()
-    )
+    packings = SharedPackings() if len(settings.target.variants) > 1 else None
+    # A tuning file may hold other knobs for each variant, so then none stands in for another.
+    rows = Toolchain.find(settings.target, settings.cc).target.variants if packings and not settings.knobs_for else ()
 
     @cache
     def lowered(machine: Machine) -> Sequence[Function]:

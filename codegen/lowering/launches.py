@@ -103,9 +103,8 @@ def launches_of(
         depth = problem.depth if isinstance(problem, Product) else weights.shape[1:-1]
         values = weights.values().reshape(weights.shape[0], *depth, weights.shape[-1])
         array = kernel.pack(values)
-        place = Place.dense(
-            constant(packings.kept(kernel, likeness(weights), array) if packings else array), "constant"
-        )
+        array = packings.kept(kernel, likeness(weights), array) if packings else array
+        place = Place.dense(constant(array), "constant")
         release_pages()
         return place
 

@@ -50,7 +50,7 @@ def panels_of(layout: ProductLayout, machine: Cpu) -> EncodedPanels:
     problem = layout.problem
     assert problem.encoding
     in_words = problem.encoding.bits < 8 or problem.x.dtype.is_integer
-    in_words |= bool(problem.packing and problem.packing.word > 1)
+    in_words |= bool(problem.packing and problem.packing.word > 1 and problem.encoding.block % 4 == 0)
     sizes = layout.groups, math.prod(problem.depth), layout.columns, layout.padding
     return EncodedPanels(problem.encoding, *sizes, in_words, instructions_of(machine).widens_halves)
 

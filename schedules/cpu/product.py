@@ -184,7 +184,7 @@ class ProductTiles(Family):
     def packing(self, kernel: Kernel) -> Packing | None:
         assert isinstance(kernel.machine, Cpu)
         layout = self.layout(kernel.workload, kernel.machine)
-        return None if layout.run_first else layout.packing(kernel.knobs_of(ProductKnobs))
+        return None if layout.run_first or layout.problem.w else layout.packing(kernel.knobs_of(ProductKnobs))
 
     def reading(self, workload: Workload, machine: Machine) -> dict[Kernel, float]:
         """The best kernel for the packing that the problem names, if there is one, with its cost."""
