@@ -156,6 +156,10 @@ class Calling:
     seed: str | None = None  # the input from which its random numbers follow, which a caller may leave out
     precision: str = "f32"  # in which the model itself multiplies
 
+    def stated_shape(self, x: Tensor) -> Shape:
+        """An input's shape as its caller knows it."""
+        return self.shapes.get(x.name, x.shape)
+
 
 @dataclass(eq=False)
 class Graph:

@@ -63,7 +63,7 @@ def derived_sizes(ports: Iterable[Port], dims: Sequence[str]) -> dict[str, Size]
 
 def input_ports(graph: Graph) -> list[Port]:
     strides, aliases = graph.calling.strides, graph.calling.inputs
-    stated = (replace(x, shape=graph.calling.shapes.get(x.name, x.shape)) for x in graph.inputs)
+    stated = (replace(x, shape=graph.calling.stated_shape(x)) for x in graph.inputs)
     ports = [Port.of(x, x.name, strides.get(x.name), aliases.get(x.name, ())) for x in stated]
     return [replace(port, default=0) if port.name == graph.calling.seed else port for port in ports]
 

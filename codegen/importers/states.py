@@ -29,8 +29,8 @@ def with_states(graph: Graph, patterns: Mapping[str, str]) -> Graph:
     require(len(set(outputs)) == len(outputs), "--state ties one output to two inputs; give each its own")
     following: dict[Size, Size] = {}
     for state in states.values():
-        shape = graph.calling.shapes.get(state.input, inputs[state.input].shape)
-        _check_fit(replace(inputs[state.input], shape=shape), graph.outputs[state.output], following)
+        read = inputs[state.input]
+        _check_fit(replace(read, shape=graph.calling.stated_shape(read)), graph.outputs[state.output], following)
     return replace(graph, calling=replace(graph.calling, states=tuple(states.values())))
 
 

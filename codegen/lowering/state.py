@@ -50,7 +50,7 @@ class StateLayout:
 
     def __init__(self, graph: Graph) -> None:
         inputs, calling = {x.name: x for x in graph.inputs}, graph.calling
-        stated = {name: calling.shapes.get(name, x.shape) for name, x in inputs.items()}
+        stated = {name: calling.stated_shape(x) for name, x in inputs.items()}
         self._new_extents = {
             old: new
             for state in calling.states
