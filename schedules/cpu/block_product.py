@@ -42,25 +42,30 @@ class BlockTiles(EncodedTiles):
 
 class _BlockBuilder(EncodedBuilder):
     def tile(self, group: Expr, rows: Rows, column: Expr, columns: int) -> Stmt:
-        nest, panel = self.nest, self.panel_at(group, column, columns)
-        totals = nest.scratch("totals", rows.height * panel.width)
+        """Panels that are abreast take turns, block by block, since registers hold the operands of only one."""
+        nest, each = self.nest, min(columns, self.widths[0])
+        count, width = columns // each, self.panel_at(group, column, each).width
+        totals = nest.scratch("totals", rows.height * count * width)
         offsets = nest.buffer_of(nest.seen_as(nest.operands[3], "int32"))
 
         def total(i: Expr, j: Expr) -> Expr:
-            return totals(i * panel.width + j)
+            return totals(i * width + j)
 
-        def block(number: Expr) -> Stmt:
+        def block(number: Expr, turn: Expr) -> Stmt:
+            panel, start = self.panel_at(group, column + turn * width, each), turn * width
             sums, term = self._sums(group, rows, panel, number), partial(self._term, group, rows, panel, number)
-            added = self.keeping(rows.height, panel.width, lambda i, j: total(i, j) + term(sums, i, j), totals)
-            order = partial(self.order, width=panel.width, unroll=1, dot=self.layout.dot)
+            added = self.keeping(rows.height, width, lambda i, j: total(i, start + j) + term(sums, i, j), totals, start)
+            order = partial(self.order, width=width, unroll=1, dot=self.layout.dot)
             # The offset takes the middle level off every weight.
             tile = starting_from(
                 nest.tile([added], order), lambda i, j: load_at(offsets, self._place(group, rows, i, number))
             )
             return sequence([*self._fetches(rows, panel, number), tile])
 
-        zeros = self.kept(rows.height, panel.width, lambda i, j: tirx.const(0, "float32"), totals)
-        blocks = nest.loop("block", self.panels.rows[1], block)
+        zeros = self.kept(rows.height, count * width, lambda i, j: tirx.const(0, "float32"), totals)
+        blocks = nest.loop(
+            "block", self.panels.rows[1], lambda number: nest.loop("turn", count, partial(block, number))
+        )
         finished = nest.tile(self.stores(total, group, rows, column, columns))
         return sequence([zeros, blocks, finished])
 

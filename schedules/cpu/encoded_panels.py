@@ -24,6 +24,7 @@ class Panel:
     first: Expr  # of its columns, counted through all groups with their padding
     width: Expr
     whole: "Panel | None" = None  # the one in memory, if this is a strip of it
+    each: int = 0  # the width of those in memory, if this is several of them
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class EncodedPanels(Keyed, key="EncodedPanels(encoding, groups, depth, columns, 
     def place(self, part: int, panel: Panel, row: Expr, column: Expr) -> Expr:
         """In elements of that part's type, from the start of all parts."""
         start = self.starts[part] // self.types[part].bytes
+        if each := panel.each:
+            panel, column = Panel(panel.first + column // each * each, each), column % each
         if whole := panel.whole:
             panel, column = whole, panel.first - whole.first + column
         return start + panel.first * self.rows[part] + row * panel.width + column

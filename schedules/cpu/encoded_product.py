@@ -20,6 +20,7 @@ from opkiln.schedules.cpu.instructions import instructions_of
 from opkiln.schedules.cpu.nests import Store, first_that_holds, sequence
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout, Rows
+from opkiln.schedules.cpu.rewrites import with_scalar_quotients
 from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.intrinsics import constant_of, int32, load_at, store
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt, Tensor
@@ -119,6 +120,8 @@ class EncodedBuilder(ProductBuilder):
     def panel_at(self, group: Expr, column: Expr, columns: int) -> Panel:
         lanes, of_group = self.layout.lanes, group * self.panels.padded_columns
         panel = Panel(of_group + column, ceil_div(columns, lanes) * lanes)
+        if self.is_abreast(columns):
+            return replace(panel, each=self.widths[0])
         if packing := self.layout.problem.packing:
             first, width = packing.panel_of(column)
             return replace(panel, whole=Panel(of_group + first, width))
@@ -199,6 +202,8 @@ class _DecodingBuilder(EncodedBuilder):
         sums = te.compute((rows.height, panel.width), total, "sums")
         order = partial(self.order, width=panel.width, unroll=together)
         tile = self.nest.tile(self.stores(sums, group, rows, column, columns), order)
+        if panel.each:
+            return with_scalar_quotients(tile)
         if not self.knobs.prefetch:
             return tile
         start, length = self._words(panel, 0, panels.depth)

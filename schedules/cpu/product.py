@@ -135,7 +135,10 @@ class ProductTiles(Family):
         return sorted(fitting, key=lambda knobs: self._cost(layout, machine, knobs))
 
     def default_knobs(self, workload: Workload, machine: Cpu) -> ProductKnobs:
-        return self._tiles(self.layout(workload, machine), machine)[0]
+        tiles = self._tiles(layout := self.layout(workload, machine), machine)
+        if layout.rows == 1 and layout.panels_abreast(machine, 2) > 1:  # narrow panels make more streams
+            return next((tile for tile in tiles if tile.vectors == 2), tiles[0])
+        return tiles[0]
 
     def candidate_knobs(self, workload: Workload, machine: Cpu) -> Iterator[ProductKnobs]:
         layout = self.layout(workload, machine)

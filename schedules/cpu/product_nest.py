@@ -11,6 +11,7 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import flat_offset, offset, with_variables
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.nests import PASS_MARK, Locator, first_that_holds, rungs, sequence
+from opkiln.schedules.cpu.rewrites import with_scalar_quotients
 from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32
@@ -25,6 +26,8 @@ SHARES = 1024  # the tasks of a product in parts, which each call spreads over i
 _FEW_WEIGHT_BYTES = 256 << 10  # every thread can read them all
 _ENOUGH_TO_SHARE = 32  # groups, for threads to get about as many each
 _FEW_TILES = 3  # for each panel
+_MOST_STREAMS = 8  # an Ice Lake reads 15 GB/s in as many, and 12 in one
+_LEAST_WEIGHTS_TO_STREAM = 1 << 17
 _FEW_PARTS = 16  # of rows, which would leave some threads none
 
 
@@ -104,6 +107,15 @@ class ProductLayout:
         """Of a panel's weights."""
         return vectors * self.lanes * self.dot.depth * self.weight_type(knobs).bytes
 
+    def panels_abreast(self, machine: Cpu, vectors: int) -> int:
+        """How many a product of a single row reads side by side, since memory serves several streams faster."""
+        if self.problem.w or self.dot.orders_sums or streams_to_a_lone_tile(machine) or least(self.rows) > 1:
+            return 1
+        are_far = math.prod(self.problem.depth) * self.columns >= _LEAST_WEIGHTS_TO_STREAM
+        if not are_far or self.stored_width(vectors) != vectors * self.lanes:
+            return 1
+        return max(min(_MOST_STREAMS, machine.vector_registers * 3 // 4 // vectors, self.panels(vectors)[0]), 1)
+
     def split_by_columns(self, knobs: ProductKnobs) -> bool:
         return self.rows < 2 * knobs.rows and not knobs.by_line
 
@@ -148,6 +160,7 @@ class ProductBuilder:
             and (knobs.by_line or len(layout.row_shape) == 1)
             and most(math.prod(workload.shape)) * workload.epilogue.output.dtype.bytes > machine.l2_bytes // 2
         )
+        self.abreast = layout.panels_abreast(machine, knobs.vectors)
         self.joined_width = _joined_width(layout, workload, machine, knobs)
         self.heights, self.widths = rungs(knobs.rows, layout.line(knobs.by_line)), _widths(layout, knobs)
         self.least_line = least(layout.line(knobs.by_line))
@@ -209,9 +222,12 @@ class ProductBuilder:
         def sweeps(parts: Expr, each: Expr, first: Expr, last: Expr, *of_groups: Expr) -> Stmt:
             def sweep(number: Expr, *of_parts: Expr) -> Stmt:
                 start, stop = (origin * self.parts_in_line + part for part in of_parts)
-                return self._blocks(of_groups, (start, stop), (number * each, (number + 1) * each))
+                following = tirx.Select(is_single, last, number + 1) if self.abreast > 1 else number + 1
+                return self._blocks(of_groups, (start, stop), (number * each, following * each))
 
-            return tirx.IfThenElse(first < last, nest.lines(first, last, parts, sweep), None)
+            is_single = tirx.EQ(int32(layout.rows), 1)  # one sweep then takes all its panels
+            end = tirx.Select(is_single, first + 1, last) if self.abreast > 1 else last
+            return tirx.IfThenElse(first < last, nest.lines(first, end, parts, sweep), None)
 
         tiles = ends(tirx.Select(by_panels, parts * panels, parts), tirx.Not(by_groups))
         return nest.lets([parts, tirx.Select(by_panels, int32(1), panels), *tiles, *ends(groups, by_groups)], sweeps)
@@ -254,7 +270,11 @@ class ProductBuilder:
             return nest.lets(ends, lambda first, last: nest.ladder("column", first, last, self.widths, rows))
         whole, rest = layout.panels(self.knobs.vectors)
         first, last = (panels[0], tirx.min(panels[1], whole)) if panels else (0, whole)
-        parts = [nest.span("panel", first, last, lambda panel: rows(panel * width, width))] if whole else []
+
+        def one_by_one(first: Expr) -> Stmt:
+            return nest.span("panel", first, last, lambda panel: rows(panel * width, width))
+
+        parts = [self._side_by_side(group, first, last, one_by_one)] if whole else []
         if rest:
             remainder = rows(whole * width, rest)
             if panels:
@@ -262,6 +282,31 @@ class ProductBuilder:
                 remainder = tirx.IfThenElse(is_ours, remainder, None)
             parts.append(remainder)
         return sequence(parts)
+
+    def _side_by_side(self, group: Expr, first: Expr, last: Expr, others: Callable[[Expr], Stmt]) -> Stmt:
+        """A single row meets several whole panels in one tile. `others` takes the panels from the first that is left."""
+        nest, width = self.nest, self.widths[0]
+        row = Rows(0 if self.knobs.by_line else None, 0, 1, 0, 1)
+
+        def from_here(counts: Sequence[int], start: Expr) -> Stmt:
+            if not counts:
+                return others(start)
+
+            def tiles(number: Expr) -> Stmt:
+                def tile(step: Expr) -> Stmt:
+                    return self.tile(group, row, (start + step * count) * width, count * width)
+
+                rest = nest.lets([start + number * count], partial(from_here, counts[1:]))
+                return sequence([nest.loop("abreast", number, tile), rest])
+
+            count, is_single = counts[0], tirx.all(*(tirx.EQ(int32(n), 1) for n in (self.layout.rows, self.line)))
+            return nest.lets([tirx.Select(is_single, tirx.truncdiv(tirx.max(int32(last - start), 0), count), 0)], tiles)
+
+        return from_here([count for count in (self.abreast, self.abreast // 2) if count > 1], first)
+
+    def is_abreast(self, columns: int) -> bool:
+        """Whether a tile of so many covers several panels."""
+        return self.abreast > 1 and columns > self.widths[0]
 
     def panel(self, group: Expr, begin: Expr, end: Expr, column: Expr, columns: int) -> Stmt:
         # Narrow tiles of an open width do too little of the work to be worth a whole ladder each.
@@ -347,6 +392,8 @@ class ProductBuilder:
         else:
             stores = self.nest.store_rows(rows.height, columns, self.machine.vector_bytes, sums, locate)
         tile = self.nest.tile(stores, order)
+        if self.is_abreast(columns):
+            return with_scalar_quotients(tile)
         if not knobs.prefetch:
             return tile
         if self.fetches_results and rows.height == knobs.rows:
@@ -359,6 +406,9 @@ class ProductBuilder:
 
     def weight(self, group: Expr, column: Expr, width: int, steps: Sequence[Expr], within: Expr, j: Expr) -> Expr:
         """The packed one for column `j` of a tile of that width, which starts at `column`."""
+        if self.is_abreast(width):
+            width = self.widths[0]
+            column, j = column + j // width * width, j % width
         dot, extents, first = self.layout.dot, self.layout.steps, column
         if packing := self.layout.problem.packing:
             (first, width), extents = packing.panel_of(column), (*extents[:-1], packing.depth[-1] // dot.depth)

@@ -64,6 +64,27 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
     return tirx.AttrStmt(0, "pragma_import_llvm", dot.definitions, body) if dot.definitions else body
 
 
+def with_scalar_quotients(tile: Stmt) -> Stmt:
+    """Take the lane out of `(vector * lanes + lane) // width` and of its remainder, or TVM gathers at such indices."""
+
+    def in_loop(loop: Stmt) -> Stmt:
+        if loop.kind != tirx.ForKind.VECTORIZED:
+            return loop
+        lane, lanes = loop.loop_var, int(loop.extent)
+
+        def divided(node: Expr) -> Expr:
+            total, divisor = node.a, constant_of(node.b)
+            if not (isinstance(total, tirx.Add) and total.b.same_as(lane) and isinstance(total.a, tirx.Mul)):
+                return node
+            if constant_of(total.a.b) != lanes or not divisor or divisor % lanes:
+                return node
+            return total.a // node.b if isinstance(node, tirx.FloorDiv) else total.a % node.b + lane
+
+        return tvm_ffi.structural_map(loop, ((tirx.FloorDiv, tirx.FloorMod), divided))
+
+    return tvm_ffi.structural_map(tile, (tirx.For, in_loop))
+
+
 def skip_empty_terms(body: Stmt) -> Stmt:
     """`sum += inside ? term : nothing` becomes `if (inside) sum += term`, which vanishes once loops are unrolled."""
 

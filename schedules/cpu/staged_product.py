@@ -74,6 +74,7 @@ class _StagingBuilder(ProductBuilder):
         self.are_few = int32(self.layout.rows) <= _FEW_ROWS if may_be_few else False
         self.source = self.nest.buffer_of(self.nest.seen_as(self.w, self.packing.dtype))
         self.strip = self.nest.scratch("strip", math.prod(self.packing.depth) * self.widths[0], layout.dot.weight_type)
+        self.abreast = 1  # the stack holds a single strip
         self.in_place = copy(self)
         self.in_place.layout = replace(self.layout, dot=instructions_of(machine).dot(layout.problem))
         self.in_place.knobs = replace(knobs, unroll=1)
