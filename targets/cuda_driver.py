@@ -1,6 +1,7 @@
 """The few calls of NVIDIA's driver that running and timing a module take. They need no toolkit."""
 
 import ctypes
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -114,6 +115,15 @@ class Device:
         finally:
             self.driver.attempt("cuCtxPopCurrent_v2", c_void_p())
 
+    def has_faulted(self) -> bool:
+        """After a kernel's fault, every call of this process fails with the same error."""
+        try:
+            with self.current():
+                self.driver.call("cuStreamSynchronize", None)
+        except Error:
+            return True
+        return False
+
 
 def open_device(ordinal: int = 0) -> Device:
     return _device(LIBRARY, ordinal)
@@ -122,6 +132,18 @@ def open_device(ordinal: int = 0) -> Device:
 @cache
 def _device(library: str, ordinal: int) -> Device:
     return Device(Libcuda(library), ordinal)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """A collected module or tensor frees device memory, which would void a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Stream:
@@ -164,13 +186,14 @@ class Stream:
         """What `enqueue` does, as a function that replays a CUDA graph."""
         driver, graph = self._driver, c_void_p()
         with ExitStack() as cleanup:
-            driver.call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
-            try:
-                enqueue()
-            except BaseException:
-                driver.attempt("cuStreamEndCapture", self.handle, graph)
-                raise
-            driver.call("cuStreamEndCapture", self.handle, graph)
+            with _without_collection():
+                driver.call("cuStreamBeginCapture_v2", self.handle, _CAPTURE_THREAD_LOCAL)
+                try:
+                    enqueue()
+                except BaseException:
+                    driver.attempt("cuStreamEndCapture", self.handle, graph)
+                    raise
+                driver.call("cuStreamEndCapture", self.handle, graph)
             cleanup.callback(driver.attempt, "cuGraphDestroy", graph)
             executable = driver.made("cuGraphInstantiateWithFlags", graph, 0)
             cleanup.callback(driver.attempt, "cuGraphExecDestroy", executable)

@@ -11,7 +11,7 @@ from opkiln.codegen.emit.cuda_kernels import KernelSet
 from opkiln.codegen.emit.cuda_launcher import HEADER_NAME, LAST_ERROR, WAIT, CudaWriter, launcher_text, verdict_bytes
 from opkiln.codegen.emit.header import header_text
 from opkiln.codegen.emit.manifest import Manifest
-from opkiln.codegen.program import Function
+from opkiln.codegen.program import Function, Repeat, SetupCall, every_step
 from opkiln.codegen.settings import Settings
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.cuda.source import kernel_source
@@ -42,6 +42,14 @@ def with_verdict(function: Function) -> Function:
     return replace(function, workspace_bytes=function.workspace_bytes + verdict_bytes(function))
 
 
+def _waits(function: Function) -> bool:
+    """Whether the device's values decide what the host launches."""
+    return any(
+        step.flag if isinstance(step, Repeat) else isinstance(step, SetupCall) and step.defines
+        for step in every_step(function.steps)
+    )
+
+
 def cuda_header(manifest: Manifest, gpu: Gpu) -> str:
     notes = _NOTES.format(architectures=", ".join(gpu.architectures), last_error=LAST_ERROR.format(manifest.name))
     return header_text(manifest, extra=[notes, *(f"{WAIT.format(each.prefix)};" for each in manifest.functions)])
@@ -56,6 +64,8 @@ def write_cuda_libraries(
     nvcc, name, pool = nvcc_for(gpu, toolchain, settings), settings.name, ConstantPool(settings.name)
     functions = list(map(with_verdict, functions))
     manifest = Manifest.of(name, settings.target.name, toolchain.triple, {gpu: functions})
+    pairs = zip(manifest.functions, functions, strict=True)
+    manifest = replace(manifest, functions=tuple(replace(own, waits=_waits(each) or None) for own, each in pairs))
     for path in (work / HEADER_NAME, folder / f"{name}.h"):
         path.write_text(cuda_header(manifest, gpu), encoding="ascii")
 

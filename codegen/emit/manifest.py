@@ -63,6 +63,7 @@ class Signature:
     bounds: Mapping[str, tuple[int, int]] | None = None  # also of dimensions that the data or the state decide
     rules: tuple[Rule, ...] | None = None
     states: tuple[StatePart, ...] | None = None  # in the last output
+    waits: bool | None = None  # for values on a GPU, so that it cannot be captured
 
     @classmethod
     def of(cls, prefix: str, versions: Sequence[Function]) -> "Signature":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from opkiln.codegen.settings import Progress, ignore
+from opkiln.errors import InvalidArgument
 from opkiln.runtime.cuda import StagedCall
 from opkiln.targets.cuda_driver import Stream
 
@@ -64,5 +65,8 @@ def time_enqueued(stream: Stream, enqueue: Callable[[], object], repeat: int | N
 
 def time_replay(stream: Stream, call: StagedCall, repeat: int | None = None) -> Times:
     """The call as a CUDA graph, with its tensors on the device."""
+    if not call.can_be_captured:
+        cause = "it waits for a branch, a loop's condition or a size, so no CUDA graph can replay it"
+        raise InvalidArgument(f"cannot time this function: {cause}; time your own calls of the module instead")
     with stream.captured(call.enqueue) as replay:
         return time_enqueued(stream, replay, repeat)

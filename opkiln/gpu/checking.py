@@ -22,6 +22,7 @@ from opkiln.targets.cuda_driver import Stream
 
 BANDWIDTH_TARGET = 0.9  # of a device copy's
 SANITIZER_TOOLS = ("memcheck", "racecheck", "synccheck")
+_OPKILN = (sys.executable, "-m", "opkiln")
 
 
 Staged = tuple[Stream, StagedCall, Callable[[], Arrays]]
@@ -56,12 +57,12 @@ class PreparedFolder:
         """The graph comes first, so that the copy of the constants happens during a capture."""
         for way, shift in (("as a graph", 0), ("directly", 0), ("on unaligned tensors", 1)):
             try:
-                with (
-                    self.staged(trial, tensors, shift) as (stream, call, results),
-                    stream.captured(call.enqueue) if way == "as a graph" else nullcontext(call.enqueue) as start,
-                ):
-                    start()
-                    call.finish()
+                with self.staged(trial, tensors, shift) as (stream, call, results):
+                    if way == "as a graph" and not call.can_be_captured:
+                        continue
+                    with stream.captured(call.enqueue) if way == "as a graph" else nullcontext(call.enqueue) as start:
+                        start()
+                        call.finish()
                     actual = results()
             except Error as error:
                 return Finding("FAIL", trial.name + note, str(error))
@@ -82,6 +83,9 @@ class PreparedFolder:
             if finding.verdict != "ok":
                 return
         with self.staged(trial, tensors) as (stream, call, _):
+            if not call.can_be_captured:
+                yield f"skip  {trial.name}: it waits for the device, so no graph can replay it for timing"
+                return
             seconds = time_replay(stream, call).median
             bandwidth = f"; {_against_copy(stream, tensors, seconds, megabytes << 20)}" if trial.operator else ""
         yield f"time  {trial.function or trial.name}: {seconds * 1e6:,.1f} us{bandwidth}"
@@ -101,13 +105,24 @@ def _against_copy(stream: Stream, tensors: Tensors, seconds: float, size: int) -
     return f"{bandwidth / 1e9:,.0f} GB/s, {ratio:.2f} of a device copy's ({judged(ratio, BANDWIDTH_TARGET)})"
 
 
+def checked_apart(folder: Path, trial: Trial) -> Finding:
+    """In a process of its own, for when a fault has left this one's context unusable."""
+    done = _finished([*_OPKILN, "gpu-check", str(folder.absolute()), "--no-timing", f"--only={trial.name}"])
+    label = f" {trial.name}: "
+    details = [line.partition(label)[2] for line in done.stdout.splitlines() if label in line]
+    return Finding("FAIL" if done.returncode else "ok", trial.name, "; ".join(details) or done.stdout.strip())
+
+
+def _finished(command: Sequence[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+
+
 def sanitized(arguments: Sequence[str]) -> Iterator[Finding]:
     """Run `opkiln` with these arguments under each of compute-sanitizer's tools."""
     sanitizer = find_cuda_tool("compute-sanitizer", "for --sanitize")
     for tool in SANITIZER_TOOLS:
         # The launcher asks whether a context is current, and the answer no is an API error to the sanitizer.
         options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        command = [sanitizer, *options, sys.executable, "-m", "opkiln", *arguments]
-        done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+        done = _finished([sanitizer, *options, *_OPKILN, *arguments])
         report = [line for line in done.stdout.splitlines() if not line.startswith("ok ")]
         yield Finding("FAIL", tool, "\n".join(report)) if done.returncode else Finding("ok", tool, "no errors")

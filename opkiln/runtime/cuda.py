@@ -88,6 +88,10 @@ class StagedCall:
         for address, array in self._outputs[: -1 if self._signature.states else None]:
             self._stream.fill(address, _POISON, byte_span(array))
 
+    @property
+    def can_be_captured(self) -> bool:
+        return not self._signature.waits
+
     def enqueue(self) -> None:
         self._check(self._run(*self._values, self._context))
 

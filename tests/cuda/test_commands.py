@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import MagicMock
 
@@ -19,12 +20,15 @@ from opkiln.checking import timing
 from opkiln.cli import main
 from opkiln.codegen.lowering.lower import lower
 from opkiln.codegen.passes import optimize
+from opkiln.codegen.settings import Settings
 from opkiln.errors import Error
 from opkiln.gpu.layers import layers, with_large_tiles
+from opkiln.gpu.preparing import _model_trial
 from opkiln.gpu.trials import Tensors, read_index, write_index
 from opkiln.schedules.cuda import FAMILIES, TensorCores
 from opkiln.schedules.cuda.fragments import operands_of
 from opkiln.targets.machines import Gpu
+from opkiln.targets.table import resolve_target
 
 # As on a server where only numpy is installed.
 WITHOUT_COMPILER = """
@@ -146,6 +150,33 @@ def test_one_wrong_bit_fails_the_check(prepared, tmp_path, capsys):
     assert "FAIL  quantized_add 1x4102: run as a graph, output 'z' has 1 of 4102" in capsys.readouterr().out
 
 
+def test_cases_after_a_kernels_fault_get_their_own_verdicts(shim, prepared, model, tmp_path, monkeypatch):
+    folder = shutil.copytree(prepared, tmp_path / "faulty")
+    *others, network = read_index(folder)
+    monkeypatch.setenv("SHIM_EDIT", r"s/^static __global__ void __launch_bounds__.*{$/& *(volatile int *)64 = 0;/")
+    assert main(["build", str(model), "--target", "cuda", "-o", str(folder / "broken")]) == 0
+    write_index(folder, [replace(network, module="broken"), *others])
+    done = on_server(shim, "gpu-check", folder, "--only", network.name, "--only", others[0].name, SHIM_FAULTS_LAST="1")
+    _, first, second, summary = done.stdout.splitlines()
+    assert first.startswith("FAIL  my nét: ") and "outside every buffer" in first
+    assert (second, summary) == (f"ok    {others[0].name}: identical", "1 of 2 checks are right")
+    assert "has no case 'other'; name one of: my nét, " in on_server(shim, "gpu-check", folder, "--only=other").stderr
+
+
+def test_a_model_that_waits_for_the_device_is_checked_without_a_graph(shim, tmp_path, capsys):
+    text = """(float[4] x, bool[1] flag) => (float[4] y) {
+        y = If(flag) <then_branch = t () => (float[4] p) { p = Neg(x) },
+                      else_branch = e () => (float[4] q) { q = Abs(x) }>
+    }"""
+    onnx.save(model_of(text), path := tmp_path / "branch.onnx")
+    settings = Settings("model", resolve_target("cuda"))
+    write_index(tmp_path, [_model_trial(tmp_path, "branch", path, settings, print)])
+    assert main(["gpu-check", str(tmp_path)]) == 0
+    assert "ok    branch: identical\nskip  branch: it waits for the device" in capsys.readouterr().out
+    assert main(["bench", str(path), "--target", "cuda"]) == 2
+    assert "no CUDA graph can replay it" in capsys.readouterr().err
+
+
 def test_no_device(shim, prepared):
     done = on_server(shim, "gpu-check", prepared, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 2 and "finds no GPU" in done.stderr
@@ -166,6 +197,7 @@ def test_no_driver(model, monkeypatch, capsys):
         (["build", "{model}", "--target", "cuda", "--profile"], "no timers"),
         (["build", "{model}", "--arch", "sm_90"], "add --target cuda"),
         (["gpu-check", ".", "--precision", "tf32"], "give them with --prepare"),
+        (["gpu-check", "new", "--only", "x", "--prepare"], "without --prepare"),
         (["gpu-check", "."], "no prepared folder"),
         (["gpu-check", "new", "--prepare", "nothing"], "no .onnx or .tflite model"),
     ],

@@ -1,5 +1,9 @@
 """What the launcher promises, and that the fibers catch the faults that they are there for."""
 
+import gc
+import weakref
+from argparse import Namespace
+
 import numpy as np
 import pytest
 from support.core_operators import build_operators
@@ -12,6 +16,7 @@ from opkiln.codegen.importers.core import Clamp, HardSwish, QuantizedAdd
 from opkiln.runtime.arguments import bind
 from opkiln.runtime.cuda import StagedCall
 from opkiln.runtime.module import library_of
+from opkiln.targets.cuda_driver import Stream
 
 CLAMP, ADD = Clamp(name="clamp", shape=("n",), min=-1.0, max=2.0), QuantizedAdd(name="add", shape=("n",))
 TABLE = HardSwish(name="table", dtype="int8", shape=("n",), input_scale=0.1, output_scale=0.05)
@@ -66,6 +71,27 @@ def test_the_first_call_after_a_reset_can_be_captured(shim, module):
             assert np.isnan(y).all()
             replay()
             call.finish()
+    np.testing.assert_array_equal(y, X.clip(-1, 2))
+
+
+def test_garbage_that_holds_device_memory_does_not_void_a_capture(module):
+    with library_of(module).stream() as stream:
+        call, (y,) = staged(module, stream, "clamp", {"x": X})
+        other = Stream(stream.device)
+        other.buffer("held", 64)
+
+        def enqueue():
+            cycle = Namespace()
+            weakref.finalize(cycle, other.close)
+            cycle.itself = cycle
+            del cycle
+            assert [[] for _ in range(2 * gc.get_threshold()[0])]  # enough to start a collection
+            call.enqueue()
+
+        with stream.captured(enqueue) as replay:
+            replay()
+            call.finish()
+        gc.collect()
     np.testing.assert_array_equal(y, X.clip(-1, 2))
 
 

@@ -44,6 +44,7 @@ struct Level {
   }
 
   int32_t follow(cudaGraphNode_t *nodes, size_t count) const {
+    if (count == 0) nodes = NULL; /* the level opens the graph */
 #if CUDART_VERSION >= 13000
     return status_of(cudaStreamUpdateCaptureDependencies(stream, nodes, NULL, count, cudaStreamSetCaptureDependencies));
 #else

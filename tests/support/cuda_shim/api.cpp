@@ -42,9 +42,9 @@ struct CUctx_st {
 static CUctx_st primary;
 static CUstream_st default_stream;
 static thread_local int contexts_pushed, captures;
-static thread_local bool runtime_has_context;
+static thread_local bool runtime_has_context, capture_is_void;
 static thread_local cudaStreamCaptureMode capture_mode;
-static std::string problem;
+static std::string problem, lasting_fault;
 static unsigned long long blocking_calls, overlaps;
 
 static int fail(const char *why) { return problem = why, 999; }
@@ -52,11 +52,13 @@ static bool has_context() { return contexts_pushed || runtime_has_context; }
 static bool has_device() { return !getenv("CUDA_VISIBLE_DEVICES") || *getenv("CUDA_VISIBLE_DEVICES"); }
 static CUstream_st &queue(CUstream stream) { return stream ? *stream : default_stream; }
 
-// Anything that allocates or waits. A capture forbids it, unless this thread has relaxed the rule.
+// Anything that allocates or waits. That voids a capture, unless this thread has relaxed the rule.
 static int blocking() {
   ++blocking_calls;
   if (!has_context()) return fail("no context is current");
-  return captures && capture_mode != cudaStreamCaptureModeRelaxed ? fail("a blocking call during a capture") : 0;
+  if (!lasting_fault.empty()) return fail(lasting_fault.c_str());
+  if (!captures || capture_mode == cudaStreamCaptureModeRelaxed) return 0;
+  return capture_is_void = true, fail("a blocking call during a capture");
 }
 
 // Whether the next node would wait for all that has been captured.
@@ -99,6 +101,7 @@ static int drain(CUstream stream) {
     return error;
   for (auto &task : std::exchange(queue(stream).work, {})) task();
   const char *fault = shim::take_fault();
+  if (fault && getenv("SHIM_FAULTS_LAST")) lasting_fault = fault;  // as on a GPU; other tests share their process
   return fault ? fail(fault) : 0;
 }
 
@@ -225,7 +228,10 @@ DRIVER(cuStreamSynchronize(CUstream stream), drain(stream))
 DRIVER(cuStreamDestroy(CUstream stream), delete stream, 0)
 DRIVER(cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode), stream->capture = new CUgraph_st, ++captures, 0)
 DRIVER(cuStreamEndCapture(CUstream stream, CUgraph *graph), *graph = std::exchange(stream->capture, nullptr),
-       --captures, is_joined(**graph) ? 0 : fail("a capture ends with work that has not been joined"))
+       --captures,
+       std::exchange(capture_is_void, false) ? fail("a blocking call has voided the capture")
+       : is_joined(**graph)                  ? 0
+                                             : fail("a capture ends with work that has not been joined"))
 DRIVER(cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long),
        *executable = new CUgraphExec_st{graph->work}, 0)
 DRIVER(cuGraphLaunch(CUgraphExec executable, CUstream stream), push(stream, [work = executable->work] {
