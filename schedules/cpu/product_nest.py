@@ -284,7 +284,7 @@ class ProductBuilder:
         return sequence(parts)
 
     def _side_by_side(self, group: Expr, first: Expr, last: Expr, others: Callable[[Expr], Stmt]) -> Stmt:
-        """A single row meets several whole panels in one tile. `others` takes the panels from the first that is left."""
+        """A single row meets several whole panels in one tile. `others` goes on from the first that is left."""
         nest, width = self.nest, self.widths[0]
         row = Rows(0 if self.knobs.by_line else None, 0, 1, 0, 1)
 
