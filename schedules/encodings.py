@@ -14,6 +14,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.keys import Keyed
+from opkiln.schedules.sizes import ceil_div
 
 LEAST_ENCODED = 4096  # elements; fewer are not worth decoding at run time
 _SHORTEST_BLOCK = 16  # shorter ones would spend as many bytes on scales as on levels
@@ -171,7 +172,7 @@ class Scaling:
                 return None
             box.insert(0, min(stretch, extent))
             length, stretch = length // extent, max(stretch // extent, 1)
-        return self.moved(methodcaller("reshape", [-(-n // side) for n, side in zip(new, box, strict=True)]), box)
+        return self.moved(methodcaller("reshape", [ceil_div(n, side) for n, side in zip(new, box, strict=True)]), box)
 
 
 def as_held(values: Any, dtype: str | None = None, order: Any = None) -> Any:
@@ -228,7 +229,7 @@ def _scaled(
     stored: Stored, shape: Sequence[int], bits: int, scales: np.ndarray, zero_points: np.ndarray, box: Sequence[int]
 ) -> Any:
     box = tuple(max(1, min(side, extent)) for side, extent in zip(box, shape, strict=True))
-    boxes = [-(-extent // side) for extent, side in zip(shape, box, strict=True)]
+    boxes = [ceil_div(extent, side) for extent, side in zip(shape, box, strict=True)]
     scales, zero_points = (np.broadcast_to(np.asarray(each, np.float32), boxes) for each in (scales, zero_points))
     return _if_large(EncodedArray(stored, shape, DType.uint8, bits, Scaling(scales, zero_points, box)))
 

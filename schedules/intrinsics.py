@@ -9,6 +9,7 @@ from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.sizes import ceil_div
 
 ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the low bits of a float
 
@@ -27,6 +28,16 @@ def nodes_of(code: Any, *kinds: type, order: str = "post") -> list[Any]:
 def substituted(node: Any, values: Mapping[Expr, Expr]) -> Any:
     """An expression or a statement with these values in place of its variables."""
     return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: values.get(variable, variable)))
+
+
+def with_body(loop: Any, body: Any) -> Any:
+    """The same loop, with its annotations, around another statement."""
+    return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=loop.annotations)
+
+
+def with_llvm(definitions: str, body: Any) -> Any:
+    """A statement with the functions that it calls, which are written in LLVM's language."""
+    return tirx.AttrStmt(0, "pragma_import_llvm", definitions, body) if definitions else body
 
 
 def constant_of(value: Expr) -> float | None:
@@ -66,10 +77,6 @@ def int32(index: Expr) -> Expr:
     return tirx.const(index, "int32") if isinstance(index, int) else index
 
 
-def real(value: float) -> Expr:
-    return tirx.const(value, "float32")
-
-
 def splat(value: float, dtype: str, lanes: int) -> Expr:
     return tirx.Broadcast(tirx.const(value, dtype), lanes) if lanes > 1 else tirx.const(value, dtype)
 
@@ -94,7 +101,7 @@ def vector_load(first: Expr, lanes: int) -> Expr:
 
 
 def shuffle(vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
-    repeats = -(-len(indices) // sum(map(lanes_of, vectors)))  # TVM wants no more lanes out than in
+    repeats = ceil_div(len(indices), sum(map(lanes_of, vectors)))  # TVM wants no more lanes out than in
     return tirx.Shuffle(list(vectors) * repeats, [tirx.const(index, "int32") for index in indices])
 
 

@@ -31,6 +31,11 @@ class Tasks:
     in_row_order: bool = False  # the tasks share out the output's pixels evenly and in order, so bands can be run
     for_bands: "Tasks | None" = None  # the same work in row order, as further tasks that are numbered from `count` on
 
+    @property
+    def in_bands(self) -> "Tasks":
+        """Those that a band's calls count in."""
+        return self.for_bands or self
+
 
 class Knobs(Protocol):
     """A frozen dataclass of ints, bools and strings."""

@@ -9,7 +9,7 @@ from functools import cache
 from opkiln.errors import InvalidArgument, MissingTool
 from opkiln.targets import host, zig
 from opkiln.targets.machines import ARCHITECTURES, Architecture
-from opkiln.targets.systems import System
+from opkiln.targets.systems import LINUX, System
 from opkiln.targets.tools import run_tool
 
 Command = tuple[str, ...]
@@ -69,7 +69,7 @@ def zig_compiler(architecture: Architecture, system: System, for_programs: bool 
 
 def _no_compiler(architecture: Architecture, system: System) -> MissingTool:
     message = f"no C compiler for {architecture} on {system.title} was found; run {zig.INSTALL}, or name one with --cc"
-    if (names := _usual_names(architecture, system)) and host.host_system().name == "linux":
+    if (names := _usual_names(architecture, system)) and host.host_system() == LINUX:
         packages = "gcc libc6-dev" if "cc" in names else architecture.packages
         message += f", or on Debian or Ubuntu: apt install {packages}"
     return MissingTool(message)

@@ -34,14 +34,14 @@ class Link:
 
 def tasks_in_row(launch: Launch) -> Size:
     """0 if the kernel's tasks cannot be told apart by rows."""
-    (images, rows), tasks = launch.job.rows, launch.kernel.tasks.for_bands or launch.kernel.tasks
+    (images, rows), tasks = launch.job.rows, launch.kernel.tasks.in_bands
     each = exact_quotient(tasks.count, images * rows) or 0
     return each if tasks.in_row_order and (tasks.grain == 1 or least(each * rows) >= tasks.grain) else 0
 
 
 def fewest_rows(launch: Launch) -> int:
     """That the kernel can run on their own."""
-    return ceil_div((launch.kernel.tasks.for_bands or launch.kernel.tasks).grain, max(least(tasks_in_row(launch)), 1))
+    return ceil_div(launch.kernel.tasks.in_bands.grain, max(least(tasks_in_row(launch)), 1))
 
 
 def _whole_number(size: Size, part: Size) -> int | None:

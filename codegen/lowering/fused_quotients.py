@@ -5,15 +5,11 @@ from tvm import tirx
 
 from opkiln.codegen.graph import Node, Rewrite, Tensor
 from opkiln.codegen.ops.own_range import BEYOND_BYTES, ByteQuantizer, QuantizeBy
-from opkiln.codegen.ops.positions import Names
 from opkiln.codegen.ops.quantized import clamped
+from opkiln.schedules.expressions import Names, real
 from opkiln.schedules.problems import Expr
 
 _EXPONENT_ONE = 1 << 23
-
-
-def _real(value: float) -> Expr:
-    return tirx.const(value, "float32")
 
 
 def _fma(a: Expr, b: Expr, c: Expr) -> Expr:
@@ -31,11 +27,11 @@ class QuantizeByReciprocal(ByteQuantizer, key="QuantizeByReciprocal(dtype)"):
         exponent = tirx.reinterpret("int32", scale) & 255 * _EXPONENT_ONE
         power = names.add(tirx.reinterpret("float32", tirx.max(254 * _EXPONENT_ONE - exponent, _EXPONENT_ONE)))
         size = names.add(tirx.abs(scale))
-        is_ordinary = tirx.all(size > _real(0), size <= _real(float(np.finfo(np.float32).max)))
-        factor = names.add(tirx.Select(is_ordinary, power, _real(1) / scale))
-        divisor = names.add(tirx.Select(is_ordinary, scale * power, _real(1)))
-        reciprocal, opposite = names.add(_real(1) / divisor), names.add(divisor * _real(-1))
-        low, high = (names.add(tirx.abs(divisor) * _real(end)) for end in (-BEYOND_BYTES, BEYOND_BYTES))
+        is_ordinary = tirx.all(size > real(0), size <= real(float(np.finfo(np.float32).max)))
+        factor = names.add(tirx.Select(is_ordinary, power, real(1) / scale))
+        divisor = names.add(tirx.Select(is_ordinary, scale * power, real(1)))
+        reciprocal, opposite = names.add(real(1) / divisor), names.add(divisor * real(-1))
+        low, high = (names.add(tirx.abs(divisor) * real(end)) for end in (-BEYOND_BYTES, BEYOND_BYTES))
         dividend = names.add(clamped(names.add(x * factor), low, high))
         guess = names.add(dividend * reciprocal)
         return _fma(names.add(_fma(guess, opposite, dividend)), reciprocal, guess)

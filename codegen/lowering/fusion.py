@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from tvm import tirx
 
 from opkiln.codegen.graph import Graph, Node, Tensor
-from opkiln.codegen.ops.base import Elementwise
+from opkiln.codegen.ops.base import Elementwise, Steps
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, dtype_of
 from opkiln.schedules.sizes import is_open
@@ -17,34 +18,27 @@ _MOST_FUSED = 32  # bounds a kernel's arguments and its time to compile
 
 @dataclass(frozen=True)
 class Fused(Keyed, key="Fused(steps, booleans)"):
-    """Elementwise operators in order. Each reads earlier values by number: first the operands', then the results."""
+    """The formula of a kernel's elementwise operators."""
 
-    steps: tuple[tuple[Elementwise, tuple[int, ...]], ...] = ()
+    steps: Steps = ()
     booleans: tuple[int, ...] = ()  # operands that are stored as bytes
 
     def __call__(self, values: Sequence[Expr]) -> Expr:
         # Each value gets a name, since TVM's passes would walk a shared expression again at each of its uses.
         # Names also hide one operator from the next, which TVM would simplify together as on real numbers.
-        bindings: list[tuple[Expr, Expr]] = []
+        names, known = Names(), list[Expr]()
 
         def bind(value: Expr) -> Expr:
-            named = DType.of(value).kind != "bool"  # TVM fails on a name for a vector of comparisons
-            bindings.append((tirx.Var(f"v{len(bindings)}", dtype_of(value)) if named else value, value))
-            return bindings[-1][0]
+            is_comparison = DType.of(value).kind == "bool"  # TVM fails on a name for a vector of those
+            return value if is_comparison else names.add(value)
 
-        names = [
-            bind(tirx.NE(value, tirx.const(0, dtype_of(value))) if i in self.booleans else value)
-            for i, value in enumerate(values)
-        ]
+        latest = [tirx.NE(x, tirx.const(0, dtype_of(x))) if i in self.booleans else x for i, x in enumerate(values)]
         for op, arguments in self.steps:
+            known += map(bind, latest)
             # A repeated operand gets another name, or x - x would be 0 for NaN too.
-            operands = [bind(names[i]) if i in arguments[:place] else names[i] for place, i in enumerate(arguments)]
-            names.append(bind(op.expression(*operands)))
-        result = bindings.pop()[1]
-        result = result.astype(DType.of(result).stored)
-        for variable, value in reversed(bindings):
-            result = result if variable is value else tirx.Let(variable, value, result)
-        return result
+            operands = [bind(known[i]) if i in arguments[:place] else known[i] for place, i in enumerate(arguments)]
+            latest = [op.expression(*operands)]
+        return names.around(latest[-1].astype(DType.of(latest[-1]).stored))
 
 
 @dataclass(eq=False)

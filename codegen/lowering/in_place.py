@@ -98,7 +98,7 @@ def _rows(launch: Launch, source: int) -> tuple[_Rows | None, _Rows | None, RowR
 
 
 def _in_place(launch: Launch, source: int) -> InPlace | None:
-    (x, y, reach), tasks = _rows(launch, source), launch.kernel.tasks.for_bands or launch.kernel.tasks
+    (x, y, reach), tasks = _rows(launch, source), launch.kernel.tasks.in_bands
     if not (x and y and tasks.in_row_order) or tasks.count % y.height:
         return None
     each = tasks.count // y.height

@@ -9,9 +9,10 @@ from opkiln.codegen.graph import Graph, Node, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Cast
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.codegen.ops.movement import Gather
-from opkiln.codegen.ops.positions import LONGEST_TABLE, Names
+from opkiln.codegen.ops.positions import LONGEST_TABLE
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.encodings import EncodedArray
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Expr, Reader, dtype_of
 from opkiln.schedules.sizes import Shape, dense_strides
 

@@ -7,10 +7,10 @@ may name its parts, so it can stand only once in a larger expression.
 import math
 from collections.abc import Sequence
 
-from opkiln.codegen.ops.positions import Names
 from opkiln.codegen.ops.quantized import clamped
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names, real
 from opkiln.schedules.problems import Expr, named
 
 _MANTISSA_BITS = 23
@@ -18,10 +18,6 @@ _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _TURNS = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10E4  # in one radian, times 2^184
 _ROUNDER = 1.5 * 2**52  # a float64 sum with it has no fraction, and the whole part in its low bits
-
-
-def real(value: float) -> Expr:
-    return tirx.const(value, "float32")
 
 
 def _double(value: float) -> Expr:

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant, evaluate_node
-from opkiln.codegen.ops.approximations import real
 from opkiln.codegen.ops.base import Elementwise, Type, broadcast_shape, require, same_elements
 from opkiln.codegen.ops.quantized import (
     Lookup,
@@ -25,6 +24,7 @@ from opkiln.codegen.ops.quantized import (
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import encoded_floats
+from opkiln.schedules.expressions import real
 from opkiln.schedules.problems import Expr
 
 FACTOR_BITS = 21  # times 9 bits, twice over, fits int32

@@ -5,14 +5,12 @@ import math
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor, constant
-from opkiln.codegen.ops.base import Elementwise, Op, Type, broadcast_shapes, require, require_equal
+from opkiln.codegen.ops.base import Op, Steps, Type, broadcast_shapes, require, require_equal
 from opkiln.codegen.ops.logic import And, Compare, Where
 from opkiln.codegen.ops.movement import Reshape, Transpose
 from opkiln.codegen.ops.normalization import Softmax
 from opkiln.codegen.ops.products import MatMul
 from opkiln.schedules.sizes import Size
-
-Steps = tuple[tuple[Elementwise, tuple[int, ...]], ...]
 
 
 class Attention(Op):

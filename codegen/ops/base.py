@@ -209,6 +209,10 @@ def tvm_function(name: str) -> Any:
     return staticmethod(lambda *values: getattr(tirx, name)(*values))
 
 
+# Operators in order. Each reads earlier values by number: first the operands', then the results.
+Steps = tuple[tuple[Elementwise, tuple[int, ...]], ...]
+
+
 class Strided(NamedTuple):
     """Where a tensor's elements lie in a buffer, counted in elements."""
 

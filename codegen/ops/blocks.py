@@ -9,6 +9,7 @@ from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.quantized import round_to_int
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.expressions import size_bits
 from opkiln.schedules.problems import Expr
 
 _LARGEST_LEVEL = 127
@@ -24,15 +25,13 @@ def _steps(sizes: np.ndarray) -> np.ndarray:
 
 
 class _SizeBits(Elementwise, key="SizeBits"):
-    """The bits of a float's absolute value. As integers they are in the same order, with NaN on top."""
-
     dtype = "int32"
 
     def reference(self, node: Node, x: np.ndarray) -> np.ndarray:
         return np.abs(x).view(np.int32)
 
     def expression(self, x: Expr) -> Expr:
-        return tirx.reinterpret("int32", x) & 0x7FFFFFFF
+        return size_bits(x)
 
 
 class _Step(Elementwise, key="BlockStep"):

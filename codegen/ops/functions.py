@@ -7,11 +7,11 @@ import numpy as np
 
 from opkiln.codegen.graph import Tensor
 from opkiln.codegen.ops import approximations
-from opkiln.codegen.ops.approximations import real
 from opkiln.codegen.ops.arithmetic import Unary, with_factor
 from opkiln.codegen.ops.base import Type, require, tvm_function
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import real
 from opkiln.schedules.problems import Expr
 
 _erf, _erfc = (np.vectorize(function, otypes=[np.float64]) for function in (math.erf, math.erfc))

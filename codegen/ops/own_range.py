@@ -13,10 +13,10 @@ from opkiln.codegen.ops.custom.primitives import Contract
 from opkiln.codegen.ops.logic import Maximum
 from opkiln.codegen.ops.movement import Reshape, Transpose
 from opkiln.codegen.ops.pooling import Reduce
-from opkiln.codegen.ops.positions import Names
 from opkiln.codegen.ops.quantized import clamped, narrowed, round_to_int
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import typical
 

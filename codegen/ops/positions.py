@@ -8,27 +8,11 @@ from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Indexed, Type, same_elements, with_extent
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape
 
 LONGEST_TABLE = 2**14  # elements; a shorter one stays in the cache, and what follows from it is folded at build time
-
-
-class Names:
-    """The steps of a search within one expression. Written out at each use, they would double with each step."""
-
-    def __init__(self) -> None:
-        self._bindings: list[tuple[Expr, Expr]] = []
-
-    def add(self, value: Expr) -> Expr:
-        self._bindings.append((tirx.Var(f"m{len(self._bindings)}", DType.of(value)), value))
-        return self._bindings[-1][0]
-
-    def around(self, result: Expr) -> Expr:
-        for variable, value in reversed(self._bindings):
-            result = tirx.Let(variable, value, result)
-        return result
 
 
 class Positions(Indexed, key="Positions(shape, steps)"):

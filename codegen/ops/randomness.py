@@ -12,9 +12,9 @@ import numpy as np
 from opkiln.codegen.graph import Node
 from opkiln.codegen.ops import approximations
 from opkiln.codegen.ops.base import Elementwise
-from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Expr
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))

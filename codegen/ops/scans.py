@@ -11,8 +11,8 @@ from opkiln.codegen.ops.base import AlongAxis, Elementwise, Indexed, Op, Type, r
 from opkiln.codegen.ops.logic import Where
 from opkiln.codegen.ops.movement import Pad, Reshape
 from opkiln.codegen.ops.pooling import Reduce
-from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Combiner, Expr, Reader
 from opkiln.schedules.sizes import Shape, Size, ceil_div, most
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type
-from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Expr, Reader, named
 from opkiln.schedules.sizes import Shape, ceil_div, is_open
 

@@ -7,8 +7,8 @@ from types import UnionType
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.ops.arithmetic import Additive, Cast, Clamp, Mul
-from opkiln.codegen.ops.attention import Attention, Steps
-from opkiln.codegen.ops.base import Elementwise, with_extent
+from opkiln.codegen.ops.attention import Attention
+from opkiln.codegen.ops.base import Elementwise, Steps, with_extent
 from opkiln.codegen.ops.functions import Neg, Tanh
 from opkiln.codegen.ops.logic import Compare, Div, Extreme, Logical, Where
 from opkiln.codegen.ops.movement import Broadcast, Reshape, Transpose

@@ -9,6 +9,7 @@ import numpy as np
 from opkiln.checking.differences import Arrays
 from opkiln.codegen.ownership import check_replaceable
 from opkiln.errors import Error, InvalidArgument
+from opkiln.schedules.sizes import ceil_div
 
 FORMAT = 1
 INDEX = "gpu-check.json"
@@ -47,7 +48,7 @@ class Tensors:
 
     def repeated(self, input_bytes: int) -> "Tensors":
         """Along the first axis."""
-        times, groups = -(-input_bytes // total_bytes(self.inputs)), vars(self).values()
+        times, groups = ceil_div(input_bytes, total_bytes(self.inputs)), vars(self).values()
         return Tensors(*({k: np.concatenate([x] * times) if x.ndim else x for k, x in each.items()} for each in groups))
 
 

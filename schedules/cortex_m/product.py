@@ -14,7 +14,7 @@ from opkiln.schedules.addressing import flat_offset, offset
 from opkiln.schedules.cortex_m.sums import MOST_SUMS, Axis, DspSums, HeliumSums, TileSums
 from opkiln.schedules.cpu.nests import Nest
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, nodes_of, ramp, substituted
+from opkiln.schedules.intrinsics import int32, nodes_of, ramp, substituted, with_llvm
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Access, Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, dense_strides
@@ -150,4 +150,4 @@ def _as_intrinsic(loop: Stmt) -> Stmt:
     count = math.prod(map(int, sums.source.shape))
     call = tirx.call_extern(f"int32x{count}", _SUMS_MARK, tirx.address_of(x), tirx.address_of(w))
     store = tirx.BufferStore(sums.source, call, [ramp(0, count)])
-    return tirx.AttrStmt(0, "pragma_import_llvm", str(loop.annotations[_SUMS_MARK]), store)
+    return with_llvm(str(loop.annotations[_SUMS_MARK]), store)

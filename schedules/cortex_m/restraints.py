@@ -3,6 +3,7 @@
 import tvm_ffi
 from tvm import tirx
 
+from opkiln.schedules.intrinsics import with_body, with_llvm
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr
 
@@ -31,6 +32,6 @@ def restrained(body: Stmt) -> Stmt:
         if loop.kind != tirx.ForKind.SERIAL:
             return loop
         marked = tirx.SeqStmt([loop.body, tirx.Evaluate(tirx.call_extern("int32", "stay_rolled"))])
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, marked, annotations=loop.annotations)
+        return with_body(loop, marked)
 
-    return tirx.AttrStmt(0, "pragma_import_llvm", _DEFINITIONS, tvm_ffi.structural_map(body, (tirx.For, kept_rolled)))
+    return with_llvm(_DEFINITIONS, tvm_ffi.structural_map(body, (tirx.For, kept_rolled)))

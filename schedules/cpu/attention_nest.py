@@ -10,7 +10,8 @@ from opkiln.schedules.addressing import offset, unravel, with_variables
 from opkiln.schedules.cpu.nests import Store, runs, sequence
 from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import ROUNDING_SHIFT, int32, real
+from opkiln.schedules.expressions import real
+from opkiln.schedules.intrinsics import ROUNDING_SHIFT, int32
 from opkiln.schedules.kernel import PrimFunc, Stmt, Tensor
 from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Attention, Expr, Workload, named

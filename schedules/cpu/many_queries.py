@@ -10,7 +10,8 @@ from opkiln.schedules.addressing import offset
 from opkiln.schedules.cpu.attention_nest import AttentionTask, RunningSoftmax, held_below, is_always
 from opkiln.schedules.cpu.lanes import across_lanes, larger, transpose
 from opkiln.schedules.cpu.nests import Store, first_that_holds, keep_in_registers, replace_loop, runs, sequence
-from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, real, store
+from opkiln.schedules.expressions import real, size_bits
+from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, store, with_body
 from opkiln.schedules.kernel import Stmt, Tensor
 from opkiln.schedules.problems import Access, Expr
 from opkiln.schedules.sizes import ceil_div
@@ -193,7 +194,7 @@ class ManyQueries:
             places = (problem.k, feature * problem.depth // self.task.width), (problem.v, feature)
             addresses = (offset((*self.task.batch, ahead + loop.loop_var, at), x.strides) for x, at in places)
             fetches = [prefetch(load_at(buffer, at), 2) for (_, buffer), at in zip(views, addresses, strict=True)]
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, sequence([*fetches, loop.body]))
+            return with_body(loop, sequence([*fetches, loop.body]))
 
         following = int32(start + self.task.knobs.block)
         ahead = tirx.Select(following < problem.keys, following, 0)
@@ -229,7 +230,7 @@ class ManyQueries:
 
                 def value(at: Expr, lane: Expr) -> Expr:
                     element = nest.readers[operand](*self.task.batch, start + key, at + lane)
-                    return tirx.max(largest(lane), tirx.reinterpret("int32", element) & 0x7FFFFFFF)
+                    return tirx.max(largest(lane), size_bits(element))
 
                 def tile(at: Expr) -> Stmt:
                     return nest.tile([nest.keep(largest, (size,), partial(value, at), lambda lane: lane)])

@@ -18,7 +18,7 @@ from tvm.tirx.buffer import buffer_data_pointer_type
 
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch
+from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, with_body
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt, Tensor
 from opkiln.schedules.names import tensor_function, with_opaque_names
 from opkiln.schedules.problems import Access, Expr, Reader, Workload
@@ -315,8 +315,7 @@ class Nest:
         fetches = [prefetch(load_at(buffer, place), cache) for place in places]
 
         def with_fetches(loop: Stmt) -> Stmt:
-            body = tirx.SeqStmt([*fetches, loop.body])
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, body, annotations=loop.annotations)
+            return with_body(loop, tirx.SeqStmt([*fetches, loop.body]))
 
         return tirx.SeqStmt([declaration, replace_loop(tile, marked_loops(tile)[-1], with_fetches)])
 

@@ -28,7 +28,7 @@ from opkiln.schedules.cuda.tiled_products import (
 )
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import Encoding
-from opkiln.schedules.intrinsics import real
+from opkiln.schedules.expressions import real
 from opkiln.schedules.problems import Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, least
 from opkiln.targets.machines import Gpu

@@ -9,7 +9,7 @@ from tvm import tirx
 from opkiln.schedules.combining import combine
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid
 from opkiln.schedules.cuda.statements import Statements, across_lanes
-from opkiln.schedules.intrinsics import real
+from opkiln.schedules.expressions import real
 from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Attention, Expr, Reader
 

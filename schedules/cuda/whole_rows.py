@@ -14,7 +14,7 @@ from opkiln.schedules.cuda.family import GpuFamily, whole_part
 from opkiln.schedules.cuda.grid import FULL_DEVICE
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid, along_last, below, masked
 from opkiln.schedules.cuda.reduction import LARGEST_TEAM, TeamKnobs, team_total
-from opkiln.schedules.intrinsics import real
+from opkiln.schedules.expressions import real, size_bits
 from opkiln.schedules.kernel import Tasks
 from opkiln.schedules.problems import Access, Combiner, Expr, Normalization, Problem, Reader, Workload
 from opkiln.schedules.sizes import Shape, ceil_div, typical
@@ -99,5 +99,5 @@ class LargestInTeams(_WholeRows):
     solves = LargestSize
 
     def results(self, grid: WorkloadGrid, values: Reader, shape: Shape, across: Across) -> Reader:
-        largest = across("sizes", "max", lambda *index: tirx.reinterpret("int32", values(*index)) & 0x7FFFFFFF)
+        largest = across("sizes", "max", lambda *index: size_bits(values(*index)))
         return lambda *_: largest

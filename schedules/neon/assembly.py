@@ -6,7 +6,7 @@ import tvm
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import is_call, lanes_of, nodes_of
+from opkiln.schedules.intrinsics import is_call, lanes_of, nodes_of, with_llvm
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, dtype_of
 
@@ -37,7 +37,7 @@ def with_assembly(body: Stmt) -> Stmt:
     """Define the functions that the code calls."""
     used = {call.args[0].value for call in nodes_of(body, tvm.ir.Call) if is_call(call, "call_pure_extern")}
     source = "".join(_definition(name, *parts) for name, parts in _FUNCTIONS.items() if name in used)
-    return tirx.AttrStmt(0, "pragma_import_llvm", source, body) if source else body
+    return with_llvm(source, body)
 
 
 def _type_of(dtype: str) -> str:
@@ -66,4 +66,4 @@ class Assembler:
             _function(name, _type_of(dtype), [*map(_type_of, types)], f'sideeffect "{text}", "{constraints}"', "")
             for (dtype, text, constraints, types), name in self._names.items()
         )
-        return tirx.AttrStmt(0, "pragma_import_llvm", source, body) if source else body
+        return with_llvm(source, body)

@@ -20,7 +20,7 @@ from tvm.target.codegen import llvm_lookup_intrinsic_id
 
 from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import is_call, lanes_of, load_at, nodes_of, store
+from opkiln.schedules.intrinsics import is_call, lanes_of, load_at, nodes_of, store, with_body
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.neon.assembly import Assembler
 from opkiln.schedules.problems import Expr, dtype_of
@@ -331,6 +331,6 @@ def order_inner_loops(body: Stmt, machine: Cpu) -> Stmt:
             ordered = loop.body if nodes_of(loop.body, tirx.For) else _ordered(loop.body, machine, assembler)
         except _Unknown:
             return loop
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, ordered, annotations=loop.annotations)
+        return with_body(loop, ordered)
 
     return assembler.with_definitions(tvm_ffi.structural_map(body, (tirx.For, order)))

@@ -3,7 +3,7 @@
 import tvm
 from tvm import tirx
 
-from opkiln.schedules.intrinsics import is_call, nodes_of
+from opkiln.schedules.intrinsics import is_call, nodes_of, with_llvm
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, dtype_of
 
@@ -47,4 +47,4 @@ def anchor(address: Expr) -> Expr:
 def with_definitions(body: Stmt) -> Stmt:
     used = {call.args[0].value for call in nodes_of(body, tvm.ir.Call) if is_call(call, "call_extern")}
     source = "\n".join(text for name, text in _DEFINITIONS.items() if name in used)
-    return tirx.AttrStmt(0, "pragma_import_llvm", source, body) if source else body
+    return with_llvm(source, body)

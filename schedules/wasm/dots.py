@@ -1,16 +1,13 @@
 """The multiply-adds of WebAssembly. An engine folds no load into them, so every operand takes a register."""
 
-from typing import Any
-
 from tvm import tirx
 
-from opkiln.schedules.cpu.dot import Dot, StepOperands
+from opkiln.schedules.cpu.dot import Dot
+from opkiln.schedules.cpu.word_dot import WordDot
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import intrinsic, store, vector_load
-from opkiln.schedules.problems import Product
+from opkiln.schedules.intrinsics import intrinsic
+from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
-
-_LANES = 4
 
 
 class LoadedDot(Dot):
@@ -33,7 +30,7 @@ class FloatDot(LoadedDot):
         return max(rows * vectors / 2, (rows + vectors) / 2, 4.5) + (2 * rows + vectors) / 16
 
 
-class PairDot(LoadedDot):
+class PairDot(WordDot, LoadedDot):
     """`i32x4.dot_i16x8_s`. The relaxed dot of bytes is exact on every engine only if one operand has seven bits."""
 
     depth = 2
@@ -46,13 +43,5 @@ class PairDot(LoadedDot):
     def cycles(self, rows: int, vectors: int) -> float:
         return max(rows * vectors * 2 / 3, (rows + vectors) / 2) + (2 * rows + vectors) / 16 + 0.25
 
-    def instructions(self, step: StepOperands) -> list[Any]:
-        statements = []
-        for row in range(step.rows):
-            word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, 0), self.depth)), _LANES)
-            for column in range(0, step.columns, _LANES):
-                sums = vector_load(step.sums(row, column), _LANES)
-                weights = vector_load(step.w(column, 0), _LANES * self.depth).astype("int16x8")
-                products = intrinsic("wasm.dot", "int32x4", tirx.reinterpret("int16x8", word), weights)
-                statements.append(store(sums, sums + products))
-        return statements
+    def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
+        return sums + intrinsic("wasm.dot", "int32x4", tirx.reinterpret("int16x8", word), weights.astype("int16x8"))

@@ -14,7 +14,16 @@ from tvm import tirx
 from tvm.sym import Analyzer
 
 from opkiln.schedules.cpu.nests import sequence
-from opkiln.schedules.intrinsics import constant_of, is_call, lanes_of, load_at, nodes_of, ramp, substituted
+from opkiln.schedules.intrinsics import (
+    constant_of,
+    is_call,
+    lanes_of,
+    load_at,
+    nodes_of,
+    ramp,
+    substituted,
+    with_body,
+)
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.wasm.barriers import anchor
@@ -81,8 +90,7 @@ class _Anchoring:
 
     def _nested(self, node: Stmt) -> Stmt:
         if isinstance(node, tirx.For):
-            body = self.stretch(node.body)
-            return tirx.For(node.loop_var, node.min, node.extent, node.kind, body, annotations=node.annotations)
+            return with_body(node, self.stretch(node.body))
         if isinstance(node, tirx.IfThenElse):
             otherwise = None if node.else_case is None else self.stretch(node.else_case)
             return tirx.IfThenElse(node.condition, self.stretch(node.then_case), otherwise)

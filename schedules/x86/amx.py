@@ -18,11 +18,12 @@ from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductKnobs, ProductLayout
 from opkiln.schedules.cpu.rewrites import use_dot
+from opkiln.schedules.cpu.word_dot import WORD, WordDot
 from opkiln.schedules.intrinsics import int32, load_at
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, is_open, most, typical
-from opkiln.schedules.x86.dots import WORD, BfloatDot, QuadDot, WordDot
+from opkiln.schedules.x86.dots import BfloatDot, QuadDot
 from opkiln.targets.machines import Cpu
 
 _ROWS, _ROW_BYTES, _COLUMNS = 16, 64, 16  # of a tile register

@@ -1,20 +1,17 @@
 """The multiply-adds of x86."""
 
-from itertools import product
-from typing import Any
-
 from tvm import tirx
 
 from opkiln.schedules.cpu import bfloat16
-from opkiln.schedules.cpu.dot import Dot, StepOperands
+from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.spread_dot import SpreadDot
+from opkiln.schedules.cpu.word_dot import WORD, WordDot
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, store, vector_load
+from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of
 from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import Size, ceil_div, is_open
 from opkiln.targets.machines import Cpu
 
-WORD = 4  # bytes
 _LONGEST_SLIDING_RUN = 96  # bytes, which are unrolled. Layers with more channels have outputs enough for wide tiles.
 _MOST_TAPS = 5  # whose weights all stay in registers
 
@@ -32,31 +29,6 @@ class FusedDot(Dot):
 
 class UnfusedDot(Dot):
     most_unrolled = 1  # with more, LLVM multiplies ahead and spills the products
-
-
-class WordDot(Dot):
-    """x86 multiplies the numbers within each 32-bit word, and adds the products into that word."""
-
-    @property
-    def word(self) -> int:
-        return WORD // self.x_type.bytes
-
-    def words(self, rows: int) -> list[tuple[int, int]]:
-        """The row of each word of a step, and its place within the depth."""
-        return list(product(range(rows), range(0, self.depth, self.word)))
-
-    def instructions(self, step: StepOperands) -> list[Any]:
-        lanes, each, statements = self.machine.lanes, self.word, []
-        for row, within in self.words(step.rows):
-            word = tirx.Broadcast(tirx.reinterpret("int32", vector_load(step.x(row, within), each)), lanes)
-            for column in range(0, step.columns, lanes):
-                sums = vector_load(step.sums(row, column), lanes)
-                weights = vector_load(step.w(column, within), lanes * each)
-                statements.append(store(sums, self.add_products(sums, word, weights)))
-        return statements
-
-    def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
-        raise NotImplementedError
 
 
 class PairDot(WordDot, UnfusedDot):

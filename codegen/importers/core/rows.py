@@ -8,7 +8,7 @@ from typing import Any
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.importers.core.base import Operator
 from opkiln.codegen.ops.base import require
-from opkiln.schedules.sizes import Limit, Shape, Size, is_open
+from opkiln.schedules.sizes import Limit, Shape, Size, ceil_div, is_open
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +64,7 @@ def shape_in_buffer(buffer: Shape, channels: Any, stride: Any, width: Any = None
         require(buffer[-1] == stride, f"the last axis of x has {buffer[-1]} elements; set input_stride or flatten x")
         return (*buffer[:-1], channels)
     elements = math.prod(buffer)
-    rows = -(-elements // stride)
+    rows = ceil_div(elements, stride)
     require(
         rows == 0 or (rows - 1) * stride + channels <= elements,
         f"a buffer of {elements} elements ends inside a row of {channels} channels with input_stride {stride}; "

@@ -12,6 +12,7 @@ from opkiln.codegen.ops.base import require, with_extent
 from opkiln.codegen.ops.blocks import RoundInBlocks
 from opkiln.codegen.ops.movement import Pad
 from opkiln.schedules.encodings import are_bare_levels, encoded_fields, encoded_levels, unpacked
+from opkiln.schedules.sizes import ceil_div
 
 _BITS = (2, 4, 8)
 _IN_BYTES = 4  # the accuracy_level at which activations are rounded to int8
@@ -37,7 +38,7 @@ def _block_size(layer: OnnxLayer, default: int = 0) -> int:
 def _matmul(layer: OnnxLayer) -> Tensor:
     layer.choice("weight_prepacked", (0,), 0)
     bits, size, depth, columns = layer.choice("bits", _BITS, 4), _block_size(layer), layer.get("K"), layer.get("N")
-    packed, count = _stored(layer.input(1)), -(-depth // size)
+    packed, count = _stored(layer.input(1)), ceil_div(depth, size)
     require(8 * packed.size == columns * count * size * bits, f"its weights {packed.shape} do not fit its K and N")
     scales, zero_points = _stored(layer.input(2)).reshape(columns, count), np.array(2 ** (bits - 1))
     if given := layer.optional(3):
@@ -63,7 +64,7 @@ def _gather(layer: OnnxLayer) -> Tensor:
     is_packed, scales = table.dtype == "uint8", _stored(layer.input(2))
     require(table.dtype.is_byte or are_bare_levels(table.data), f"its table is {table.dtype}")
     shape = with_extent(table.shape, axis, table.shape[axis] * 8 // bits) if is_packed else table.shape
-    wanted = with_extent(shape, axis, -(-shape[axis] // size))
+    wanted = with_extent(shape, axis, ceil_div(shape[axis], size))
     require(scales.shape == wanted, f"its scales have the shape {scales.shape}, not {wanted}")
     if is_packed:
         require(axis == table.rank - 1, "its bytes are packed along the last axis, which is not its quantize_axis")

@@ -20,7 +20,7 @@ from opkiln.codegen.ops.movement import Broadcast
 from opkiln.codegen.ops.own_range import QuantizeBy, Reach
 from opkiln.codegen.ops.quantized import Center, Dequantize, Quantize
 from opkiln.schedules.encodings import are_bare_levels, encoded_levels
-from opkiln.schedules.sizes import require_fixed
+from opkiln.schedules.sizes import ceil_div, require_fixed
 
 
 def _fixed(layer: OnnxLayer, x: Tensor, scale: Tensor, zero_point: Tensor, axis: int) -> Quant | None:
@@ -59,7 +59,7 @@ def _block_weights(layer: OnnxLayer, q: Tensor, scale: Tensor, zero_point: Tenso
     if size <= 0 or not are_levels or q.data is None or scale.data is None or zero_point.data is None:
         return None
     axis = checked_axis(axis, q.rank)
-    if scale.shape != with_extent(q.shape, axis, -(-q.shape[axis] // size)) or zero_point.shape not in (
+    if scale.shape != with_extent(q.shape, axis, ceil_div(q.shape[axis], size)) or zero_point.shape not in (
         scale.shape,
         (),
     ):

@@ -7,13 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from opkiln.codegen.graph import Node, Tensor, evaluate_node
-from opkiln.codegen.ops.base import Elementwise, Indexed, Op, Order, Strided, Type, View, permuted, same_elements
+from opkiln.codegen.ops.base import Indexed, Op, Order, Steps, Strided, Type, View, permuted, same_elements
 from opkiln.codegen.ops.custom.evaluation import combined, element_or_zero
 from opkiln.codegen.ops.custom.indices import Line
-from opkiln.codegen.ops.positions import Names
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import Names
 from opkiln.schedules.problems import Combiner, Expr, Reader, TileSchedule
 from opkiln.schedules.sizes import Shape, Size
 
@@ -86,16 +86,13 @@ class Pick(Indexed, key="Pick(shape, axes)"):
 
 
 class Contract(Op):
-    """Combines a formula of strided reads over `extents`, without storing its terms.
-
-    `steps` are as a fused kernel's: each reads the operands' values and then earlier results, by number.
-    """
+    """Combines a formula of strided reads over `extents`, without storing its terms."""
 
     combiner: Combiner
     shape: Shape
     extents: Shape
     reads: tuple[Lines, ...]  # over `shape` and then `extents`
-    steps: tuple[tuple[Elementwise, tuple[int, ...]], ...]
+    steps: Steps
     result_type: DType
     schedules: tuple[TileSchedule, ...] = ()  # the last for a machine counts
 
