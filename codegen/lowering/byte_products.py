@@ -4,14 +4,16 @@ It multiplies the stored bytes, so the zero point z comes off the sums: (q - z) 
 fit int8 only once an offset c is taken off, as uint8 ones do, add c * sum(q).
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from typing import cast
 
 import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import OtherSign, Stored
-from opkiln.codegen.lowering.products import fits_int8, padded, without_pads
+from opkiln.codegen.lowering.products import dot_input_types, fits_int8, padded, without_pads
 from opkiln.codegen.ops.arithmetic import Add, Cast, Mul
 from opkiln.codegen.ops.base import Op, with_extent
 from opkiln.codegen.ops.movement import Broadcast, Concat, Reshape, Transpose
@@ -19,18 +21,23 @@ from opkiln.codegen.ops.pooling import Pool, Reduce
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, Uncenter
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import typical
+from opkiln.targets.machines import Cpu, Gpu, Machine
 
 _FEWEST_COLUMNS_TO_OFFSET = 32  # with fewer, summing each row costs as much as the bytes save
+# Multiply-adds that take an H100 without tensor cores about as long as launching the sums of rows. It is an estimate.
+_LEAST_GPU_WORK_TO_OFFSET = 2**25
 
 
-def multiply_bytes(graph: Graph, dtypes: Sequence[DType], always: bool) -> Graph:
-    """The instruction takes activations of these types. `always` keeps weights bytes even where that is slower."""
-    return graph.rewritten(_ByteProducts(dtypes, always).rewrite)
+def multiply_bytes(graph: Graph, machine: Machine) -> Graph:
+    """Where memory is scarce, weights stay bytes even if that is slower."""
+    return graph.rewritten(_ByteProducts(machine).rewrite)
 
 
 class _ByteProducts:
-    def __init__(self, dtypes: Sequence[DType], always: bool) -> None:
-        self.dtypes, self.always = dtypes, always
+    def __init__(self, machine: Machine) -> None:
+        self.dtypes, self.always = dot_input_types(machine), isinstance(machine, Cpu) and machine.scarce_memory
+        self._has_tensor_cores = isinstance(machine, Gpu) and machine.has_tensor_cores
         self._made: dict[tuple[Op, Tensor], Tensor] = {}
 
     def rewrite(self, graph: Rewrite, node: Node) -> Tensor | None:
@@ -44,12 +51,18 @@ class _ByteProducts:
             return None
         q, zero_point = center.inputs
         if zero_point.size == 1:
-            if zero_point.data is not None and (fits_int8(w.data) or not self.always):
+            if zero_point.data is not None and (fits_int8(w.data) or not self._prefers_offsets(node)):
                 return self._with_known_zero_point(graph, node, op, q, views, zero_point.data.item())
             zero_point = graph.add(Reshape(()), zero_point)
         elif views or isinstance(op, Conv) or zero_point.shape[-1] != 1:
             return None
         return self._with_any_zero_point(graph, node, op, q, views, zero_point)
+
+    def _prefers_offsets(self, node: Node) -> bool:
+        """To 16-bit weights, where the zero point is known."""
+        op, w = cast(Conv | MatMul, node.op), node.inputs[1]
+        work = typical(node.output.size * math.prod(w.shape[axis] for axis in op.summed_axes(w)))
+        return self.always or (self._has_tensor_cores and work >= _LEAST_GPU_WORK_TO_OFFSET)
 
     def _type_for(self, q: Tensor) -> DType:
         return q.dtype if q.dtype in self.dtypes else self.dtypes[0]

@@ -106,7 +106,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "divide_by_reciprocals": _in_turn(divide_by_reciprocals) if has_fma else None,
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "read_bytes": _in_turn(partial(byte_forms.read_bytes, dot_types=byte_types)) if scarce else None,
-        "multiply_bytes": partial(multiply_bytes, dtypes=byte_types, always=scarce) if byte_types else None,
+        "multiply_bytes": partial(multiply_bytes, machine=machine) if byte_types else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms, widened_forms))
         if transforms

@@ -113,6 +113,34 @@ def test_without_the_swizzle_banks_conflict(shim, monkeypatch):
     assert shim.bank_conflicts(lambda: run_poisoned(module, feeds)) > 0
 
 
+def with_unsigned_weights():
+    def made(build):
+        s = Sketch("uint8", seed=3)
+        return s.finish(build(s))
+
+    return {
+        "dense": made(lambda s: s.dense(s.input(19, 80), 36)),
+        "padded": made(lambda s: s.conv(s.conv(s.input(2, 7, 6, 16), 32), 40, size=3, stride=2, pad=1)),
+    }
+
+
+def product_families(graph):
+    calls = lower(optimize(graph), Gpu()).calls
+    return {call.kernel.family for call in calls if isinstance(call.kernel.workload.problem, Product)}
+
+
+def test_weights_that_do_not_fit_int8_take_an_offset_where_the_product_is_large(device, monkeypatch):
+    cases, s = with_unsigned_weights(), Sketch("uint8", seed=3)
+    assert product_families(s.finish(s.dense(s.input(256, 512), 256))[0]) == {TensorCores}
+    assert all(SharedTiles in product_families(graph) for graph, _ in cases.values())
+    monkeypatch.setattr("opkiln.codegen.lowering.byte_products._LEAST_GPU_WORK_TO_OFFSET", 0)
+    module = build_graphs({name: graph for name, (graph, _) in cases.items()})
+    for name, (graph, feeds) in cases.items():
+        assert product_families(graph) == {TensorCores}
+        for shift in (0, 1):
+            assert_same_outputs(run_poisoned(module, feeds, name, shift), graph.reference(feeds), name)
+
+
 def test_older_architectures_multiply_bytes_without_tensor_cores(shim):
     (graph, feeds, expected), kernels = products("int8")["dense"], []
     module = build_graphs({"dense": graph}, resolve_target("cuda", arch="sm_75,sm_90"), knobs_for=kernels.append)
