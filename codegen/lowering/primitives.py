@@ -9,6 +9,7 @@ from opkiln.codegen.lowering.attention import spell_out_attention
 from opkiln.codegen.lowering.block_rounding import round_whole_blocks
 from opkiln.codegen.lowering.byte_products import multiply_bytes
 from opkiln.codegen.lowering.contractions import choose_schedule
+from opkiln.codegen.lowering.deep_products import cut_deep_products
 from opkiln.codegen.lowering.few_outputs import spread_taps
 from opkiln.codegen.lowering.fused_quotients import divide_by_reciprocals
 from opkiln.codegen.lowering.narrow_floats import NarrowFloats
@@ -107,6 +108,7 @@ def primitive_graph(graph: Graph, machine: Machine, dump: Dump | None = None) ->
         "narrow_bounds": _in_turn(integers.narrow_bounds),
         "read_bytes": _in_turn(partial(byte_forms.read_bytes, dot_types=byte_types)) if scarce else None,
         "multiply_bytes": partial(multiply_bytes, machine=machine) if byte_types else None,
+        "cut_deep_products": cut_deep_products if roomy and not narrows else None,
         "legalize_products": _in_turn(partial(products.legalize_product, machine=machine)),
         "winograd": partial(use_faster_forms, offers=(tile_forms, segment_forms, widened_forms))
         if transforms
