@@ -28,20 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from opkiln.building import build_source, source_name
     from opkiln.cli.depfile import DEPFILE_MARK, depfile_text, source_files
-    from opkiln.codegen.emit.javascript import web_marks
-    from opkiln.codegen.emit.pool import POOL_FILES
     from opkiln.codegen.emit.text import check_module_name
     from opkiln.codegen.ownership import check_replaceable
     from opkiln.codegen.settings import Settings
-    from opkiln.runtime.folders import (
-        check_destination,
-        check_module_place,
-        module_marks,
-        shared_library_marks,
-        write_module,
-    )
+    from opkiln.runtime.folders import check_destination, check_module_place, module_files, write_module
     from opkiln.runtime.module import files_of, manifest_of
-    from opkiln.targets.systems import SYSTEMS
     from opkiln.targets.toolchain import Toolchain
 
     name = source_name(options.source) if options.name is None else options.name
@@ -49,13 +40,7 @@ def run(options: argparse.Namespace) -> int:
     target = flags.target_of(options)
     check_module_name(name)
     check_destination(folder)
-    names = [file for file in module_marks(name) if options.export or file != f"lib{name}_tvm_ffi.so"]
-    names = [file for file in names if options.weights == "external" or file != f"{name}.weights"]
-    names = [file for file in names if target.architecture.runs_in_javascript or file not in web_marks(name)]
-    foreign = {file for each in SYSTEMS.values() for file in shared_library_marks(name, each)}
-    foreign -= {*shared_library_marks(name, Toolchain.find(target, options.cc).system)}
-    names = [file for file in names if file not in foreign]
-    names += POOL_FILES if target.cpus and not target.usual_system.is_freestanding else ()
+    names = module_files(name, Toolchain.find(target, options.cc), bool(options.export), options.weights == "external")
     flags.check_distinct([options.source, options.tuning], [*(folder / file for file in names), options.depfile])
     flags.check_writable([], [options.depfile], DEPFILE_MARK)
     check_module_place(folder, name, names)

@@ -16,6 +16,7 @@ from opkiln.codegen.emit.weights import MAGIC
 from opkiln.codegen.ownership import check_replaceable, is_own
 from opkiln.errors import Error, InvalidArgument
 from opkiln.targets.systems import SYSTEMS, System
+from opkiln.targets.toolchain import Toolchain
 
 _MAKE_ONE = "`opkiln build SOURCE -o DIR` writes one"
 _NO_MARK = r"\A(?!)"
@@ -96,12 +97,22 @@ def check_destination(folder: Path) -> None:
         raise InvalidArgument(f"cannot write into {folder}: {nearest} is not writable; choose another place")
 
 
-def module_marks(name: str) -> dict[str, str]:
+def module_files(name: str, toolchain: Toolchain, tvm_ffi: bool, external_weights: bool) -> list[str]:
+    """Those that a build may write, as far as that is known before it."""
+    target, system = toolchain.target, toolchain.system
+    names = [f"{name}.h", f"lib{name}.a", *_shared_library_marks(name, system), f"{name}.json"]
+    names += [f"lib{name}_tvm_ffi.so"] * tvm_ffi + [f"{name}.weights"] * external_weights
+    names += web_marks(name) if target.architecture.runs_in_javascript else ()
+    names += POOL_FILES if target.cpus and not system.is_freestanding else ()
+    return [*dict.fromkeys(names)]
+
+
+def _module_marks(name: str) -> dict[str, str]:
     """The files that are named after a module. The marks outlast `strip`, an editor and a lost manifest."""
     return {
         f"{name}.h": rf"#ifndef OPKILN_MODULE_{name}_H\s",
         f"lib{name}.a": rf"(?s)\A!<arch>.*?\0_?{name}_\w*workspace_bytes\0",
-        **{file: mark for system in SYSTEMS.values() for file, mark in shared_library_marks(name, system).items()},
+        **{file: mark for system in SYSTEMS.values() for file, mark in _shared_library_marks(name, system).items()},
         f"lib{name}_tvm_ffi.so": rf"(?s)\A.ELF.*?\0__tvm_ffi_{name}_\w*run\0",
         **web_marks(name),
         f"{name}.weights": rf"\A{MAGIC}",
@@ -109,7 +120,7 @@ def module_marks(name: str) -> dict[str, str]:
     }
 
 
-def shared_library_marks(name: str, system: System) -> dict[str, str]:
+def _shared_library_marks(name: str, system: System) -> dict[str, str]:
     starts = {system.shared_library: system.format.magic, system.import_library: "!<arch>"}
     symbol = rf"\0_?{name}_\w*workspace_bytes\0"
     marks = {file.format(name): rf"(?s)\A{start}.*?{symbol}" for file, start in starts.items() if file}
@@ -120,7 +131,7 @@ def shared_library_marks(name: str, system: System) -> dict[str, str]:
 
 def check_module_place(folder: Path, name: str, file_names: Iterable[str]) -> None:
     """Refuse to write these files of a module over any that opkiln did not write."""
-    recorded, marks = defaultdict(set), module_marks(name)
+    recorded, marks = defaultdict(set), _module_marks(name)
     for path in _manifests_in(folder):
         with suppress(Error, OSError):  # not every such file is a manifest
             for file_name, digest in read_manifest(path).files.items():
@@ -144,7 +155,7 @@ def write_module(folder: Path, name: str, files: Sequence[Path], others: Mapping
             shutil.copy(file, draft)
         for content, draft in zip(others.values(), drafts[len(files) :], strict=True):
             draft.write_bytes(content)
-    for file_name, mark in module_marks(name).items():
+    for file_name, mark in _module_marks(name).items():
         if file_name not in names and is_own(folder / file_name, mark):
             (folder / file_name).unlink()
 
