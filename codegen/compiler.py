@@ -18,7 +18,6 @@ from opkiln.codegen.settings import Dump, Settings
 from opkiln.codegen.variants import lowers_alike, without_repeats
 from opkiln.errors import InvalidArgument
 from opkiln.targets.machines import Gpu, Machine
-from opkiln.targets.systems import ANDROID, LINUX
 from opkiln.targets.toolchain import Toolchain
 
 Program = Callable[[Machine], Sequence[Function]]  # a module's functions, lowered for one of its target's variants
@@ -66,7 +65,7 @@ def compile_program(program: Program, settings: Settings, folder: Path) -> Manif
     toolchain = Toolchain.find(settings.target, settings.cc)
     if settings.library == "shared" and not toolchain.system.shared_library:
         raise InvalidArgument(f"the target {settings.target.name} has no shared library; leave --library shared out")
-    if settings.tvm_ffi and toolchain.system not in (LINUX, ANDROID):
+    if settings.tvm_ffi and not toolchain.system.has_tvm_ffi:
         raise InvalidArgument(f"--export tvm-ffi is for Linux and Android, not {toolchain.system.title}; leave it out")
     machines = toolchain.target.variants
     with BUILD_LOCK, tempfile.TemporaryDirectory(prefix="opkiln-") as work:

@@ -243,6 +243,14 @@ class Function:
                 calls.append(step)
         return calls
 
+    @property
+    def calls_and_rivals(self) -> list[Call]:
+        return [each for call in self.calls for each in (call, *call.rivals)]
+
+    @property
+    def has_rivals(self) -> bool:
+        return any(call.rivals for call in self.calls)
+
 
 @dataclass(frozen=True)
 class Block:

@@ -262,6 +262,11 @@ def ceil_div(total: Any, part: int) -> Any:
     return (total + (part - 1)) // part
 
 
+def rounded_up(total: Any, part: int) -> Any:
+    """To a multiple of `part`."""
+    return ceil_div(total, part) * part
+
+
 def dense_strides(shape: Sequence[Size]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 

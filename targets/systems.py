@@ -78,6 +78,7 @@ class System:
     archiver: str | None = None  # beside a compiler that cannot be asked for its tools
     program: str = "{}"
     program_flags: tuple[str, ...] = ()
+    has_tvm_ffi: bool = False  # a module can be wrapped for TVM's runtime there
     is_freestanding: bool = False  # it has no threads, files or clock, and perhaps no C library
 
     def __str__(self) -> str:
@@ -98,6 +99,7 @@ LINUX = System(
     shared_library_flags=("-shared", "-Wl,-z,noexecstack", "-Xlinker", "-soname", "-Xlinker", "{}"),
     module_flags=("-Wl,-z,now",),  # lazy binding takes stack
     program_flags=("-static", "-pthread"),
+    has_tvm_ffi=True,
 )
 ANDROID = replace(
     LINUX,

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from opkiln.codegen.program import Function
+from opkiln.schedules.sizes import rounded_up
 from opkiln.targets.machines import Cpu
 from opkiln.targets.toolchain import Toolchain
 
@@ -36,7 +37,7 @@ class ConstantPool:
         if digest not in self._offsets:
             self._offsets[digest] = self.size
             self._arrays.append(array)
-            self.size += array.nbytes + -array.nbytes % ALIGNMENT
+            self.size += rounded_up(array.nbytes, ALIGNMENT)
         return self._offsets[digest]
 
     @property

@@ -31,7 +31,7 @@ def trial_launcher(
     timed: list[Call] = []
     writer = partial(_TrialWriter, timed if timers else None)
     text = launcher_text(manifest, functions, pool, _LinkedKernels(compiled), writer)
-    has_choices = any(call.rivals for function in functions for call in function.calls)
+    has_choices = any(function.has_rivals for function in functions)
     choices = c_file("choices.h") if has_choices else "#define TIMERS_RUN 1\n"
     array = f"int64_t {timers}[{max(len(timed), 1)}];\n" if timers else ""
     opening = f'#include <stddef.h>\n#include <stdint.h>\n\nextern "C" {{\n{choices}{_HOOKS}\n{array}}}\n'

@@ -81,7 +81,7 @@ class Driver:
     def _text(self) -> str:
         name = self.manifest.name
         definitions = [self._definitions(*numbered) for numbered in enumerate(self.manifest.functions)]
-        has_choices = any(call.rivals for function in self.functions for call in function.calls)
+        has_choices = any(function.has_rivals for function in self.functions)
         timing = [c_file("timer.c").rstrip(), "", f"int64_t {self.timer_symbol}[{max(len(self.timers), 1)}];"]
         embedded = [f"extern {self.pool.declaration}"]
         constants = embedded if self._has_weights else weights.definitions(self.manifest, self.pool)
@@ -119,7 +119,7 @@ class Driver:
 
     def _kernel_declarations(self) -> list[str]:
         declarations = {}
-        for call in (each for f in self.functions for own in f.calls for each in (own, *own.rivals)):
+        for call in (call for function in self.functions for call in function.calls_and_rivals):
             types = ["const void *" if isinstance(argument, Pointer) else "int32_t" for argument in call.arguments]
             symbol = self.kernels[call.kernel]
             declarations[symbol] = f"KERNEL {symbol}({', '.join([*types, 'int64_t begin', 'int64_t end'])});"

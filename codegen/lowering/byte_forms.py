@@ -11,9 +11,10 @@ from tvm import tirx
 from opkiln.codegen.graph import Node, Rewrite, Tensor, constant
 from opkiln.codegen.lowering.forms import Depthwise, Stored
 from opkiln.codegen.lowering.integers import reach
+from opkiln.codegen.lowering.products import channel_for_each
 from opkiln.codegen.ops.arithmetic import Add, Clip
 from opkiln.codegen.ops.base import Elementwise, Op, Pointwise
-from opkiln.codegen.ops.movement import Gather, Reshape
+from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Pool
 from opkiln.codegen.ops.products import Conv, MatMul
 from opkiln.codegen.ops.quantized import Center, RoundScaled, Uncenter, clamped, round_to_int
@@ -81,8 +82,7 @@ def _depthwise(graph: Rewrite, op: Conv, q: Tensor, zero_point: int, weights: np
         return None
     shift = min(max(0, lowest), highest)
     x, zero_point = _prefer_unsigned(graph, q, zero_point)
-    if outputs > op.groups:
-        x = graph.add(Gather(3), x, constant(np.arange(outputs) // (outputs // op.groups), "int32"))
+    x = channel_for_each(graph, x, outputs)
     w = constant((weights - shift).reshape(outputs, height, width).transpose(1, 2, 0), "int8")
     return graph.add(Depthwise(op.sliding, "int32", zero_points=(zero_point, -shift)), x, w)
 
@@ -101,7 +101,7 @@ def read_bytes(graph: Rewrite, node: Node, dot_types: Sequence[DType]) -> Tensor
         return graph.add(Add(), graph.add(op, graph.add(Stored(), q)), constant(taken, "int32"))
     if (weights := node.inputs[1].data) is None:
         return None
-    if isinstance(op, Conv) and op.groups > 1 and weights.shape[3] == 1:
+    if isinstance(op, Conv) and op.is_depthwise(node.inputs[1]):
         return _depthwise(graph, op, q, zero_point, weights)
     if DType.uint8 in dot_types and (unsigned := _prefer_unsigned(graph, q, zero_point))[1] != zero_point:
         return graph.add(op, graph.add(Center(), unsigned[0], constant(0, "int16")), node.inputs[1], like=node.output)

@@ -89,12 +89,12 @@ def _roots(graph: Graph, readers: dict[Tensor, list[Node]]) -> dict[Tensor, Node
     return roots
 
 
-def before_setups(graph: Graph) -> set[Tensor]:
-    """All that set-ups read, directly or not."""
+def up_to_setups(graph: Graph) -> set[Tensor]:
+    """The results of set-ups, and all that those read, directly or not."""
     needed: set[Tensor] = set()
     for node in reversed(graph.nodes):
         if node.op.may_refuse or node.output in needed:
-            needed.update(node.inputs)
+            needed.update((*node.inputs, node.output))
     return needed
 
 
@@ -125,5 +125,5 @@ def fuse(graph: Graph) -> list[Group]:
         group_of[node] = group
         if node.output in roots:
             root_of[group] = roots[node.output]
-    early = before_setups(graph) | {node.output for node in graph.nodes if node.op.may_refuse}
+    early = up_to_setups(graph)
     return sorted((Group(group.nodes[::-1]) for group in reversed(groups)), key=lambda group: group.output not in early)

@@ -18,7 +18,7 @@ from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.families import kernel_for
 from opkiln.schedules.kernel import Kernel, Tunable
 from opkiln.schedules.problems import Indexed, Product, TileTransform, Transform, Workload
-from opkiln.schedules.sizes import ceil_div, is_open, most
+from opkiln.schedules.sizes import is_open, most, rounded_up
 from opkiln.targets.machines import Cpu, Machine
 
 OVERREAD_BYTES = 64  # what an integer product may read past its input
@@ -118,7 +118,7 @@ def launches_of(
             assert packing
             width = packing.width
         else:  # it runs alone, to be checked
-            place, width = packed(kernel, weights), ceil_div(weights.shape[-1], machine.lanes) * machine.lanes
+            place, width = packed(kernel, weights), rounded_up(weights.shape[-1], machine.lanes)
         return [place, Place.dense(constant(width, "int32"), "constant")]
 
     def launch(job: Job) -> Launch:

@@ -8,7 +8,7 @@ from itertools import accumulate, product
 from typing import NamedTuple
 
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT, Block
-from opkiln.schedules.sizes import Size, ceil_div, least, maximum, most
+from opkiln.schedules.sizes import Size, least, maximum, most, rounded_up
 
 Priority = Callable[[Block], tuple[int, ...]]  # the least is placed first
 
@@ -24,7 +24,7 @@ Overlaps = Mapping[tuple[int, int], Overlap]  # by the numbers of the input's bl
 
 
 def aligned(size: Size) -> Size:
-    return ceil_div(size, WORKSPACE_ALIGNMENT) * WORKSPACE_ALIGNMENT
+    return rounded_up(size, WORKSPACE_ALIGNMENT)
 
 
 def extent(blocks: Sequence[Block]) -> int:

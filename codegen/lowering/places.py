@@ -9,7 +9,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.lowering.forms import Stored
-from opkiln.codegen.lowering.fusion import before_setups
+from opkiln.codegen.lowering.fusion import up_to_setups
 from opkiln.codegen.lowering.segments import FromSegments
 from opkiln.codegen.ops.attention import Attention
 from opkiln.codegen.ops.base import Strided, View, permuted
@@ -166,7 +166,7 @@ def _staggered(x: Tensor) -> Place:
 def destinations(graph: Graph, outputs: Sequence[Place]) -> dict[Tensor, Place]:
     """The tensors that can be made right where a later node or the caller needs them."""
     producers, wanted = graph.producers(), dict[Tensor, Place]()
-    early = before_setups(graph) | {node.output for node in graph.nodes if node.op.may_refuse}
+    early = up_to_setups(graph)
     early |= {node.output for node in graph.nodes if isinstance(node.op, Result) and node.inputs[0] in early}
 
     turns = {node.output: turn for turn, node in enumerate(graph.nodes)}

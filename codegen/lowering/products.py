@@ -32,7 +32,7 @@ def legalize_product(graph: Rewrite, node: Node, machine: Machine) -> Tensor | N
     if not isinstance(op := node.op, Conv | MatMul):
         return None
     x, w = node.inputs
-    if isinstance(op, Conv) and op.groups > 1 and w.shape[3] == 1:
+    if isinstance(op, Conv) and op.is_depthwise(w):
         return _depthwise(graph, op, x, w, machine)
     if isinstance(op, Conv) and isinstance(machine, Cpu) and _has_groups_within_vectors(node, op, machine):
         return _small_groups(graph, op, x, w)
@@ -82,10 +82,15 @@ def padded(graph: Rewrite, x: Tensor, op: Conv, value: int) -> Tensor:
     return graph.add(Pad(pads, value), x) if any(map(any, pads)) else x
 
 
+def channel_for_each(graph: Rewrite, x: Tensor, outputs: int) -> Tensor:
+    """A depthwise convolution's input, with each channel repeated for the outputs that it feeds."""
+    each = outputs // x.shape[3]
+    return graph.add(Gather(3), x, constant(np.arange(outputs) // each, "int32")) if each > 1 else x
+
+
 def _depthwise(graph: Rewrite, op: Conv, x: Tensor, w: Tensor, machine: Machine) -> Tensor:
     outputs, height, width, _ = w.shape
-    if outputs > op.groups:
-        x = graph.add(Gather(3), x, constant(np.arange(outputs) // (outputs // op.groups), "int32"))
+    x = channel_for_each(graph, x, outputs)
     w = graph.add(Transpose((1, 2, 0)), graph.add(Reshape((outputs, height, width)), w))
     if x.dtype.is_float:
         return graph.add(Depthwise(op.sliding, "float32"), x, w)

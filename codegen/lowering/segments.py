@@ -21,7 +21,7 @@ from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Sliding
 from opkiln.schedules.cpu.segments import LARGEST_ENERGY_RATIO, line_basis
-from opkiln.schedules.cpu.winograd import POINT_COUNTS
+from opkiln.schedules.cpu.winograd_bases import POINT_COUNTS
 from opkiln.schedules.segments import Segments
 from opkiln.schedules.sizes import least, typical
 

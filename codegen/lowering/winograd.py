@@ -15,7 +15,8 @@ from opkiln.codegen.lowering.rationing import Form
 from opkiln.codegen.ops.base import Elementwise, Op, Type
 from opkiln.codegen.ops.products import LARGEST_CENTERED, Conv
 from opkiln.codegen.ops.windows import Pair, Sliding
-from opkiln.schedules.cpu.winograd import LARGEST_ENERGY_RATIO, basis, filter_taps, tile_starts, watched_points
+from opkiln.schedules.cpu.winograd import LARGEST_ENERGY_RATIO, filter_taps, tile_starts, watched_points
+from opkiln.schedules.cpu.winograd_bases import basis
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import ceil_div, least, typical
 

@@ -142,6 +142,10 @@ class Conv(Product):
             total += pixels @ grouped[:, :, row, column].transpose(0, 2, 1)
         return total.transpose(1, 0, 2).reshape(*image, w.shape[0])
 
+    def is_depthwise(self, w: Tensor) -> bool:
+        """Whether each of several groups has one channel, which may feed several outputs."""
+        return self.groups > 1 and w.shape[3] == 1
+
     def keeps_channels_apart(self, node: Node) -> bool:
         return self.groups == node.output.shape[-1] > 1
 

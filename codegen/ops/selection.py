@@ -17,7 +17,7 @@ from opkiln.codegen.ops.positions import TakeAlong, indices_along
 from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.ops.sorting import Entries, EntryIndex, MergeRuns, SortKey
 from opkiln.schedules.problems import identity
-from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most
+from opkiln.schedules.sizes import Limit, Size, is_open, most, rounded_up
 
 End = Literal["max", "min"]
 
@@ -29,7 +29,7 @@ def _block_extremes(graph: Graph, x: Tensor, combiner: End, block: int) -> Tenso
     """Along axis 1. The last block may be short."""
     (rows, extent, *inner), parts = x.shape, []
     if is_open(extent):  # whole blocks keep the sizes simple
-        extent, loser = ceil_div(extent, block) * block, identity(combiner, x.dtype)
+        extent, loser = rounded_up(extent, block), identity(combiner, x.dtype)
         x = graph.add(Pad(((0, 0), (0, extent - x.shape[1]), *[(0, 0)] * len(inner)), loser), x)
     for start, count, length in ((0, extent // block, block), (extent - extent % block, 1, extent % block)):
         if count * length:

@@ -8,7 +8,7 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph
 from opkiln.errors import InvalidArgument
-from opkiln.schedules.sizes import MAX_ELEMENTS, ceil_div, dimension, least, most, open_sizes, pinned
+from opkiln.schedules.sizes import MAX_ELEMENTS, ceil_div, dimension, least, most, open_sizes, pinned, rounded_up
 
 Dims = Mapping[str, int]
 
@@ -52,7 +52,7 @@ def _ranges(graph: Graph) -> dict[str, range]:
         size = known.get(name, dimension(name))
         limits = [limit for limit in graph.calling.limits if limit.size == size]
         step = math.lcm(*(limit.multiple for limit in limits))
-        first = ceil_div(max(1, least(size), *(limit.least for limit in limits)), step) * step
+        first = rounded_up(max(1, least(size), *(limit.least for limit in limits)), step)
         values = range(first, max(first, min([most(size), *(limit.most for limit in limits)])) + 1, step)
         count = max(2, round(_UNBOUNDED_PRODUCT ** (1 / len(names))) // 2)
         ranges[name] = values if most(size) < MAX_ELEMENTS else values[:count]

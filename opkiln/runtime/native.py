@@ -47,7 +47,7 @@ class NativeLibrary:
         try:
             self._library = _opened(folder / manifest.library_name, manifest)
             self._functions = {each.symbol: run_function(self._library, each) for each in manifest.functions}
-            self.supported = bool(self._library[f"{manifest.name}_supported"]())
+            self.supported = bool(self._library[manifest.supported_symbol]())
         except (OSError, AttributeError) as error:
             raise Error(
                 f"cannot load {manifest.library_name}, built for {manifest.triple}: {error}; "

@@ -55,13 +55,12 @@ class CpuBackend:
         return function
 
     def code(self, manifest: Manifest, functions: Sequence[Function], of: ObjectOf, profile: bool, work: Path) -> Code:
-        calls = [call for function in functions for call in function.calls]
-        objects = {each.kernel: of(each.kernel) for call in calls for each in (call, *call.rivals)}
+        objects = {call.kernel: of(call.kernel) for function in functions for call in function.calls_and_rivals}
         symbols = {kernel: each.symbol for kernel, each in objects.items()}
         driver = Driver(manifest, {self.machine: functions}, symbols, profile)
         timers = Timers(driver.timer_symbol, len(driver.timers)) if driver.timer_symbol else None
         # Timers lie right around the kernels, so optimising the driver would only cost time. Rivals also race without.
-        flags = ["-O1"] if any(call.rivals for call in calls) else ["-O0"] if timers else []
+        flags = ["-O1"] if any(function.has_rivals for function in functions) else ["-O0"] if timers else []
         return [*driver.compile(self.toolchain, work, flags), *(each.path for each in objects.values())], timers
 
 

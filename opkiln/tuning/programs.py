@@ -77,7 +77,7 @@ class Linker:
     def linked(self, functions: Sequence[Function], profile: bool, threads: int = 1) -> Iterator[Linked]:
         """Equal constants are stored once."""
         named = [self._backend.fitted(replace(function, name=f"f{i}")) for i, function in enumerate(functions)]
-        self.compile(each.kernel for f in named for call in f.calls for each in (call, *call.rivals))
+        self.compile(call.kernel for function in named for call in function.calls_and_rivals)
         manifest = Manifest.of(
             NAME, self.machine.name, self.toolchain.triple, {self.machine: named}, self.toolchain.system.name
         )

@@ -12,7 +12,7 @@ from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import EncodedArray, Encoding
 from opkiln.schedules.keys import Keyed
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import rounded_up
 
 WORD_BYTES = 4
 _ALIGNMENT = 64
@@ -49,7 +49,7 @@ class EncodedPanels(Keyed, key="EncodedPanels(encoding, groups, depth, columns, 
 
     @property
     def padded_columns(self) -> int:
-        return ceil_div(self.columns, self.lanes) * self.lanes
+        return rounded_up(self.columns, self.lanes)
 
     @property
     def types(self) -> list[DType]:
@@ -69,7 +69,7 @@ class EncodedPanels(Keyed, key="EncodedPanels(encoding, groups, depth, columns, 
         """Of each part, and then the end, in bytes."""
         parts = zip(self.rows, self.types, strict=True)
         sizes = (self.groups * self.padded_columns * rows * dtype.bytes for rows, dtype in parts)
-        return [0, *accumulate(ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)]
+        return [0, *accumulate(rounded_up(size, _ALIGNMENT) for size in sizes)]
 
     def pack(self, weights: EncodedArray, width: int) -> np.ndarray:
         """From [groups, depth, columns] to bytes, in panels of that width."""

@@ -26,7 +26,7 @@ from opkiln.schedules.intrinsics import constant_of, int32, load_at, store
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt, Tensor
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Expr, Product, Workload
-from opkiln.schedules.sizes import ceil_div, dense_strides, least, most
+from opkiln.schedules.sizes import ceil_div, dense_strides, least, most, rounded_up
 from opkiln.targets.machines import Cpu
 
 _FEW_ROWS = 4  # more of them share the decoding
@@ -119,7 +119,7 @@ class EncodedBuilder(ProductBuilder):
 
     def panel_at(self, group: Expr, column: Expr, columns: int) -> Panel:
         lanes, of_group = self.layout.lanes, group * self.panels.padded_columns
-        panel = Panel(of_group + column, ceil_div(columns, lanes) * lanes)
+        panel = Panel(of_group + column, rounded_up(columns, lanes))
         if self.is_abreast(columns):
             return replace(panel, each=self.widths[0])
         if packing := self.layout.problem.packing:

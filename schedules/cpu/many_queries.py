@@ -14,7 +14,7 @@ from opkiln.schedules.expressions import real, size_bits
 from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, store, with_body
 from opkiln.schedules.kernel import Stmt, Tensor
 from opkiln.schedules.problems import Access, Expr
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, rounded_up
 
 _MOST_ROWS = 8  # each takes a general register
 _NEGLIGIBLE = -104  # e to this power is 0 in float32
@@ -263,7 +263,7 @@ class ManyQueries:
     def _finish(self, vector: Expr) -> Stmt:
         """One vector of queries is turned back, and each is written."""
         nest, task, lanes = self.nest, self.task, self.lanes
-        length = ceil_div(task.width, lanes) * lanes
+        length = rounded_up(task.width, lanes)
         rows = nest.scratch("rows", lanes * length)
         source, target = nest.buffer_of(self.results), nest.buffer_of(rows)
 

@@ -349,6 +349,16 @@ def unroll_vectors(sch: Schedule, loops: Sequence[Any]) -> None:
     sch.vectorize(loops[-1])
 
 
+def in_vectors(*stages: Tensor) -> Callable[[Schedule], None]:
+    """A tile's schedule that makes these stages unrolled vectors."""
+
+    def order(sch: Schedule) -> None:
+        for stage in stages:
+            unroll_vectors(sch, sch.get_loops(sch.get_sblock(stage.op.name)))
+
+    return order
+
+
 def keep_in_registers(sch: Schedule, stage: Tensor, lanes: int) -> None:
     """A stage's reduction loops go outside its others, which become unrolled vectors."""
     block = sch.get_sblock(stage.op.name)

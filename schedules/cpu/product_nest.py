@@ -18,7 +18,7 @@ from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Access, Expr, Product, Workload
-from opkiln.schedules.sizes import Size, ceil_div, dense_strides, is_open, least, most, typical
+from opkiln.schedules.sizes import Size, ceil_div, dense_strides, is_open, least, most, rounded_up, typical
 from opkiln.targets.machines import Cpu
 
 _STREAM_AHEAD = 1024  # weights, for a lone tile that meets each only once
@@ -89,8 +89,8 @@ class ProductLayout:
 
     def packing(self, knobs: ProductKnobs) -> Packing:
         """Of constant weights. In another variant's, a panel may be several of this kernel's, side by side."""
-        (*outer, run), columns = self.problem.depth, ceil_div(self.columns, self.lanes) * self.lanes
-        depth, width = (*outer, run + -run % self.dot.depth), min(knobs.vectors * self.lanes, columns)
+        (*outer, run), columns = self.problem.depth, rounded_up(self.columns, self.lanes)
+        depth, width = (*outer, rounded_up(run, self.dot.depth)), min(knobs.vectors * self.lanes, columns)
         return self.problem.packing or Packing(self.weight_type(knobs), self.dot.word, depth, columns, width)
 
     def stored_width(self, vectors: int) -> int:
@@ -363,7 +363,7 @@ class ProductBuilder:
     def tile(self, group: Expr, rows: Rows, column: Expr, columns: int) -> Stmt:
         layout, knobs, problem, dot = self.layout, self.knobs, self.layout.problem, self.layout.dot
         line, row, rank = rows.line, rows.first, 1 + len(layout.row_shape)
-        width = ceil_div(columns, layout.lanes) * layout.lanes if isinstance(layout.columns, int) else columns
+        width = rounded_up(columns, layout.lanes) if isinstance(layout.columns, int) else columns
         if problem.w and width > columns:
             # Reading in place, the last panel moves back to end with the matrix.
             columns, column = width, layout.columns - width

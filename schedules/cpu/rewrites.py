@@ -19,6 +19,7 @@ from opkiln.schedules.intrinsics import (
     rounded_float,
     shuffle,
     substituted,
+    with_llvm,
 )
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, dtype_of, named
@@ -61,7 +62,7 @@ def use_dot(body: Stmt, dot: Dot) -> Stmt:
         return sequence(dot.instructions(step))
 
     body = tvm_ffi.structural_map(body, (tirx.For, replace))
-    return tirx.AttrStmt(0, "pragma_import_llvm", dot.definitions, body) if dot.definitions else body
+    return with_llvm(dot.definitions, body)
 
 
 def with_scalar_quotients(tile: Stmt) -> Stmt:

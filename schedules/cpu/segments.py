@@ -1,6 +1,5 @@
 """The input and output transforms of Winograd's convolution along a signal, with channels in the lanes."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
@@ -9,11 +8,11 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, with_variables
-from opkiln.schedules.cpu.nests import Nest, Store, keep_in_registers, unroll_vectors
-from opkiln.schedules.cpu.winograd import Basis, TransformKnobs, basis, checked, squares, transformed
+from opkiln.schedules.cpu.nests import Nest, Store, in_vectors, keep_in_registers
+from opkiln.schedules.cpu.winograd_bases import Basis, TransformKnobs, basis, checked, squares, transformed
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import int32
-from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
+from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks, Tensor
 from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Access, Expr, Workload, named
 from opkiln.schedules.segments import Segments, SegmentTransform
@@ -62,14 +61,6 @@ class _Segment(NamedTuple):
     image: Expr
     block: Expr
     across: Expr  # within the block
-
-
-def _unrolled(*stages: Tensor) -> Callable[[Schedule], None]:
-    def order(sch: Schedule) -> None:
-        for stage in stages:
-            unroll_vectors(sch, sch.get_loops(sch.get_sblock(stage.op.name)))
-
-    return order
 
 
 class _Builder:
@@ -132,7 +123,7 @@ class _Builder:
             return transformed(self.basis.inputs, point, lambda i: inputs(i, lane), True)
 
         inputs: Tensor = te.compute(shape, given, "inputs")
-        return nest.tile([nest.store("out", shape, result, place)], _unrolled(inputs))
+        return nest.tile([nest.store("out", shape, result, place)], in_vectors(inputs))
 
     def _backward_block(self, image: Expr, block: Expr) -> Stmt:
         nest, segments = self.nest, self.segments
@@ -177,7 +168,7 @@ class _Builder:
 
         outputs: Tensor = te.compute((segments.size, self.lanes), output, "outputs")
         terms = Store(te.compute((self.lanes,), margin, "margin"), lambda lane: lane, margins)
-        return nest.tile([terms, self._stored("out", segment, last, channel, outputs)], _unrolled(outputs))
+        return nest.tile([terms, self._stored("out", segment, last, channel, outputs)], in_vectors(outputs))
 
     def _direct(self, segment: _Segment, last: Expr, channel: Expr) -> Stmt:
         nest, segments, (_, signal, weights) = self.nest, self.segments, self.nest.operands

@@ -22,7 +22,7 @@ from opkiln.schedules.intrinsics import int32, load_at, shuffle, splat, store
 from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Expr, Workload
-from opkiln.schedules.sizes import ceil_div, dense_strides, is_open, least
+from opkiln.schedules.sizes import dense_strides, is_open, least, rounded_up
 from opkiln.targets.machines import Cpu
 
 _MOST_STAGED_BYTES = 48 << 10
@@ -91,7 +91,7 @@ class _StagingBuilder(ProductBuilder):
             return self.tiles(begin, end, [1], lambda rows: self.in_place.tile(group, rows, column, columns))
 
         def staged() -> Stmt:
-            width = ceil_div(columns, self.layout.lanes) * self.layout.lanes
+            width = rounded_up(columns, self.layout.lanes)
             tiles = ProductBuilder.panel(self, group, begin, end, column, columns)
             return sequence([self._rearranged(group, column, width), tiles])
 

@@ -3,59 +3,31 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel, with_variables
-from opkiln.schedules.cpu.nests import Nest, Store, keep_in_registers, sequence, unroll_vectors
+from opkiln.schedules.cpu.nests import Nest, Store, in_vectors, keep_in_registers, sequence
+from opkiln.schedules.cpu.winograd_bases import (
+    TransformKnobs,
+    basis,
+    checked,
+    squares,
+    transformed,
+)
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, load_at, splat, store
-from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
-from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, dtype_of, named
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.intrinsics import int32, load_at
+from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks, Tensor
+from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, named
+from opkiln.schedules.sizes import ceil_div, rounded_up
 from opkiln.targets.machines import Cpu
-
-# Where the polynomials are evaluated, besides at 0 and infinity, by the number of all points. Each stands for a pair of
-# opposite sign, which share their sums. Their few digits keep the matrices for data exact. The last set was the most
-# accurate of those tried, and is as accurate along a line as six points are over an image.
-_POINTS = {4: (1,), 6: (1, 2), 8: (1, 2, 0.5), 10: (0.375, 0.75, 1.25, 2.5)}
-POINT_COUNTS = tuple(_POINTS)
 
 # A float tile is summed directly if the squares of its products exceed those of its least pixels by more than this.
 # Up to here a pixel is off by about 1e-4 of its neighbours' usual size; noise has a ratio of 2^15.
 LARGEST_ENERGY_RATIO = 2.0**24
-_FLOOR = 2.0**-100  # sums of squares start from it, since Intel's cores are very slow to make a subnormal number
-
-
-@dataclass(frozen=True)
-class Basis:
-    """A row of outputs is `outputs @ ((weights @ filter) * (inputs @ data))`."""
-
-    inputs: np.ndarray
-    weights: np.ndarray
-    outputs: np.ndarray
-    gain: int = 1  # how many times too large that row is
-
-
-@cache
-def basis(size: int, dtype: str, taps: int = 3) -> Basis:
-    """By Lagrange interpolation, with its denominators moved into the weights. For integers, all is scaled whole."""
-    points = np.array([0, *(sign * point for point in _POINTS[size + taps - 1] for sign in (1, -1))], np.float64)
-    others = [np.delete(points, i) for i in range(len(points))]
-    inputs = [*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]]
-    denominators = np.array([np.prod(point - roots) for point, roots in zip(points, others, strict=True)])
-    weights = np.vstack([np.vander(points, taps, increasing=True) / denominators[:, None], np.eye(taps)[-1]])
-    outputs = np.vstack([np.vander(points, size, increasing=True), np.eye(size)[-1]]).T
-    if DType(dtype).is_float:
-        return Basis(np.array(inputs), weights, outputs)
-    # The point at infinity has no denominator. It takes its gain later, which keeps the weights within 16 bits.
-    gain = int(np.lcm.reduce(denominators.astype(int)))
-    early = np.append(np.full(len(points), gain), 1)
-    return Basis(np.array(inputs), np.rint(weights * early[:, None]), outputs * (gain // early), gain)
 
 
 def tile_starts(extent: int, size: int) -> list[int]:
@@ -76,75 +48,6 @@ def filter_taps(size: int) -> list[tuple[int, int, int, float]]:
     weights = basis(size, "float32").weights
     pairs = ((0, 0, 1), (1, 2, -1), (size + 1, size + 1, 1))
     return [(*pair, round(1 / weights[pair[0], tap]) / 2) for tap, pair in enumerate(pairs)]
-
-
-def _times(value: Expr, factor: float) -> Expr:
-    return value * tirx.const(float(factor) if DType.of(value).is_float else int(factor), dtype_of(value))
-
-
-def _weighted_sum(terms: Sequence[tuple[float, Expr]]) -> Expr:
-    def add(total: Expr, term: tuple[float, Expr]) -> Expr:
-        factor, value = term
-        return total + value if factor == 1 else total - value if factor == -1 else _times(value, factor) + total
-
-    (factor, value), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    return reduce(add, rest, value if factor == 1 else _times(value, factor))
-
-
-def _combination(matrix: np.ndarray, row: int, value: Callable[[int], Expr], forward: bool) -> Expr:
-    """One row of a transform, written so that LLVM finds the sums that it shares with other rows."""
-    factors = matrix[row]
-    if not forward:  # opposite points meet as a sum or a difference
-        pairs = [
-            (factors[i], _weighted_sum([(1, value(i)), (factors[i + 1] / factors[i], value(i + 1))]))
-            for i in range(1, len(factors) - 1, 2)
-        ]
-        return _weighted_sum([*pairs, *((factors[i], value(i)) for i in (0, len(factors) - 1) if factors[i])])
-    halves = [[(factors[i], value(i)) for i in range(parity, len(factors), 2) if factors[i]] for parity in (0, 1)]
-    # Opposite points have the same even and odd parts, but for a sign.
-    return _weighted_sum([(h[-1][0], _weighted_sum([(f / h[-1][0], v) for f, v in h])) for h in halves if h])
-
-
-def _by_row(index: Expr, count: int, value: Callable[[int], Expr]) -> Expr:
-    """A choice that vanishes when the loop over `index` is unrolled."""
-    return reduce(lambda rest, row: tirx.if_then_else(index == row, value(row), rest), range(1, count), value(0))
-
-
-def transformed(matrix: np.ndarray, row: Expr, value: Callable[[int], Expr], forward: bool) -> Expr:
-    """The matrix times the values, for a loop over `row` that is unrolled."""
-    return _by_row(row, len(matrix), lambda each: _combination(matrix, each, value, forward))
-
-
-def squares(*values: Expr) -> Expr:
-    return reduce(lambda total, x: x * x + total, values, tirx.const(_FLOOR, "float32"))
-
-
-def checked(nest: Nest, channels: int, lanes: int, vector: Callable[[Expr, Any], Stmt], direct: Stmt) -> Stmt:
-    """Transform a tile, and then sum it directly if its channels' margins are not positive in all.
-
-    `vector(first channel, buffer)` transforms one vector of channels, and leaves their margins in the buffer.
-    """
-    total, terms = (tirx.decl_buffer((lanes,), "float32", name, scope="local") for name in ("total", "terms"))
-
-    def add(buffer: Any, start: int, count: int) -> Stmt:
-        return store(load_at(total, 0, count), load_at(total, 0, count) + load_at(buffer, start, count))
-
-    left = lanes
-    statements = [
-        *map(tirx.AllocBuffer, (total, terms)),
-        store(load_at(total, 0, left), splat(0, "float32", left)),
-        nest.cover("channel", 0, channels, lanes, lambda at: sequence([vector(at, terms), add(terms, 0, lanes)])),
-    ]
-    while half := left // 2:
-        left -= half
-        statements.append(add(total, left, half))
-    spoiled = tirx.Not(load_at(total, 0) > 0)  # also by a NaN
-    return sequence([*statements, tirx.IfThenElse(spoiled, direct, None)])
-
-
-@dataclass(frozen=True)
-class TransformKnobs:
-    lanes: int
 
 
 def _channels(workload: Workload) -> int:
@@ -236,20 +139,15 @@ class _Builder:
             lambda j, i, lane: transformed(matrix, i, lambda k: given(k, j, lane), problem.forward),
             "columns",
         )
-        shape, stages = (results, results, self.lanes), ["columns"]
+        shape, stages = (results, results, self.lanes), [columns]
         if margins is None:
             stores = [self.nest.store("out", shape, result, target)]
         else:
             pixels = te.compute(shape, result, "pixels")
             terms = te.compute((self.lanes,), lambda lane: _margin(problem.size, given, pixels, lane), "margin")
             stores = [Store(terms, lambda lane: lane, margins), self.nest.store("out", shape, pixels, target)]
-            stages.append("pixels")
-
-        def order(sch: Schedule) -> None:
-            for stage in stages:
-                unroll_vectors(sch, sch.get_loops(sch.get_sblock(stage)))
-
-        return self.nest.tile(stores, order)
+            stages.append(pixels)
+        return self.nest.tile(stores, in_vectors(*stages))
 
     def _checked(self, tile: _Tile) -> Stmt:
         return checked(self.nest, self.channels, self.lanes, partial(self._vector, tile), self._direct_tile(tile))
@@ -266,7 +164,7 @@ class _Builder:
         size, source, (top, left) = self.problem.size, self.problem.source, self._corner(tile)
         row, column = (te.reduce_axis((0, 3), name) for name in ("tap_row", "tap_column"))
         depth = te.reduce_axis((0, source.channels), "depth")
-        nest, padded = self.nest, self.channels + -self.channels % self.product_lanes
+        nest, padded = self.nest, rounded_up(self.channels, self.product_lanes)
         _, weights, panel_width, image = nest.operands
 
         def recovered(tap: Expr, value: Callable[[Expr], Expr]) -> Expr:

@@ -34,7 +34,7 @@ from opkiln.schedules.intrinsics import (
 )
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt
 from opkiln.schedules.problems import Expr, Product, Workload, named
-from opkiln.schedules.sizes import ceil_div, typical
+from opkiln.schedules.sizes import rounded_up, typical
 from opkiln.schedules.x86.dots import PairDot, pair_products
 from opkiln.targets.machines import Cpu
 
@@ -150,7 +150,7 @@ class _CrossedBuilder(ProductBuilder):
 
     def tile(self, group: Expr, rows: Rows, column: Expr, columns: int) -> Stmt:
         layout, lanes = self.layout, self.layout.lanes
-        padded = ceil_div(layout.columns, lanes) * lanes
+        padded = rounded_up(layout.columns, lanes)
         panel_bytes = math.prod(layout.problem.depth) * layout.weight_type(self.knobs).bytes
         first_term = layout.groups * padded * panel_bytes // 4 + group * padded + column
         declaration, words = self.nest.view(self.w, "int32")

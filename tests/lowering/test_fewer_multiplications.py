@@ -10,7 +10,7 @@ from support.random_graphs import Sketch
 from opkiln.codegen.graph import Graph, Quant, Tensor, constant
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.windows import Sliding
-from opkiln.schedules.cpu.winograd import basis
+from opkiln.schedules.cpu.winograd_bases import basis
 from opkiln.targets.table import resolve_target
 
 

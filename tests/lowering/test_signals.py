@@ -19,7 +19,7 @@ from opkiln.codegen.ops.windows import Sliding
 from opkiln.codegen.program import OpenBands
 from opkiln.schedules.cpu.banding import BandCounts, BandKnobs
 from opkiln.schedules.cpu.segments import line_basis
-from opkiln.schedules.cpu.winograd import POINT_COUNTS
+from opkiln.schedules.cpu.winograd_bases import POINT_COUNTS
 from opkiln.schedules.sizes import dimension
 from opkiln.targets.machines import X86_AVX2
 from opkiln.tuning_file.records import kernel_key

@@ -28,7 +28,7 @@ from opkiln.codegen.ops.resampling import ConvTranspose
 from opkiln.codegen.ops.selection import ArgExtreme
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.problems import Combiner
-from opkiln.schedules.sizes import Shape, ceil_div, dense_strides, is_positive, maximum, require_fixed
+from opkiln.schedules.sizes import Shape, ceil_div, dense_strides, is_positive, maximum, require_fixed, rounded_up
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _BY_AXIS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0, "output_shape": 1, "pads": 0}
@@ -97,7 +97,7 @@ def _rounded_up(layer: OnnxLayer, sliding: Sliding, image: Tensor, size: Pair) -
     pads = []
     for i, (before, after) in enumerate(sliding.pads):
         end, stride, span = before + image.shape[1 + i], sliding.strides[i], _span(sliding, size, i)
-        last_start = ceil_div(end + after - span, stride) * stride
+        last_start = rounded_up(end + after - span, stride)
         pads.append((before, maximum(last_start - stride * is_positive(last_start - end + 1) + span - end, 0)))
     return replace(sliding, pads=(pads[0], pads[1]))
 
