@@ -69,6 +69,7 @@ class Architecture:
     saved_stack_bytes: int = 512  # callee-saved registers, realignment, the return address and x86's red zone
     driver_stack_bytes: int = 4096  # its few nested frames, and the leaf functions of libc and libm that it calls
     zig_flags: tuple[str, ...] = ()
+    large_data_flags: tuple[str, ...] = ()  # put large arrays last, where code reaches only 2 GiB
     runs_in_javascript: bool = False  # whose engines refuse a whole binary for one instruction that they lack
 
     def is_built_with(self, macros: frozenset[str]) -> bool:
@@ -182,6 +183,7 @@ X86_64 = Architecture(
     core_feature="64bit",
     instructions="opkiln.schedules.x86.instructions:X86",
     feature_check="x86_64.c",
+    large_data_flags=("-mcmodel=medium",),
     emulator_lacks=frozenset({"avx512f", "avxvnni"}),
     unames=("x86_64", "amd64"),
     numpy_names={

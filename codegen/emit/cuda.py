@@ -35,7 +35,10 @@ _NOTES = """\
 
 
 def nvcc_for(gpu: Gpu, toolchain: Toolchain, settings: Settings) -> Nvcc:
-    return Nvcc.find(gpu.architectures, toolchain.command if settings.cc else ())
+    """nvcc gives the device's constants an unused twin on the host, which must not push other data out of reach."""
+    nvcc = Nvcc.find(gpu.architectures, toolchain.command if settings.cc else ())
+    flags = (f"-Xcompiler={flag}" for flag in toolchain.target.architecture.large_data_flags)
+    return replace(nvcc, command=(*nvcc.command, *flags))
 
 
 def with_verdict(function: Function) -> Function:

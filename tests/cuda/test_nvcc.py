@@ -1,6 +1,7 @@
 """The real nvcc. Nothing here needs a GPU."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -11,7 +12,9 @@ import pytest
 from support.compiled import settings_for
 from support.core_operators import function_of
 from support.functions import build_functions
+from support.gpu import build_graphs
 from support.gpu_layers import layers
+from support.random_graphs import Sketch
 
 import opkiln
 from opkiln.building import build_program
@@ -115,6 +118,15 @@ def test_the_library_needs_only_libc_and_exports_only_its_name(first):
     for options in (["--dynamic", folder / "libfirst.so"], ["--extern-only", folder / "libfirst.a"]):
         symbols = re.findall(r"^\w+ \w (.*)$", run_tool(["nm", "--defined-only", *options]), re.MULTILINE)
         assert "first_relu_run" in symbols and all(symbol.startswith("first_") for symbol in symbols)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="others reach 4 GiB")
+def test_the_hosts_twin_of_the_constants_lies_past_all_other_data():
+    """Otherwise a module with over 1 GiB of them does not link."""
+    s = Sketch()
+    module = build_graphs({"dense": s.finish(s.dense(s.input(1, 256), 128))[0]}, resolve_target("cuda", arch="sm_90"))
+    symbols = run_tool(["nm", "--numeric-sort", next(path for path in files_of(module) if path.suffix == ".so")])
+    assert "device_constants" in re.findall(r"^\w+ [a-zA-Z] (?!_end$)(.*)$", symbols, re.MULTILINE)[-1]
 
 
 def test_two_modules_link_into_one_c_program_and_say_why_they_cannot_run(first, tmp_path):
