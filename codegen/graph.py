@@ -16,9 +16,9 @@ import numpy as np
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.encodings import EncodedArray, as_held
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.sizes import (
     MAX_ELEMENTS,
-    Limit,
     NeedsFixedSize,
     Shape,
     Size,
@@ -169,6 +169,11 @@ class Graph:
     layer: str = ""  # names the nodes that are added next
     calling: Calling = Calling()
     siblings: tuple[Graph, ...] = ()  # the other signatures of the file that it was read from
+
+    @classmethod
+    def body_for(cls, like: Sequence[Tensor], layer: str) -> Graph:
+        """An empty one, whose inputs have these tensors' shapes and types."""
+        return cls([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)], layer=layer)
 
     @property
     def functions(self) -> list[Graph]:

@@ -8,7 +8,9 @@ import numpy as np
 
 from opkiln.codegen.graph import Graph, Tensor
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.sizes import Dimension, Limit, Shape, Size, is_open, parsed
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import Dimension, Shape, Size, is_open
 
 WORKSPACE_ALIGNMENT = 64
 MOST_SIDE_BY_SIDE = 8  # calls on a GPU
@@ -131,6 +133,12 @@ class Stage:
     shifts: tuple[tuple[int, ...], ...]  # bytes to add to each argument
     carries: tuple[tuple[int, int, int], ...]  # on resuming, first memmove scratch (to, from, bytes)
     rivals: tuple["Stage", ...] = ()  # of its call's rivals, with the same shifts and carries
+
+    @classmethod
+    def without_scratch(cls, call: Call, ranges: Sequence[tuple[int, int]]) -> "Stage":
+        """Its pointers are the same in every band, and no band needs another's results."""
+        shifts, carries = ((0,) * len(call.arguments),) * len(ranges), ((0, 0, 0),) * len(ranges)
+        return cls(call, tuple(ranges), tuple(begin for begin, _ in ranges), shifts, carries)
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,9 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import with_element
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 
 def in_wider_integers(node: Expr) -> Expr:

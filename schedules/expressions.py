@@ -1,7 +1,19 @@
 """Small pieces of scalar expressions, which operators and kernels share. Importing them loads no TVM."""
 
+from collections.abc import Callable
+
 from opkiln.schedules.deferred import tirx
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
+
+
+def dtype_of(value: Expr) -> str:
+    return str(value.ty.dtype)
+
+
+def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Compute a value once for several uses. TVM's passes walk an expression again wherever it appears."""
+    variable = tirx.Var("v", dtype_of(value))
+    return tirx.Let(variable, value, body(variable))
 
 
 class Names:

@@ -8,7 +8,8 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.expressions import dtype_of, named
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import ceil_div
 
 ROUNDING_SHIFT = 1.5 * 2**23  # adding it leaves the nearest even integer in the low bits of a float
@@ -28,6 +29,12 @@ def nodes_of(code: Any, *kinds: type, order: str = "post") -> list[Any]:
 def substituted(node: Any, values: Mapping[Expr, Expr]) -> Any:
     """An expression or a statement with these values in place of its variables."""
     return tvm_ffi.structural_map(node, (tvm.ir.Var, lambda variable: values.get(variable, variable)))
+
+
+def sequence(statements: Sequence[Any]) -> Any:
+    if len(statements) > 1:
+        return tirx.SeqStmt(list(statements))
+    return statements[0] if statements else tirx.Evaluate(0)
 
 
 def with_body(loop: Any, body: Any) -> Any:

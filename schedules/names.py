@@ -13,8 +13,9 @@ from tvm import s_tir, te, tirx
 
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import lanes_of, nodes_of
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.expressions import dtype_of
+from opkiln.schedules.intrinsics import lanes_of, nodes_of, sequence
+from opkiln.schedules.problems import Expr
 
 _OPAQUE = "opkiln.opaque"
 tvm.ir.register_op_attr(_OPAQUE, "TCallEffectKind", tirx.CallEffectKind.ReadState.value)
@@ -94,7 +95,7 @@ def _side_by_side(store: Any, loops: list[Any], together: int) -> Any:
             parts.append(
                 _unrolled(group, groups, tirx.SeqStmt([*arrays, *(_unrolled(slot, size, s) for s in statements)]))
             )
-    return tirx.SeqStmt(parts) if len(parts) > 1 else parts[0]
+    return sequence(parts)
 
 
 def _names_an_earlier_pass(store: Any, loops: list[Any]) -> bool:

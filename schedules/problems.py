@@ -29,16 +29,6 @@ def identity(combiner: Combiner, dtype: str) -> float:
     return DType(dtype).limits[combiner == "min"]
 
 
-def dtype_of(value: Expr) -> str:
-    return str(value.ty.dtype)
-
-
-def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
-    """Compute a value once for several uses. TVM's passes walk an expression again wherever it appears."""
-    variable = tirx.Var("v", dtype_of(value))
-    return tirx.Let(variable, value, body(variable))
-
-
 @dataclass(frozen=True)
 class Access(Keyed, key="Access(dtype, strides)"):
     """An operand whose element at an index lies at the sum of index times stride. A stride of 0 broadcasts."""

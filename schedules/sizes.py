@@ -6,7 +6,6 @@ whatever needs the number itself raises `NeedsFixedSize`, so code that is not re
 
 from __future__ import annotations
 
-import ast
 import math
 import operator
 import re
@@ -228,6 +227,11 @@ def minimum(*sizes: Size) -> Size:
     return -maximum(*(-size for size in sizes))
 
 
+def added_terms(size: Size) -> Size:
+    """Without its constant, and without what it subtracts."""
+    return _sum((factors, number) for factors, number in _terms(size).items() if factors and number > 0)
+
+
 def is_positive(size: Size) -> Size:
     """1 or 0."""
     return minimum(maximum(size, 0), 1)
@@ -269,6 +273,11 @@ def rounded_up(total: Any, part: int) -> Any:
 
 def dense_strides(shape: Sequence[Size]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def spanned(shape: Sequence[Size], strides: Sequence[Size]) -> Size:
+    """The elements from a view's first to its last, gaps included. For one that is not empty and runs forward."""
+    return 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
 
 
 def _evaluated(size: Size, value_of: Callable[[Dimension], Any], largest: Callable[..., Any]) -> Any:
@@ -375,35 +384,6 @@ def spelled(size: Size, name_of: Callable[[str], str] = str, largest: str = "max
     return " + ".join(term_text(*term) for term in _terms(size).items()).replace("+ -", "- ")
 
 
-_OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.floordiv}
-
-
-@lru_cache(maxsize=2**12)
-def parsed(text: str | int, dims: tuple[str, ...] = ()) -> Size:
-    """A size as `spelled` writes it. Other text raises `ValueError`."""
-
-    def value(node: ast.expr) -> Size:
-        match node:
-            case ast.Constant(int(number)):
-                return number
-            case ast.Name(name):
-                return dimension(name[1:])
-            case ast.UnaryOp(ast.USub(), operand):
-                return -value(operand)
-            case ast.BinOp(left, operation, right) if type(operation) in _OPERATIONS:
-                return _OPERATIONS[type(operation)](value(left), value(right))
-            case ast.Call(ast.Name("_max"), [first, second], []):
-                return maximum(value(first), value(second))
-        raise ValueError(f"{text!r} is no size")
-
-    if text in dims:
-        return dimension(str(text))
-    try:  # the underscores keep a dimension from being one of Python's keywords
-        return value(ast.parse(DIMENSION_NAME.sub(r"_\g<0>", str(text)), mode="eval").body)
-    except (SyntaxError, RecursionError, ZeroDivisionError, NeedsFixedSize):
-        raise ValueError(f"{text!r} is no size") from None
-
-
 def solved(sizes: Iterable[tuple[Size, int]]) -> dict[str, int]:
     """The least values of the dimensions that give each size its number, as far as one follows from another."""
     values: dict[str, int] = {}
@@ -442,42 +422,3 @@ def open_sizes(record: object) -> list[Size]:
     found: dict[Size, Size] = {}
     with_sizes(record, lambda size: found.setdefault(size, size))
     return list(found)
-
-
-@dataclass(frozen=True)
-class Limit:
-    """What a size must satisfy. A number is checked at once, and an open size by the built function."""
-
-    what: str
-    size: Size
-    least: int = 0
-    most: int = MAX_ELEMENTS
-    multiple: int = 1
-
-    @classmethod
-    def equal(cls, a: Size, b: Size) -> Limit:
-        return cls("sizes that must agree", a - b, 0, 0)
-
-    def __str__(self) -> str:
-        multiple = f", a multiple of {self.multiple}" * (self.multiple > 1)
-        if self.least < self.most < MAX_ELEMENTS:
-            return f"{self.size} >= {self.least} and <= {self.most}{multiple}"
-        terms = _terms(self.size).items() if not multiple else ()
-        left = _sum((factors, number) for factors, number in terms if factors and number > 0) or self.size
-        return f"{left} {'==' if self.least == self.most else '>='} {left - self.size + self.least}{multiple}"
-
-    @property
-    def always_holds(self) -> bool:
-        return self.least <= least(self.size) and most(self.size) <= self.most and self.size % self.multiple == 0
-
-    def check(self) -> None:
-        if is_open(self.size):
-            return
-        for broken, rule in (
-            (self.size != self.least == self.most, str(self.least)),
-            (self.size < self.least, f"at least {self.least}"),
-            (self.size > self.most, f"at most {self.most}"),
-            (self.size % self.multiple, f"a multiple of {self.multiple}"),
-        ):
-            if broken:
-                raise InvalidArgument(f"{self.what} must be {rule}, not {self.size}")

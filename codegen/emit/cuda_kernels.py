@@ -12,7 +12,8 @@ from opkiln.schedules.cuda import GpuFamily
 from opkiln.schedules.cuda.family import has_long_indices, short_spans
 from opkiln.schedules.cuda.source import KernelText
 from opkiln.schedules.kernel import Kernel
-from opkiln.schedules.sizes import Limit, Size, is_open, least, most
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Size, is_open, least, most
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from opkiln.codegen.emit.manifest import Footprint, Signature
 from opkiln.codegen.program import Function
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import is_open, parsed, pinned
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import is_open, pinned
 
 _NO_BITS, _WRITABLE, _ALLOCATED = 8, 1, 2  # a type and two flags of ELF's sections
 

@@ -10,7 +10,8 @@ from opkiln.codegen.emit.text import braced, paragraphs
 from opkiln.codegen.program import WORKSPACE_ALIGNMENT
 from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Size, dimensions_in, parsed, spelled
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import Size, dimensions_in, spelled
 
 C_MAXIMUM = "OPKILN_MAX"  # a macro of every header
 

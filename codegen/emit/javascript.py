@@ -11,7 +11,8 @@ from opkiln.codegen.emit.text import braced, paragraphs
 from opkiln.codegen.program import Port
 from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import dimension, dimensions_in, most, parsed, pinned, spelled
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import dimensions_in, most, pinned, spelled
 
 _MARK = "compiled by opkiln for WebAssembly"
 _SUFFIXES = (".mjs", ".d.ts", ".d.mts")  # TypeScript looks for the last when it is told to import the first
@@ -111,12 +112,10 @@ def _function(signature: Signature) -> dict[str, Any]:
 
 
 def _port(port: Port, signature: Signature) -> dict[str, Any]:
-    bounded = {name: dimension(name, *ends) for name, ends in (signature.bounds or {}).items()}
-
     def room(size: int | str) -> int | str:
         value = parsed(size, signature.dims)
         is_measured = any(each.name in signature.measured for each in dimensions_in(value))
-        return max(most(pinned(value, bounded)), 0) if is_measured else size
+        return max(most(pinned(value, signature.bounded)), 0) if is_measured else size
 
     rooms = tuple(map(room, port.shape))
     return {

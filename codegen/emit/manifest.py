@@ -13,17 +13,17 @@ from opkiln.codegen.emit.text import Identifiers, check_symbol_prefix
 from opkiln.codegen.program import Function, Port, StatePart, derived_sizes
 from opkiln.errors import Error, InvalidArgument
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.size_parser import parsed
 from opkiln.schedules.sizes import (
     DIMENSION_NAME,
     MAX_ELEMENTS,
-    Limit,
     Size,
     dimension,
     dimensions_in,
     is_open,
     maximum,
     most,
-    parsed,
     pinned,
 )
 from opkiln.targets.systems import SYSTEMS
@@ -112,10 +112,15 @@ class Signature:
         return derived_sizes(self.ports, self.dims)
 
     @cached_property
+    def bounded(self) -> dict[str, Size]:
+        """The dimensions that have bounds, with those."""
+        return {name: dimension(name, *ends) for name, ends in (self.bounds or {}).items()}
+
+    @cached_property
     def measured(self) -> dict[str, Size]:
         """The dimensions that the data decide, with their bounds."""
         names = (port.name for port in self.outputs if port.role == "size")
-        return {name: dimension(name, *(self.bounds or {})[name]) for name in names}
+        return {name: self.bounded[name] for name in names}
 
     @cached_property
     def state_extents(self) -> list[str]:

@@ -12,7 +12,8 @@ from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import braced, comment, paragraphs, shape_text
 from opkiln.codegen.program import Bands, Call, Function, OpenBands, Pointer, Repeat, SetupCall, Step
 from opkiln.codegen.status import Status
-from opkiln.schedules.sizes import Limit, Size, dimensions_in, is_open, most, spelled
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Size, dimensions_in, is_open, most, spelled
 
 
 class FunctionWriter(ABC):

@@ -10,7 +10,8 @@ from opkiln.codegen.emit.manifest import Signature
 from opkiln.codegen.emit.text import comment, paragraphs
 from opkiln.codegen.program import Port
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Size, covering, dimension, is_open, parsed, pinned
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import Size, covering, is_open, pinned, spanned
 
 
 def tensor_macros(signature: Signature) -> list[str]:
@@ -31,14 +32,11 @@ def _macros(prefix: str, port: Port, signature: Signature) -> list[str]:
             return f"#define {prefix}_{suffix} {value}"
         return f"#define {prefix}_{suffix}({', '.join(dim_variables(signature))}) {value}"
 
-    bounded = {name: dimension(name, *ends) for name, ends in (signature.bounds or {}).items()}
     shape, strides = ([parsed(size, signature.dims) for size in sizes or ()] for sizes in (port.shape, port.strides))
-    shape = [
-        covering(pinned(size, bounded), signature.dims) if not is_given(signature, size) else size for size in shape
-    ]
+    shape = [n if is_given(signature, n) else covering(pinned(n, signature.bounded), signature.dims) for n in shape]
     elements, factors = math.prod(shape), []
-    if strides and elements:  # from the first element to the last, gaps included
-        elements = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    if strides and elements:
+        elements = spanned(shape, strides)
         factors = [size for size in shape if is_open(size)]
     return [
         comment(port.name),

@@ -13,7 +13,8 @@ from opkiln.codegen.program import Port, derived_sizes
 from opkiln.codegen.status import Status, describe_status
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import parsed, spelled
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import spelled
 from opkiln.targets.toolchain import Toolchain, ffi_include_flags
 
 _PARAMETERS = "void *self, const TVMFFIAny *arguments, int32_t count, TVMFFIAny *result"

@@ -9,7 +9,8 @@ from opkiln.codegen.ops.control import Within
 from opkiln.codegen.ops.movement import Broadcast, Pad
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.codegen.ops.run_time_sizes import Sizes, SizeValue, inner_size
-from opkiln.schedules.sizes import Limit, Shape, Size, dimensions_in
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size, dimensions_in
 
 Translation = Callable[[], Sequence[Tensor]]
 

@@ -12,7 +12,8 @@ from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.control import Branch
 from opkiln.codegen.ops.logic import Not, Where
 from opkiln.codegen.ops.run_time_sizes import inner_size
-from opkiln.schedules.sizes import Limit, Shape, Size, covering, dimensions_in, maximum, most
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size, covering, dimensions_in, maximum, most
 
 
 def branched(layer: Layer, condition: Tensor, then: Translation, otherwise: Translation) -> Sequence[Tensor]:

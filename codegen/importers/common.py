@@ -23,9 +23,9 @@ from opkiln.codegen.ops.products import Product
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.codegen.ops.run_time_sizes import size_tensor, with_reported_sizes
 from opkiln.errors import Blocker, Error, InvalidArgument, UnsupportedModel
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.sizes import (
     MAX_ELEMENTS,
-    Limit,
     NeedsFixedSize,
     Shape,
     Size,

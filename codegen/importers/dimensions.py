@@ -15,8 +15,8 @@ from opkiln.codegen.graph import Graph
 from opkiln.codegen.importers.input_shapes import Notice, identifiers
 from opkiln.codegen.importers.request import SizeRequest, StatedShape
 from opkiln.errors import InvalidArgument, UnsupportedModel
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.sizes import (
-    Limit,
     NeedsFixedSize,
     Shape,
     Size,

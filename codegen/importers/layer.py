@@ -22,9 +22,9 @@ from opkiln.codegen.ops.positions import Positions
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Combiner
 from opkiln.schedules.sizes import (
-    Limit,
     Shape,
     Size,
     ceil_div,

@@ -6,7 +6,7 @@ from opkiln.codegen.graph import Tensor
 from opkiln.codegen.importers.layer import Layer
 from opkiln.codegen.ops.movement import Pad
 from opkiln.codegen.ops.windows import Sliding
-from opkiln.schedules.sizes import Limit
+from opkiln.schedules.limits import Limit
 
 
 def stacked_planes(layer: Layer, x: Tensor, taps: int, sliding: Sliding, groups: int = 1) -> tuple[Tensor, int]:

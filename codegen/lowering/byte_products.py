@@ -47,7 +47,7 @@ class _ByteProducts:
         while view := graph.producer(x, Transpose | Reshape):
             (x,), views = view.inputs, [view.op, *views]
         center = graph.producer(x, Center)
-        if not center or w.data is None or (isinstance(op, Conv) and op.groups > 1 and w.shape[3] == 1):
+        if not center or w.data is None or (isinstance(op, Conv) and op.is_depthwise(w)):
             return None
         q, zero_point = center.inputs
         if zero_point.size == 1:

@@ -16,7 +16,8 @@ from opkiln.codegen.ops.base import Elementwise, View
 from opkiln.codegen.ops.movement import Concat
 from opkiln.codegen.ops.quantized import Lookup, Uncenter, every_byte, narrowed
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.expressions import dtype_of
+from opkiln.schedules.problems import Expr
 
 _BITS, _DIGITS = 7, 3
 _MASK = 2**_BITS - 1

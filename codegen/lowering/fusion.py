@@ -8,9 +8,9 @@ from tvm import tirx
 from opkiln.codegen.graph import Graph, Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, Steps
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.expressions import Names
+from opkiln.schedules.expressions import Names, dtype_of
 from opkiln.schedules.keys import Keyed
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import is_open
 
 _MOST_FUSED = 32  # bounds a kernel's arguments and its time to compile

@@ -19,7 +19,7 @@ from opkiln.codegen.ops.quantized import Lookup
 from opkiln.codegen.program import Bands, Call, Pointer, Stage
 from opkiln.schedules.cpu.banding import MOST_BANDS_IN_FLASH
 from opkiln.schedules.problems import Elementwise, Indexed, Product, Window
-from opkiln.schedules.sizes import Shape, is_open, open_sizes
+from opkiln.schedules.sizes import Shape, is_open, open_sizes, spanned
 
 _LEAST_BAND_BYTES = 256
 
@@ -38,7 +38,7 @@ class _Rows(NamedTuple):
     def of(cls, place: Place, shape: Shape, strides: Shape) -> "_Rows | None":
         """Along the first axis, if the rows lie in order."""
         size = place.dtype.bytes
-        length = 1 + sum((extent - 1) * stride for extent, stride in zip(shape[1:], strides[1:], strict=True))
+        length = spanned(shape[1:], strides[1:])
         in_order = min(strides) >= 0 and length <= strides[0]
         return cls(shape[0], place.offset * size, strides[0] * size, length * size) if in_order else None
 
@@ -74,8 +74,7 @@ class InPlace:
         if not -target.size < distance < source.size:
             return whole
         ranges = self.ranges if distance <= -self.overlap.below else self.ranges[::-1]
-        shifts, carries = ((0,) * len(self.places),) * len(ranges), ((0, 0, 0),) * len(ranges)
-        return Bands((Stage(whole, ranges, tuple(begin for begin, _ in ranges), shifts, carries),))
+        return Bands((Stage.without_scratch(whole, ranges),))
 
 
 def _rows(launch: Launch, source: int) -> tuple[_Rows | None, _Rows | None, RowReach]:

@@ -12,8 +12,8 @@ from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import LONGEST_TABLE
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.encodings import EncodedArray
-from opkiln.schedules.expressions import Names
-from opkiln.schedules.problems import Expr, Reader, dtype_of
+from opkiln.schedules.expressions import Names, dtype_of
+from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape, dense_strides
 
 _SHORTEST_MEAN_RUN = 64  # shorter ones save too little to pay for a search

@@ -30,13 +30,8 @@ class Siblings:
 
     def step(self, call: CallMaker) -> Bands:
         rows = self.launches[0].kernel.tasks.count
-        cuts = [rows * band // self.bands for band in range(self.bands + 1)]
-
-        def stage(launch: Launch) -> Stage:
-            shifts, carries = ((0,) * len(launch.places),) * self.bands, ((0, 0, 0),) * self.bands
-            return Stage(call(launch, {}), tuple(pairwise(cuts)), tuple(cuts[:-1]), shifts, carries)
-
-        return Bands(tuple(map(stage, self.launches)))
+        ranges = [*pairwise(rows * band // self.bands for band in range(self.bands + 1))]
+        return Bands(tuple(Stage.without_scratch(call(launch, {}), ranges) for launch in self.launches))
 
 
 def _shared_rows(step: Launch | Banded | Job) -> tuple[Buffer, int, bool] | None:

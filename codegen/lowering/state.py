@@ -22,18 +22,8 @@ from opkiln.codegen.ops.products import MatMul
 from opkiln.codegen.ops.run_time_sizes import Measure, size_tensor
 from opkiln.codegen.program import Port, StatePart, input_ports, output_ports
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import (
-    Dimension,
-    Limit,
-    Shape,
-    Size,
-    dense_strides,
-    dimension,
-    dimensions_in,
-    is_open,
-    least,
-    most,
-)
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Dimension, Shape, Size, dense_strides, dimension, dimensions_in, is_open, least, most
 
 _STARTED = Dimension("has started", 0, 1)  # no model's dimension has a space in its name
 

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from opkiln.codegen.ops.quantized import clamped
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.expressions import Names, real
-from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.expressions import Names, named, real
+from opkiln.schedules.problems import Expr
 
 _MANTISSA_BITS = 23
 _LN2_HIGH = 355 / 512  # so few bits that its product with any exponent is exact

@@ -17,8 +17,9 @@ from opkiln.errors import InvalidArgument
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.encodings import EncodedArray
 from opkiln.schedules.keys import Keyed
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Dimension, Limit, Shape, Size
+from opkiln.schedules.sizes import Dimension, Shape, Size
 
 Order = tuple[int, ...]  # of axes, as `np.transpose` takes it
 

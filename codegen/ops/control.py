@@ -14,7 +14,8 @@ from opkiln.codegen.graph import Adjustment, Graph, Node, Quant, Tensor
 from opkiln.codegen.ops.base import Op, Order, ScalarSetup, Strided, Type, View, permuted, require, same_elements
 from opkiln.codegen.status import Status
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Limit, Shape, Size, maximum, most, pinned
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size, maximum, most, pinned
 
 # Runs the body of this index on these inputs, with a value for the loop's counter.
 BodyRunner = Callable[[int, Sequence[np.ndarray], Mapping[str, int]], list[np.ndarray]]

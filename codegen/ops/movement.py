@@ -23,8 +23,9 @@ from opkiln.codegen.ops.base import (
     with_extent,
 )
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Limit, Shape, exact_quotient, is_open, is_positive, least, most
+from opkiln.schedules.sizes import Shape, exact_quotient, is_open, is_positive, least, most
 
 
 class Reshape(View):

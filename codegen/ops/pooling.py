@@ -16,8 +16,9 @@ from opkiln.codegen.ops.quantized import centered, centered_values, requantize, 
 from opkiln.codegen.ops.run_time_sizes import SizeValue
 from opkiln.codegen.ops.windows import Pair, Sliding, fitting_limits
 from opkiln.schedules.deferred import tirx
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Combiner, Expr, Reader, identity
-from opkiln.schedules.sizes import Limit, Shape, is_open, least, most, open_sizes
+from opkiln.schedules.sizes import Shape, is_open, least, most, open_sizes
 
 
 def _combined(combiner: Combiner, x: Tensor, shape: tuple[int, ...]) -> Type:

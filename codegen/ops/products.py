@@ -18,7 +18,8 @@ from opkiln.codegen.ops.base import Op, Type, broadcast_shapes, require, require
 from opkiln.codegen.ops.movement import Pad, Reshape, Slice
 from opkiln.codegen.ops.quantized import centered, centered_values, requantize, requantized
 from opkiln.codegen.ops.windows import Sliding, fitting_limits
-from opkiln.schedules.sizes import Limit, Size, most, require_fixed
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Size, most, require_fixed
 
 LARGEST_CENTERED = 255
 _DEEPEST_SAFE_SUM = 2**31 // LARGEST_CENTERED**2

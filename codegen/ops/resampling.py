@@ -28,8 +28,9 @@ from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.ops.windows import Pair, Sliding
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Expr, Reader
-from opkiln.schedules.sizes import Limit, Shape, Size, exact_quotient, is_open, most, open_sizes, require_fixed
+from opkiln.schedules.sizes import Shape, Size, exact_quotient, is_open, most, open_sizes, require_fixed
 
 Step = tuple[Any, ...]  # an elementwise operator, and any number that is its second input
 

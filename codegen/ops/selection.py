@@ -16,8 +16,9 @@ from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.positions import TakeAlong, indices_along
 from opkiln.codegen.ops.run_time_sizes import size_beside
 from opkiln.codegen.ops.sorting import Entries, EntryIndex, MergeRuns, SortKey
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import identity
-from opkiln.schedules.sizes import Limit, Size, is_open, most, rounded_up
+from opkiln.schedules.sizes import Size, is_open, most, rounded_up
 
 End = Literal["max", "min"]
 

@@ -12,8 +12,8 @@ from opkiln.codegen.graph import Node, Tensor
 from opkiln.codegen.ops.base import Elementwise, Indexed, Type
 from opkiln.schedules.deferred import tirx
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.expressions import Names
-from opkiln.schedules.problems import Expr, Reader, named
+from opkiln.schedules.expressions import Names, named
+from opkiln.schedules.problems import Expr, Reader
 from opkiln.schedules.sizes import Shape, ceil_div, is_open
 
 _FIRST = 2**31 - 1  # the low half of the entry for index 0

@@ -97,7 +97,7 @@ def _best(graph: Graph, entries: Tensor) -> tuple[Tensor, Tensor]:
 
 def _one_pass(layer: str, like: tuple[Tensor, ...]) -> Graph:
     """It stacks the number of each row's best box plus one, or 0 if none is left."""
-    body = Graph([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)], layer=layer)
+    body = Graph.body_for(like, layer)
     add, (_, best, entries, done, planes, numbers, threshold) = body.add, body.inputs
     column = add(EntryIndex(), best)
     chosen = add(TakeAlong(2), planes, add(Broadcast((5, *column.shape)), column))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from opkiln.codegen.ops.base import require
-from opkiln.schedules.sizes import Limit, Shape, most
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, most
 
 Pair = tuple[int, int]
 

@@ -14,7 +14,8 @@ from opkiln.codegen.status import INVALID_VALUES, Status, describe_status
 from opkiln.errors import Error, InvalidArgument
 from opkiln.runtime.state import aligned_bytes, holding, stored_sizes, values_in
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import dimensions_in, is_open, most, parsed, pinned
+from opkiln.schedules.size_parser import parsed
+from opkiln.schedules.sizes import dimensions_in, is_open, most, pinned, spanned
 
 Sizes = dict[str, int]  # the run-time dimensions that are known so far
 
@@ -196,7 +197,7 @@ def new_array(port: Port, sizes: Sizes) -> np.ndarray:
         wanted = port.strides[axis]
         strides[axis] = sizes.setdefault(wanted, span) if isinstance(wanted, str) else wanted
         span = strides[axis] * max(shape[axis], 1)
-    reach = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    reach = 0 if 0 in shape else spanned(shape, strides)
     return np.ndarray(shape, port.dtype, aligned_bytes(reach * item), strides=[stride * item for stride in strides])
 
 

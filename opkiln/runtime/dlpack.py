@@ -15,6 +15,7 @@ from opkiln.errors import InvalidArgument
 from opkiln.runtime.arguments import Outputs, bind, by_own_names
 from opkiln.runtime.cuda import GpuLibrary, StagedCall
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.sizes import spanned
 from opkiln.targets.runners.jobs import byte_span
 
 _CUDA_MEMORY = (2, 13)  # plain and managed
@@ -78,7 +79,7 @@ def _borrow(what: str, value: Any, stream: int) -> _Borrowed:
     strides = [stride if size > 1 else 0 for size, stride in zip(shape, tensor.strides[: tensor.ndim], strict=True)]
     if min(strides, default=0) < 0 or address % dtype.itemsize:
         raise _not_in_layout(what)
-    memory = np.empty(1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)), dtype)
+    memory = np.empty(spanned(shape, strides), dtype)
     return _Borrowed(capsule, address, np.ndarray(shape, dtype, memory, strides=[s * dtype.itemsize for s in strides]))
 
 

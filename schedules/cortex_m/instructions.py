@@ -9,9 +9,10 @@ from opkiln.schedules.cortex_m.window import SlidingWindow, SmallWindowTiles
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.instructions import Instructions
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of, named
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of, splat, with_element
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, Product, dtype_of, named
+from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 
 _INTEGER_REGISTERS = 10  # beside a tile's addresses and its counter

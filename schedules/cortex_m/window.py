@@ -8,9 +8,9 @@ from tvm import tirx
 
 from opkiln.schedules.addressing import offset, unravel
 from opkiln.schedules.cortex_m.restraints import pinned
-from opkiln.schedules.cpu.nests import Nest, sequence
+from opkiln.schedules.cpu.nests import Nest
 from opkiln.schedules.cpu.window import WindowKnobs, WindowTiles
-from opkiln.schedules.intrinsics import int32, intrinsic, load_at
+from opkiln.schedules.intrinsics import int32, intrinsic, load_at, sequence
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload
 from opkiln.schedules.sizes import ceil_div, most

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel, with_variables
-from opkiln.schedules.cpu.nests import Store, runs, sequence
+from opkiln.schedules.cpu.nests import Store, runs
 from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.expressions import real
-from opkiln.schedules.intrinsics import ROUNDING_SHIFT, int32
+from opkiln.schedules.expressions import named, real
+from opkiln.schedules.intrinsics import ROUNDING_SHIFT, int32, sequence
 from opkiln.schedules.kernel import PrimFunc, Stmt, Tensor
 from opkiln.schedules.names import with_opaque_names
-from opkiln.schedules.problems import Attention, Expr, Workload, named
+from opkiln.schedules.problems import Attention, Expr, Workload
 from opkiln.schedules.sizes import ceil_div, most
 from opkiln.targets.machines import Cpu
 

@@ -2,8 +2,9 @@
 
 from tvm import tirx
 
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import lanes_of
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 _FUNCTION = "add_bfloat16_products"
 

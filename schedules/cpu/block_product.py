@@ -13,9 +13,9 @@ from opkiln.schedules.cpu.encoded_product import (
     starting_from,
 )
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import LINE_BYTES, sequence
+from opkiln.schedules.cpu.nests import LINE_BYTES
 from opkiln.schedules.cpu.product_nest import ProductKnobs, Rows
-from opkiln.schedules.intrinsics import int32, load_at, prefetch
+from opkiln.schedules.intrinsics import int32, load_at, prefetch, sequence
 from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.problems import BlockProduct, Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div

@@ -17,12 +17,12 @@ from opkiln.schedules.addressing import flat_offset, offset
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.encoded_panels import EncodedPanels, Panel
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import Store, first_that_holds, sequence
+from opkiln.schedules.cpu.nests import Store, first_that_holds
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout, Rows
 from opkiln.schedules.cpu.rewrites import with_scalar_quotients
 from opkiln.schedules.encodings import EncodedArray
-from opkiln.schedules.intrinsics import constant_of, int32, load_at, store
+from opkiln.schedules.intrinsics import constant_of, int32, load_at, sequence, store
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt, Tensor
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Expr, Product, Workload

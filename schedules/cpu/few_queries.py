@@ -11,9 +11,9 @@ from tvm import te, tirx
 
 from opkiln.schedules.cpu.attention_nest import AttentionTask, RunningSoftmax, is_always
 from opkiln.schedules.cpu.lanes import Pairing, across_lanes, larger, sum_each
-from opkiln.schedules.cpu.nests import keep_in_registers, runs, sequence
+from opkiln.schedules.cpu.nests import keep_in_registers, runs
 from opkiln.schedules.expressions import real
-from opkiln.schedules.intrinsics import load_at, splat, store
+from opkiln.schedules.intrinsics import load_at, sequence, splat, store
 from opkiln.schedules.kernel import Stmt, Tensor
 from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import ceil_div

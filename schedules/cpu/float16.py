@@ -4,9 +4,10 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of, named
 from opkiln.schedules.intrinsics import with_element
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.problems import Expr
 
 
 def narrow_through_float32(body: Stmt) -> Stmt:

@@ -8,9 +8,10 @@ from tvm import tirx
 from opkiln.schedules.cpu.block_dot import BlockDot
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import ROUNDING_SHIFT, lanes_of, splat, with_element
 from opkiln.schedules.kernel import Family, Stmt
-from opkiln.schedules.problems import Expr, Product, dtype_of
+from opkiln.schedules.problems import Expr, Product
 from opkiln.targets.machines import Cpu
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import intrinsic, lanes_of, load_at, shuffle, store
+from opkiln.schedules.expressions import dtype_of, named
+from opkiln.schedules.intrinsics import intrinsic, lanes_of, load_at, sequence, shuffle, store
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.problems import Expr
 
 Pairing = Callable[[Expr, Expr], Expr]
 

@@ -9,9 +9,9 @@ from tvm import te, tirx
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.cpu.attention_nest import AttentionTask, RunningSoftmax, held_below, is_always
 from opkiln.schedules.cpu.lanes import across_lanes, larger, transpose
-from opkiln.schedules.cpu.nests import Store, first_that_holds, keep_in_registers, replace_loop, runs, sequence
+from opkiln.schedules.cpu.nests import Store, first_that_holds, keep_in_registers, replace_loop, runs
 from opkiln.schedules.expressions import real, size_bits
-from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, store, with_body
+from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, sequence, store, with_body
 from opkiln.schedules.kernel import Stmt, Tensor
 from opkiln.schedules.problems import Access, Expr
 from opkiln.schedules.sizes import ceil_div, rounded_up

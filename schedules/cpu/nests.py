@@ -18,7 +18,7 @@ from tvm.tirx.buffer import buffer_data_pointer_type
 
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, with_body
+from opkiln.schedules.intrinsics import int32, load_at, nodes_of, prefetch, sequence, with_body
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt, Tensor
 from opkiln.schedules.names import tensor_function, with_opaque_names
 from opkiln.schedules.problems import Access, Expr, Reader, Workload
@@ -38,10 +38,6 @@ _REMOVE_BLOCKS = tvm.ir.transform.Sequential(
         s_tir.transform.LowerOpaqueBlock(),
     ]
 )
-
-
-def sequence(statements: Sequence[Stmt]) -> Stmt:
-    return statements[0] if len(statements) == 1 else tirx.SeqStmt(list(statements))
 
 
 def first_that_holds(choices: Iterable[tuple[Expr, Callable[[], Stmt]]]) -> Stmt:

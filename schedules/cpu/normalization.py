@@ -9,11 +9,11 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, with_variables
 from opkiln.schedules.cpu.lanes import across_lanes
-from opkiln.schedules.cpu.nests import keep_in_registers, sequence
+from opkiln.schedules.cpu.nests import keep_in_registers
 from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.cpu.vectors import VectorKnobs, fitted
 from opkiln.schedules.expressions import real
-from opkiln.schedules.intrinsics import load_at, store
+from opkiln.schedules.intrinsics import load_at, sequence, store
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Access, Expr, Normalization, Workload
 from opkiln.schedules.sizes import ceil_div

@@ -10,11 +10,11 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import flat_offset, offset, with_variables
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.nests import PASS_MARK, Locator, first_that_holds, rungs, sequence
+from opkiln.schedules.cpu.nests import PASS_MARK, Locator, first_that_holds, rungs
 from opkiln.schedules.cpu.rewrites import with_scalar_quotients
 from opkiln.schedules.cpu.scratch import ScratchNest
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32
+from opkiln.schedules.intrinsics import int32, sequence
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Access, Expr, Product, Workload

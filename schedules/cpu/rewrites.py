@@ -8,8 +8,8 @@ from tvm import tirx
 
 from opkiln.schedules.cpu.dot import DEPTH_MARK, DOT_MARK, Dot, StepOperands
 from opkiln.schedules.cpu.instructions import Instructions
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of, named
 from opkiln.schedules.intrinsics import (
     constant_of,
     is_call,
@@ -17,12 +17,13 @@ from opkiln.schedules.intrinsics import (
     load_at,
     nodes_of,
     rounded_float,
+    sequence,
     shuffle,
     substituted,
     with_llvm,
 )
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import ceil_div
 
 Load = tvm.ir.TensorLoad

@@ -7,8 +7,9 @@ import tvm
 import tvm_ffi
 from tvm import te, tirx
 
-from opkiln.schedules.cpu.nests import Nest, Store, sequence
+from opkiln.schedules.cpu.nests import Nest, Store
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import sequence
 from opkiln.schedules.kernel import PrimFunc, Schedule, Stmt, Tensor
 from opkiln.schedules.problems import Expr, Workload
 from opkiln.schedules.sizes import ceil_div

@@ -11,10 +11,11 @@ from opkiln.schedules.addressing import offset, with_variables
 from opkiln.schedules.cpu.nests import Nest, Store, in_vectors, keep_in_registers
 from opkiln.schedules.cpu.winograd_bases import Basis, TransformKnobs, basis, checked, squares, transformed
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import named
 from opkiln.schedules.intrinsics import int32
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks, Tensor
 from opkiln.schedules.names import with_opaque_names
-from opkiln.schedules.problems import Access, Expr, Workload, named
+from opkiln.schedules.problems import Access, Expr, Workload
 from opkiln.schedules.segments import Segments, SegmentTransform
 from opkiln.schedules.sizes import Size
 from opkiln.targets.machines import Cpu

@@ -14,11 +14,11 @@ from tvm import tirx
 
 from opkiln.schedules.addressing import offset
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import first_that_holds, sequence, tiles_to_cover
+from opkiln.schedules.cpu.nests import first_that_holds, tiles_to_cover
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout
 from opkiln.schedules.cpu.rewrites import use_dot
-from opkiln.schedules.intrinsics import int32, load_at, shuffle, splat, store
+from opkiln.schedules.intrinsics import int32, load_at, sequence, shuffle, splat, store
 from opkiln.schedules.kernel import PrimFunc, Stmt
 from opkiln.schedules.packings import Packing
 from opkiln.schedules.problems import Expr, Workload

@@ -9,10 +9,11 @@ import tvm_ffi
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel, with_variables
-from opkiln.schedules.cpu.nests import Nest, first_that_holds, sequence
-from opkiln.schedules.intrinsics import int32, shuffle, store, substituted, vector_load
+from opkiln.schedules.cpu.nests import Nest, first_that_holds
+from opkiln.schedules.expressions import dtype_of
+from opkiln.schedules.intrinsics import int32, sequence, shuffle, store, substituted, vector_load
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks, Tensor
-from opkiln.schedules.problems import Access, Elementwise, Expr, Workload, dtype_of
+from opkiln.schedules.problems import Access, Elementwise, Expr, Workload
 from opkiln.schedules.sizes import maximum, most
 from opkiln.targets.machines import Cpu
 

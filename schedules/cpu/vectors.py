@@ -13,8 +13,9 @@ from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, with_variables
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cpu.nests import Nest, Store, first_that_holds, keep_in_registers, sequence
+from opkiln.schedules.cpu.nests import Nest, Store, first_that_holds, keep_in_registers
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.intrinsics import sequence
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks
 from opkiln.schedules.problems import Attention, Elementwise, Expr, Normalization, Problem, Transform, Workload
 from opkiln.schedules.sizes import Shape, Size, ceil_div, is_open, least, most

@@ -22,11 +22,10 @@ from opkiln.schedules.cpu.nests import (
     marked_loops,
     replace_loop,
     rungs,
-    sequence,
     tiles_to_cover,
     unroll_vectors,
 )
-from opkiln.schedules.intrinsics import int32, nodes_of, ramp, shuffle, store
+from opkiln.schedules.intrinsics import int32, nodes_of, ramp, sequence, shuffle, store
 from opkiln.schedules.kernel import Family, PrimFunc, Schedule, Stmt, Tasks
 from opkiln.schedules.problems import Expr, Window, Workload, identity
 from opkiln.schedules.sizes import ceil_div, is_open, most

@@ -10,7 +10,7 @@ import numpy as np
 from tvm import te, tirx
 
 from opkiln.schedules.addressing import offset, unravel, with_variables
-from opkiln.schedules.cpu.nests import Nest, Store, in_vectors, keep_in_registers, sequence
+from opkiln.schedules.cpu.nests import Nest, Store, in_vectors, keep_in_registers
 from opkiln.schedules.cpu.winograd_bases import (
     TransformKnobs,
     basis,
@@ -19,9 +19,10 @@ from opkiln.schedules.cpu.winograd_bases import (
     transformed,
 )
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, load_at
+from opkiln.schedules.expressions import named
+from opkiln.schedules.intrinsics import int32, load_at, sequence
 from opkiln.schedules.kernel import Family, PrimFunc, Stmt, Tasks, Tensor
-from opkiln.schedules.problems import Access, Expr, TileTransform, Workload, named
+from opkiln.schedules.problems import Access, Expr, TileTransform, Workload
 from opkiln.schedules.sizes import ceil_div, rounded_up
 from opkiln.targets.machines import Cpu
 

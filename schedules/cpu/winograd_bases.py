@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from opkiln.schedules.cpu.nests import Nest, sequence
+from opkiln.schedules.cpu.nests import Nest
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import load_at, splat, store
+from opkiln.schedules.expressions import dtype_of
+from opkiln.schedules.intrinsics import load_at, sequence, splat, store
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 # Where the polynomials are evaluated, besides at 0 and infinity, by the number of all points. Each stands for a pair of
 # opposite sign, which share their sums. Their few digits keep the matrices for data exact. The last set was the most

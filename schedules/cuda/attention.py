@@ -11,8 +11,9 @@ from opkiln.schedules.cuda.family import GpuFamily, multiples
 from opkiln.schedules.cuda.grid import MOST_SHARED_BYTES, MULTIPROCESSORS
 from opkiln.schedules.cuda.operands import WorkloadGrid
 from opkiln.schedules.kernel import Tasks
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Attention, Workload
-from opkiln.schedules.sizes import Limit, Size, ceil_div, most, typical
+from opkiln.schedules.sizes import Size, ceil_div, most, typical
 from opkiln.targets.machines import Gpu
 
 _LANES = 4

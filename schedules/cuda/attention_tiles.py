@@ -18,7 +18,7 @@ from opkiln.schedules.cuda.operands import Index, StridedPointer, WorkloadGrid, 
 from opkiln.schedules.cuda.softmax import Head, RunningSoftmax
 from opkiln.schedules.cuda.statements import Statements, address
 from opkiln.schedules.problems import Attention, Expr
-from opkiln.schedules.sizes import ceil_div
+from opkiln.schedules.sizes import ceil_div, rounded_up
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,6 @@ class StreamedKnobs:
         return FRAGMENT * self.warps
 
 
-def _whole(count: int, part: int) -> int:
-    return ceil_div(count, part) * part
-
-
 def _pitch(features: int) -> int:
     """An odd number of vectors puts neighbouring rows in different banks."""
     return (features // 4 | 1) * 4
@@ -55,7 +51,7 @@ class StreamedBlock(ABC):
 
     @classmethod
     def padded(cls, depth: int, width: int) -> tuple[int, int]:
-        return _whole(depth, cls.depth_unit), _whole(width, cls.sharers * cls.run)
+        return rounded_up(depth, cls.depth_unit), rounded_up(width, cls.sharers * cls.run)
 
     @classmethod
     def shared_floats(cls, depth: int, width: int, knobs: StreamedKnobs) -> list[int]:
@@ -136,7 +132,7 @@ class StreamedBlock(ABC):
         with code.loop("i", ceil_div(count, threads), unrolled=count <= 8 * threads) as i:
             row, vector = unravel(number := i * threads + self.grid.thread, shape[::order])[::order]
             inside = tirx.all(first + row < ends[0], below(vector * lanes, ends[1], tile[1]))
-            with code.when(below(number, count, _whole(count, threads))):
+            with code.when(below(number, count, rounded_up(count, threads))):
                 source = x.stored(*self.head.batch, first + row, vector * lanes)
                 code.copy_ahead(lanes, to(row, vector * lanes), source, inside)
 

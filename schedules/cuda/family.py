@@ -9,8 +9,9 @@ from typing import Any
 from opkiln.schedules.addressing import with_variables
 from opkiln.schedules.cuda.operands import WorkloadGrid
 from opkiln.schedules.kernel import Family, PrimFunc
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Elementwise, Indexed, Workload
-from opkiln.schedules.sizes import Limit, Size, is_open, least, most, open_sizes, with_sizes
+from opkiln.schedules.sizes import Size, is_open, least, most, open_sizes, with_sizes
 from opkiln.targets.machines import Gpu
 
 SHORT_SPAN = 2**30

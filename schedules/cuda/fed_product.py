@@ -21,7 +21,7 @@ from opkiln.schedules.cuda.tiled_products import L2_BYTES_PER_CYCLE, L2_CYCLES, 
 from opkiln.schedules.intrinsics import substituted
 from opkiln.schedules.names import with_opaque_names
 from opkiln.schedules.problems import Access, Expr, Product, Reader, Reduction, Window, Workload, identity
-from opkiln.schedules.sizes import Shape, ceil_div
+from opkiln.schedules.sizes import Shape, ceil_div, rounded_up
 
 _MOST_SLICES = 8
 _MOST_TERMS = 32  # for each thread and vector, all of which are unrolled
@@ -156,7 +156,7 @@ class _FedBlock(ProductBlock):
         with code.loop("lane", self.lanes) as lane:
             code.set(totals(lane), identity(combiner, accumulator))
         with code.loop("term", ceil_div(terms, slices)) as turn:
-            number, exists = turn * slices + part, below(turn * slices + part, terms, ceil_div(terms, slices) * slices)
+            number, exists = turn * slices + part, below(turn * slices + part, terms, rounded_up(terms, slices))
             step = unravel(tirx.min(number, terms - 1), extents)
             loaded = list(self._operands_of_term(code, index, step))
             with code.when(exists), code.loop("lane", self.lanes) as lane:

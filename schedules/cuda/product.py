@@ -15,7 +15,7 @@ from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, TileKnobs, WordC
 from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.problems import Expr, Product, Reader, Workload
-from opkiln.schedules.sizes import ceil_div, typical
+from opkiln.schedules.sizes import ceil_div, rounded_up, typical
 from opkiln.targets.machines import Gpu
 
 _PACKED_COLUMNS = 8  # a row of packed weights is whole sectors of 32 bytes
@@ -32,7 +32,7 @@ def _x_width(workload: Workload, lanes: int) -> int:
 
 
 def _packed_row(columns: int) -> int:
-    return ceil_div(columns, _PACKED_COLUMNS) * _PACKED_COLUMNS
+    return rounded_up(columns, _PACKED_COLUMNS)
 
 
 class SharedTiles(TiledProduct):
@@ -152,7 +152,7 @@ class ProductBlock:
         return read, width
 
     def _packed(self, k: Expr, n: Expr) -> Expr:
-        row, covered = _packed_row(self.tile.columns), ceil_div(self.tile.columns, self.knobs.width) * self.knobs.width
+        row, covered = _packed_row(self.tile.columns), rounded_up(self.tile.columns, self.knobs.width)
         in_depth = below(k, self.words, self.steps * self.knobs.words)
         inside = tirx.all(in_depth, below(n, row * self.word, covered * self.word))
         return masked(inside, self.grid.sources[1].pointer((self.tile.group * self.words + k) * (row * self.word) + n))

@@ -22,9 +22,11 @@ from opkiln.schedules.cuda.operands import (
     vector_at,
     vector_lanes,
 )
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.kernel import Tasks
-from opkiln.schedules.problems import Combiner, Contraction, Expr, Reader, Reduction, Workload, dtype_of, identity
-from opkiln.schedules.sizes import Limit, ceil_div, is_open, most, open_sizes, typical
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.problems import Combiner, Contraction, Expr, Reader, Reduction, Workload, identity
+from opkiln.schedules.sizes import ceil_div, is_open, most, open_sizes, typical
 from opkiln.targets.machines import Gpu
 
 LOADS_IN_FLIGHT = 8  # for each thread

@@ -12,10 +12,11 @@ from tvm.tirx.buffer import buffer_data_pointer_type
 from opkiln.schedules.cuda.grid import DOT4
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.exact import wrap_overflows
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import is_call, substituted
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt
 from opkiln.schedules.names import unmarked
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 _DEVICE_KERNEL = 2  # TVM's calling convention
 

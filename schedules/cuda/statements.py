@@ -9,7 +9,7 @@ from tvm import ir, tirx
 
 from opkiln.schedules.combining import combine
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, is_call
+from opkiln.schedules.intrinsics import int32, is_call, sequence, store
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Combiner, Expr
 
@@ -81,7 +81,7 @@ class Statements:
         self._bodies[-1].append(tirx.IfThenElse(tirx.convert(condition), body, None))
 
     def _closed(self) -> Stmt:
-        return _in_order(self._bodies.pop())
+        return sequence(self._bodies.pop())
 
     def body(self, buffers: Mapping[str, Any]) -> Stmt:
         """With the function's buffers in place of the tensors of the same names."""
@@ -91,20 +91,16 @@ class Statements:
                 return tirx.BufferLoad(buffers[node.args[0].name], list(node.args[1:]))
             return tirx.address_of(node.args[1]) if _is_marked(node, "&") else node
 
-        def store(node: Stmt) -> Stmt:
+        def assignment(node: Stmt) -> Stmt:
             if not _is_marked(node.value, "="):
                 return node
             _, place, value = node.value.args
-            return tirx.BufferStore(place.source, value, list(place.indices))
+            return store(place, value)
 
-        return tvm_ffi.structural_map(_in_order(self._bodies[0]), [(ir.Call, load), (tirx.Evaluate, store)])
+        return tvm_ffi.structural_map(sequence(self._bodies[0]), [(ir.Call, load), (tirx.Evaluate, assignment)])
 
 
 def across_lanes(code: Statements, place: Expr, combiner: Combiner, lanes: int) -> None:
     """Each of that many neighbouring threads gets the combination of their values."""
     for power in reversed(range(lanes.bit_length() - 1)):
         code.set(place, combine(combiner, place, tirx.call_extern(DType.of(place), "from_lane_xor", place, 1 << power)))
-
-
-def _in_order(statements: list[Stmt]) -> Stmt:
-    return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)

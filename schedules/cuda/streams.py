@@ -18,8 +18,9 @@ from opkiln.schedules.cuda.operands import (
     vector_lanes,
 )
 from opkiln.schedules.kernel import Tasks
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Expr, Reader, Workload
-from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, most, open_sizes
+from opkiln.schedules.sizes import Size, ceil_div, is_open, most, open_sizes
 from opkiln.targets.machines import Gpu
 
 _MOST_ITEMS = 8

@@ -14,8 +14,9 @@ from opkiln.schedules.cuda.family import GpuFamily, multiples, whole_part
 from opkiln.schedules.cuda.grid import MULTIPROCESSORS, VECTOR_BYTES
 from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below, vector_lanes
 from opkiln.schedules.kernel import Tasks
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Expr, Product, Workload
-from opkiln.schedules.sizes import Limit, Size, ceil_div, is_open, least, most, typical
+from opkiln.schedules.sizes import Size, ceil_div, is_open, least, most, typical
 from opkiln.targets.machines import Gpu
 
 # Rough figures of an H100 multiprocessor. They rank tiles; they are not measurements.

@@ -5,6 +5,7 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import (
     ROUNDING_SHIFT,
     by_register,
@@ -17,7 +18,7 @@ from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.neon.assembly import kept
 from opkiln.schedules.neon.dots import FloatDot, WideningDot
 from opkiln.schedules.neon.instructions import Neon
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.sizes import ceil_div
 
 

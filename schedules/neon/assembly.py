@@ -6,9 +6,10 @@ import tvm
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import is_call, lanes_of, nodes_of, with_llvm
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 _FLOATS = "<4 x float>"
 _FUNCTIONS = {  # the operands' types, the instruction and its further constraints. The result replaces the first.

@@ -9,9 +9,10 @@ from opkiln.schedules.cpu.block_dot import BlockDot
 from opkiln.schedules.cpu.dot import Dot, StepOperands
 from opkiln.schedules.cpu.spread_dot import SpreadDot
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import intrinsic, lanes_of, shuffle, splat, store, vector_load
 from opkiln.schedules.neon.assembly import kept
-from opkiln.schedules.problems import Expr, Product, dtype_of
+from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import ceil_div
 from opkiln.targets.machines import Cpu
 

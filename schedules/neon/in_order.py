@@ -18,12 +18,12 @@ from tvm import tirx
 from tvm.sym import Analyzer
 from tvm.target.codegen import llvm_lookup_intrinsic_id
 
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import is_call, lanes_of, load_at, nodes_of, store, with_body
+from opkiln.schedules.expressions import dtype_of
+from opkiln.schedules.intrinsics import is_call, lanes_of, load_at, nodes_of, sequence, store, with_body
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.neon.assembly import Assembler
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 from opkiln.targets.machines import Cpu
 
 _LATENCY = 10  # instructions, before the Cortex-A53 can add to a float sum again

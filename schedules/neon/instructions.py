@@ -5,10 +5,11 @@ from tvm import tirx
 
 from opkiln.schedules.cpu.instructions import Instructions
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of, named
 from opkiln.schedules.intrinsics import by_register, constant_of, intrinsic, lanes_of, saturated, shuffle, splat
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.neon.assembly import with_assembly
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.problems import Expr
 
 _NARROWINGS = (("int32", "int16"), ("int16", "int8"), ("int16", "uint8"))
 

@@ -6,9 +6,8 @@ from tvm import tirx
 
 from opkiln.schedules.cpu import bfloat16
 from opkiln.schedules.cpu.dot import Dot, StepOperands
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.intrinsics import int32, load_at, shuffle, splat, store, vector_load
+from opkiln.schedules.intrinsics import int32, load_at, sequence, shuffle, splat, store, vector_load
 from opkiln.schedules.neon.dots import MatrixDot
 from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import ceil_div

@@ -3,9 +3,10 @@
 import tvm
 from tvm import tirx
 
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import is_call, nodes_of, with_llvm
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of
+from opkiln.schedules.problems import Expr
 
 _WORDS = "<4 x i32>"
 _DEFINITIONS = {

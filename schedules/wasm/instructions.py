@@ -5,8 +5,8 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.cpu.instructions import Instructions
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of, named
 from opkiln.schedules.intrinsics import (
     ROUNDING_SHIFT,
     constant_of,
@@ -15,12 +15,13 @@ from opkiln.schedules.intrinsics import (
     lanes_of,
     nodes_of,
     saturated,
+    sequence,
     shuffle,
     splat,
     with_element,
 )
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, dtype_of, named
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.wasm.barriers import hidden, in_turn, with_definitions
 from opkiln.schedules.wasm.dots import FloatDot, PairDot
 from opkiln.schedules.wasm.offsets import with_offsets

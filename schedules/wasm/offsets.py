@@ -13,7 +13,6 @@ import tvm_ffi
 from tvm import tirx
 from tvm.sym import Analyzer
 
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.intrinsics import (
     constant_of,
     is_call,
@@ -21,6 +20,7 @@ from opkiln.schedules.intrinsics import (
     load_at,
     nodes_of,
     ramp,
+    sequence,
     substituted,
     with_body,
 )
@@ -71,7 +71,7 @@ class _Anchoring:
                 result.append(tirx.BufferStore(buffer, value, indices))
             else:
                 result.append(self._nested(statement))
-        return sequence(result or [tirx.Evaluate(0)])
+        return sequence(result)
 
     def _flattened(self, statement: Stmt) -> Iterator[Stmt]:
         if isinstance(statement, tirx.SeqStmt):

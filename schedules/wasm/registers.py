@@ -5,8 +5,9 @@ from collections.abc import Callable
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import named
 from opkiln.schedules.intrinsics import lanes_of, shuffle
-from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.problems import Expr
 
 REGISTER_BYTES = 16
 

@@ -14,12 +14,11 @@ from tvm import tirx
 
 from opkiln.schedules.cpu.dot import StepOperands
 from opkiln.schedules.cpu.instructions import instructions_of
-from opkiln.schedules.cpu.nests import sequence
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductKnobs, ProductLayout
 from opkiln.schedules.cpu.rewrites import use_dot
 from opkiln.schedules.cpu.word_dot import WORD, WordDot
-from opkiln.schedules.intrinsics import int32, load_at
+from opkiln.schedules.intrinsics import int32, load_at, sequence
 from opkiln.schedules.kernel import Stmt
 from opkiln.schedules.problems import Expr, Product, Workload
 from opkiln.schedules.sizes import ceil_div, is_open, most, typical

@@ -5,8 +5,9 @@ import tvm_ffi
 from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import named
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, nodes_of, saturated, shuffle, splat
-from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.problems import Expr
 from opkiln.targets.machines import Cpu
 
 _NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}

@@ -21,6 +21,7 @@ from opkiln.schedules.cpu.nests import marked_loops, replace_loop
 from opkiln.schedules.cpu.product import ProductTiles
 from opkiln.schedules.cpu.product_nest import ProductBuilder, ProductKnobs, ProductLayout, Range, Rows
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import named
 from opkiln.schedules.intrinsics import (
     in_order,
     intrinsic,
@@ -33,7 +34,7 @@ from opkiln.schedules.intrinsics import (
     vector_load,
 )
 from opkiln.schedules.kernel import Kernel, PrimFunc, Stmt
-from opkiln.schedules.problems import Expr, Product, Workload, named
+from opkiln.schedules.problems import Expr, Product, Workload
 from opkiln.schedules.sizes import rounded_up, typical
 from opkiln.schedules.x86.dots import PairDot, pair_products
 from opkiln.targets.machines import Cpu

@@ -8,9 +8,10 @@ from tvm import tirx
 
 from opkiln.schedules.cpu.instructions import Instructions
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import named
 from opkiln.schedules.intrinsics import by_register, intrinsic, lanes_of, saturated, shuffle, splat
 from opkiln.schedules.kernel import Stmt
-from opkiln.schedules.problems import Expr, named
+from opkiln.schedules.problems import Expr
 from opkiln.schedules.x86.amx import MatrixTiles
 from opkiln.schedules.x86.block_dots import PairBlockDot, QuadBlockDot
 from opkiln.schedules.x86.byte_pairs import use_pair_sums

@@ -7,6 +7,7 @@ import random
 
 import pytest
 
+from opkiln.schedules.size_parser import parsed
 from opkiln.schedules.sizes import (
     NeedsFixedSize,
     ceil_div,
@@ -16,7 +17,6 @@ from opkiln.schedules.sizes import (
     maximum,
     minimum,
     most,
-    parsed,
     pinned,
     solved,
     spelled,

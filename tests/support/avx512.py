@@ -9,8 +9,8 @@ from tvm import tirx
 from opkiln.codegen.emit import dispatch, driver
 from opkiln.schedules.cpu import bfloat16
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import named
 from opkiln.schedules.intrinsics import lanes_of, shuffle
-from opkiln.schedules.problems import named
 from opkiln.targets.machines import X86_AVX2
 
 _call, _call_with_effects = tirx.call_llvm_pure_intrin, tirx.call_llvm_intrin

@@ -8,8 +8,9 @@ from support.compiled import settings_for
 from opkiln.building import build_program
 from opkiln.codegen.program import Bands, Call, Function, Pointer, Port, SetupCall, Stage
 from opkiln.schedules.families import kernel_for
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Access, Elementwise, Epilogue, Workload
-from opkiln.schedules.sizes import Limit, dimension
+from opkiln.schedules.sizes import dimension
 
 INPUT, OUTPUT, WORKSPACE = Pointer("input"), Pointer("output"), Pointer("workspace")
 LARGE = 300_007  # worth four threads, and no multiple of a grain

@@ -14,7 +14,8 @@ from opkiln.codegen.graph import Calling, Graph, Node, Tensor
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.program import Port
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Limit, Shape, open_sizes, pinned
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, open_sizes, pinned
 
 Arrays = dict[str, np.ndarray]
 

@@ -13,7 +13,8 @@ from opkiln.codegen.importers.core.base import Arrays, GeneralCall, Operator
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.custom.definition import Custom, Definition
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.sizes import Limit, Shape
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape
 
 
 @dataclass(frozen=True, kw_only=True)

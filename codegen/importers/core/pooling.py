@@ -16,7 +16,8 @@ from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.movement import Reshape
 from opkiln.codegen.ops.pooling import Mean, Reduce, mean_multiplier
-from opkiln.schedules.sizes import Limit, Shape, Size, dimensions
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size, dimensions
 
 MAX_WIDTH = 2**23 - 1  # so that a sum of bytes fits int32
 

@@ -8,7 +8,8 @@ from typing import Any
 from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.importers.core.base import Operator
 from opkiln.codegen.ops.base import require
-from opkiln.schedules.sizes import Limit, Shape, Size, ceil_div, is_open
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size, ceil_div, is_open
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,8 @@ from opkiln.codegen.importers.core import keywords
 from opkiln.codegen.importers.core.base import GeneralCall, Operator
 from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.movement import Slice
-from opkiln.schedules.sizes import Limit, Shape, dimensions
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, dimensions
 
 MAX_PARTS = 100_000  # as many as a model may have nodes
 

@@ -16,7 +16,7 @@ from opkiln.codegen.ops.selection import ArgExtreme
 
 def _elimination(layer: str, like: Sequence[Tensor]) -> Graph:
     """A loop's pass. It leaves anything in the rows up to its own, which no later pass uses."""
-    body = Graph([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)], layer=layer)
+    body = Graph.body_for(like, layer)
     product, matrices, step, rows = (Term(body, x) for x in body.inputs)
     count, size, _ = matrices.tensor.shape
     best = matrices.then(Gather(2), step).then(Abs()).where(rows >= step, -1).then(ArgExtreme("max", 1))

@@ -18,7 +18,8 @@ from opkiln.codegen.ops.movement import Broadcast, Gather, Pad, Slice
 from opkiln.codegen.ops.pooling import Reduce
 from opkiln.codegen.ops.products import Conv
 from opkiln.codegen.ops.resampling import Interpolate
-from opkiln.schedules.sizes import Limit, Shape, Size
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size
 
 _MODES = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}  # taps along each axis
 _CUBIC_SLOPE = -0.75
@@ -139,7 +140,7 @@ def _deformable_convolution(layer: OnnxLayer) -> Tensor:
 
 def _one_sample(layer: OnnxLayer, like: Sequence[Tensor], extents: Shape, shape: Shape, is_max: bool) -> Graph:
     """A loop's pass, which adds one more sample to every bin of the regions that have so many."""
-    body = Graph([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)], layer=layer.graph.layer)
+    body = Graph.body_for(like, layer.graph.layer)
     total, step, pixels, images, starts, bins, counts = (Term(body, x) for x in body.inputs)
     rows, columns = (counts.part(0, axis) for axis in range(2))
     along, seen, width = [], [], columns.at_least(1)

@@ -16,8 +16,9 @@ from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.logic import And, Compare, Div, Mod, Where
 from opkiln.codegen.ops.movement import Broadcast, Concat, Gather, Pad, Reshape, Transpose
 from opkiln.codegen.ops.positions import Coordinates, Positions
+from opkiln.schedules.limits import Limit
 from opkiln.schedules.problems import Combiner
-from opkiln.schedules.sizes import Limit, Shape, Size, is_open
+from opkiln.schedules.sizes import Shape, Size, is_open
 
 _COMBINERS: dict[str, Combiner | None] = {"none": None, "add": "sum", "mul": "prod", "max": "max", "min": "min"}
 _COMBINERS |= {"mean": "sum"}

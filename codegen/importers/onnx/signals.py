@@ -13,7 +13,8 @@ from opkiln.codegen.ops.base import require
 from opkiln.codegen.ops.logic import Div
 from opkiln.codegen.ops.movement import Gather
 from opkiln.codegen.ops.positions import Positions
-from opkiln.schedules.sizes import Limit, most, require_fixed
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import most, require_fixed
 
 
 def _dft(layer: OnnxLayer) -> Tensor:

@@ -22,7 +22,8 @@ from opkiln.codegen.ops.positions import TakeAlong
 from opkiln.codegen.ops.selection import ArgExtreme, TopIndices
 from opkiln.codegen.ops.suppression import Suppress
 from opkiln.errors import InvalidArgument
-from opkiln.schedules.sizes import Limit, Size, minimum, most
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Size, minimum, most
 
 _JUST_BELOW = 1 - 2.0**-24  # times a positive float32, it gives the one before
 _SETTINGS = {"detections_per_class": 100, "max_classes_per_detection": 1, "use_regular_nms": False}
@@ -58,7 +59,7 @@ def _count(numbers: Term) -> Term:
 
 def _soft_pass(layer: str, like: Sequence[Tensor]) -> Graph:
     """It keeps the best box, and lowers the others' scores by their overlap with it."""
-    body = Graph([Tensor(f"input{i}", x.shape, x.dtype) for i, x in enumerate(like)], layer=layer)
+    body = Graph.body_for(like, layer)
     scores, low, high, numbers, overlap, lowest, decay = (Term(body, x) for x in body.inputs)
     left = scores.where(scores > lowest, -np.inf)
     best = left.then(ArgExtreme("max", 0)).reshape(1)

@@ -15,7 +15,8 @@ from opkiln.codegen.ops.arithmetic import Sub
 from opkiln.codegen.ops.base import broadcast_shapes, require
 from opkiln.codegen.ops.logic import And, Compare, Maximum, Minimum, Where
 from opkiln.codegen.ops.movement import Broadcast, Gather, Pad
-from opkiln.schedules.sizes import Limit, minimum
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import minimum
 
 
 def _reshape(layer: TfliteLayer, x: Tensor, shape: Tensor | None = None) -> Tensor:

@@ -17,7 +17,8 @@ from opkiln.codegen.ops.custom.stages import Stage
 from opkiln.codegen.ops.custom.translation import add_stages
 from opkiln.codegen.ops.quantized import Dequantize
 from opkiln.errors import Error, InvalidArgument, PluginError
-from opkiln.schedules.sizes import Limit, is_open, least
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import is_open, least
 
 _LONGEST_REASON = 300  # TVM's messages may spell out a whole expression
 

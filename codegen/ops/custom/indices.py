@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from opkiln.codegen.ops.custom.stages import Stage, Step
-from opkiln.schedules.sizes import Limit, Shape, Size, is_open, least, most
+from opkiln.schedules.limits import Limit
+from opkiln.schedules.sizes import Shape, Size, is_open, least, most
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from opkiln.codegen.ops.custom.evaluation import FUNCTIONS
 from opkiln.codegen.ops.custom.stages import Stage, Step
 from opkiln.errors import InvalidArgument
 from opkiln.schedules.dtypes import DType
-from opkiln.schedules.problems import Combiner, Expr, dtype_of, identity
+from opkiln.schedules.expressions import dtype_of
+from opkiln.schedules.problems import Combiner, Expr, identity
 from opkiln.schedules.sizes import Size, is_open, maximum, minimum, most
 
 _COMBINERS: dict[str, Combiner] = {"Add": "sum", "Mul": "prod", "Max": "max", "Min": "min"}
