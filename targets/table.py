@@ -92,6 +92,17 @@ def target_name(spelling: str) -> str:
     return name if name in TARGET_NAMES else spelling
 
 
+def _in_place_of(name: str) -> str:
+    """The way forward from a name that is no target. Systems and cores are often taken for one."""
+    for target, architecture in machines.CHOSEN_AT_RUN_TIME.items():
+        if name in map(str, architecture.systems):
+            return f"that is a system, so pass --system {name} with a target such as {target}"
+    for cpu in machines.CPUS:
+        if name in cpu.architecture.boards:
+            return f"that is a core, so pass --target {cpu.name} --cpu {name}"
+    return f"choose one of {', '.join(TARGET_NAMES)}"
+
+
 def resolve_target(
     name: str,
     cpu: str | None = None,
@@ -101,7 +112,7 @@ def resolve_target(
 ) -> Target:
     """The target of that name, for the core `cpu` or the GPUs `arch`. `host` is this processor's best named target."""
     if (name := target_name(name)) not in TARGET_NAMES:
-        raise InvalidArgument(f"unknown target {name!r}; choose one of {', '.join(TARGET_NAMES)}")
+        raise InvalidArgument(f"unknown target {name!r}; {_in_place_of(str(name).lower())}")
     if not isinstance(precision, str) or precision not in machines.PRECISIONS:
         raise InvalidArgument(f"--precision is {precision!r}; choose one of {', '.join(machines.PRECISIONS)}")
     target = best_target(host.host_processor(), precision) if name == "host" else TARGETS[name]
@@ -118,7 +129,8 @@ def resolve_target(
 def on_system(target: Target, name: str) -> Target:
     systems = {each.name: each for each in (target.architecture.systems if target.cpus else [host.host_system()])}
     if (system := systems.get(str(name).lower())) is None:
-        raise InvalidArgument(f"--system is {name!r}, and the target {target.name} is built for {', '.join(systems)}")
+        others = f", or choose one of {', '.join(systems)}" if len(systems) > 1 else ""
+        raise InvalidArgument(f"the target {target.name} has no system {name!r}; leave --system out{others}")
     return replace(target, system=system)
 
 

@@ -79,7 +79,9 @@ class Toolchain:
         keep = (f"-Wl,-u,{symbol}" for symbol in exported)
         self._run([*self.system.format.combine_flags, *keep, *objects, "-o", output])
         globals_ = [f"--keep-global-symbol={symbol}" for symbol in exported]
-        run_tool([*_binary_tool(self.command, "objcopy"), "--strip-debug", *globals_, output])
+        # Firmware's other objects have no such note, and ld warns of an executable stack if only some do.
+        note = ["--remove-section=.note.GNU-stack"] if self.system.is_freestanding else []
+        run_tool([*_binary_tool(self.command, "objcopy"), "--strip-debug", *note, *globals_, output])
         return [output]
 
     def disassemble(self, objects: Sequence[Path]) -> str:

@@ -55,7 +55,7 @@ def test_the_firmware_builds_with_cmake_and_runs(model, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     shutil.copy(model, project := shutil.copytree(FIRMWARE, tmp_path / "firmware", ignore=lambda *_: ["build"]))
     options = (f"-Dopkiln_DIR={PACKAGE}", "-DCMAKE_TOOLCHAIN_FILE=cortex-m.cmake", "-DCORE=cortex-m55")
-    shell("cmake", "-B", "build", *options, cwd=project)
+    shell("cmake", "-B", "build", *options, "-DCMAKE_EXE_LINKER_FLAGS=-Wl,--fatal-warnings", cwd=project)
     assert "built stripes for cortex-m55" in shell("cmake", "--build", "build", cwd=project)
     qemu = ("qemu-system-arm", "-machine", "mps3-an547", "-display", "none", "-semihosting")
     assert shell(*qemu, "-kernel", project / "build/firmware") == "vertical\nhorizontal\n"

@@ -128,8 +128,10 @@ def test_what_cannot_be_built_or_run_is_refused(tmp_path, capsys):
         'format = 1\n[ops.x]\nop = "hardswish"\ndtype = "float32"\nshape = [4]'
     )
     for arguments, message in [
-        (["build", "--system=beos"], "is built for linux, android, macos, ios, windows"),
-        (["inspect", "--system=windows", "--target=armv7"], "is built for linux"),
+        (["build", "--system=beos"], "no system 'beos'; .* one of linux, android, macos, ios, windows"),
+        (["inspect", "--system=windows", "--target=armv7"], "armv7-neon has no system 'windows'; leave --system out\n"),
+        (["build", "--target=Windows"], "that is a system, so pass --system windows"),
+        (["build", "--target=cortex-m7"], "pass --target cortex-m4 --cpu cortex-m7"),
         (["build", "--system=macos", "--export=tvm-ffi"], "for Linux and Android"),
         (["build", "--system=macos", "--cc=/usr/bin/cc"], "does not build for macOS"),
         (["verify", "--system=ios"], "cannot run .* for iOS.*--system linux"),
