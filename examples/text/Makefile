@@ -35,6 +35,7 @@ $(OUT)/decoder.onnx: | $(TOOLS)/python
 	$(TOOLS)/pip install --quiet torch==2.13.0 transformers==5.27.1 onnx
 	$(TOOLS)/python models.py decoder $@
 
+# tokenizers 1.0 has another interface, and transformers needs the older one too.
 $(TOOLS)/python:
 	$(PYTHON) -m venv $(OUT)/tools
-	$(TOOLS)/pip install --quiet huggingface_hub tokenizers
+	$(TOOLS)/pip install --quiet "huggingface_hub~=2.4" "tokenizers~=0.23.1"
