@@ -7,11 +7,9 @@ from operator import add
 from tvm import tirx
 
 from opkiln.schedules.cpu.block_dot import BlockDot
-from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, splat
+from opkiln.schedules.intrinsics import in_order, lanes_of, splat
 from opkiln.schedules.problems import Expr
-from opkiln.schedules.x86.dots import pair_products
-
-_BYTE_PAIRS = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+from opkiln.schedules.x86.dots import byte_pair_products, pair_products, with_quad_products
 
 
 def _as_bytes(levels: Expr, word: Expr) -> tuple[Expr, Expr]:
@@ -25,8 +23,7 @@ class QuadBlockDot(BlockDot):
     most_bits = 8
 
     def add_products(self, sums: Expr, levels: Sequence[Expr], words: Sequence[Expr]) -> Expr:
-        lanes = self.machine.lanes
-        return intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", sums, *_as_bytes(*levels, *words))
+        return with_quad_products(sums, *_as_bytes(*levels, *words))
 
 
 class PairBlockDot(BlockDot):
@@ -43,5 +40,5 @@ class PairBlockDot(BlockDot):
     def add_products(self, sums: Expr, levels: Sequence[Expr], words: Sequence[Expr]) -> Expr:
         lanes = self.machine.lanes
         operands = (_as_bytes(*each) for each in zip(levels, words, strict=True))
-        pairs = reduce(add, (intrinsic(_BYTE_PAIRS[lanes], f"int16x{2 * lanes}", *each) for each in operands))
+        pairs = reduce(add, (byte_pair_products(*each) for each in operands))
         return in_order(sums + pair_products(pairs, splat(1, "int16", 2 * lanes)))

@@ -6,11 +6,10 @@ from tvm import tirx
 
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.expressions import named
-from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of, nodes_of, saturated, shuffle, splat
+from opkiln.schedules.intrinsics import in_order, lanes_of, nodes_of, saturated, shuffle, splat
 from opkiln.schedules.problems import Expr
+from opkiln.schedules.x86.dots import byte_pair_products
 from opkiln.targets.machines import Cpu
-
-_NAMES = {16: "x86.ssse3.pmadd.ub.sw.128", 32: "x86.avx2.pmadd.ub.sw", 64: "x86.avx512.pmaddubs.w.512"}
 
 
 def _in_register(byte: Expr, lanes: int) -> Expr:
@@ -56,7 +55,7 @@ def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
     """
     lanes = lanes_of(narrowing)
     width = min(lanes, machine.vector_bytes)
-    if width not in _NAMES or lanes % width or not DType.of(narrowing).is_byte:
+    if width not in (16, 32, 64) or lanes % width or not DType.of(narrowing).is_byte:
         return narrowing
     rest = tvm_ffi.structural_map(narrowing, (tirx.Cast, lambda n: splat(0, "int16", lanes) if _pair_sum(n) else n))
     if _reads_vectors(rest) or not _reads_vectors(narrowing):
@@ -73,7 +72,7 @@ def use_pair_sums(narrowing: Expr, machine: Cpu) -> Expr:
         a, for_a, b, for_b = found
         factors = shuffle([tirx.Broadcast(for_a, 2), tirx.Broadcast(for_b, 2)], [0, 2] * (width // 2))
         pairs = (shuffle([a, b], [at for lane in part for at in (lane, lanes + lane)]) for part in unpacked)
-        return shuffle([intrinsic(_NAMES[width], f"int16x{width // 2}", factors, x) for x in pairs], range(lanes))
+        return shuffle([byte_pair_products(factors, x) for x in pairs], range(lanes))
 
     order = [lane for part in unpacked for lane in part]
     in_pairs = tvm_ffi.structural_map(narrowing, (tirx.Cast, instructions))

@@ -7,6 +7,7 @@ from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.spread_dot import SpreadDot
 from opkiln.schedules.cpu.word_dot import WORD, WordDot
 from opkiln.schedules.dtypes import DType
+from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of
 from opkiln.schedules.problems import Expr, Product
 from opkiln.schedules.sizes import Size, ceil_div, is_open
@@ -21,6 +22,18 @@ def pair_products(a: Expr, b: Expr) -> Expr:
     words = lanes_of(a) // 2
     name = {4: "sse2.pmadd.wd", 8: "avx2.pmadd.wd", 16: "avx512.pmaddw.d.512"}[words]
     return intrinsic(f"x86.{name}", f"int32x{words}", a, b)
+
+
+def byte_pair_products(unsigned: Expr, signed: Expr) -> Expr:
+    """Of two registers of bytes: the sum of each two neighbouring products, saturated to int16."""
+    count = lanes_of(signed)
+    name = {16: "ssse3.pmadd.ub.sw.128", 32: "avx2.pmadd.ub.sw", 64: "avx512.pmaddubs.w.512"}[count]
+    return intrinsic(f"x86.{name}", f"int16x{count // 2}", unsigned, signed)
+
+
+def with_quad_products(sums: Expr, unsigned: Expr, signed: Expr) -> Expr:
+    """`vpdpbusd`. LLVM gives it AVX-VNNI's encoding where that is all it has."""
+    return intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes_of(sums)}", dtype_of(sums), sums, unsigned, signed)
 
 
 class FusedDot(Dot):
@@ -65,15 +78,13 @@ class SpreadPairDot(SpreadDot):
 
 
 class QuadDot(WordDot, FusedDot):
-    """`vpdpbusd`: unsigned bytes times signed bytes. LLVM gives it AVX-VNNI's encoding where that is all it has."""
+    """`vpdpbusd`: unsigned bytes times signed bytes."""
 
     depth = 4
     x_type, w_types = DType.uint8, (DType.int8,)
 
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
-        lanes = self.machine.lanes
-        unsigned = tirx.reinterpret(f"uint8x{WORD * lanes}", word)
-        return intrinsic(f"x86.avx512.vpdpbusd.{32 * lanes}", f"int32x{lanes}", sums, unsigned, weights)
+        return with_quad_products(sums, tirx.reinterpret(f"uint8x{WORD * self.machine.lanes}", word), weights)
 
 
 class BfloatDot(WordDot, FusedDot):
