@@ -42,6 +42,12 @@ class EncodedLayout(ProductLayout):
         """A block of parts has a bounded number of rows, where a line may have any."""
         return True
 
+    def panels_abreast(self, machine: Cpu, vectors: int) -> int:
+        """Turning levels into floats takes longer than reading them, and leaves no registers for more panels."""
+        assert self.problem.encoding
+        decodes_levels = self.problem.encoding.scales and self.problem.x.dtype.is_float
+        return 1 if decodes_levels else super().panels_abreast(machine, vectors)
+
     def step_bytes(self, knobs: ProductKnobs, vectors: int) -> int:
         assert self.problem.encoding
         return vectors * self.lanes * self.dot.depth * self.problem.encoding.bits // 8
