@@ -22,12 +22,7 @@ from opkiln.codegen.lowering.siblings import with_siblings
 from opkiln.codegen.lowering.state import StateLayout
 from opkiln.codegen.lowering.workspace import Layout, Planned
 from opkiln.codegen.ops.base import View
-from opkiln.codegen.program import (
-    Function,
-    input_ports,
-    measured_dimensions,
-    output_ports,
-)
+from opkiln.codegen.program import Function, input_ports, measured_dimensions, output_ports
 from opkiln.codegen.settings import Dump, KnobsFor
 from opkiln.schedules.problems import Workload
 from opkiln.schedules.sizes import dimensions_in, is_open

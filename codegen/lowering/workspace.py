@@ -13,14 +13,7 @@ from opkiln.codegen.lowering.placer import BodyStart, Job
 from opkiln.codegen.lowering.places import Buffer, Place
 from opkiln.codegen.lowering.siblings import Siblings
 from opkiln.codegen.ops.base import ScalarSetup
-from opkiln.codegen.program import (
-    Block,
-    Call,
-    Pointer,
-    Repeat,
-    SetupCall,
-    Step,
-)
+from opkiln.codegen.program import Block, Call, Pointer, Repeat, SetupCall, Step
 from opkiln.schedules.sizes import Size, covering, dimension, is_open, most, open_sizes
 
 Planned = Launch | Banded | Siblings | InPlace | InLevel | Job
