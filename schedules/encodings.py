@@ -59,7 +59,7 @@ class EncodedArray(NDArrayOperatorsMixin):
         return self.size * self.bits // 8 + (self.scaling.scales.nbytes if self.scaling else 0)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        values = self.stored().astype(np.float32, order="C")
+        values = np.array(self.stored(), np.float32, order="C")  # a lone level may come as a scalar
         if scaling := self.scaling:
             values -= scaling.spread(scaling.zero_points, self.shape)
             with np.errstate(all="ignore"):

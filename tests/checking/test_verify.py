@@ -101,7 +101,7 @@ def test_a_wrong_pass_is_named_with_its_layer(opkiln, network, monkeypatch):
 
 
 def test_a_wrong_memory_plan_is_told_from_wrong_kernels(opkiln, network, monkeypatch):
-    monkeypatch.setattr(memory, "plan", lambda blocks, scratch: [replace(block, offset=0) for block in blocks])
+    monkeypatch.setattr(memory, "plan", lambda blocks, *_: [replace(block, offset=0) for block in blocks])
     outcome = opkiln("verify", network("float32"))
     assert (outcome.status, verdicts(outcome)[:2]) == (1, ["ok", "FAIL"])
     assert "the fault lies in the module's memory plan or driver" in outcome.out

@@ -78,14 +78,12 @@ def test_run_takes_a_file_for_each_tensor_in_order_or_by_name(built):
     np.testing.assert_array_equal(np.load("only.npy"), A * B)
 
 
-def test_without_a_compiler_a_module_runs_on_one_thread(built, monkeypatch):
+def test_a_module_runs_on_threads_without_a_compiler(built, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    command = [*OPKILN, "run", built, "--inputs", "a.npy", "b.BIN", "--outputs", "out.npz"]
+    command = [*OPKILN, "run", built, "--inputs", "a.npy", "b.BIN", "--outputs", "out.npz", "--threads", "2"]
     subprocess.run(command, check=True)
-    refused = subprocess.run([*command, "--threads", "2"], capture_output=True, text=True)
-    assert refused.returncode == 2
-    assert "run on one thread, or let opkiln compile its thread pool" in refused.stderr
+    assert any(np.array_equal(y, A * B) for y in np.load("out.npz").values())
 
 
 def test_a_raw_files_size_gives_a_run_time_dimension(steps_folder, capsys):

@@ -10,9 +10,10 @@ from support.random_graphs import Sketch, assert_same_outputs, random_graph, ran
 from opkiln.codegen.ops.arithmetic import Add, Clamp, Mul
 from opkiln.codegen.passes import PASSES, optimize
 
-# No random graph spells out a normalisation or attention, whose passes have tests of their own.
+# No random graph spells out a normalisation or attention, or has large weights. Those passes have tests of their own.
 RARE_PASSES = {
     "find_attention",
+    "halve_exact_weights",
     "find_normalizations",
     "swap_halves_in_place",
     "scale_smaller_operands",
