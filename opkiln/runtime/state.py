@@ -14,9 +14,8 @@ from opkiln.codegen.program import WORKSPACE_ALIGNMENT, StatePart
 def aligned_bytes(count: int, make: Any = np.empty) -> np.ndarray:
     """Memory that starts on a cache line."""
     raw = make(count + WORKSPACE_ALIGNMENT, np.uint8)
-    start = (
-        -ctypes.addressof(ctypes.c_char.from_buffer(raw)) % WORKSPACE_ALIGNMENT
-    )  # numpy's own way takes three times as long
+    address = ctypes.addressof(ctypes.c_char.from_buffer(raw))  # quicker than numpy's own way
+    start = -address % WORKSPACE_ALIGNMENT
     return raw[start : start + count]
 
 

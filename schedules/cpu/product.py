@@ -103,15 +103,12 @@ class ProductTiles(Family):
             narrow = packing.dtype != layout.dot.weight_type
         # Weights come from far memory on first use. With many rows that wait is too small a part to matter,
         # unless each block has to fetch them again.
+        are_large = weight_bytes > machine.l2_bytes // 2
         prefetch = (
             layout.problem.w is None
             and groups * weight_bytes > machine.l1_bytes
-            and (least(layout.rows) <= _MOST_ROWS_TO_PREFETCH_FOR or weight_bytes > machine.l2_bytes // 2)
-            and (
-                layout.rows != rows
-                or streams_to_a_lone_tile(machine)
-                or (rows > 1 and weight_bytes > machine.l2_bytes // 2)
-            )
+            and (least(layout.rows) <= _MOST_ROWS_TO_PREFETCH_FOR or are_large)
+            and (layout.rows != rows or streams_to_a_lone_tile(machine) or (rows > 1 and are_large))
         )
         if prefetch and groups > 1:  # all groups' weights do not fit the first cache, though one group's do
             block = max(block, min(16, machine.l2_bytes // 4 // groups // (tile_bytes + rows * columns * 4)))

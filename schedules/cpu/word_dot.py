@@ -6,8 +6,10 @@ from typing import Any
 from tvm import tirx
 
 from opkiln.schedules.cpu.dot import Dot, StepOperands
+from opkiln.schedules.dtypes import DType
 from opkiln.schedules.intrinsics import store, vector_load
-from opkiln.schedules.problems import Expr
+from opkiln.schedules.problems import Expr, Product
+from opkiln.targets.machines import Cpu
 
 WORD = 4  # bytes
 
@@ -33,3 +35,14 @@ class WordDot(Dot):
 
     def add_products(self, sums: Expr, word: Expr, weights: Expr) -> Expr:
         raise NotImplementedError
+
+
+class ShortPairDot(WordDot):
+    """Each word holds two int16, so weights are widened to that."""
+
+    depth = 2
+    x_type, w_types = DType.int16, (DType.int8, DType.int16)
+
+    def __init__(self, problem: Product, machine: Cpu) -> None:
+        super().__init__(problem, machine)
+        self.weight_type = DType.int16

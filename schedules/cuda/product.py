@@ -10,7 +10,7 @@ from tvm import tirx
 
 from opkiln.schedules.addressing import unravel
 from opkiln.schedules.combining import reducer
-from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below, masked
+from opkiln.schedules.cuda.operands import WorkloadGrid, below, masked
 from opkiln.schedules.cuda.product_tiles import COLUMNS, WORDS, TileKnobs, WordCounts
 from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
 from opkiln.schedules.dtypes import DType
@@ -71,20 +71,12 @@ class ProductBlock:
         items = ceil_div(knobs.height * knobs.width // lanes, knobs.threads)
         number = grid.spread(knobs.height * knobs.width // lanes, items)
 
-        def within_tile(item: Expr) -> list[Expr]:
-            return unravel(number(item)[0] * lanes, (knobs.height, knobs.width))
-
-        def place(item: Expr) -> tuple[Index, Expr]:
-            row, column = within_tile(item)
-            index, inside = self.tile.place(row, column, lanes)
-            return index, tirx.all(number(item)[1], inside)
-
         def term(item: Expr, lane: Expr, part: Expr) -> Expr:
-            row, column = within_tile(item)
+            row, column = self.tile.within(number(item)[0], lanes)
             thread = (part * knobs.row_threads + row % knobs.row_threads) * knobs.column_threads + column // COLUMNS
             return parts(row // knobs.row_threads, thread, column % COLUMNS + lane)
 
-        finish = grid.epilogue(items, lanes, place)
+        finish = grid.epilogue(items, lanes, lambda item: self.tile.place_of(*number(item), lanes))
         parts = grid.exchange("parts", (knobs.rows, COLUMNS), self.sums(), COLUMNS)
         finish(grid.reduce("totals", (items, lanes), (knobs.slices,), term, reducer("sum")))
 

@@ -15,7 +15,7 @@ from opkiln.schedules.addressing import unravel
 from opkiln.schedules.cuda.fragments import Operands, operands_of, swizzled
 from opkiln.schedules.cuda.grid import VECTOR_BYTES, WARP
 from opkiln.schedules.cuda.matrix_tiles import FRAGMENT, UNIT_BYTES, MatrixKnobs, UnitCounts
-from opkiln.schedules.cuda.operands import Index, WorkloadGrid, below
+from opkiln.schedules.cuda.operands import WorkloadGrid, below
 from opkiln.schedules.cuda.statements import Statements, address
 from opkiln.schedules.cuda.tiled_products import ProductSize, ResultTile, TiledProduct, result_lanes, x_lanes
 from opkiln.schedules.problems import Expr, Product, Workload
@@ -96,18 +96,10 @@ class _MatrixBlock:
         with grid.loop("piece", pieces) as piece:
             number = grid.spread(vectors, items, piece * (items * knobs.threads))
 
-            def within_tile(item: Expr) -> list[Expr]:
-                return unravel(number(item)[0] * lanes, (knobs.height, knobs.width))
-
-            def place(item: Expr) -> tuple[Index, Expr]:
-                row, column = within_tile(item)
-                index, inside = self.tile.place(row, column, lanes)
-                return index, tirx.all(number(item)[1], inside)
-
             def part(item: Expr, which: Expr, lane: Expr) -> Expr:
-                return staged(which * area + self._across(*within_tile(item)) + lane)
+                return staged(which * area + self._across(*self.tile.within(number(item)[0], lanes)) + lane)
 
-            finish = grid.epilogue(items, lanes, place)
+            finish = grid.epilogue(items, lanes, lambda item: self.tile.place_of(*number(item), lanes))
             if pieces == 1:
                 self._multiply(staged)
             parts = grid.registers("parts", (items, knobs.slices, lanes), part, lanes)

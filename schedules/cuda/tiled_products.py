@@ -168,6 +168,16 @@ class ResultTile:
         """In x, from a row's start."""
         return flat_offset(k, self.problem.depth, self.problem.x.strides[1 + len(self._row_shape) :])
 
+    def within(self, vector: Expr, lanes: int) -> list[Expr]:
+        """The row and column at which one of the tile's vectors starts."""
+        return unravel(vector * lanes, (self._height, self._width))
+
+    def place_of(self, vector: Expr, is_real: Expr, lanes: int) -> tuple[Index, Expr]:
+        """`place` for a vector's number, as `Grid.spread` deals them out."""
+        row, column = self.within(vector, lanes)
+        index, inside = self.place(row, column, lanes)
+        return index, tirx.all(is_real, inside)
+
     def place(self, row: Expr, column: Expr, lanes: int) -> tuple[Index, Expr]:
         """The index at which a vector of results starts, and whether it exists."""
         index = unravel(tirx.min(self.top + row, self.rows - 1), self._row_shape)

@@ -3,11 +3,9 @@
 from tvm import tirx
 
 from opkiln.schedules.cpu.dot import Dot
-from opkiln.schedules.cpu.word_dot import WordDot
-from opkiln.schedules.dtypes import DType
+from opkiln.schedules.cpu.word_dot import ShortPairDot
 from opkiln.schedules.intrinsics import intrinsic
-from opkiln.schedules.problems import Expr, Product
-from opkiln.targets.machines import Cpu
+from opkiln.schedules.problems import Expr
 
 
 class LoadedDot(Dot):
@@ -30,15 +28,8 @@ class FloatDot(LoadedDot):
         return max(rows * vectors / 2, (rows + vectors) / 2, 4.5) + (2 * rows + vectors) / 16
 
 
-class PairDot(WordDot, LoadedDot):
+class PairDot(ShortPairDot, LoadedDot):
     """`i32x4.dot_i16x8_s`. The relaxed dot of bytes is exact on every engine only if one operand has seven bits."""
-
-    depth = 2
-    x_type, w_types = DType.int16, (DType.int8, DType.int16)
-
-    def __init__(self, problem: Product, machine: Cpu) -> None:
-        super().__init__(problem, machine)
-        self.weight_type = DType.int16
 
     def cycles(self, rows: int, vectors: int) -> float:
         return max(rows * vectors * 2 / 3, (rows + vectors) / 2) + (2 * rows + vectors) / 16 + 0.25

@@ -5,7 +5,7 @@ from tvm import tirx
 from opkiln.schedules.cpu import bfloat16
 from opkiln.schedules.cpu.dot import Dot
 from opkiln.schedules.cpu.spread_dot import SpreadDot
-from opkiln.schedules.cpu.word_dot import WORD, WordDot
+from opkiln.schedules.cpu.word_dot import WORD, ShortPairDot, WordDot
 from opkiln.schedules.dtypes import DType
 from opkiln.schedules.expressions import dtype_of
 from opkiln.schedules.intrinsics import in_order, intrinsic, lanes_of
@@ -44,15 +44,8 @@ class UnfusedDot(Dot):
     most_unrolled = 1  # with more, LLVM multiplies ahead and spills the products
 
 
-class PairDot(WordDot, UnfusedDot):
+class PairDot(ShortPairDot, UnfusedDot):
     """`pmaddwd`. The byte form would do twice as much, but saturates."""
-
-    depth = 2
-    x_type, w_types = DType.int16, (DType.int8, DType.int16)
-
-    def __init__(self, problem: Product, machine: Cpu) -> None:
-        super().__init__(problem, machine)
-        self.weight_type = DType.int16
 
     def cycles(self, rows: int, vectors: int) -> float:
         return max(rows * vectors * 2 / 3, (rows + vectors) / 2) + (rows + vectors) / 8 + 0.25
